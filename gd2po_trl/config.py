@@ -1,0 +1,143 @@
+"""`GD2POConfig`: TRL's GRPO settings, and those of GD²PO."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from trl import GRPOConfig
+
+from gd2po_trl.advantages import check_options
+from gd2po_trl.credentials import redact
+from gd2po_trl.messages import UserError, logger
+
+# The fields that `compute_advantages` takes under the same name.
+ESTIMATOR_FIELDS = (
+    "conflict_filter",
+    "snr_threshold",
+    "query_reweighting",
+    "advantage_normalization",
+    "drop_flat_groups",
+    "target_keep_fraction",
+)
+
+# TRL checks its own of these only at the first step, after the model has loaded.
+_CHOICES = {
+    "overlong_prompts": ("drop", "truncate_left"),
+    "multi_objective_aggregation": ("normalize_then_sum", "sum_then_normalize"),
+    "loss_type": ("dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"),
+    "importance_sampling_level": ("token", "sequence"),
+    "scale_rewards": ("group", "batch", "none", True, False),
+    "vllm_mode": ("colocate", "server"),
+}
+_POSITIVE_COUNTS = (
+    "max_prompt_length",
+    "max_completion_length",
+    "num_generations",
+    "num_generations_eval",
+    "num_iterations",
+    "generation_batch_size",
+    "steps_per_generation",
+    "gradient_accumulation_steps",
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+)
+
+
+def _option(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class GD2POConfig(GRPOConfig):
+    """`GRPOConfig` with the fields below. Without an accelerator it sets itself up for the CPU."""
+
+    conflict_filter: str = _option(
+        "snr", "Which conflicting rollouts to drop: 'snr' (those under snr_threshold), 'hard' (all) or 'none' (GDPO)."
+    )
+    snr_threshold: float = _option(0.8, "τ, from 0 to 1: a conflicting rollout with a lower SNR is dropped.")
+    query_reweighting: bool = _option(True, "Weight each prompt by the share of its rollouts that it kept.")
+    advantage_normalization: str = _option(
+        "token", "Normalize the kept advantages over the batch, counted by 'token' or by 'rollout', or 'none'."
+    )
+    drop_flat_groups: bool = _option(False, "Drop the groups in which no reward tells the rollouts apart.")
+    target_keep_fraction: float | None = _option(
+        None, "Lower τ for each generation batch, as far as needed to keep this share of the rollouts."
+    )
+    max_prompt_length: int | None = _option(
+        None, "The longest prompt, in tokens. By default, what the model's context leaves beside the completion."
+    )
+    overlong_prompts: str = _option("drop", "What happens to a longer prompt: 'drop' or 'truncate_left'.")
+    skip_dropped_rollouts: bool = _option(
+        True, "Leave rollouts with advantage 0 out of the update, where the gradient stays the same."
+    )
+    share_prompts: bool = _option(True, "Compute each group's prompt once, and no padding.")
+    multi_objective_aggregation: str = _option(
+        "normalize_then_sum", "'sum_then_normalize', with conflict_filter 'none', is plain GRPO."
+    )
+
+    def __post_init__(self) -> None:
+        self._check_values()
+        self._fit_to_cpu()
+        try:
+            super().__post_init__()
+        except ValueError as error:
+            raise UserError(str(error)) from error
+        self._warn_about_ignored_settings()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as trackers get them: without credentials, also those nested in `model_init_kwargs`."""
+        return redact(super().to_dict())
+
+    def _check_values(self) -> None:
+        try:
+            check_options(
+                self.conflict_filter, self.snr_threshold, self.advantage_normalization, self.target_keep_fraction
+            )
+        except ValueError as error:
+            raise UserError(str(error)) from None
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise UserError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+        for name in _POSITIVE_COUNTS:
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, str | float) or value < 1):
+                raise UserError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+        if not self.temperature > 0:
+            raise UserError(f"temperature must be above 0, not {self.temperature}: a group needs varied rollouts.")
+        if self.multi_objective_aggregation == "sum_then_normalize" and self.conflict_filter != "none":
+            raise UserError(
+                "multi_objective_aggregation 'sum_then_normalize' adds the rewards up before they can conflict. "
+                f"Use it with conflict_filter 'none' (plain GRPO), or use 'normalize_then_sum' with "
+                f"{self.conflict_filter!r}."
+            )
+
+    def _fit_to_cpu(self) -> None:
+        if getattr(self, "use_cpu", False) or torch.accelerator.is_available() or "PJRT_DEVICE" in os.environ:
+            return
+        sharded = self.deepspeed or any(
+            os.environ.get(name, "").lower() == "true" for name in ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
+        )
+        if sharded:
+            # `use_cpu` would switch the sharding off, and without a back end each process believes it is alone.
+            self.ddp_backend: str | None = self.ddp_backend or "gloo"
+            if getattr(self, "bf16", None):
+                logger.warning("bf16 is switched off: sharded training on a CPU runs in float32.")
+            self.bf16 = False
+        else:
+            self.use_cpu = True
+            self.bf16 = bool(self.bf16)  # TRL's default is on, which is very slow on most CPUs
+        self.dataloader_pin_memory = False
+
+    def _warn_about_ignored_settings(self) -> None:
+        if self.multi_objective_aggregation == "sum_then_normalize":
+            ignored = ["advantage_normalization", "drop_flat_groups"]
+            reason = "plain GRPO uses TRL's own advantages, which scale_rewards sets"
+        else:
+            ignored = ["scale_rewards"]
+            reason = "each reward is scaled within its group, and advantage_normalization scales the batch"
+        for name in ignored:
+            if getattr(self, name) != getattr(GD2POConfig, name):
+                logger.warning(f"{name} = {getattr(self, name)!r} is ignored: {reason}.")
+        if self.conflict_filter != "snr" and self.snr_threshold != GD2POConfig.snr_threshold:
+            logger.warning(f"snr_threshold is ignored with conflict_filter {self.conflict_filter!r}.")

@@ -1,0 +1,124 @@
+"""Holds prompts to `max_prompt_length`, and says how many were affected."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset, IterableDataset
+
+from gd2po_trl.config import GD2POConfig
+from gd2po_trl.messages import UserError, first_line, logger
+from gd2po_trl.models import context_length, hub_options, load_config, load_tokenizer
+
+_PROMPTS_A_BATCH = 256
+
+
+def tokenize_prompts(tokenizer: Any, prompts: list[Any], **template_options: Any) -> list[list[int]]:
+    """The tokens that the model gets for each prompt: plain text as it is, messages through the chat template."""
+    if all(isinstance(prompt, str) for prompt in prompts):
+        return tokenizer(prompts, verbose=False)["input_ids"]
+    try:
+        return tokenizer.apply_chat_template(
+            prompts, add_generation_prompt=True, return_dict=False, tokenizer_kwargs={"verbose": False},
+            **template_options,
+        )  # fmt: skip
+    except Exception as error:  # a template is a program of its own, and may raise anything
+        raise UserError(f"The model's chat template cannot render the prompts: {first_line(error)}") from error
+
+
+@dataclass
+class PromptLimit:
+    tokenizer: Any
+    max_length: int | None
+    drops: bool
+    can_cut: bool
+    template_options: dict[str, Any]
+    _announced_cuts: bool = False
+    _dropped_from_stream: int = 0
+
+    @classmethod
+    def for_model(
+        cls, model: Any, processing_class: Any, args: GD2POConfig, tools: list[Any] | None, can_cut: bool
+    ) -> "PromptLimit":
+        options = hub_options(args.model_init_kwargs, args.trust_remote_code)
+        config = load_config(model, **options) if isinstance(model, str) else model.config
+        if processing_class is None:
+            processing_class = load_tokenizer(model if isinstance(model, str) else config.name_or_path, **options)
+        contexts = [context_length(config), args.vllm_max_model_length if args.use_vllm else None]
+        context = min((length for length in contexts if length), default=None)
+        return cls(
+            tokenizer=getattr(processing_class, "tokenizer", processing_class),
+            max_length=_longest_prompt(args, context),
+            drops=args.overlong_prompts == "drop",
+            can_cut=can_cut,
+            template_options={"tools": tools or None, **(args.chat_template_kwargs or {})},
+        )
+
+    def apply(self, dataset: Dataset | IterableDataset, label: str) -> Dataset | IterableDataset:
+        """`dataset` without its overlong rows, or whole when they are to be cut."""
+        columns = set(dataset.column_names or next(iter(dataset)))
+        # Only the processor knows how many tokens an image takes.
+        if self.max_length is None or "prompt" not in columns or columns & {"image", "images"}:
+            return dataset
+        if isinstance(dataset, IterableDataset):
+            return dataset.filter(self._fits_in_stream, input_columns="prompt") if self.drops else dataset
+
+        lengths = [
+            len(ids)
+            for batch in dataset.iter(_PROMPTS_A_BATCH)
+            for ids in tokenize_prompts(self.tokenizer, batch["prompt"], **self.template_options)
+        ]
+        if 0 in lengths and self.can_cut:
+            raise UserError(f"Row {lengths.index(0) + 1} of the {label} has an empty prompt.")
+        fitting = [row for row, length in enumerate(lengths) if length <= self.max_length]
+        if len(fitting) == len(lengths):
+            return dataset
+        finding = (
+            f"{len(lengths) - len(fitting)} of {len(lengths)} prompts in the {label} are longer than "
+            f"max_prompt_length = {self.max_length} tokens (the longest has {max(lengths)})"
+        )
+        if self.drops and not fitting:
+            raise UserError(f"{finding}. Raise it, or set overlong_prompts to 'truncate_left'.")
+        if not self.drops and not self.can_cut:
+            raise UserError(f"{finding}, and rollout_func tokenizes them itself. Set overlong_prompts to 'drop'.")
+        logger.warning(f"{finding}. They are {'dropped' if self.drops else 'cut on the left'}.")
+        self._announced_cuts = not self.drops
+        return dataset.select(fitting) if self.drops else dataset
+
+    def cut(self, prompt_ids: list[list[int]], fields: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
+        """The last `max_length` tokens of each prompt, and of the per-token `fields` that go with it."""
+        limit = self.max_length
+        overlong = 0 if limit is None else sum(len(ids) > limit for ids in prompt_ids)
+        if limit is None or not overlong:
+            return prompt_ids, fields
+        if not self._announced_cuts:
+            self._announced_cuts = True
+            logger.warning(
+                f"{overlong} of {len(prompt_ids)} rollouts in this batch have a prompt longer than max_prompt_length "
+                f"= {limit} tokens. These and any later ones are cut on the left."
+            )
+        cut_fields = {name: [row[-limit:] for row in rows] for name, rows in fields.items()}
+        return [ids[-limit:] for ids in prompt_ids], cut_fields
+
+    def _fits_in_stream(self, prompt: Any) -> bool:
+        (ids,) = tokenize_prompts(self.tokenizer, [prompt], **self.template_options)
+        if self.max_length is None or len(ids) <= self.max_length:
+            return True
+        self._dropped_from_stream += 1
+        if str(self._dropped_from_stream).rstrip("0") == "1":  # the 1st, the 10th, the 100th, …
+            logger.warning(
+                f"Streamed prompts dropped so far for being longer than max_prompt_length = {self.max_length} "
+                f"tokens: {self._dropped_from_stream}."
+            )
+        return False
+
+
+def _longest_prompt(args: GD2POConfig, context: int | None) -> int | None:
+    if context is None:
+        return args.max_prompt_length
+    room = context - (args.max_completion_length or 1)
+    if room < (args.max_prompt_length or 1):
+        logger.warning(
+            f"The model's context of {context} tokens cannot hold the longest prompt and max_completion_length = "
+            f"{args.max_completion_length} more. Lower max_completion_length or max_prompt_length."
+        )
+    return args.max_prompt_length or (room if room > 0 else context - 1)

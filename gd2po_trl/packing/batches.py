@@ -1,0 +1,72 @@
+"""Row operations on TRL's batches: dicts whose tensors have one row a rollout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from trl.trainer.utils import pad, permute_sequence_dict
+
+Batch = dict[str, Any]
+
+# How each loss type normalizes: by the rows of its micro-batch, or by a count that spans the generation batch.
+_MEAN_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
+_MEAN_OVER_GENERATION_BATCH = ("dapo", "cispo", "vespo")
+
+
+def loss_mask(batch: Batch) -> Tensor:
+    return batch["completion_mask"] * batch.get("tool_mask", 1)
+
+
+def join(batches: Sequence[Batch]) -> Batch:
+    """The rows of all `batches`, padded on the right to the widest."""
+    joined = dict(batches[0])
+    for key, value in joined.items():
+        parts = [batch[key] for batch in batches]
+        if isinstance(value, list):
+            joined[key] = [item for part in parts for item in part]
+        elif isinstance(value, Tensor) and value.dim():
+            even = all(part.shape[1:] == value.shape[1:] for part in parts)
+            filler = -1 if key == "sampling_mask" else 0
+            joined[key] = torch.cat(parts) if even else pad([row for part in parts for row in part], filler)
+    return joined
+
+
+def take(batch: Batch, rows: Sequence[int], multiple: int | None) -> Batch:
+    """The given rows, without the completion columns that are padding in all of them."""
+    taken = permute_sequence_dict(batch, torch.tensor(rows))
+    width = max(int(taken["completion_mask"].sum(1).max()), 2)  # TRL reads a width of 1 as "one value a sequence"
+    return _cut_completions(taken, width + -width % (multiple or 1))
+
+
+def placeholder(batch: Batch) -> Batch:
+    """One row of three tokens that count in no loss, so that every weight still gets a gradient, of zero."""
+    unneeded = ("old_per_token_logps", "sampling_mask")
+    row = permute_sequence_dict({k: v for k, v in batch.items() if k not in unneeded}, torch.tensor([0]))
+    row = _cut_completions(row, 2)
+    return {
+        **row,
+        "prompt_ids": row["prompt_ids"][:, -1:],
+        "prompt_mask": row["prompt_mask"][:, -1:],
+        "completion_mask": torch.ones_like(row["completion_mask"]),
+        "tool_mask": torch.zeros_like(row["completion_mask"]),
+        "advantages": torch.zeros_like(row["advantages"]),
+    }
+
+
+def loss_scale(loss_type: str, computed: Batch, whole: Batch, micro_batch_size: int) -> float | Tensor:
+    """What turns TRL's loss on the `computed` rows into the sum of its losses on the micro-batches of `whole`."""
+    if loss_type in _MEAN_OVER_GENERATION_BATCH:
+        return 1.0
+    if loss_type in _MEAN_OVER_ROWS:
+        return len(computed["advantages"]) / micro_batch_size
+    if loss_type == "bnpo":
+        return loss_mask(computed).sum() / loss_mask(whole).sum().clamp(min=1)
+    raise NotImplementedError(f"The denominator of loss type {loss_type!r} is not known.")
+
+
+def _cut_completions(batch: Batch, width: int) -> Batch:
+    def spans_completion(key: str, value: Any) -> bool:
+        return isinstance(value, Tensor) and value.dim() > 1 and not key.startswith("prompt_")
+
+    return {key: value[:, :width] if spans_completion(key, value) else value for key, value in batch.items()}

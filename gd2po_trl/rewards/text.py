@@ -1,0 +1,39 @@
+"""The text of prompts and completions, which TRL hands over as strings or as messages."""
+
+import json
+from typing import Any
+
+
+def content_text(content: Any) -> str:
+    if isinstance(content, list):  # typed blocks, of which only some are text
+        return "".join(block.get("text") or "" for block in content if isinstance(block, dict))
+    return content if isinstance(content, str) else ""
+
+
+def completion_text(completion: Any) -> str:
+    """What the model wrote, without the tool results in between."""
+    if not isinstance(completion, list):
+        return content_text(completion)
+    turns = (turn for turn in completion if isinstance(turn, dict) and turn.get("role", "assistant") == "assistant")
+    return "\n".join(_written(turn) for turn in turns)
+
+
+def _written(turn: dict[str, Any]) -> str:
+    """Puts back the blocks that TRL takes out of the content when the tokenizer has a response template."""
+    parts = []
+    if (thought := turn.get("reasoning_content", turn.get("thinking"))) is not None:
+        parts.append(f"<think>{thought}</think>")
+    if calls := turn.get("tool_calls"):
+        parts.append("\n".join(["<tool_call>", *map(_call_line, calls), "</tool_call>"]))
+    if content := content_text(turn.get("content")):
+        parts.append(content)
+    return "\n".join(parts)
+
+
+def _call_line(call: Any) -> str:
+    try:
+        function = call.get("function", call)
+        arguments = function.get("arguments", function.get("parameters"))
+        return json.dumps({"name": function.get("name"), "parameters": arguments})
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        return "unreadable call"
