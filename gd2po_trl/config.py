@@ -1,7 +1,7 @@
 """`GD2POConfig`: TRL's GRPO settings, and those of GD²PO."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 import torch
@@ -141,3 +141,8 @@ class GD2POConfig(GRPOConfig):
                 logger.warning(f"{name} = {getattr(self, name)!r} is ignored: {reason}.")
         if self.conflict_filter != "snr" and self.snr_threshold != GD2POConfig.snr_threshold:
             logger.warning(f"snr_threshold is ignored with conflict_filter {self.conflict_filter!r}.")
+
+
+def own_fields() -> list[Field[Any]]:
+    """The fields that `GD2POConfig` adds to TRL's, or gives another default."""
+    return [option for option in fields(GD2POConfig) if option.name in GD2POConfig.__annotations__]

@@ -8,7 +8,7 @@ REDACTED = "<redacted>"
 
 _CREDENTIAL_WORDS = {"auth", "authorization", "bearer", "cookie", "key", "keys", "pass", "passphrase", "pat", "pwd"}
 _CREDENTIAL_ENDINGS = ("token", "apikey", "secret", "secrets", "password", "passwd", "credential", "credentials")
-_SPECIAL_TOKEN = re.compile(r"(bos|eos|pad|unk|sep|cls|mask)_token(_id)?")
+_SPECIAL_TOKEN = re.compile(r"(bos|eos|pad|unk|sep|cls|mask)_token|.*token_ids?")
 _URL_CREDENTIAL = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])([\w-]*(?:token|key|signature|sig)=)[^&\s]+", re.I)
 
 
@@ -43,3 +43,16 @@ def redacted_places(value: Any, path: str = "") -> Iterator[str]:
 
 def _is_credential(name: object, value: object) -> bool:
     return names_credential(name) and not isinstance(value, bool | float | None)
+
+
+def redact_command_line(words: list[str]) -> list[str]:
+    """`words` without the values of flags named like credentials, and without mappings that may hold one."""
+    result = []
+    for previous, word in zip(["", *words], words, strict=False):
+        flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        name = flag or (previous if previous.startswith("--") and "=" not in previous else "")
+        holds_credential = any(map(names_credential, re.findall(r"""([\w-]+)["']?\s*:""", value)))
+        result.append(
+            flag + equals + (REDACTED if value and (names_credential(name) or holds_credential) else redact(value))
+        )
+    return result

@@ -21,7 +21,9 @@ def resolve_config(args: Any, model: Any) -> GD2POConfig:
         name = model if isinstance(model, str) else model.config.name_or_path
         return GD2POConfig(f"{name.rstrip('/').split('/')[-1]}-GD2PO")
     if not isinstance(args, GD2POConfig):
-        raise UserError(f"args must be a GD2POConfig, not a {type(args).__name__}. It takes all of GRPOConfig's fields.")
+        raise UserError(
+            f"args must be a GD2POConfig, not a {type(args).__name__}. It takes all of GRPOConfig's fields."
+        )
     return args
 
 

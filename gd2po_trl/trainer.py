@@ -3,44 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gd2po_trl import preflight
 from gd2po_trl.advantages import AdvantageResult, compute_advantages
 from gd2po_trl.config import ESTIMATOR_FIELDS, GD2POConfig
 from gd2po_trl.data.prompt_length import PromptLimit
-from gd2po_trl.diagnostics import conflict_stats
+from gd2po_trl.packing.batches import loss_mask
 from gd2po_trl.packing.trainer import PackingTrainer
+from gd2po_trl.reporting.trainer import ReportingTrainer
 from gd2po_trl.rewards.guard import RewardGuard
 from gd2po_trl.rewards.names import distinct_names
 from gd2po_trl.rewards.watch import RewardWatch
+from gd2po_trl.runs.publishing import PublishingTrainer, check_hub_access
+from gd2po_trl.runs.resuming import ResumingTrainer
 from gd2po_trl.scoped import replaced
 
 
-class GD2POTrainer(PackingTrainer):
+class GD2POTrainer(ReportingTrainer, PublishingTrainer, ResumingTrainer, PackingTrainer):
     """`GRPOTrainer` with GD²PO's advantages. It takes the same arguments, with a `GD2POConfig` for `args`.
 
     The method is two overrides. `_calculate_rewards` keeps the reward matrix that TRL has gathered, and
     `_generate_and_score_completions` replaces TRL's advantages with those computed from it. The loss is TRL's.
     `_tokenize_prompts` holds prompts to `max_prompt_length`. Each base class says what it overrides in turn.
     """
-
-    _tag_names = ["trl", "grpo", "gd2po"]  # noqa: RUF012
-    _name = "GD²PO"
-    _paper = {  # noqa: RUF012
-        "title": "GD²PO: Mitigating Multi-Reward Conflicts via Group-Dynamic reward-Decoupled Policy Optimization",
-        "id": "2606.16771",
-        "citation": (
-            "@article{liu2026gd2po,\n"
-            "    title  = {{GD$^2$PO: Mitigating Multi-Reward Conflicts via Group-Dynamic reward-Decoupled Policy "
-            "Optimization}},\n"
-            "    author = {Liu and others},\n"
-            "    year   = 2026,\n"
-            "    eprint = {arXiv:2606.16771},\n"
-            "}"
-        ),
-    }
 
     def __init__(
         self,
@@ -65,6 +51,8 @@ class GD2POTrainer(PackingTrainer):
         data_checks.check_columns(train_dataset, eval_dataset)
         self._prompt_limit = PromptLimit.for_model(model, processing_class, args, tools, can_cut=rollout_func is None)
         train_dataset, eval_dataset = data_checks.fit_prompts(train_dataset, eval_dataset, self._prompt_limit)
+        if args.push_to_hub and args.process_index == 0:
+            check_hub_access(args)
 
         super().__init__(
             model,
@@ -84,7 +72,6 @@ class GD2POTrainer(PackingTrainer):
         )
         self.reward_func_names: list[str] = distinct_names(self.reward_func_names)
         self._reward_watch = RewardWatch(self.reward_func_names, self.reward_weights.tolist())
-        self._groups_logged = 0
         preflight.warn_about_rounded_updates(self)
 
     def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], Any, dict[str, Any]]:
@@ -108,8 +95,7 @@ class GD2POTrainer(PackingTrainer):
         batch = super()._generate_and_score_completions(inputs)
         mode = "train" if self.model.training else "eval"
         group_size = self.num_generations if mode == "train" else self.num_generations_eval
-        loss_mask = batch["completion_mask"] * batch.get("tool_mask", 1)
-        lengths = self.accelerator.gather(loss_mask.sum(1)).cpu()  # (N,)
+        lengths = self.accelerator.gather(loss_mask(batch).sum(1)).cpu()  # (N,)
         options = {name: getattr(self.args, name) for name in ESTIMATOR_FIELDS}
         is_plain_grpo = self.args.multi_objective_aggregation == "sum_then_normalize"
         if is_plain_grpo:
@@ -132,15 +118,3 @@ class GD2POTrainer(PackingTrainer):
         logged.extend(result.advantages.tolist())
         # When it normalizes each reward, TRL takes this share from the batch's std instead of the groups'.
         self._metrics[mode]["frac_reward_zero_std"][-1] = float(result.flat.double().mean())
-
-    def _record_conflicts(self, result: AdvantageResult, group_size: int, mode: str) -> None:
-        groups = torch.arange(len(result.keep)) // group_size
-        stats = conflict_stats(result, groups)
-        scalars = stats.scalars(self.reward_func_names)
-        if self.args.conflict_filter == "snr":
-            scalars["snr_threshold"] = result.snr_threshold
-        for name, value in scalars.items():
-            self._metrics[mode][f"gd2po/{name}"].append(value)
-        for column, values in {"kept": result.keep, "snr": result.snr, "group": groups + self._groups_logged}.items():
-            self._logs["extra"][column].extend(values.tolist())
-        self._groups_logged += len(groups) // group_size

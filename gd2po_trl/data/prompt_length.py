@@ -43,6 +43,12 @@ class PromptLimit:
         config = load_config(model, **options) if isinstance(model, str) else model.config
         if processing_class is None:
             processing_class = load_tokenizer(model if isinstance(model, str) else config.name_or_path, **options)
+        return cls.for_config(config, processing_class, args, tools, can_cut)
+
+    @classmethod
+    def for_config(
+        cls, config: Any, processing_class: Any, args: GD2POConfig, tools: list[Any] | None = None, can_cut: bool = True
+    ) -> "PromptLimit":
         contexts = [context_length(config), args.vllm_max_model_length if args.use_vllm else None]
         context = min((length for length in contexts if length), default=None)
         return cls(

@@ -9,33 +9,11 @@ NAME = "builtin:tool_calls"
 
 _CITIES = ["Oslo", "Lima", "Cairo", "Tokyo", "Madrid", "Dublin", "Vienna", "Seoul", "Prague", "Boston", "Delhi", "Rome"]
 _DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
-_GOODS = ["apples", "pens", "candles", "lemons", "socks", "stamps", "eggs", "plates", "towels", "bulbs"]
-_WORDS = ["bread", "river", "window", "garden", "winter", "horse", "cloud", "bridge", "table", "moon"]
-_LANGUAGES = ["French", "German", "Spanish", "Italian", "Polish", "Dutch"]
-_COUNTS = list(range(2, 10))
-
-# Each tool's parameters with their values, and the ways to ask for it.
-_TOOLS: dict[str, tuple[dict[str, list[Any]], list[str]]] = {
-    "weather": (
-        {"city": _CITIES, "day": _DAYS},
-        ["Will it rain in {city} on {day}?", "How warm is {city} on {day}?"],
-    ),
-    "hotel": (
-        {"city": _CITIES, "nights": _COUNTS},
-        ["Book a room in {city} for {nights} nights.", "I need a bed for {nights} nights in {city}."],
-    ),
-    "order": (
-        {"item": _GOODS, "count": _COUNTS},
-        ["Buy {count} {item}.", "We are out of {item}, get {count} more."],
-    ),
-    "translate": (
-        {"word": _WORDS, "language": _LANGUAGES},
-        ["How do you say {word} in {language}?", "What is the {language} for {word}?"],
-    ),
-    "flight": (
-        {"origin": _CITIES[:8], "destination": _CITIES[4:]},
-        ["Fly me from {origin} to {destination}.", "Find a plane to {destination} from {origin}."],
-    ),
+_REQUESTS = {
+    "weather": ["Check the weather in {city} on {day}.", "I am in {other}. What is {day}'s weather in {city}?"],
+    "hotel": ["Find a hotel in {city} for {day}.", "After {other}, I need a hotel on {day} in {city}."],
+    "flight": ["Get a flight to {city} on {day}.", "I want a {day} flight from {other} to {city}."],
+    "taxi": ["Call a taxi in {city} on {day}.", "On {day} I need a taxi in {city}, not in {other}."],
 }
 _HELD_OUT_SHARE = 0.2
 
@@ -43,31 +21,26 @@ _HELD_OUT_SHARE = 0.2
 def tool_call_rows(split: str) -> list[dict[str, Any]]:
     """The rows of "train" or "test". No call occurs in both, and the rows are the same on every machine."""
     rng = random.Random(0)
-    calls = [
-        (tool, dict(zip(parameters, values, strict=True)))
-        for tool, (parameters, _) in _TOOLS.items()
-        for values in product(*parameters.values())
-        if len(set(values)) == len(values)
-    ]
+    calls = list(product(_REQUESTS, _CITIES, _DAYS))
     rng.shuffle(calls)
-    rows = [_row(tool, parameters, rng.choice(_TOOLS[tool][1])) for tool, parameters in calls]
+    rows = [_row(tool, city, day, rng) for tool, city, day in calls]
     held_out = round(len(rows) * _HELD_OUT_SHARE)
     return {"test": rows[:held_out], "train": rows[held_out:]}[split]
 
 
-def _answer(thought: str, tool: str, parameters: dict[str, Any]) -> str:
-    return f"<think>{thought}</think>\n<tool_call>\n{json.dumps({'name': tool, 'parameters': parameters})}\n</tool_call>"
+def _answer(thought: str, tool: str, city: str, day: str) -> str:
+    call = json.dumps({"name": tool, "parameters": {"city": city, "day": day}})
+    return f"<think>{thought}</think>\n<tool_call>\n{call}\n</tool_call>"
 
 
-def _row(tool: str, parameters: dict[str, Any], request: str) -> dict[str, Any]:
-    tools = ", ".join(f"{name}({', '.join(arguments)})" for name, (arguments, _) in _TOOLS.items())
-    example = _answer("They want a forecast, so I call weather.", "weather", {"city": "Paris", "day": "Friday"})
+def _row(tool: str, city: str, day: str, rng: random.Random) -> dict[str, Any]:
+    other = rng.choice([name for name in _CITIES if name != city])
     return {
         "prompt": [
-            {"role": "system", "content": f"Think, then call one tool: {tools}."},
-            {"role": "user", "content": "Is it sunny in Paris on Friday?"},
-            {"role": "assistant", "content": example},
-            {"role": "user", "content": request.format(**parameters)},
+            {"role": "system", "content": f"Think, then call one tool: {', '.join(_REQUESTS)}."},
+            {"role": "user", "content": "Check the weather in Paris on Friday."},
+            {"role": "assistant", "content": _answer("I need the weather tool.", "weather", "Paris", "Friday")},
+            {"role": "user", "content": rng.choice(_REQUESTS[tool]).format(city=city, day=day, other=other)},
         ],
-        "ground_truth": _answer("", tool, parameters),
+        "ground_truth": _answer("", tool, city, day),
     }

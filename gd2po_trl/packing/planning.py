@@ -73,7 +73,9 @@ class MemoryModel:
         return needed <= _MARGIN * self.padded(whole_batch, micro_batch_size)
 
 
-def end_of_pass(rows_by_process: Sequence[Sequence[Row]], start: int, limit: int, size: int, memory: MemoryModel) -> int:
+def end_of_pass(
+    rows_by_process: Sequence[Sequence[Row]], start: int, limit: int, size: int, memory: MemoryModel
+) -> int:
     """The row at which the pass that begins at `start` ends: after one or more micro-batches of `size`, by `limit`.
 
     A pass grows while it fits on every process, and then ends where it cuts through no group, if it can.

@@ -33,6 +33,7 @@ def check_reward_columns(
             raise UserError(f"The {label} has a column {column!r}, the name of a reward's own argument. Rename it.")
     functions = [func for func in funcs if not isinstance(func, str | torch.nn.Module)]
     for func in functions if columns_are_complete else []:
+        _check_takes_everything(func, [*FROM_TRAINER, *(set(columns) - {"prompt", "completion"})])
         for name in required_arguments(func):
             if name not in FROM_TRAINER and (name not in columns or name in ("prompt", "completion")):
                 raise UserError(
@@ -42,6 +43,18 @@ def check_reward_columns(
                 )
     if "ground_truth" in columns and any(map(_reads_tool_calls, functions)):
         _check_ground_truths(dataset, label)
+
+
+def _check_takes_everything(func: Any, given: Sequence[str]) -> None:
+    try:
+        inspect.signature(func).bind_partial(**dict.fromkeys(given))
+    except ValueError:  # written in C
+        pass
+    except TypeError as error:
+        raise UserError(
+            f"Reward {get_callable_name(func)!r} {error}. A reward is called with keywords for the completions, "
+            "every column of the data and more, so add **kwargs to it."
+        ) from None
 
 
 def _reads_tool_calls(func: Any) -> bool:

@@ -90,7 +90,8 @@ class RewardGuard:
         elif isinstance(error, UserError):
             failure = UserError(f"Reward {name!r} failed at {self.when}: {error}")
         else:
-            failure = RewardError(f"Reward {name!r} raised {type(error).__name__} at {self.when}: {error}")
+            where = ", ".join([self.when, *getattr(error, "__notes__", [])])
+            failure = RewardError(f"Reward {name!r} raised {type(error).__name__} at {where}: {error}")
             failure.__cause__ = error
         self._failures.append(failure)
         return [0.0] * len(self.prompts)

@@ -1,0 +1,17 @@
+# DeepSpeed ZeRO-2: optimizer state and gradients are sharded.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+mixed_precision: bf16
+num_machines: 1
+num_processes: 8
+machine_rank: 0
+rdzv_backend: static
+same_network: true
+deepspeed_config:
+  zero_stage: 2
+  gradient_accumulation_steps: auto
+  gradient_clipping: auto
+  deepspeed_multinode_launcher: standard
+  offload_optimizer_device: none
+  offload_param_device: none
+  zero3_init_flag: false

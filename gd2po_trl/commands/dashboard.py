@@ -1,0 +1,18 @@
+"""`gd2po dashboard`."""
+
+import argparse
+
+from gd2po_trl.messages import UserError, first_line
+from gd2po_trl.reporting.dashboard import build_workspace
+
+
+def run(options: argparse.Namespace) -> None:
+    try:
+        workspace = build_workspace(options.entity, options.project, options.name).save()
+    except UserError:
+        raise
+    except Exception as error:  # wandb's own errors, and those of its HTTP library
+        raise UserError(
+            f"Cannot save the workspace to {options.entity}/{options.project}: {first_line(error)}"
+        ) from error
+    print(f"Saved the workspace: {workspace.url}")

@@ -1,0 +1,60 @@
+"""`gd2po eval api-bank`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from gd2po_trl.commands.startup import make_output_dir, tune_for_cpu
+from gd2po_trl.data.prompt_length import tokenize_prompts
+from gd2po_trl.evaluation import api_bank, progress
+from gd2po_trl.evaluation.decoding import Decoder
+from gd2po_trl.messages import logger
+from gd2po_trl.models import context_length
+from gd2po_trl.reporting.terminal import print_table
+
+
+def run(options: argparse.Namespace) -> None:
+    questions = api_bank.load_questions(Path(options.data))
+    wanted = {row: question for row, question in questions.items() if row[1] < (options.limit or len(questions))}
+    folder = make_output_dir(options.output_dir)
+    if options.completions:
+        completions = api_bank.read_completions(Path(options.completions), wanted, questions)
+    else:
+        completions = _decode(options, wanted, progress.digest([q.messages for q in questions.values()]), folder)
+
+    parts = {str(level): [row for row in wanted if row[0] == level] for level in api_bank.LEVELS} | {
+        "all": list(wanted)
+    }
+    results = {name: api_bank.estimates(completions, questions, rows) for name, rows in parts.items()}
+
+    def entry(part: str) -> dict[str, Any]:
+        intervals = {name: estimate.interval for name, estimate in results[part].items()}
+        return {**{name: e.mean for name, e in results[part].items()}, "rows": len(parts[part]), "intervals": intervals}
+
+    by_level = {str(level): entry(str(level)) for level in api_bank.LEVELS}
+    progress.write_json(folder / "metrics.json", {**entry("all"), "by_level": by_level})
+    print_table(
+        "API-Bank, with 95% intervals",
+        ["level", "rows", "accuracy", "format", "length"],
+        [(name, len(parts[name]), *(estimate.show() for estimate in results[name].values())) for name in parts],
+    )
+
+
+def _decode(
+    options: argparse.Namespace, wanted: dict[api_bank.RowId, api_bank.Question], data: str, folder: Path
+) -> dict[api_bank.RowId, str]:
+    tune_for_cpu()
+    loading = {"dtype": options.dtype, "trust_remote_code": options.trust_remote_code}
+    decoder = Decoder(options.model, loading, options.batch_size, options.use_vllm)
+    context = min(api_bank.CONTEXT_TOKENS, context_length(decoder.config) or api_bank.CONTEXT_TOKENS)
+    prompts = tokenize_prompts(decoder.tokenizer, [question.messages for question in wanted.values()])
+    requests = [
+        progress.Request(
+            {"level": level, "index": index}, ids, min(context - len(ids), options.max_new_tokens or context)
+        )
+        for (level, index), ids in zip(wanted, prompts, strict=True)
+    ]
+    if overlong := sum(request.budget < 1 for request in requests):
+        logger.warning(f"{overlong} prompts fill the context of {context} tokens. They count as wrong.")
+    records = progress.complete(requests, decoder, folder, {"data": data, "max_new_tokens": options.max_new_tokens})
+    return {row: record["completion"] for row, record in zip(wanted, records, strict=True)}

@@ -1,0 +1,115 @@
+"""The `gd2po` command: parses, hands over, and turns a user's mistake into one plain message."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from gd2po_trl.messages import RewardError, UserError, is_main_process, logger, printable
+
+_RECIPE_HELP = "a YAML file, or the name of a shipped recipe such as quickstart"
+_OVERRIDES = "Any further --key value overrides that key of the recipe."
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gd2po", description="Train language models on several rewards with GD²PO.")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(
+        group: argparse._SubParsersAction, name: str, module: str, text: str, **options: object
+    ) -> argparse.ArgumentParser:
+        command = group.add_parser(name, help=text, description=text, allow_abbrev=False, **options)
+        command.set_defaults(module=module, parser=command)
+        return command
+
+    train = add(commands, "train", "train", "train a model from a recipe", add_help=False, epilog=_OVERRIDES)
+    train.add_argument("-h", "--help", action="store_true", help="show this help and the recipe's keys")
+    train.add_argument("--config", help=_RECIPE_HELP)
+
+    evaluations = commands.add_parser("eval", help="evaluate a model").add_subparsers(required=True, metavar="TASK")
+    api_bank = add(evaluations, "api-bank", "eval_api_bank", "score tool calls on API-Bank")
+    api_bank.add_argument("--data", required=True, help="the folder with level-{1,2,3}-api_processed.json")
+    source = api_bank.add_mutually_exclusive_group(required=True)
+    source.add_argument("--model", help="a model, adapter or checkpoint")
+    source.add_argument("--completions", help='JSON Lines of {"level", "index", "completion"}')
+    api_bank.add_argument("--limit", type=_count, help="only the first rows of each level")
+    api_bank.add_argument("--max_new_tokens", type=_count, help="default: what the 4,096-token context leaves")
+    api_bank.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
+    api_bank.add_argument("--trust_remote_code", action="store_true")
+    rewards = add(
+        evaluations, "rewards", "eval_rewards", "each reward's mean on a recipe's evaluation sets", epilog=_OVERRIDES
+    )
+    rewards.add_argument("--config", required=True, help=_RECIPE_HELP)
+    rewards.add_argument("--model", help="a model, adapter or checkpoint; default: the recipe's model")
+    rewards.add_argument("--limit", type=_count, help="only the first rows of each set")
+    rewards.add_argument(
+        "--unique_prompts", action="store_true", help="count a repeated prompt once, as the paper does"
+    )
+    for command in (api_bank, rewards):
+        command.add_argument("--output_dir", required=True)
+        command.add_argument("--batch_size", type=_count, default=8, help="prompts decoded at once (default: 8)")
+        command.add_argument("--use_vllm", action="store_true", help="decode with vLLM")
+
+    diagnose = add(commands, "diagnose", "diagnose", "report whether and how rewards conflict", epilog=_OVERRIDES)
+    diagnose.add_argument("path", nargs="?", help="a run's folder, or a table with one rollout a row")
+    diagnose.add_argument("--config", help=f"sample rollouts instead: {_RECIPE_HELP}")
+    diagnose.add_argument("--output_dir", required=True)
+    diagnose.add_argument("--rewards", nargs="+", metavar="COLUMN", help="default: the other numeric columns")
+    diagnose.add_argument("--group_by", nargs="+", metavar="COLUMN", help="default: group or prompt, with step")
+    diagnose.add_argument("--reward_weights", nargs="+", type=float, metavar="W", help="default: the run's, or 1 each")
+    diagnose.add_argument("--snr_threshold", type=float, help="default: the run's, or 0.8")
+    diagnose.add_argument("--decimal", choices=[".", ","], help="the table's decimal mark, where it is unclear")
+    diagnose.add_argument("--num_prompts", type=_count, default=64, help="prompts to sample for (default: 64)")
+
+    dashboard = add(commands, "dashboard", "dashboard", "save a wandb workspace with GD²PO's charts")
+    dashboard.add_argument("--entity", required=True)
+    dashboard.add_argument("--project", required=True)
+    dashboard.add_argument("--name", default="GD2PO", help="the workspace's name")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options, overrides = build_parser().parse_known_args(argv)
+    if overrides and options.module != "train" and not getattr(options, "config", None):
+        options.parser.error(f"unrecognized arguments: {' '.join(overrides)}")
+    options.overrides = overrides
+    handler, level = logging.StreamHandler(), logger.level
+    handler.setFormatter(_Formatter())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        importlib.import_module(f"gd2po_trl.commands.{options.module}").run(options)
+    except (UserError, RewardError) as error:
+        if isinstance(error, RewardError) and error.__cause__ is not None:
+            traceback.print_exception(error.__cause__)
+        process = "" if is_main_process() else f" (process {os.environ['RANK']})"
+        print(printable(f"gd2po: error{process}: {error}"), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+    return 0
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(version("gd2po-trl"))
+        parser.exit()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, not {text!r}")
+    return int(text)

@@ -1,0 +1,71 @@
+"""What the commands do first: read the recipe, and fit the process to its machine."""
+
+import ctypes
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gd2po_trl.credentials import redact_command_line
+from gd2po_trl.messages import UserError, logger
+from gd2po_trl.recipe.files import apply_environment, find_recipe, read_recipe_file
+
+if TYPE_CHECKING:
+    from gd2po_trl.recipe.settings import Recipe
+
+_GLIBC_TRIM_THRESHOLD, _GLIBC_MMAP_THRESHOLD = -1, -3
+
+
+def load_recipe(name: str | None, overrides: list[str], **fixed: Any) -> "Recipe":
+    """`fixed` values replace the file's, and `overrides` replace both."""
+    path = find_recipe(name) if name else None
+    values = read_recipe_file(path) if path else {}
+    apply_environment(values.get("env"))
+    sys.argv[:] = redact_command_line(sys.argv)  # wandb records the command line
+
+    # Only now, since these libraries read the environment as they load.
+    from gd2po_trl.recipe.settings import build_recipe
+    from gd2po_trl.recipe.values import split_flags
+
+    recipe = build_recipe({**values, **fixed}, split_flags(overrides), path)
+    if not recipe.model.model_name_or_path:
+        raise UserError("There is no model: give --config with a recipe, or set model_name_or_path.")
+    if recipe.args.device.type == "cpu":
+        tune_for_cpu()
+        _avoid_emulated_bfloat16(recipe)
+    return recipe
+
+
+def make_output_dir(name: str) -> Path:
+    folder = Path(name)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"Cannot write to output_dir {name}: {error.strerror}.") from None
+    return folder
+
+
+def tune_for_cpu() -> None:
+    import torch
+
+    # `accelerate launch` gives each process one thread, which suits a GPU and wastes a CPU.
+    if "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    # glibc hands large blocks back to the kernel at once, and faulting them in again takes a third of a step.
+    if platform.libc_ver()[0] == "glibc":
+        for option in (_GLIBC_TRIM_THRESHOLD, _GLIBC_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 1 << 30)
+
+
+def _avoid_emulated_bfloat16(recipe: "Recipe") -> None:
+    import torch
+
+    uses_bfloat16 = recipe.model.dtype == "bfloat16" or recipe.args.bf16
+    is_native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    if uses_bfloat16 and not is_native:
+        logger.info("This CPU has no fast bfloat16, so the model runs in float32.")
+        recipe.model.dtype, recipe.args.bf16, recipe.args.mixed_precision = "float32", False, "no"

@@ -1,0 +1,39 @@
+"""Builds a recipe's rewards and trainer."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from trl import get_peft_config, get_quantization_config
+
+from gd2po_trl.data.splits import Data
+from gd2po_trl.messages import UserError, first_line
+from gd2po_trl.recipe.settings import Recipe
+from gd2po_trl.rewards.entries import load_rewards
+from gd2po_trl.trainer import GD2POTrainer
+
+
+def build_rewards(recipe: Recipe) -> list[Any]:
+    return load_rewards(recipe.rewards.reward_funcs, recipe.rewards.reward_model_name_or_path, recipe.folder)
+
+
+def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, Data]) -> GD2POTrainer:
+    if recipe.args.use_vllm and find_spec("vllm") is None:
+        raise UserError("use_vllm is on, but vLLM is not installed. Install the vllm extra, or pass --use_vllm false.")
+    rewards = build_rewards(recipe)
+    recipe.args.model_init_kwargs = recipe.model_init_kwargs
+    # A lone set without a name of the user's keeps TRL's metric names.
+    is_named = recipe.data.eval_datasets and evaluation
+    try:
+        return GD2POTrainer(
+            recipe.model.model_name_or_path,
+            rewards,
+            recipe.args,
+            train_dataset=training,
+            eval_dataset=evaluation if is_named else evaluation.get("test"),
+            quantization_config=get_quantization_config(recipe.model),
+            peft_config=get_peft_config(recipe.model),
+        )
+    except UserError:
+        raise
+    except (ValueError, OSError, ImportError, NotImplementedError) as error:  # how TRL and PEFT refuse a setting
+        raise UserError(first_line(error)) from error

@@ -1,0 +1,147 @@
+"""From a recipe's data settings to the training data and the evaluation sets."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset, IterableDataset, concatenate_datasets
+
+from gd2po_trl.data.columns import dataset_from_columns
+from gd2po_trl.data.layouts import PromptOptions
+from gd2po_trl.data.sources import Source, load_source
+from gd2po_trl.messages import UserError, first_line, logger
+
+Data = Dataset | IterableDataset
+
+_SPLIT_SEED = 0  # not the run's seed, so that every process and every seed holds out the same rows
+
+
+@dataclass
+class DataSettings:
+    """The data keys of a recipe. The first eight are TRL's."""
+
+    dataset_name: str | None = field(default=None, metadata={"help": "A Hub id, a URL, or a local file or folder."})
+    dataset_config: str | None = None
+    dataset_train_split: str = "train"
+    dataset_test_split: str = "test"
+    dataset_streaming: bool = False
+    datasets: list[Source] = field(default_factory=list, metadata={"help": "A mixture of sources, as in TRL."})
+    streaming: bool = False
+    test_split_size: int | float | None = field(
+        default=None, metadata={"help": "Hold out this share, or this many rows, of the training data."}
+    )
+    eval_datasets: dict[str, str | Source] = field(
+        default_factory=dict, metadata={"help": "Evaluation sets by name, each with its own metrics."}
+    )
+    max_eval_samples: int | None = field(default=None, metadata={"help": "Use the first rows of each evaluation set."})
+    prompt_column: str | None = field(default=None, metadata={"help": "The column that holds the prompts."})
+    chat_prompts: bool = field(
+        default=False, metadata={"help": "Make a user message of each plain prompt, so that the chat template applies."}
+    )
+    system_prompt: str | None = field(default=None, metadata={"help": "Added to each prompt that has none."})
+
+    @property
+    def hub_dataset(self) -> str | None:
+        """`dataset_name`, where it is a Hub id that a model card can link to."""
+        name = self.dataset_name or ""
+        return (
+            name if re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not Path(name).exists() and not self.datasets else None
+        )
+
+    @property
+    def prompt_options(self) -> PromptOptions:
+        return PromptOptions(self.prompt_column, self.chat_prompts, self.system_prompt)
+
+
+def load_splits(settings: DataSettings, train: bool, evaluation: bool) -> tuple[Data | None, dict[str, Data]]:
+    """The training data and the evaluation sets by name, each where asked for."""
+    holds_out = settings.test_split_size is not None
+    training = _load_training(settings) if train or (evaluation and holds_out) else None
+    sets: dict[str, Data] = {}
+    if training is not None and holds_out:
+        training, sets["test"] = _hold_out(training, settings)
+    if not evaluation:
+        return training, {}
+    for name, source in settings.eval_datasets.items():
+        if name in sets:
+            raise UserError(f"eval_datasets cannot have a set named {name!r}: test_split_size makes one of that name.")
+        sets[name] = load_source(Source(source) if isinstance(source, str) else source, "test", settings.prompt_options)
+    if not sets:
+        sets["test"] = _load_test_split(settings)
+    if (most := settings.max_eval_samples) is not None:
+        if most < 1:
+            raise UserError(f"max_eval_samples must be 1 or more, not {most}.")
+        sets = {
+            name: data.take(min(most, len(data)) if isinstance(data, Dataset) else most) for name, data in sets.items()
+        }
+    return training, sets
+
+
+def _load_training(settings: DataSettings) -> Data:
+    streaming = settings.streaming or settings.dataset_streaming
+    if settings.datasets:
+        if settings.dataset_name:
+            logger.warning("dataset_name is ignored, because the recipe also has datasets.")
+        parts = [load_source(source, "train", settings.prompt_options, streaming) for source in settings.datasets]
+        return _mix(parts, settings.datasets)
+    if not settings.dataset_name:
+        raise UserError("There is no training data: set dataset_name or datasets.")
+    source = Source(settings.dataset_name, settings.dataset_config)
+    return load_source(source, settings.dataset_train_split, settings.prompt_options, streaming)
+
+
+def _load_test_split(settings: DataSettings) -> Data:
+    source = Source(settings.dataset_name or "", settings.dataset_config)
+    if settings.datasets or not settings.dataset_name or source.is_one_file:
+        raise UserError("There is no data to evaluate on: set eval_datasets, or hold rows out with test_split_size.")
+    source = replace(source, split=settings.dataset_test_split)
+    return load_source(source, "test", settings.prompt_options, settings.dataset_streaming)
+
+
+def _hold_out(data: Data, settings: DataSettings) -> tuple[Dataset, Dataset]:
+    if not isinstance(data, Dataset):
+        raise UserError("test_split_size needs data with a length. With streaming, use eval_datasets.")
+    try:
+        parts = data.train_test_split(test_size=settings.test_split_size, seed=_SPLIT_SEED)
+    except ValueError as error:
+        raise UserError(f"test_split_size: {first_line(error)}") from None
+    return parts["train"], parts["test"]
+
+
+def _mix(parts: list[Any], sources: list[Source]) -> Data:
+    """All `parts`; with fractions, the largest mixture in those shares that repeats no row."""
+    fractions = [source.fraction for source in sources if source.fraction is not None]
+    if fractions:
+        if len(fractions) < len(parts) or min(fractions) < 0 or not any(fractions) or not isinstance(parts[0], Dataset):
+            raise UserError("Give every entry of datasets a fraction of 0 or more, or none; streams can have none.")
+        rows_a_share = min(len(part) / share for part, share in zip(parts, fractions, strict=True) if share)
+        counts = [round(rows_a_share * share) for share in fractions]
+        parts = [part.take(count) for part, count in zip(parts, counts, strict=True) if count]
+    if len({isinstance(next(iter(part))["prompt"], str) for part in parts}) > 1:
+        raise UserError("Some of the datasets have plain prompts and some have messages. Set chat_prompts to true.")
+    if isinstance(parts[0], Dataset):
+        parts = _with_common_types(parts)
+    try:
+        return concatenate_datasets(parts)
+    except ValueError as error:
+        raise UserError(f"The datasets cannot be mixed: {first_line(error)} Choose their columns.") from None
+
+
+def _with_common_types(parts: list[Dataset]) -> list[Dataset]:
+    """Stores a column whose type differs between the parts, such as verl's `extra_info`, in one type for all."""
+    names = dict.fromkeys(name for part in parts for name in part.column_names)
+    differing = [n for n in names if len({repr(part.features[n]) for part in parts if n in part.features}) > 1]
+    if not differing:
+        return parts
+    values = {
+        n: [v for part in parts for v in (part[n] if n in part.features else [None] * len(part))] for n in differing
+    }
+    joined = dataset_from_columns(values, "datasets")
+    rest = [part.remove_columns([name for name in differing if name in part.features]) for part in parts]
+    unified, start = [], 0
+    for part, other_columns in zip(parts, rest, strict=True):
+        own = joined.select(range(start, start + len(part)))
+        unified.append(concatenate_datasets([own, other_columns], axis=1) if other_columns.column_names else own)
+        start += len(part)
+    return unified

@@ -1,0 +1,1 @@
+"""`gd2po diagnose`: from logged rollouts to findings about their conflicts."""

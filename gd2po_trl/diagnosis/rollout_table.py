@@ -1,0 +1,156 @@
+"""Reads logged rollouts into a reward matrix with groups. Texts stay on disk until a few are asked for."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gd2po_trl.data.delimited import column_key
+from gd2po_trl.data.tables import read_rows
+from gd2po_trl.diagnosis import numbers
+from gd2po_trl.messages import UserError, excerpt, suggest
+
+MAX_REWARDS = 64
+_ROWS_SAMPLED = 2000  # to tell columns of text from those of numbers
+_NOT_REWARDS = re.compile(
+    r"advantages?|kept|keep|snr|(global_)?step|epoch|group|prompt|completion|seed|rank|row|rollout|sample|#|no\.?|"
+    r"(.*_)?(id|idx|index)|unnamed.*|__index_level.*|(completion|prompt|response)_(length|tokens)|num_tokens|"
+    r"time(stamp)?|ground_truth|answer|solution"
+)
+_SUMS = ("reward", "total", "total_reward", "reward_total", "sum")
+
+
+@dataclass
+class RolloutTable:
+    files: list[Path]
+    header_hints: set[str]
+    file_starts: list[int] = field(default_factory=list)
+    group_columns: list[str] = field(default_factory=list)
+    reward_names: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # numeric columns that are not taken as rewards
+    rewards: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))  # (N, M)
+    groups: np.ndarray = field(default_factory=lambda: np.empty(0))  # (N,) numbered from 0
+    steps: np.ndarray | None = None  # (N,)
+
+    def scan(self) -> Iterator[dict[str, Any]]:
+        count = 0
+        for path in self.files:
+            self.file_starts.append(count)
+            for _, row in read_rows(path, self.header_hints):
+                count += 1
+                yield row
+
+    def fetch(self, indices: Sequence[int]) -> dict[int, tuple[str, dict[str, Any]]]:
+        """Whole rows by their index, each with its file and place."""
+        by_file: dict[int, list[int]] = {}
+        for index in sorted(indices):
+            by_file.setdefault(bisect_right(self.file_starts, index) - 1, []).append(index)
+        found = {}
+        for number, wanted in by_file.items():
+            path, start = self.files[number], self.file_starts[number]
+            rows = read_rows(path, self.header_hints, only={index - start for index in wanted})
+            found.update({index: (f"{path}, {place}", row) for index, (place, row) in zip(wanted, rows, strict=True)})
+        return found
+
+    def error_at(self, index: int, column: str, problem: str) -> UserError:
+        place, row = self.fetch([index])[index]
+        return UserError(f"{place}: {excerpt(row.get(column))} in column {column!r} {problem}.")
+
+
+def read_rollouts(
+    files: list[Path], reward_columns: Sequence[str] | None, group_by: Sequence[str] | None, decimal: str | None
+) -> RolloutTable:
+    hints = {"group", "group_id", "prompt", *map(column_key, [*(group_by or []), *(reward_columns or [])])}
+    table = RolloutTable(files, hints)
+    rows = table.scan()
+    sample = list(islice(rows, _ROWS_SAMPLED))
+    columns = list(dict.fromkeys(name for row in sample for name in row))
+    source = str(files[0] if len(files) == 1 else files[0].parent)
+    step = find_column(columns, "step") or find_column(columns, "global_step")
+    table.group_columns = _group_columns(columns, group_by, step, source)
+    chosen = [_required_column(columns, name, source) for name in reward_columns or []]
+    texts = {name for name in columns if not _may_be_numeric([row.get(name) for row in sample])}
+    known = {name for name in columns if _NOT_REWARDS.fullmatch(column_key(name))} | set(table.group_columns)
+    cells: dict[str, list[Any]] = {name: [] for name in chosen or (n for n in columns if n not in texts | known)}
+    step_cells, keys, seen = [], [], set(columns)
+
+    for index, row in enumerate(chain(sample, rows)):
+        if not chosen and not seen.issuperset(row):  # JSON rows may leave out a reward that does not apply
+            new = [name for name in row if name not in seen and not _NOT_REWARDS.fullmatch(column_key(name))]
+            cells.update({name: [None] * index for name in new if _may_be_numeric([row[name]])})
+            seen.update(row)
+        for name, column in cells.items():
+            column.append(row.get(name))
+        key = tuple([_group_part(row.get(name)) for name in table.group_columns])
+        if "" in key:
+            raise table.error_at(index, table.group_columns[key.index("")], "is empty, so the row has no group")
+        keys.append(hash(key))
+        if step:
+            step_cells.append(row.get(step))
+
+    if not chosen:
+        cells = _without_sums({n: c for n, c in cells.items() if not all(map(numbers.is_missing, c))})
+    table.left_out = [name for name in columns if name not in {*texts, *cells, *table.group_columns, step}]
+    if not 1 <= len(cells) <= MAX_REWARDS:
+        raise UserError(
+            f"{source} has {len(cells)} numeric columns that could be rewards; a report takes 1 to {MAX_REWARDS}. "
+            f"Its columns: {excerpt(columns, 400)}. Name the rewards with --rewards."
+        )
+    table.reward_names = list(cells)
+    table.rewards = _reward_matrix(table, cells, decimal)
+    table.groups = np.unique(np.array(keys), return_inverse=True)[1]
+    try:
+        table.steps = numbers.to_numbers(step_cells, ".") if step else None
+    except numbers.BadCell:  # such steps still tell groups apart, but have no order to plot
+        table.steps = None
+    return table
+
+
+def find_column(columns: Sequence[str], name: str) -> str | None:
+    return name if name in columns else next((c for c in columns if column_key(c) == column_key(name)), None)
+
+
+def _required_column(columns: Sequence[str], name: str, source: str) -> str:
+    if found := find_column(columns, name):
+        return found
+    raise UserError(f"{source} has no column {name!r}.{suggest(name, columns)} Its columns: {list(columns)}.")
+
+
+def _group_columns(columns: list[str], given: Sequence[str] | None, step: str | None, source: str) -> list[str]:
+    if given:
+        return [_required_column(columns, name, source) for name in given]
+    for name in ("group", "group_id", "prompt", "prompt_id"):
+        if found := find_column(columns, name):
+            return [found] if step is None else [step, found]
+    raise UserError(f"{source} has no 'group' or 'prompt' column. Its columns: {columns}. Name one with --group_by.")
+
+
+def _group_part(cell: Any) -> str:
+    return "" if cell is None else (cell if isinstance(cell, str) else repr(cell)).strip()
+
+
+def _may_be_numeric(cells: list[Any]) -> bool:
+    """A few stray cells do not make a column text: they are reported, so that no reward goes missing unnoticed."""
+    present = [cell for cell in cells if not numbers.is_missing(cell)]
+    return 2 * sum(map(numbers.looks_numeric, present)) >= len(present)
+
+
+def _without_sums(cells: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    parts = {name: column for name, column in cells.items() if column_key(name) not in _SUMS}
+    return parts if len(parts) >= 2 else cells
+
+
+def _reward_matrix(table: RolloutTable, cells: dict[str, list[Any]], decimal: str | None) -> np.ndarray:
+    mark = decimal or numbers.decimal_mark(cells.values())
+    parsed = []
+    for name, column in cells.items():
+        try:
+            parsed.append(numbers.to_numbers(column, mark))
+        except numbers.BadCell as cell:
+            raise table.error_at(cell.row, name, cell.problem) from None
+    return np.stack(parsed, axis=1)

@@ -1,0 +1,81 @@
+"""What the folder of a run, ours or plain TRL's, says about its rollouts."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from gd2po_trl.messages import UserError, first_line
+from gd2po_trl.recipe.files import SAVED_RECIPE, read_recipe_file
+from gd2po_trl.runs.checkpoints import MANIFEST, TRAINER_STATE
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    files: list[Path]
+    repeated_files: int = 0
+    reward_names: list[str] | None = None
+    weights: list[float] | None = None
+    snr_threshold: float | None = None
+
+
+def read_run_folder(folder: Path) -> RunFolder:
+    logs = folder / "completions" if (folder / "completions").is_dir() else folder
+    files = sorted(logs.glob("completions_*.parquet"), key=lambda path: (len(path.name), path.name))
+    if not files:
+        raise UserError(
+            f"{folder} has no completions/completions_*.parquet. Train with log_completions set to true, or sample "
+            "new rollouts with --config."
+        )
+    # A generation batch that serves several steps is logged at each of them.
+    contents = [_content_digest(path) for path in files]
+    distinct = [path for path, now, before in zip(files, contents, [None, *contents], strict=False) if now != before]
+    run = logs.parent if logs.name == "completions" else folder
+    settings = _settings(run)
+    logged = _logged_reward_names(run)
+    names = [name for name in pyarrow.parquet.read_schema(files[0]).names if name in logged]  # in the weights' order
+    return RunFolder(
+        distinct,
+        len(files) - len(distinct),
+        names or None,
+        settings.get("reward_weights"),
+        settings.get("snr_threshold"),
+    )
+
+
+def _content_digest(path: Path) -> bytes:
+    try:
+        table = pyarrow.parquet.read_table(path)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"Cannot read {path} as parquet: {first_line(error)}") from None
+    content = hashlib.sha256()
+    for batch in table.select([name for name in table.column_names if name != "step"]).combine_chunks().to_batches():
+        content.update(batch.serialize())
+    return content.digest()
+
+
+def _newest_json(run: Path, name: str) -> dict[str, Any]:
+    saved = sorted(run.glob(f"checkpoint-*/{name}"), key=lambda path: (len(str(path)), str(path)), reverse=True)
+    for path in (run / name, *saved):
+        try:
+            return dict(json.loads(path.read_text(encoding="utf-8")))
+        except (OSError, ValueError, TypeError):
+            continue
+    return {}
+
+
+def _settings(run: Path) -> dict[str, Any]:
+    if (run / SAVED_RECIPE).is_file():
+        return read_recipe_file(run / SAVED_RECIPE)
+    return _newest_json(run, MANIFEST).get("settings", {})
+
+
+def _logged_reward_names(run: Path) -> list[str]:
+    """These tell the rewards from numeric columns that a reward has added through `log_extra`."""
+    keys = (key for entry in _newest_json(run, TRAINER_STATE).get("log_history", []) for key in entry)
+    return list(dict.fromkeys(match[1] for key in keys if (match := re.fullmatch(r"rewards/(.+)/mean", key))))

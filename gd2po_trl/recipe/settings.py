@@ -1,0 +1,101 @@
+"""A recipe: the YAML file and the command line, checked and sorted into what each part of a run takes."""
+
+import copy
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trl import ModelConfig
+
+from gd2po_trl.config import GD2POConfig, own_fields
+from gd2po_trl.credentials import redacted_places
+from gd2po_trl.data.splits import DataSettings
+from gd2po_trl.messages import UserError, first_line, logger
+from gd2po_trl.recipe.values import check_known, from_words, typed
+from gd2po_trl.rewards.entries import RewardEntry
+
+
+@dataclass
+class RewardSettings:
+    reward_funcs: list[str | RewardEntry] | None = field(
+        default=None, metadata={"help": "Rewards: built-in names, import paths, file.py:function, or mappings."}
+    )
+    reward_model_name_or_path: str | None = field(
+        default=None, metadata={"help": "One reward model, placed before reward_funcs, as in TRL."}
+    )
+
+
+_PARTS = (GD2POConfig, ModelConfig, DataSettings, RewardSettings)
+_FIELDS = {field.name: field for part in _PARTS for field in dataclasses.fields(part) if field.init}
+_UNUSED_TRL_KEY = "ignore_bias_buffers"  # valid in TRL's own script, which does not read it either
+
+
+@dataclass
+class Recipe:
+    args: GD2POConfig
+    model: ModelConfig
+    data: DataSettings
+    rewards: RewardSettings
+    values: dict[str, Any]  # as given, with GD²PO's own defaults written out
+    folder: Path  # where its reward files are looked for, after the working directory
+
+    @property
+    def model_init_kwargs(self) -> dict[str, Any]:
+        model = self.model
+        given = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
+        return {
+            "dtype": model.dtype,
+            **{name: value for name, value in given.items() if value is not None},
+            **(self.args.model_init_kwargs or {}),
+        }
+
+
+def build_recipe(from_file: dict[str, Any], flags: dict[str, list[str]], path: Path | None) -> Recipe:
+    values = dict(from_file)
+    environment = values.pop("env", None)
+    for key in values:
+        check_known(key, [*_FIELDS, "env", _UNUSED_TRL_KEY], f"in {path}")
+    for key, words in flags.items():
+        if key not in _FIELDS and key.removeprefix("no_") in _FIELDS and not words:
+            key, words = key.removeprefix("no_"), ["false"]
+        check_known(key, _FIELDS, "on the command line")
+        values[key] = from_words(_FIELDS[key], words)
+    if values.pop(_UNUSED_TRL_KEY, False):
+        logger.warning(f"{_UNUSED_TRL_KEY} is ignored, as in TRL's own GRPO script.")
+    if place := next(redacted_places(values), None):
+        raise UserError(f"{place} was taken out of this recipe when it was saved, as a credential. Put it back in.")
+
+    checked = {key: typed(_FIELDS[key], value) for key, value in values.items()}
+    args, model, data, rewards = (_build(part, checked) for part in _PARTS)
+    plain = {key: values[key] if _has_entries(value) else value for key, value in checked.items()}
+    defaults = {option.name: option.default for option in own_fields() if option.name not in plain}
+    resolved = {**({"env": environment} if environment else {}), **plain, **defaults}
+    return Recipe(args, model, data, rewards, resolved, path.parent if path else Path())
+
+
+def _has_entries(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    return any(map(dataclasses.is_dataclass, items))
+
+
+def _build(part: Any, values: dict[str, Any]) -> Any:
+    names = {field.name for field in dataclasses.fields(part)}
+    try:
+        # A deep copy, since the config classes change some of what they are given.
+        return part(**{key: copy.deepcopy(value) for key, value in values.items() if key in names})
+    except UserError:
+        raise
+    except (ValueError, TypeError, ImportError, OSError) as error:
+        raise UserError(first_line(error)) from error
+
+
+def describe_settings() -> str:
+    """The keys that are ours or that we extend, for `--help`."""
+    own = [*dataclasses.fields(RewardSettings), *dataclasses.fields(DataSettings), *own_fields()]
+    lines = []
+    for option in own:
+        if "help" in option.metadata:
+            default = "" if option.default in (None, dataclasses.MISSING) else f" (default: {option.default})"
+            lines.append(f"  --{option.name}{default}\n      {option.metadata['help']}")
+    return "\n".join(lines)

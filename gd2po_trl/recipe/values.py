@@ -1,0 +1,109 @@
+"""Gives the values of a recipe, and the words of a command line, the types that their fields declare."""
+
+import dataclasses
+import re
+import types
+import typing
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pydantic
+
+from gd2po_trl.messages import UserError, excerpt, suggest
+from gd2po_trl.recipe.files import parse_yaml
+
+Field = dataclasses.Field[Any]
+
+_STRICT_KEYS = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+_ALSO_TAKE_BOOLEANS = ("resume_from_checkpoint", "scale_rewards", "include_num_input_tokens_seen")
+_DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
+
+
+def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
+    """`--key value …`, `--key=value` and a bare `--key`, as the words that follow each key."""
+    flags: dict[str, list[str]] = {}
+    current = None
+    for word in words:
+        if word.startswith("--"):
+            key, has_value, value = word[2:].partition("=")
+            current = flags[key.replace("-", "_")] = [value] if has_value else []
+        elif current is None:
+            raise UserError(f"{word!r} follows no flag. Settings are given as --key value.")
+        else:
+            current.append(word)
+    return flags
+
+
+def check_known(key: object, known: Iterable[str], where: str) -> None:
+    known = list(known)
+    if key not in known:
+        raise UserError(f"Unknown key {key!r} {where}.{suggest(key, known)}")
+
+
+def from_words(field: Field, words: list[str]) -> Any:
+    """The value that the words after a flag stand for. Lists and mappings may be written as YAML or JSON."""
+    kinds = _kinds(field)
+    if not words:
+        if bool not in kinds:
+            raise UserError(f"--{field.name} needs a value.")
+        return True
+    first = words[0]
+    if len(words) == 1:
+        if first in ("null", "None") or (first == "none" and str not in kinds):
+            return None
+        if (first.startswith("[") and list in kinds) or (first.startswith("{") and dict in kinds):
+            return parse_yaml(first, f"--{field.name}")
+        if list not in kinds or str in kinds:
+            is_number = kinds & {int, float} and re.fullmatch(r"-?[\d.]+(e-?\d+)?", first)
+            is_boolean = bool in kinds and first.lower() in ("true", "false")
+            return parse_yaml(first, f"--{field.name}") if is_number or is_boolean else first
+    if list not in kinds:
+        raise UserError(f"--{field.name} takes one value, not {len(words)}.")
+    return [parse_yaml(word, f"--{field.name}") if word.startswith("{") else word for word in words]
+
+
+def typed(field: Field, value: Any) -> Any:
+    kinds = _kinds(field)
+    if isinstance(value, bool):
+        if bool in kinds:
+            return value
+        if value is False and field.default in ("no", "steps", "none", "every_save"):  # YAML reads `no` as false
+            return "none" if field.default == "none" else "no"
+    elif type(value) in kinds & {int, str} or (type(value) is int and float in kinds):
+        return value
+    elif value is None and field.default is None:
+        return None
+    elif isinstance(value, str) and list in kinds and not kinds & {str, dict}:
+        value = [value]
+    problem = ""
+    if not isinstance(value, bool):
+        try:
+            return pydantic.TypeAdapter(list[field.type], config=_STRICT_KEYS).validate_python([value])[0]  # type: ignore[name-defined]
+        except pydantic.ValidationError as error:
+            problem = _explain(error, field)
+    allowed = " or ".join(sorted({_DESCRIPTIONS.get(kind, "a list") for kind in kinds & {*_DESCRIPTIONS, list}}))
+    raise UserError(f"{field.name}: {problem}" if problem else f"{field.name} must be {allowed}, not {excerpt(value)}.")
+
+
+def _explain(error: pydantic.ValidationError, field: Field) -> str:
+    """What is wrong inside a list or a mapping. Nothing, when it is the value as a whole."""
+    detail = max(error.errors(), key=lambda item: (item["type"].startswith("unexpected"), len(item["loc"])))
+    key = detail["loc"][-1]
+    if detail["type"].startswith("unexpected"):
+        return f"unknown key {key!r}.{suggest(key, _nested_keys(field.type))}"
+    if detail["type"] == "missing":
+        return f"an entry has no {key!r}."
+    is_inside = len(detail["loc"]) > 1 and not isinstance(detail["input"], dict | list) and _kinds(field) & {list, dict}
+    return f"{excerpt(detail['input'])} does not fit. {detail['msg']}." if is_inside else ""
+
+
+def _nested_keys(annotation: Any) -> list[str]:
+    if dataclasses.is_dataclass(annotation):
+        return [field.name for field in dataclasses.fields(annotation)]
+    return [key for argument in typing.get_args(annotation) for key in _nested_keys(argument)]
+
+
+def _kinds(field: Field) -> set[Any]:
+    is_union = typing.get_origin(field.type) in (typing.Union, types.UnionType)
+    kinds = {typing.get_origin(kind) or kind for kind in (typing.get_args(field.type) if is_union else [field.type])}
+    return kinds | {bool} if field.name in _ALSO_TAKE_BOOLEANS or typing.Literal in kinds else kinds

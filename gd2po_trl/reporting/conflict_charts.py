@@ -1,0 +1,123 @@
+"""The charts of the conflict report, from the content of `summary.json`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from gd2po_trl.reporting.figures import BLUE, GREY, ORANGE, label, tidy
+
+Summary = dict[str, Any]
+_MOST_LABELLED_CELLS = 10
+
+
+class Chart(NamedTuple):
+    title: str
+    caption: str
+    figure: Figure
+
+
+def conflict_charts(summary: Summary) -> list[Chart]:
+    height = max(3.0, 0.22 * len(summary["rewards"]))
+
+    def chart(title: str, caption: str, draw: Callable[[Axes, Summary], None]) -> Chart:
+        figure = Figure(figsize=(5, height), layout="constrained")
+        draw(figure.add_subplot(), summary)
+        return Chart(title, caption, figure)
+
+    charts = [
+        chart(
+            "Which rewards fight", "The share of rollouts that one reward favours and the other disfavours.", _matrix
+        ),
+        chart(
+            "How sharply", "At SNR 0 the rewards cancel; near 1, one outweighs the rest. Orange is dropped.", _histogram
+        ),
+        chart("What τ keeps", "The share of rollouts that the SNR filter keeps at each threshold.", _keep_curve),
+        chart("Signal that survives", "The share of each reward's Σ|s| that is on kept rollouts.", _signal),
+        chart("Flat groups", "The share of groups in which a reward, or every reward, is the same throughout.", _flat),
+    ]
+    if summary["trend"]:
+        charts.append(chart("Over the run", "Shares of the rollouts at each step, under the SNR filter.", _trend))
+    return charts
+
+
+def _matrix(axes: Axes, summary: Summary) -> None:
+    names = summary["rewards"]
+    rates = np.array([[summary["pair_conflict_rate"][a][b] for b in names] for a in names])
+    highest = max(0.5, rates.max())
+    np.fill_diagonal(rates, np.nan)
+    image = axes.imshow(rates, cmap="Oranges", vmin=0, vmax=highest, aspect="auto")
+    axes.set_xticks(range(len(names)), [label(name, 24) for name in names], rotation=20, ha="right")
+    axes.set_yticks(range(len(names)), [label(name, 24) for name in names])
+    axes.spines[:].set_visible(False)
+    if len(names) > _MOST_LABELLED_CELLS:
+        axes.figure.colorbar(image, format=PercentFormatter(1))
+        return
+    for row, column in np.argwhere(~np.isnan(rates)):
+        color = "white" if rates[row, column] > 0.6 * highest else "black"
+        axes.text(column, row, f"{rates[row, column]:.0%}", ha="center", va="center", color=color)
+
+
+def _histogram(axes: Axes, summary: Summary) -> None:
+    counts, threshold = summary["snr_histogram"], summary["snr_threshold"]
+    centers = (np.arange(len(counts)) + 0.5) / len(counts)
+    axes.bar(centers, counts, 0.9 / len(counts), color=[ORANGE if x < threshold else BLUE for x in centers])
+    axes.axvline(threshold, color=GREY, linestyle="--")
+    axes.set(xlabel="SNR", ylabel="conflicting rollouts", xlim=(0, 1), ylim=(0, max(1, *counts) * 1.05))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    tidy(axes)
+
+
+def _keep_curve(axes: Axes, summary: Summary) -> None:
+    curve, kept = summary["keep_by_threshold"], summary["keep_fraction"]
+    axes.plot(curve["threshold"], curve["keep_fraction"], color=BLUE, label="SNR filter")
+    axes.axhline(kept["hard"], color=GREY, linestyle=":", label="Hard filter")
+    axes.plot(summary["snr_threshold"], kept["snr"], "o", color=ORANGE, label=f"τ = {summary['snr_threshold']:g}")
+    _as_shares(axes, "τ")
+
+
+def _trend(axes: Axes, summary: Summary) -> None:
+    trend = summary["trend"]
+    for key, name, color in (
+        ("keep_fraction", "kept", BLUE),
+        ("conflict_rate", "in conflict", ORANGE),
+        ("flat", "flat", GREY),
+    ):
+        axes.plot(trend["step"], trend[key], color=color, label=name)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    _as_shares(axes, "step")
+
+
+def _as_shares(axes: Axes, x_label: str) -> None:
+    axes.set(xlabel=x_label, ylim=(-0.03, 1.03))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    tidy(axes)
+
+
+def _signal(axes: Axes, summary: Summary) -> None:
+    places = np.arange(len(summary["rewards"]))
+    for offset, key, name, color in ((-0.2, "snr", "SNR filter", BLUE), (0.2, "hard", "Hard filter", GREY)):
+        shares = list(summary["signal_kept"][key].values())
+        bars = axes.barh(places + offset, [share or 0 for share in shares], 0.38, color=color, label=name)
+        axes.bar_label(bars, ["no signal" if share is None else f"{share:.0%}" for share in shares], padding=3)
+    axes.figure.legend(frameon=False, loc="outside upper center", ncols=2)
+    _as_bars(axes, summary["rewards"])
+
+
+def _flat(axes: Axes, summary: Summary) -> None:
+    shares = [*(1 - share for share in summary["varies_in_groups"].values()), summary["flat_group_fraction"]]
+    bars = axes.barh(range(len(shares)), shares, 0.6, color=[GREY] * (len(shares) - 1) + [ORANGE])
+    axes.bar_label(bars, [f"{share:.0%}" for share in shares], padding=3)
+    _as_bars(axes, [*summary["rewards"], "every reward"])
+
+
+def _as_bars(axes: Axes, names: list[str]) -> None:
+    axes.set_yticks(range(len(names)), [label(name, 24) for name in names])
+    axes.set(xlim=(0, 1.15), xticks=np.linspace(0, 1, 5))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.invert_yaxis()
+    tidy(axes)

@@ -1,0 +1,56 @@
+"""A ready wandb workspace for GD²PO runs."""
+
+from typing import Any
+
+from gd2po_trl.messages import UserError
+
+STEP_AXIS = "train/global_step"
+
+# Section, then title, then a metric's name or, where it begins with ^, a pattern for those named after rewards.
+LINE_CHARTS = {
+    "Rewards": {
+        "Each reward": "^train/rewards/.+/mean$",
+        "Each reward, held out": "^eval/.*rewards/.+/mean$",
+        "Weighted sum": "train/reward",
+        "Spread of each reward": "^train/rewards/.+/std$",
+    },
+    "Conflicts": {
+        "Rollouts in conflict": "train/gd2po/conflict_rate",
+        "By pair of rewards": "^train/gd2po/pair_conflict_rate/.+$",
+        "Mean SNR of the conflicts": "train/gd2po/conflict_snr",
+        "SNR of the conflicts": "train/gd2po/snr_histogram",
+    },
+    "Filtering": {
+        "Rollouts kept": "train/gd2po/keep_fraction",
+        "Signal kept, by reward": "^train/gd2po/signal_kept/.+$",
+        "Mean query weight κ": "train/gd2po/mean_query_weight",
+        "Flat groups": "train/gd2po/flat_group_fraction",
+        "Threshold τ": "train/gd2po/snr_threshold",
+    },
+    "Speed": {
+        "Seconds a step": "train/step_time",
+        "Tokens saved": "train/gd2po/tokens_saved",
+        "Completion length": "train/completions/mean_length",
+    },
+}
+TABLES = {"Conflicts": "train/gd2po/conflict_matrix", "Samples": "completions"}
+
+
+def build_workspace(entity: str, project: str, name: str = "GD2PO") -> Any:
+    try:
+        import wandb_workspaces.reports.v2 as panels
+        import wandb_workspaces.workspaces as workspaces
+    except ImportError:
+        raise UserError("The dashboard needs the wandb-workspaces package: pip install wandb-workspaces") from None
+
+    def line_chart(title: str, metric: str) -> Any:
+        metrics = {"metric_regex": metric} if metric.startswith("^") else {"y": [metric]}
+        return panels.LinePlot(title=title, x=STEP_AXIS, **metrics)
+
+    sections = []
+    for section in dict.fromkeys([*LINE_CHARTS, *TABLES]):
+        charts = [line_chart(title, metric) for title, metric in LINE_CHARTS.get(section, {}).items()]
+        tables = [panels.WeavePanelSummaryTable(table_name=TABLES[section])] if section in TABLES else []
+        sections.append(workspaces.Section(name=section, panels=[*charts, *tables], is_open=True))
+    settings = workspaces.WorkspaceSettings(x_axis=STEP_AXIS)
+    return workspaces.Workspace(entity=entity, project=project, name=name, sections=sections, settings=settings)

@@ -1,0 +1,46 @@
+"""The GD²PO section of a model card."""
+
+import html
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from gd2po_trl.config import ESTIMATOR_FIELDS
+from gd2po_trl.recipe.files import SAVED_RECIPE
+from gd2po_trl.rewards.adapters import describe_reward
+
+_TRLS_NEXT_HEADING = "### Framework versions"
+_FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fraction))$")
+
+
+def add_method_section(card: Path, trainer: Any) -> None:
+    rewards = zip(trainer.reward_func_names, trainer.reward_funcs, trainer.reward_weights.tolist(), strict=True)
+    settings = (*ESTIMATOR_FIELDS, "multi_objective_aggregation", "num_generations", "loss_type", "beta")
+    final = {
+        name: (value, entry["step"])
+        for entry in trainer.state.log_history
+        for name, value in entry.items()
+        if _FINAL_METRIC.search(name) and value is not None
+    }
+    parts = [
+        "### Rewards",
+        _table(["Reward", "Source", "Weight"], [(name, describe_reward(func), f"{w:g}") for name, func, w in rewards]),
+        "### Conflict filter",
+        f"The whole configuration is in `{SAVED_RECIPE}`.",
+        _table(["Setting", "Value"], [(name, getattr(trainer.args, name)) for name in settings]),
+    ]
+    if final:
+        rows = [(name, f"{value:.4g}", step) for name, (value, step) in final.items()]
+        parts += ["### Final metrics", _table(["Metric", "Value", "Step"], rows)]
+    before, heading, after = card.read_text(encoding="utf-8").partition(_TRLS_NEXT_HEADING)
+    card.write_text(before + "\n\n".join([*parts, heading]) + after, encoding="utf-8")
+
+
+def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
+    lines = [header, ["---"] * len(header), *([_as_text(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _as_text(cell: object) -> str:
+    return re.sub(r"([|\[\]*`\\])", r"\\\1", html.escape(" ".join(str(cell).split()), quote=False))

@@ -1,0 +1,78 @@
+"""A run in the terminal: a progress bar, one line a step, and tables in which text stays text."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from tqdm.auto import tqdm
+from transformers import ProgressCallback, TrainerCallback
+
+from gd2po_trl.messages import printable
+
+_REWARD_MEAN = re.compile(r"(?:eval_(?:(.*?)_)??)?rewards/(.+)/mean")
+_UNLIMITED_WIDTH = 400
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for index, name in enumerate(header):
+        table.add_column(Text(printable(name)), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    console.print(Text(printable(f"\n{title}"), style="bold"), table)
+
+
+def reward_means(logs: dict[str, Any]) -> dict[tuple[str, str], float]:
+    """The mean rewards of one log entry, by evaluation set ("" for none) and reward."""
+    matches = ((_REWARD_MEAN.fullmatch(key), value) for key, value in logs.items() if value is not None)
+    return {(match[1] or "", match[2]): value for match, value in matches if match}
+
+
+def is_evaluation(logs: dict[str, Any]) -> bool:
+    return any(key.startswith("eval_") for key in logs)
+
+
+class StepLines(TrainerCallback):
+    """One short line for each log entry. Trackers and `trainer_state.json` get all the numbers."""
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        means = reward_means(logs)
+        if not state.is_world_process_zero or not (means or "loss" in logs):
+            return
+        label = f"eval {next(iter(means))[0]}".strip() if is_evaluation(logs) else "step"
+        parts = [f"{label} {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}"]
+        parts += [f"{name.removesuffix('_reward')} {value:5.2f}" for (_, name), value in means.items()]
+        for text, key in (("conflict", "gd2po/conflict_rate"), ("kept", "gd2po/keep_fraction")):
+            if key in logs:
+                parts.append(f"{text} {logs[key]:4.0%}")
+        if "step_time" in logs:
+            parts.append(f"{logs['step_time']:.1f} s")
+        tqdm.write(printable("  ".join(parts)))
+        sys.stdout.flush()
+
+
+class QuietProgressBar(ProgressCallback):
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        """Leaves the printing to `StepLines`."""
+
+
+def print_before_and_after(log_history: list[dict[str, Any]]) -> None:
+    """The first and the last evaluation of each reward, where there are two."""
+    series: dict[tuple[str, str], list[tuple[int, float]]] = {}
+    for entry in filter(is_evaluation, log_history):
+        for key, value in reward_means(entry).items():
+            series.setdefault(key, []).append((entry["step"], value))
+    rows = [(key, points[0], points[-1]) for key, points in series.items() if points[0][0] != points[-1][0]]
+    if rows:
+        (first_step, _), (last_step, _) = rows[0][1:]
+        print_table(
+            "Held-out rewards",
+            ["reward", f"before (step {first_step})", f"after (step {last_step})", "change"],
+            [(" ".join(filter(None, key)), f"{a:.2f}", f"{b:.2f}", f"{b - a:+.2f}") for key, (_, a), (_, b) in rows],
+        )

@@ -1,0 +1,66 @@
+"""Talks to the Hub: checks access, and uploads a given list of files and nothing else."""
+
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
+
+from gd2po_trl.messages import UserError, first_line
+
+
+def check_write_access(repo: str, token: str | None, private: bool | None) -> str:
+    """Creates the repository where it is new, and returns its full id."""
+    if not (token or get_token()):
+        raise UserError("Pushing to the Hub needs a token with write access: run `hf auth login`, or set HF_TOKEN.")
+    api = HfApi(token=token)
+    try:
+        repo = api.create_repo(repo, private=private, exist_ok=True).repo_id
+        try:
+            api.auth_check(repo, write=True)  # creating succeeds with a read token where the repository exists
+        except HfHubHTTPError as error:
+            if error.response.status_code in (401, 403):  # a mirror may not have this route
+                raise
+    except Exception as error:  # the client's own errors, and those of its HTTP library
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403):
+            raise UserError(
+                f"The Hub refused the token for writing to {repo!r} ({error.response.status_code}). Check that it is "
+                "valid and has write access there."
+            ) from None
+        raise UserError(f"Cannot create {repo!r} on the Hub: {first_line(error)}") from None
+    return repo
+
+
+@contextmanager
+def staged(files: Mapping[str, Path], beside: Path) -> Iterator[Path]:
+    """A folder with just `files` under their given names. It outlives a checkpoint that is deleted in mid-upload."""
+    with tempfile.TemporaryDirectory(prefix="_upload-", dir=beside) as name:
+        for target, source in files.items():
+            path = Path(name) / target
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if source.suffix in (".md", ".json", ".yaml"):  # these are rewritten in place
+                shutil.copy(source, path)
+                continue
+            try:
+                os.link(source, path)
+            except OSError:
+                shutil.copy(source, path)
+        yield Path(name)
+
+
+def upload(folder: Path, repo: str, message: str, token: str | None, revision: str | None) -> Any:
+    api = HfApi(token=token)
+    if revision not in (None, "main") and not str(revision).startswith("refs/"):
+        api.create_branch(repo, branch=str(revision), exist_ok=True)
+    return api.upload_folder(repo_id=repo, folder_path=folder, commit_message=message, revision=revision)
+
+
+def retry_command(repo: str, folder: Path, names: list[str], revision: str | None) -> str:
+    options = [word for name in names for word in ("--include", name)] + (["--revision", revision] if revision else [])
+    return shlex.join(["hf", "upload", repo, str(folder), ".", *options])

@@ -1,0 +1,47 @@
+import logging
+import os
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1", TOKENIZERS_PARALLELISM="false")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+import pytest
+import torch
+
+from tests.support import tiny
+
+torch.set_num_threads(1)  # tiny models gain nothing from more, and the tests run side by side
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny Llama."""
+    return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def warned(caplog):
+    """Returns our warnings so far that hold a given text."""
+    return lambda text="": [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "gd2po_trl" and record.levelno >= logging.WARNING and text in record.getMessage()
+    ]
+
+
+@pytest.fixture
+def gd2po(capsys):
+    """Runs a command in this process. Returns its output, after checking whether it succeeded."""
+    from gd2po_trl.commands.main import main
+
+    def run(*words, fails=False):
+        status = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        assert status == int(fails), err
+        return err if fails else out
+
+    return run

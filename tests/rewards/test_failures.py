@@ -1,0 +1,83 @@
+"""Rewards that fail, or that teach nothing."""
+
+import math
+
+import numpy
+import pytest
+import torch
+
+from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.rewards.names import distinct_names
+from gd2po_trl.rewards.watch import PATIENCE
+from tests.support import runs
+from tests.support.runs import AGREEING, OPPOSED
+
+ONE_GROUP = {"gradient_accumulation_steps": 1}
+
+
+def at_step_two(output):
+    def judge(trainer_state, **_):
+        return output if trainer_state.global_step else [0, 1, 2, 3]
+
+    return judge
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [
+        ([0, 1, math.inf, 1], "an infinite value .* at step 2, for row 2 .*prompt 1"),
+        ([0, 1, 0, 1e300], "an infinite value .* row 3"),
+        ([0, "1", 0, 1], "'1' at step 2, for row 1"),
+        ([{"a": 1}] * 4, "{'a': 1} at step 2, for row 0"),
+        ([0, 1], "2 values at step 2. It must return a list of 4"),
+        (None, "None at step 2"),
+        (torch.tensor(1.0), "tensor"),
+        ("good", "'good' at step 2"),
+    ],
+)
+def test_bad_output_names_the_reward_and_the_step(model, output, message):
+    with pytest.raises(UserError, match=f"Reward 'judge' returned {message}"):
+        runs.train(model, rewards=[runs.first, at_step_two(output)], max_steps=2, **ONE_GROUP)
+
+
+@pytest.mark.parametrize("output", [torch.tensor([1, 0, 0, 1]), numpy.array([1, 0, 0, 1]), (True, False, 0, 1.0)])
+def test_other_sequences_of_numbers_are_fine(model, output):
+    trainer = runs.train(model, rewards=[at_step_two(output)], max_steps=2, **ONE_GROUP)
+    assert list(trainer._logs["rewards"]["judge"]) == [1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_exception_keeps_its_cause(model, is_async):
+    def judge(**_):
+        raise KeyError("lost")
+
+    async def async_judge(**_):
+        judge()
+
+    with pytest.raises(RewardError, match="judge' raised KeyError at step 1: 'lost'") as caught:
+        runs.train(model, rewards=[async_judge if is_async else judge])
+    assert isinstance(caught.value.__cause__, KeyError)
+
+
+def test_idle_rewards_get_one_warning_each(model, warned):
+    def absent(completions, **_):
+        return [None] * len(completions)
+
+    def constant(completions, **_):
+        return [0.3] * len(completions)
+
+    options = {"groups": [AGREEING], "rewards": [runs.first, absent, constant], **ONE_GROUP}
+    runs.train(model, max_steps=PATIENCE - 1, **options)
+    assert warned() == []
+    runs.train(model, max_steps=2 * PATIENCE + 1, **options)
+    assert len(warned()) == 2 and warned("'absent' has been None") and warned("'constant' has not varied")
+
+
+def test_lasting_total_conflict_gives_zeros_and_one_warning(model, warned):
+    trainer = runs.train(model, [OPPOSED], max_steps=PATIENCE + 2, **ONE_GROUP)
+    assert list(trainer._logs["advantages"]) == [0] * 4 and runs.weights(trainer).isfinite().all()
+    assert len(warned()) == len(warned("the filter has dropped them all")) == 1
+
+
+def test_names_never_collide():
+    assert distinct_names(["a", "a", "a_1", "snr", "<lambda>"]) == ["a_2", "a_3", "a_1", "snr_1", "<lambda>"]

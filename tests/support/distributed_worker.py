@@ -1,0 +1,77 @@
+"""Runs the scenarios of tests/runs/test_distributed.py, on one process or under a launcher."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from datasets import Dataset
+from transformers import AutoModelForCausalLM
+
+from gd2po_trl.rewards import RewardModel
+from tests.support import runs
+from tests.support.runs import AGREEING, MIXED, OPPOSED
+
+# name: groups, micro-batch size, options
+SCENARIOS = {
+    "group_spans_processes": ((MIXED, AGREEING, MIXED), 2, {}),
+    "one_process_all_dropped": ((MIXED, AGREEING, OPPOSED, OPPOSED), 4, {}),
+    "unequal_work_lora": ((AGREEING, AGREEING, AGREEING, OPPOSED, MIXED, OPPOSED), 4, {"lora": True}),
+    "kl_and_two_iterations": ((MIXED, AGREEING, OPPOSED, MIXED), 4, {"beta": 0.1, "num_iterations": 2}),
+}
+
+
+def run_scenario(name, model, folder, processes, **changes):
+    groups, size, options = SCENARIOS[name]
+    options = dict(options)
+    trainer = runs.make(
+        model, groups, trainer_options={"peft_config": runs.lora()} if options.pop("lora", False) else None,
+        output_dir=str(folder / name), per_device_train_batch_size=size, max_steps=2,
+        gradient_accumulation_steps=4 * len(groups) // size // processes, **options, **changes,
+    )  # fmt: skip
+    if hasattr(trainer.model, "peft_config"):
+        _set_adapter(trainer.model)
+    trainer.train()
+    trainer.save_model()
+    if trainer.is_world_process_zero():
+        record = {"advantages": list(trainer._logs["advantages"]), "history": trainer.state.log_history}
+        (folder / name / "record.json").write_text(json.dumps(record))
+
+
+def _set_adapter(model):
+    """The same start on every back end: under ZeRO-3, loading the model draws other random numbers."""
+    import contextlib
+
+    import torch
+
+    adapter = [p for p in model.parameters() if p.requires_grad]
+    gathered = contextlib.nullcontext()
+    if any(hasattr(p, "ds_id") for p in adapter):
+        import deepspeed
+
+        gathered = deepspeed.zero.GatheredParameters(adapter, modifier_rank=0)
+    generator = torch.Generator().manual_seed(0)
+    with gathered, torch.no_grad():
+        for parameter in adapter:
+            parameter.copy_(0.1 * torch.randn(parameter.shape, generator=generator))
+
+
+def run_reward_model(model, classifier, folder):
+    """Samples for real, with a reward model that is loaded once the sharding is in force."""
+    args = runs.config(output_dir=str(folder / "reward_model"), gradient_accumulation_steps=1)
+    policy = AutoModelForCausalLM.from_pretrained(model)
+    reward = RewardModel(classifier)
+    data = Dataset.from_dict({"prompt": ["one", "two two"]})
+    trainer = runs.GD2POTrainer(policy, [reward, lambda completion_ids, **_: [*map(sum, completion_ids)]], args, data)
+    trainer.train()
+    if trainer.is_world_process_zero():
+        scores = {"in_training": list(trainer._logs["rewards"][reward.__name__])}
+        texts = {"prompts": list(trainer._logs["prompt"]), "completions": list(trainer._logs["completion"])}
+        (folder / "reward_model.json").write_text(json.dumps(scores | texts))
+
+
+if __name__ == "__main__":
+    model, classifier, folder = sys.argv[1:]
+    for scenario in SCENARIOS:
+        run_scenario(scenario, model, Path(folder), int(os.environ["WORLD_SIZE"]))
+    run_reward_model(model, classifier, Path(folder))
