@@ -1,0 +1,145 @@
+"""Times one optimizer step of ours and of two baselines, in turn: python -m benchmarks.speed --help"""
+
+import argparse
+import gc
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from typing import Any
+
+os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.workloads import Workload, build_workloads
+from gd2po_trl import GD2POConfig, GD2POTrainer
+
+ON_GPU = torch.cuda.is_available()
+# A GPU's first steps compile kernels. On a CPU a step takes too long to throw one away.
+WARM_UP_STEPS, TIMED_STEPS = (2, 2) if ON_GPU else (0, 1)
+
+
+class FairGRPOTrainer(GRPOTrainer):
+    """TRL with its head on the completion tokens only, which is what it does on a GPU."""
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: Any, attention_mask: Any, logits_to_keep: int, **_: Any
+    ) -> tuple[Any, Any, None]:
+        def keep_completion(_module: Any, _args: Any, output: Any) -> None:
+            output.last_hidden_state = output.last_hidden_state[:, -logits_to_keep - 1 : -1]
+
+        labels = input_ids.masked_fill(attention_mask == 0, -100)[:, -logits_to_keep:]
+        with model.get_base_model().base_model.register_forward_hook(keep_completion), self.accelerator.autocast():
+            output = model(input_ids=input_ids, attention_mask=attention_mask, shift_labels=labels, fused_lm_head=True)
+        return output.log_probs, output.entropy, None
+
+
+ARMS = {"plain": GRPOTrainer, "fair": FairGRPOTrainer, "ours": GD2POTrainer}
+
+
+class Meter(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.tokens = 0
+
+    def count(self, _module: Any, inputs: Any) -> None:
+        self.tokens += inputs[0].numel() * torch.is_grad_enabled()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.tokens, self._start = 0, time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if ON_GPU:
+            torch.cuda.synchronize()
+        self.seconds.append(time.perf_counter() - self._start)
+
+
+def load_model(options: argparse.Namespace) -> Any:
+    if not options.random_weights:
+        return AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
+    with torch.device("cuda" if ON_GPU else "cpu"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=torch.bfloat16)
+
+
+def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[float, int, float]:
+    """Seconds a step, tokens through the model in its update, and peak memory in GB."""
+    tokenizer, (first, second) = AutoTokenizer.from_pretrained(options.model), work.rewards()
+    prompts = Dataset.from_dict({"prompt": tokenizer.batch_decode(work.prompts[:: work.group_size])})
+    fixed = {"prompt_ids": work.prompts, "completion_ids": work.completions, "logprobs": None}
+    with tempfile.TemporaryDirectory() as folder:
+        args = (GD2POConfig if arm == "ours" else GRPOConfig)(
+            output_dir=folder, num_generations=work.group_size, per_device_train_batch_size=4,
+            gradient_accumulation_steps=len(work.prompts) // 4, max_steps=WARM_UP_STEPS + TIMED_STEPS,
+            max_completion_length=256 if work.completions else work.generated_tokens,
+            generation_kwargs={"min_new_tokens": work.generated_tokens}, activation_checkpointing=True, bf16=True,
+            multi_objective_aggregation="normalize_then_sum", use_cpu=not ON_GPU, shuffle_dataset=False,
+            save_strategy="no", disable_tqdm=True, dataloader_pin_memory=False,
+        )  # fmt: skip
+        meter = Meter()
+        trainer = ARMS[arm](
+            load_model(options), [lambda **_: first, lambda **_: second], args, prompts, processing_class=tokenizer,
+            peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"), callbacks=[meter],
+            rollout_func=(lambda *_: fixed) if work.completions else None,
+        )  # fmt: skip
+        trainer.remove_callback(PrinterCallback)
+        trainer.model.get_input_embeddings().register_forward_pre_hook(meter.count)
+        trainer.train()
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_allocated() if ON_GPU else resident
+    return statistics.median(meter.seconds[WARM_UP_STEPS:]), meter.tokens, peak / 1e9
+
+
+def measure_apart(*arguments: Any) -> tuple[float, int, float]:
+    """So that no arm's peak memory includes another's."""
+    if ON_GPU:
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        return measure(*arguments)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(measure, arguments)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--random_weights", action="store_true", help="take only the model's config and tokenizer")
+    parser.add_argument("--rlla", help="RLLA-4K's test.parquet; default: made-up prompts of its lengths")
+    parser.add_argument("--alpaca", help="a file of Alpaca prompts; default: made-up prompts of its lengths")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the prompts of a step")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=["rlla", "alpaca", "step", "nothing", "g16"])
+    options = parser.parse_args()
+    workloads = build_workloads(
+        AutoTokenizer.from_pretrained(options.model), options.rlla, options.alpaca, options.scale
+    )
+
+    device = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
+    print(f"{options.model} on {device}, torch {torch.__version__}; median (range) of {options.repeats}\n")
+    print("| Work | Arm | Seconds | Ours is | Tokens in the update | Of the least | Peak GB |\n" + "| --- " * 7 + "|")
+    for name in options.only or workloads:
+        work = workloads[name]
+        # On a GPU the two baselines do the same work. On a CPU plain TRL takes minutes, so it runs where it is a target.
+        arms = ["plain", "ours"] if ON_GPU else list(ARMS) if name in ("rlla", "step") else ["fair", "ours"]
+        rounds = [{arm: measure_apart(arm, work, options) for arm in arms} for _ in range(options.repeats)]
+        ours = statistics.median(each["ours"][0] for each in rounds)
+        for arm in arms:
+            seconds, tokens, peaks = zip(*(each[arm] for each in rounds), strict=True)
+            middle = statistics.median(seconds)
+            cells = [
+                work.title, arm, f"{middle:.2f} ({min(seconds):.2f}–{max(seconds):.2f})",
+                "" if arm == "ours" else f"{middle / ours:.2f}×", f"{tokens[0]:,}",
+                f"{tokens[0] / work.least_tokens():.2f}×", f"{max(peaks):.2f}",
+            ]  # fmt: skip
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
