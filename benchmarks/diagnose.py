@@ -46,6 +46,4 @@ if __name__ == "__main__":
             if status:
                 sys.exit(f"gd2po diagnose failed on {file}")
             gigabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-            print(
-                f"gd2po diagnose, {ROLLOUTS:,} rollouts, {file:<16} {time.perf_counter() - start:5.1f} s  {gigabytes:.2f} GB"
-            )
+            print(f"diagnose, {ROLLOUTS:,} {file:<16} {time.perf_counter() - start:5.1f} s  {gigabytes:.2f} GB")

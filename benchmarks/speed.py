@@ -3,15 +3,12 @@
 import argparse
 import gc
 import multiprocessing
-import os
 import resource
 import statistics
 import sys
 import tempfile
 import time
 from typing import Any
-
-os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
 import torch
 from datasets import Dataset
@@ -126,7 +123,7 @@ def main() -> None:
     print("| Work | Arm | Seconds | Ours is | Tokens in the update | Of the least | Peak GB |\n" + "| --- " * 7 + "|")
     for name in options.only or workloads:
         work = workloads[name]
-        # On a GPU the two baselines do the same work. On a CPU plain TRL takes minutes, so it runs where it is a target.
+        # On a GPU the two baselines do the same work. On a CPU plain TRL takes minutes, so it runs on less.
         arms = ["plain", "ours"] if ON_GPU else list(ARMS) if name in ("rlla", "step") else ["fair", "ours"]
         rounds = [{arm: measure_apart(arm, work, options) for arm in arms} for _ in range(options.repeats)]
         ours = statistics.median(each["ours"][0] for each in rounds)

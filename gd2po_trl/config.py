@@ -83,6 +83,9 @@ class GD2POConfig(GRPOConfig):
             super().__post_init__()
         except ValueError as error:
             raise UserError(str(error)) from error
+        if self.device.type == "cpu":
+            # With several processes it is "cpu:0", to which torch cannot load a checkpoint's optimizer.
+            self._setup_devices = torch.device("cpu")
         self._warn_about_ignored_settings()
 
     def to_dict(self) -> dict[str, Any]:
@@ -115,14 +118,13 @@ class GD2POConfig(GRPOConfig):
     def _fit_to_cpu(self) -> None:
         if getattr(self, "use_cpu", False) or torch.accelerator.is_available() or "PJRT_DEVICE" in os.environ:
             return
-        sharded = self.deepspeed or any(
-            os.environ.get(name, "").lower() == "true" for name in ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
-        )
-        if sharded:
-            # `use_cpu` would switch the sharding off, and without a back end each process believes it is alone.
+        if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+            raise UserError("accelerate runs FSDP only on GPUs, and there is none. Launch with ddp.yaml or zero3.yaml.")
+        if self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+            # `use_cpu` would switch DeepSpeed off, and without a back end each process believes it is alone.
             self.ddp_backend: str | None = self.ddp_backend or "gloo"
             if getattr(self, "bf16", None):
-                logger.warning("bf16 is switched off: sharded training on a CPU runs in float32.")
+                logger.warning("bf16 is switched off: DeepSpeed on a CPU runs in float32.")
             self.bf16 = False
         else:
             self.use_cpu = True

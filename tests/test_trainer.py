@@ -221,7 +221,7 @@ def test_trls_vllm_path_with_a_stand_in_engine(model, with_candidates):
     """vLLM itself needs a GPU. Here TRL's own importance correction runs on made-up samples."""
 
     def generate(prompts, **_):
-        completions = [[10 + row, 20 + 3 * row % 7, 30][: 2 + row % 2] + [tiny.END] for row in range(len(prompts))]
+        completions = [[10 + row, 20 + 3 * row % 7, *[30] * (row % 2), tiny.END] for row in range(len(prompts))]
         logprobs = [[[-1.2 if with_candidates else -5.5]] * len(ids) for ids in completions]
         candidates = [[[token, 100, 101] for token in ids] for ids in completions] if with_candidates else None
         return None, completions, logprobs, None, candidates

@@ -1,7 +1,6 @@
 """Runs the comparison of docs/comparison.md, or goes on with it: python -m benchmarks.study"""
 
 import argparse
-import os
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -25,7 +24,6 @@ def main() -> None:
     options = parser.parse_args()
     folder = options.output_dir
     folder.mkdir(parents=True, exist_ok=True)
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     with ProcessPoolExecutor(options.workers) as pool:
         quickstart = {
             arm: [pool.submit(quickstart_run, folder, arm, seed) for seed in plan.QUICKSTART_SEEDS]

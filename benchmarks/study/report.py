@@ -63,7 +63,8 @@ def table(cells: list[Cell]) -> str:
                 "" if cell is baseline else _with_margin(gains, "+.3f"),
                 f"{statistics.fmean(run['kept'] for run in cell.runs):.0%}",
                 f"{sum(map(math.isfinite, steps))}/{len(steps)}",
-                f"{statistics.median(steps):.0f}".replace("inf", "–"), f"{statistics.median(seconds):.1f}".replace("inf", "–"),
+                f"{statistics.median(steps):.0f}".replace("inf", "–"),
+                f"{statistics.median(seconds):.1f}".replace("inf", "–"),
             ]
         )  # fmt: skip
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,31 +1,56 @@
 """One run of the comparison, with the real trainer. A finished run is read back, not repeated."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+from datasets import Dataset
+from tokenizers import Tokenizer, decoders, models
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+
 from benchmarks.study import plan
+from gd2po_trl import GD2POConfig, GD2POTrainer
+from gd2po_trl.commands.startup import load_recipe
+from gd2po_trl.commands.wiring import build_trainer
+from gd2po_trl.data.splits import load_splits
 
-Result = dict[str, Any]  # "held_out": each reward's mean; "scores" and "seconds": one a step; "kept"
+Result = dict[str, Any]  # see `_result`
 
 
-def _slug(*parts: object) -> str:
-    return re.sub(r"[^a-z0-9.]+", "-", " ".join(map(str, parts)).lower())
+class CpuClock(TrainerCallback):
+    """A step's CPU seconds. On one thread they equal an idle machine's wall time, whatever runs beside it."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._start = time.process_time()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(time.process_time() - self._start)
 
 
-def toy_run(folder: Path, task: str, arm: str, learning_rate: float, seed: int) -> Result:
-    path = folder / f"{_slug(task, arm, learning_rate, seed)}.json"
+def _stored(folder: Path, name: tuple[object, ...], run: Callable[[], Result]) -> Result:
+    path = folder / (re.sub(r"[^a-z0-9.]+", "-", " ".join(map(str, name)).lower()) + ".json")
     if not path.exists():
+        torch.set_num_threads(1)
         draft = path.with_suffix(".tmp")
-        draft.write_text(json.dumps(_train_toy(plan.TASKS[task], plan.ARMS[arm], learning_rate, seed)))
+        draft.write_text(json.dumps(run()))
         draft.replace(path)
     return json.loads(path.read_text())
+
+
+def toy_run(folder: Path, task: str, arm: str, rate: float, seed: int) -> Result:
+    return _stored(folder, (task, arm, rate, seed), lambda: _train_toy(plan.TASKS[task], plan.ARMS[arm], rate, seed))
+
+
+def quickstart_run(folder: Path, arm: str, seed: int) -> Result:
+    return _stored(folder, ("quickstart", arm, seed), lambda: _train_quickstart(plan.QUICKSTART_ARMS[arm], seed))
 
 
 def _as_reward(score: Callable[[str, str], float]) -> Callable[..., list[float]]:
@@ -37,14 +62,6 @@ def _as_reward(score: Callable[[str, str], float]) -> Callable[..., list[float]]
 
 
 def _train_toy(task: plan.Task, arm: dict[str, Any], learning_rate: float, seed: int) -> Result:
-    import torch
-    from datasets import Dataset
-    from tokenizers import Tokenizer, decoders, models
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback
-
-    from gd2po_trl import GD2POConfig, GD2POTrainer
-
-    torch.set_num_threads(1)
     torch.manual_seed(seed)
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate([".", *plan.LETTERS])}, []))
     backend.decoder = decoders.Fuse()
@@ -54,7 +71,8 @@ def _train_toy(task: plan.Task, arm: dict[str, Any], learning_rate: float, seed:
     splits = {name: Dataset.from_dict({"prompt": prompts}) for name, prompts in plan.prompt_splits().items()}
     with tempfile.TemporaryDirectory() as folder:
         args = GD2POConfig(
-            output_dir=folder, seed=seed, max_steps=plan.STEPS, learning_rate=learning_rate, lr_scheduler_type="constant",
+            output_dir=folder, seed=seed, max_steps=plan.STEPS, learning_rate=learning_rate,
+            lr_scheduler_type="constant",
             num_generations=plan.GROUP_SIZE, per_device_train_batch_size=plan.PROMPTS_A_STEP * plan.GROUP_SIZE,
             per_device_eval_batch_size=plan.HELD_OUT_PROMPTS * plan.GROUP_SIZE, max_completion_length=plan.LONGEST,
             use_cpu=True, bf16=False, activation_checkpointing=False, logging_steps=1, save_strategy="no",
@@ -62,32 +80,40 @@ def _train_toy(task: plan.Task, arm: dict[str, Any], learning_rate: float, seed:
         )  # fmt: skip
         rewards = [_as_reward(score) for score in task.rewards]
         trainer = GD2POTrainer(model, rewards, args, splits["train"], processing_class=tokenizer)
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+        seconds = _train(trainer)
         trainer.evaluate(splits["tune" if seed == plan.TUNING_SEED else "test"])
-    names = [score.__name__ for score in task.rewards]
-    return _result(trainer.state.log_history, names, lambda entry: entry["reward"] / len(names))
+    return _result(trainer, seconds, lambda entry: entry["reward"] / len(rewards))
 
 
-def quickstart_run(folder: Path, arm: str, seed: int) -> Result:
-    output = folder / _slug("quickstart", arm, seed)
-    if not (output / "curves.png").exists():
-        flags = ["--conflict_filter", plan.QUICKSTART_ARMS[arm], "--seed", str(seed), "--output_dir", str(output)]
-        with output.with_suffix(".log").open("w") as log:
-            subprocess.run(
-                [sys.executable, "-m", "gd2po_trl", "train", "--config", "quickstart", *flags],
-                env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=log, stderr=log, check=True,
-            )  # fmt: skip
-    history = json.loads((output / "trainer_state.json").read_text())["log_history"]
-    return _result(history, ["correctness", "format", "length"], lambda entry: entry["rewards/correctness/mean"])
+def _train_quickstart(conflict_filter: str, seed: int) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = load_recipe(
+            "quickstart", [], conflict_filter=conflict_filter, seed=seed, output_dir=folder, disable_tqdm=True
+        )
+        trainer = build_trainer(recipe, *load_splits(recipe.data, train=True, evaluation=True))
+        return _result(trainer, _train(trainer), lambda entry: entry["rewards/correctness/mean"])
 
 
-def _result(history: list[dict[str, Any]], names: list[str], score: Callable[[dict[str, Any]], float]) -> Result:
-    steps = [entry for entry in history if "reward" in entry]
-    last_evaluation = [entry for entry in history if "eval_reward" in entry][-1]
+def _train(trainer: GD2POTrainer) -> list[float]:
+    clock = CpuClock()
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(clock)
+    trainer.train()
+    return clock.seconds
+
+
+def _result(trainer: GD2POTrainer, seconds: list[float], score: Callable[[dict[str, Any]], float]) -> Result:
+    steps = [entry for entry in trainer.state.log_history if "reward" in entry]
+    evaluations = [
+        {name: entry[f"eval_rewards/{name}/mean"] for name in trainer.reward_func_names}
+        for entry in trainer.state.log_history
+        if "eval_reward" in entry
+    ]
     return {
-        "held_out": {name: last_evaluation[f"eval_rewards/{name}/mean"] for name in names},
+        "evaluations": evaluations,
+        "held_out": evaluations[-1],
         "scores": [score(entry) for entry in steps],
-        "seconds": [entry["step_time"] for entry in steps],
+        "conflict_rates": [entry["gd2po/conflict_rate"] for entry in steps],
+        "seconds": seconds,
         "kept": sum(entry["gd2po/keep_fraction"] for entry in steps) / len(steps),
     }

@@ -78,6 +78,7 @@ def _weights(given: list[float] | None, source: "RunFolder", names: list[str]) -
 def _taken(summary: dict[str, Any], table: "RolloutTable", source: "RunFolder") -> list[str]:
     sizes = summary["group_size"]
     size = str(sizes["min"]) if sizes["min"] == sizes["max"] else f"{sizes['min']} to {sizes['max']}"
+    grouping = " and ".join(table.group_columns)
     weighted = zip(summary["rewards"], summary["reward_weights"], strict=True)
     counted = {
         "rollouts are alone in their group, and are left out": summary["rollouts_alone_in_their_group"],
@@ -85,7 +86,7 @@ def _taken(summary: dict[str, Any], table: "RolloutTable", source: "RunFolder") 
         "files repeat the step before them, and are left out": source.repeated_files,
     }
     return [
-        f"{summary['rollouts']:,} rollouts in {summary['groups']:,} groups of {size}, by {' and '.join(table.group_columns)}.",
+        f"{summary['rollouts']:,} rollouts in {summary['groups']:,} groups of {size}, by {grouping}.",
         f"Rewards: {', '.join(f'{name} (weight {weight:g})' for name, weight in weighted)}.",
         *([f"Not taken as rewards: {', '.join(table.left_out)}. --rewards chooses."] if table.left_out else []),
         *(f"{count:,} {text}." for text, count in counted.items() if count),

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 from gd2po_trl.messages import RewardError, UserError, is_main_process, logger, printable
 
@@ -15,13 +16,13 @@ _RECIPE_HELP = "a YAML file, or the name of a shipped recipe such as quickstart"
 _OVERRIDES = "Any further --key value overrides that key of the recipe."
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gd2po", description="Train language models on several rewards with GD²PO.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(
-        group: argparse._SubParsersAction, name: str, module: str, text: str, **options: object
+        group: argparse._SubParsersAction, name: str, module: str, text: str, **options: Any
     ) -> argparse.ArgumentParser:
         command = group.add_parser(name, help=text, description=text, allow_abbrev=False, **options)
         command.set_defaults(module=module, parser=command)
@@ -56,7 +57,10 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--use_vllm", action="store_true", help="decode with vLLM")
 
     diagnose = add(commands, "diagnose", "diagnose", "report whether and how rewards conflict", epilog=_OVERRIDES)
-    diagnose.add_argument("path", nargs="?", help="a run's folder, or a table with one rollout a row")
+    if any(word.startswith("--config") for word in argv) and argv[1:] and argv[1].startswith("-"):
+        diagnose.set_defaults(path=None)  # or it would take the value of an override
+    else:
+        diagnose.add_argument("path", nargs="?", help="a run's folder, or a table with one rollout a row")
     diagnose.add_argument("--config", help=f"sample rollouts instead: {_RECIPE_HELP}")
     diagnose.add_argument("--output_dir", required=True)
     diagnose.add_argument("--rewards", nargs="+", metavar="COLUMN", help="default: the other numeric columns")
@@ -74,7 +78,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options, overrides = build_parser().parse_known_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    options, overrides = build_parser(argv).parse_known_args(argv)
     if overrides and options.module != "train" and not getattr(options, "config", None):
         options.parser.error(f"unrecognized arguments: {' '.join(overrides)}")
     options.overrides = overrides

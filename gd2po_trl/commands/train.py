@@ -52,12 +52,11 @@ def _finish(trainer: "GD2POTrainer", recipe: "Recipe", output_dir: Path) -> None
     is_main, history = trainer.is_world_process_zero(), trainer.state.log_history
     if is_main:
         print_before_and_after(history)
-    card = {"dataset_name": recipe.data.hub_dataset}
     if recipe.args.push_to_hub:
-        trainer.push_to_hub(**card)  # saves first
+        trainer.push_to_hub(dataset_name=recipe.data.hub_dataset)  # saves first
     else:
         trainer.save_model()
-        trainer.create_model_card(model_name=output_dir.absolute().name, **card)
+        trainer.create_model_card(model_name=output_dir.absolute().name, dataset_name=recipe.data.hub_dataset)
     if is_main:
         print(printable(f"Saved the {'adapter' if recipe.model.use_peft else 'model'} in {output_dir}"))
         if plot_curves(history, output_dir / "curves.png"):

@@ -157,7 +157,7 @@ def _parse_cell(text: str, what: str) -> Any:
     """JSON, or the Python form in which pandas writes lists and dicts to CSV."""
     for parse in (json.loads, ast.literal_eval):
         try:
-            return parse(text.strip())  # type: ignore[operator]
+            return parse(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     raise UserError(f"{what} begins like JSON but is not valid JSON: {excerpt(text)}.")

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset, concatenate_datasets
 
@@ -12,7 +12,7 @@ from gd2po_trl.data.layouts import PromptOptions
 from gd2po_trl.data.sources import Source, load_source
 from gd2po_trl.messages import UserError, first_line, logger
 
-Data = Dataset | IterableDataset
+Data: TypeAlias = Dataset | IterableDataset
 
 _SPLIT_SEED = 0  # not the run's seed, so that every process and every seed holds out the same rows
 

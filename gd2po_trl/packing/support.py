@@ -7,7 +7,7 @@ from torch import nn
 
 from gd2po_trl.messages import logger
 
-# In each of these, tokens meet only inside transformers' attention interface. tests/packing has a gradient test of each.
+# In each of these, tokens meet only inside transformers' attention interface. Each has a gradient test.
 PACKABLE_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "gpt2")
 # Those that leave the cache an ordinary one, with one row a prompt.
 _PLAIN_GENERATION_KWARGS = {

@@ -1,5 +1,7 @@
 """Where the speed-ups meet TRL."""
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +32,7 @@ class _Pass:
     start: int
     stop: int
     scale: float | Tensor = 1.0
-    is_empty_everywhere: bool = False
+    live_counts: Sequence[int] = ()  # of each process
 
 
 class PackingTrainer(GRPOTrainer):
@@ -86,12 +88,18 @@ class PackingTrainer(GRPOTrainer):
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
         if self._pass is None:
             return super().compute_loss(model, inputs, *args, **kwargs)
+        assert self._until_backward_ends is not None
         if not inputs:  # waits for a later micro-batch
-            return torch.zeros((), device=self.args.device, requires_grad=True) * 1
+            # DeepSpeed fails on a backward pass that reaches no weight.
+            self._until_backward_ends.enter_context(replaced(self.accelerator, backward=lambda *_, **__: None))
+            return torch.zeros((), device=self.args.device)
         current, self._pass = self._pass, None
         with ExitStack() as stack:
-            if current.is_empty_everywhere:  # a placeholder measures nothing
-                stack.enter_context(replaced(self, _metrics={"train": type(self._metrics["train"])(list)}))
+            if not any(current.live_counts):  # a placeholder measures nothing
+                stack.enter_context(replaced(self, _metrics={"train": defaultdict(list)}))
+            if len(set(current.live_counts)) > 1:
+                gather = partial(_gather_uneven_rows, self.accelerator.gather, max(current.live_counts))
+                stack.enter_context(replaced(self.accelerator, gather=gather))
             return super().compute_loss(model, inputs, *args, **kwargs) * current.scale
 
     def _all_rows(self) -> list[list[Row]]:
@@ -120,7 +128,7 @@ class PackingTrainer(GRPOTrainer):
         computed = batches.take(whole, live, self.pad_to_multiple_of) if live else batches.placeholder(whole)
         if self._speed_ups.skip or self._speed_ups.merge:
             current.scale = batches.loss_scale(self.loss_type, computed, whole, size)
-        current.is_empty_everywhere = not any(row.live for rows in rows_by_process for row in rows)
+        current.live_counts = [sum(row.live for row in rows) for rows in rows_by_process]
         return computed
 
     def _log_tokens_saved(self, rows_by_process: list[list[Row]]) -> None:
@@ -179,3 +187,10 @@ class PackingTrainer(GRPOTrainer):
         model = self.accelerator.unwrap_model(self.model_wrapped)
         with replaced(model, generate=partial(generate_with_shared_prefill, model, model.generate)):
             return super()._generate_single_turn(*args, **kwargs)
+
+
+def _gather_uneven_rows(gather: Callable[[Tensor], Tensor], most_rows: int, values: Tensor) -> Tensor:
+    """TRL gathers one clip ratio a row, which takes as many rows on each process. It passes over NaN."""
+    if values.dim() == 1:
+        values = torch.nn.functional.pad(values, (0, most_rows - len(values)), value=torch.nan)
+    return gather(values)

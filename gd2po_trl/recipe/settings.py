@@ -68,6 +68,8 @@ def build_recipe(from_file: dict[str, Any], flags: dict[str, list[str]], path: P
 
     checked = {key: typed(_FIELDS[key], value) for key, value in values.items()}
     args, model, data, rewards = (_build(part, checked) for part in _PARTS)
+    if model.dtype not in (dtypes := _FIELDS["dtype"].metadata["choices"]):
+        raise UserError(f"dtype must be one of {dtypes}, not {model.dtype!r}.")
     plain = {key: values[key] if _has_entries(value) else value for key, value in checked.items()}
     defaults = {option.name: option.default for option in own_fields() if option.name not in plain}
     resolved = {**({"env": environment} if environment else {}), **plain, **defaults}

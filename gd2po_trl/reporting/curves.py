@@ -28,7 +28,7 @@ def plot_curves(log_history: list[dict[str, Any]], path: Path) -> bool:
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(curves) + 1)]
     for axes, (reward, lines) in zip(panels, curves.items(), strict=False):
         for index, (line, points) in enumerate(lines.items(), start=1):
-            style = (
+            style: dict[str, Any] = (
                 {"color": BLUE} if line == "training" else {"color": f"C{index}", "marker": "o", "linestyle": "none"}
             )
             axes.plot(*zip(*points, strict=True), label=label(line), **style)

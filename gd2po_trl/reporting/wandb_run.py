@@ -66,4 +66,5 @@ def continue_run(args: Any, identity: dict[str, str] | None) -> None:
     import wandb
 
     if wandb.run is None:
-        wandb.init(**{key: value for key, value in identity.items() if value}, name=args.run_name, resume="allow")
+        entity = identity["entity"] or None  # an offline run has none
+        wandb.init(entity=entity, project=identity["project"], id=identity["id"], name=args.run_name, resume="allow")

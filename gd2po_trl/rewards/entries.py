@@ -49,6 +49,7 @@ def _load(entry: RewardEntry, folder: Path) -> list[Reward]:
     if entry.keys is not None and (entry.model or not entry.keys):
         raise UserError(f"The reward {entry.name or entry.func or entry.model!r}: `keys` lists scores of a `func`.")
     source = entry.func or entry.model or ""
+    func: Reward
     if entry.model:
         from gd2po_trl.rewards.model import RewardModel
 

@@ -58,7 +58,7 @@ class RewardGuard:
 
     def _checked(self, output: Any, name: str) -> list[float | None]:
         is_list = isinstance(output, Iterable) and not isinstance(output, str | bytes | Mapping | set)
-        values = list(output) if is_list and getattr(output, "ndim", 1) else None
+        values = list(output) if is_list and getattr(output, "ndim", 1) != 0 else None
         if values is None or len(values) != len(self.prompts):
             returned = excerpt(output) if values is None else f"{len(values)} values"
             raise _BadOutput(

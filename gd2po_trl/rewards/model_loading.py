@@ -30,8 +30,8 @@ def load_classifier(name: str, config: Any, dtype: Any, hub_options: dict[str, A
     random_weights = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
     if random_weights:
         raise UserError(
-            f"The reward model {name!r} has no trained weights for {', '.join(random_weights[:4])}, so its scores would "
-            "be random. Give a sequence classifier, or a model whose head is saved as score_head.weight."
+            f"The reward model {name!r} has no trained weights for {', '.join(random_weights[:4])}, so its scores "
+            "would be random. Give a sequence classifier, or a model whose head is saved as score_head.weight."
         )
     if "score.bias" in report["unexpected_keys"]:
         raise UserError(f"The head of the reward model {name!r} has a bias, which {type(model).__name__} would drop.")

@@ -157,7 +157,7 @@ def resolve_checkpoint(
 
     own_view = {path.name: defect(path, num_processes) for path in list_checkpoints(Path(output_dir))}
     views = gather_object([own_view])
-    passed_over = []
+    passed_over: list[str] = []
     for name in sorted({name for view in views for name in view}, key=lambda name: -int(name.split("-")[1])):
         reason = next(filter(None, (view.get(name, "a process cannot see it") for view in views)), None)
         if reason is None:

@@ -22,11 +22,12 @@ def folder(model, tmp_path_factory):
     """Holds a run of two steps, and its resumption for a third."""
     folder = tmp_path_factory.mktemp("wandb")
     with contextlib.chdir(folder):
+        with_key = {"func": "my_rewards.py:small", "args": {"api_key": "args-secret-value"}}
         recipe = processes.write_recipe(
             model, report_to="wandb", log_completions=True, num_completions_to_print=0, resume_from_checkpoint=True,
             save_strategy="steps", eval_strategy="steps", eval_steps=2, eval_datasets={"held": "prompts.jsonl"},
             env={"JUDGE_TOKEN": "env-secret-value"}, model_init_kwargs={"token": "kwargs-secret-value"},
-            reward_funcs=["my_rewards.py:letters", {"func": "my_rewards.py:small", "args": {"api_key": "args-secret-value"}}],
+            reward_funcs=["my_rewards.py:letters", with_key],
         )  # fmt: skip
         places = {f"WANDB_{name}": str(folder) for name in ("DIR", "CACHE_DIR", "DATA_DIR", "CONFIG_DIR")}
         for steps in (2, 3):

@@ -15,7 +15,8 @@ from tests.support import classifiers, processes, runs
 from tests.support.distributed_worker import SCENARIOS, run_scenario
 
 needs_deepspeed = pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs the deepspeed extra")
-ZERO2, ZERO3 = (pytest.param(name, marks=needs_deepspeed) for name in ("zero2", "zero3"))
+ZERO2, ZERO3, OFFLOAD = (pytest.param(name, marks=needs_deepspeed) for name in ("zero2", "zero3", "zero3_offload"))
+FSDP2 = pytest.param("fsdp2", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="FSDP needs a GPU"))
 
 
 def saved_weights(folder):
@@ -31,7 +32,7 @@ def alone(model, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("backend", ["ddp", ZERO2, ZERO3, "fsdp2"])
+@pytest.mark.parametrize("backend", ["ddp", ZERO2, ZERO3, OFFLOAD, FSDP2])
 def test_two_processes_train_like_one(model, alone, tmp_path, backend):
     classifier = classifiers.save_classifier(tmp_path / "judge")
     processes.launch(backend, "-m", "tests.support.distributed_worker", model, classifier, tmp_path)
@@ -52,7 +53,8 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
 
 
 def test_a_reward_that_fails_on_one_process_ends_the_job(model):
-    failing = "\ndef judge(completions, **kwargs):\n    import os\n    return [1 / (1 - int(os.environ['RANK']))] * len(completions)\n"
+    failing = "\ndef judge(completions, **kwargs):\n    import os\n"
+    failing += "    return [1 / (1 - int(os.environ['RANK']))] * len(completions)\n"
     recipe = processes.write_recipe(model, failing, reward_funcs=["my_rewards.py:judge"])
     output = processes.launch("ddp", processes.ROOT / "train.py", "--config", recipe, status=None)
     assert "gd2po: error: Reward 'judge' raised ZeroDivisionError at step 1" in output
@@ -68,12 +70,12 @@ def signalling(completions, trainer_state, **kwargs):
 """
 
 
-@pytest.mark.parametrize("backend", ["ddp", ZERO3])
+@pytest.mark.parametrize("backend", ["ddp", ZERO3, FSDP2])
 def test_sigterm_on_one_process_saves_and_the_run_resumes_exactly(model, backend):
     """The stop falls inside a generation batch of the second epoch, and a newer checkpoint is half written."""
     recipe = processes.write_recipe(
         model, SIGNALLING, reward_funcs=["my_rewards.py:letters", "my_rewards.py:signalling"], max_steps=8,
-        per_device_train_batch_size=4, steps_per_generation=2, resume_from_checkpoint=True,
+        per_device_train_batch_size=4, steps_per_generation=2, resume_from_checkpoint=True, ddp_backend="gloo",
     )  # fmt: skip
     command = (backend, processes.ROOT / "train.py", "--config", recipe)
     processes.launch(*command, "--output_dir", "unbroken")
@@ -81,7 +83,7 @@ def test_sigterm_on_one_process_saves_and_the_run_resumes_exactly(model, backend
     assert "Stopped by SIGTERM. Step 5 is saved" in output and not Path("out/model.safetensors").exists()
 
     shutil.copytree("out/checkpoint-5", "out/checkpoint-6")
-    optimizer = sorted(Path("out/checkpoint-6").rglob("*optim*.pt"))[-1]
+    optimizer = sorted(Path("out/checkpoint-6").rglob("*optim*.*"))[-1]
     optimizer.write_bytes(optimizer.read_bytes()[:-100])
     output = processes.launch(*command)
     assert "Passing over checkpoint-6" in output and "Resuming from out/checkpoint-5" in output

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from gd2po_trl.credentials import redact, redact_command_line
+from gd2po_trl.runs.checkpoints import defect
 from tests.support import hub_server, processes
 from tests.support.hub_server import READ_TOKEN, WRITE_TOKEN
 
@@ -33,10 +34,11 @@ pytestmark = pytest.mark.xdist_group("hub")
 def pushed(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
     with hub_server.serve() as hub, contextlib.chdir(folder):
+        with_key = {"name": "<b>|", "func": "my_rewards.py:small", "args": {"api_key": SECRETS[2]}}
         recipe = processes.write_recipe(
             "org/tiny", dataset_name="org/prompts", push_to_hub=True, hub_token=WRITE_TOKEN, hub_always_push=True,
             env={"JUDGE_API_KEY": "env-secret-value", "JUDGE_REGION": "north"}, log_completions=True,
-            reward_funcs=["my_rewards.py:letters", {"name": "<b>|", "func": "my_rewards.py:small", "args": {"api_key": SECRETS[2]}}],
+            reward_funcs=["my_rewards.py:letters", with_key],
             reward_weights=[1, 0.25], model_init_kwargs={"token": SECRETS[3]}, num_completions_to_print=0,
             save_strategy="steps", save_steps=1, save_total_limit=1, steps_per_generation=4, max_steps=3,
         )  # fmt: skip
@@ -109,8 +111,6 @@ def test_what_was_pushed_loads_back(pushed):
 
 
 def test_a_pushed_checkpoint_is_complete(pushed):
-    from gd2po_trl.runs.checkpoints import defect
-
     for path, content in pushed.hub.repos["user/checkpoint"].items():
         Path(path).parent.mkdir(exist_ok=True)
         Path(path).write_bytes(content)

@@ -1,10 +1,12 @@
 """Runs the scenarios of tests/runs/test_distributed.py, on one process or under a launcher."""
 
+import contextlib
 import json
 import os
 import sys
 from pathlib import Path
 
+import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
@@ -19,6 +21,7 @@ SCENARIOS = {
     "unequal_work_lora": ((AGREEING, AGREEING, AGREEING, OPPOSED, MIXED, OPPOSED), 4, {"lora": True}),
     "kl_and_two_iterations": ((MIXED, AGREEING, OPPOSED, MIXED), 4, {"beta": 0.1, "num_iterations": 2}),
 }
+SHARED_GPU = {"ddp_backend": "gloo"} if torch.cuda.is_available() else {}  # NCCL wants a GPU for each process
 
 
 def run_scenario(name, model, folder, processes, **changes):
@@ -40,10 +43,6 @@ def run_scenario(name, model, folder, processes, **changes):
 
 def _set_adapter(model):
     """The same start on every back end: under ZeRO-3, loading the model draws other random numbers."""
-    import contextlib
-
-    import torch
-
     adapter = [p for p in model.parameters() if p.requires_grad]
     gathered = contextlib.nullcontext()
     if any(hasattr(p, "ds_id") for p in adapter):
@@ -58,7 +57,7 @@ def _set_adapter(model):
 
 def run_reward_model(model, classifier, folder):
     """Samples for real, with a reward model that is loaded once the sharding is in force."""
-    args = runs.config(output_dir=str(folder / "reward_model"), gradient_accumulation_steps=1)
+    args = runs.config(output_dir=str(folder / "reward_model"), gradient_accumulation_steps=1, **SHARED_GPU)
     policy = AutoModelForCausalLM.from_pretrained(model)
     reward = RewardModel(classifier)
     data = Dataset.from_dict({"prompt": ["one", "two two"]})
@@ -73,5 +72,5 @@ def run_reward_model(model, classifier, folder):
 if __name__ == "__main__":
     model, classifier, folder = sys.argv[1:]
     for scenario in SCENARIOS:
-        run_scenario(scenario, model, Path(folder), int(os.environ["WORLD_SIZE"]))
+        run_scenario(scenario, model, Path(folder), int(os.environ["WORLD_SIZE"]), **SHARED_GPU)
     run_reward_model(model, classifier, Path(folder))

@@ -13,11 +13,12 @@ ROOT = Path(__file__).parents[2]
 _HANG_SECONDS = 420
 
 
-def run(*words, env=None, status=0):
+def run(*words, env=None, status=0, on_gpu=False):
     """The output of a Python command, after checking its status. `status=None` stands for any failure."""
     variables = {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]), "OMP_NUM_THREADS": "1"}
     variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    variables["CUDA_VISIBLE_DEVICES"] = ""  # two processes cannot share one GPU
+    if not on_gpu:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     done = subprocess.run(
         [sys.executable, *map(str, words)], env=os.environ | variables | (env or {}), text=True,
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=_HANG_SECONDS,
@@ -33,7 +34,7 @@ def launch(backend, *words, processes=2, **options):
     return run(
         "-m", "accelerate.commands.launch", "--config_file", ROOT / "configs/accelerate" / f"{backend}.yaml",
         "--num_processes", processes, "--mixed_precision", "no", "--main_process_ip", "127.0.0.1",
-        "--main_process_port", port, *words, **options,
+        "--main_process_port", port, *words, on_gpu=backend == "fsdp2", **options,
     )  # fmt: skip
 
 
