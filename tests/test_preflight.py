@@ -6,9 +6,10 @@ from datasets import Dataset
 from trl import GRPOConfig
 
 from gd2po_trl import GD2POConfig, GD2POTrainer
+from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.messages import UserError
 from gd2po_trl.rewards import tool_correctness_reward
-from tests.support import runs
+from tests.support import runs, tiny
 
 
 def length(completions, **_):
@@ -63,6 +64,15 @@ def test_refused_before_the_model_loads(model, monkeypatch, options, message):
     monkeypatch.setattr(trl.trainer.grpo_trainer, "create_model_from_path", lambda *a, **k: pytest.fail("it loaded"))
     with pytest.raises(UserError, match=message):
         sampling(model, **{"data": prompts(3, 4, 5, 6)} | options)
+
+
+def test_messages_need_a_chat_template_unless_a_rollout_func_renders_them(model, warned):
+    data = Dataset.from_dict({"prompt": [[{"role": "user", "content": "hi"}]] * 4})
+    extras = {"train_dataset": data, "processing_class": tiny.tokenizer(chat_template=None)}
+    with pytest.raises(UserError, match="chat template cannot render"):
+        runs.make(model, rewards=[length], trainer_options=extras | {"rollout_func": None})
+    limit = PromptLimit.for_model(model, extras["processing_class"], runs.config(), None, can_cut=False)
+    assert limit.apply(data, "data") is data and len(warned("not held to max_prompt_length")) == 1
 
 
 def test_a_grpo_config_is_refused(model):

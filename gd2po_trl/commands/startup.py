@@ -51,6 +51,8 @@ def make_output_dir(name: str) -> Path:
 def tune_for_cpu() -> None:
     import torch
 
+    if not torch.accelerator.is_available():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed, where it is installed, warns about guessing
     # `accelerate launch` gives each process one thread, which suits a GPU and wastes a CPU.
     if "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

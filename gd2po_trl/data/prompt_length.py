@@ -31,6 +31,7 @@ class PromptLimit:
     max_length: int | None
     drops: bool
     can_cut: bool
+    is_multimodal: bool
     template_options: dict[str, Any]
     _announced_cuts: bool = False
     _dropped_from_stream: int = 0
@@ -56,14 +57,17 @@ class PromptLimit:
             max_length=_longest_prompt(args, context),
             drops=args.overlong_prompts == "drop",
             can_cut=can_cut,
+            is_multimodal=config.get_text_config() is not config,
             template_options={"tools": tools or None, **(args.chat_template_kwargs or {})},
         )
 
     def apply(self, dataset: Dataset | IterableDataset, label: str) -> Dataset | IterableDataset:
         """`dataset` without its overlong rows, or whole when they are to be cut."""
         columns = set(dataset.column_names or next(iter(dataset)))
-        # Only the processor knows how many tokens an image takes.
-        if self.max_length is None or "prompt" not in columns or columns & {"image", "images"}:
+        if self.max_length is None or "prompt" not in columns:
+            return dataset
+        if columns & {"image", "images"} or not self._renders(next(iter(dataset))["prompt"]):
+            logger.warning(f"The {label} is not held to max_prompt_length: the tokenizer alone cannot measure it.")
             return dataset
         if isinstance(dataset, IterableDataset):
             return dataset.filter(self._fits_in_stream, input_columns="prompt") if self.drops else dataset
@@ -104,6 +108,15 @@ class PromptLimit:
             )
         cut_fields = {name: [row[-limit:] for row in rows] for name, rows in fields.items()}
         return [ids[-limit:] for ids in prompt_ids], cut_fields
+
+    def _renders(self, prompt: Any) -> bool:
+        try:
+            tokenize_prompts(self.tokenizer, [prompt], **self.template_options)
+        except UserError:
+            if self.can_cut and not self.is_multimodal:  # otherwise a rollout_func or a processor renders prompts
+                raise
+            return False
+        return True
 
     def _fits_in_stream(self, prompt: Any) -> bool:
         (ids,) = tokenize_prompts(self.tokenizer, [prompt], **self.template_options)

@@ -1,6 +1,7 @@
 """Reads logged rollouts into a reward matrix with groups. Texts stay on disk until a few are asked for."""
 
 import re
+import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -131,7 +132,8 @@ def _group_columns(columns: list[str], given: Sequence[str] | None, step: str | 
 
 
 def _group_part(cell: Any) -> str:
-    return "" if cell is None else (cell if isinstance(cell, str) else repr(cell)).strip()
+    text = "" if cell is None else cell if isinstance(cell, str) else repr(cell)
+    return (text if text.isascii() else unicodedata.normalize("NFKC", text)).strip()  # one é or space, however typed
 
 
 def _may_be_numeric(cells: list[Any]) -> bool:

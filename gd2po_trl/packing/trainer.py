@@ -50,7 +50,8 @@ class PackingTrainer(GRPOTrainer):
             self.model.config.get_text_config(), self.args.device, self.args.activation_checkpointing,
             self._speed_ups.share,
         )  # fmt: skip
-        self._rows_by_process: list[list[Row]] | None = None
+        self._described: list[Batch] | None = None
+        self._rows_by_process: list[list[Row]] = []
         self._pass: _Pass | None = None
         self._until_backward_ends: ExitStack | None = None
         self._tokens_computed = self._tokens_sampled = 0
@@ -74,7 +75,7 @@ class PackingTrainer(GRPOTrainer):
             shuffled = batches.join(self._buffered_inputs)
             grouped = permute_sequence_dict(shuffled, shuffled.pop(_ORDER).argsort())
             self._buffered_inputs: list[Batch] = split_tensor_dict(grouped, self.args.steps_per_generation)
-            self._rows_by_process = self._pass = None
+            self._pass = None
         slot = self._step % self.args.steps_per_generation
         if self._until_backward_ends is None:  # not called by `training_step`, so no later call will end a pass
             return self._buffered_inputs[slot]
@@ -104,7 +105,8 @@ class PackingTrainer(GRPOTrainer):
 
     def _all_rows(self) -> list[list[Row]]:
         """The rows of the generation batch on each process. All plan alike from these, as collectives require."""
-        if self._rows_by_process is None:
+        if self._described is not self._buffered_inputs:
+            self._described = self._buffered_inputs
             batch = batches.join(self._buffered_inputs)
             has_gradient = (batch["advantages"].view(len(batch["advantages"]), -1) * batches.loss_mask(batch)).any(1)
             live = has_gradient if self._speed_ups.skip else None

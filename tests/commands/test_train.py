@@ -25,7 +25,7 @@ def test_accelerate_launch_trains_prints_little_and_saves_an_adapter(model):
 
 def test_help_imports_no_torch():
     script = "import sys\nfrom gd2po_trl.commands.main import main\n"
-        "try: main(['--help'])\nfinally: print('torch' in sys.modules)"
+    script += "try: main(['--help'])\nfinally: print('torch' in sys.modules)"
     output = processes.run("-c", script)
     assert "diagnose" in output and output.strip().endswith("False")
 

@@ -51,11 +51,12 @@ def test_the_summary_of_shuffled_uneven_groups(diagnose):
         ("a.csv", "\ufeffRun 7;;\r\n;;\r\n" + GERMAN.replace("\n", "\r\n").replace("-1500", "−1.500")),
         ("a.csv", CSV.replace("-1500.5", '"(1,500.5)"').replace("0.25", "25%")),
         ("a.csv", TABLE.assign(right=TABLE.right == 1).to_csv(index=False).replace("prompt", "Group")),
+        ("a.csv", CSV.replace("\nq,", "\ne\u0301\u00a0x,", 1).replace("\nq,", "\né x,")),
         ("a.csv", TABLE.assign(empty=None).to_csv(index=False)),
         ("a.jsonl", TABLE.to_json(orient="records", lines=True)),
         ("a.parquet", TABLE.assign(prompt=[[{"role": "user", "content": p}] for p in TABLE.prompt]).to_parquet()),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_tables_as_they_are_saved(name, content):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())

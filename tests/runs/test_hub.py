@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from gd2po_trl.commands.startup import load_recipe
 from gd2po_trl.credentials import redact, redact_command_line
 from gd2po_trl.runs.checkpoints import defect
-from tests.support import hub_server, processes
+from tests.support import hub_server, processes, runs
 from tests.support.hub_server import READ_TOKEN, WRITE_TOKEN
 
 STRATEGIES = ["end", "every_save", "checkpoint", "all_checkpoints"]
@@ -136,6 +137,14 @@ def test_a_failed_upload_keeps_the_model_and_prints_a_command_that_works(pushed)
     with contextlib.chdir(pushed.folder):
         processes.run("-m", "huggingface_hub.cli.hf", *command[1:], env=pushed.environment | {"HF_TOKEN": WRITE_TOKEN})
     assert pushed.hub.repos["user/full"].keys() == pushed.hub.repos["user/end"].keys()
+
+
+def test_a_trainer_built_in_python_publishes_a_recipe_that_loads(model):
+    trainer = runs.make(model, snr_threshold=0.5, reward_weights=[1, 2], hub_token=WRITE_TOKEN)
+    trainer.save_model()
+    saved = trainer._published_files(Path("out"))["gd2po_recipe.yaml"]
+    assert load_recipe(str(saved), []).args.to_dict() == trainer.args.to_dict() | {"hub_token": "<redacted>"}
+    assert WRITE_TOKEN not in saved.read_text() and trainer.args.hub_token == WRITE_TOKEN
 
 
 def test_what_is_named_like_a_credential():
