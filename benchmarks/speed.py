@@ -20,8 +20,8 @@ from benchmarks.workloads import Workload, build_workloads
 from gd2po_trl import GD2POConfig, GD2POTrainer
 
 ON_GPU = torch.cuda.is_available()
-# A GPU's first steps compile kernels. On a CPU a step takes too long to throw one away.
-WARM_UP_STEPS, TIMED_STEPS = (2, 2) if ON_GPU else (0, 1)
+# A GPU's first step compiles kernels. On a CPU a step takes too long to throw one away.
+STEPS = 2 if ON_GPU else 1
 
 
 class FairGRPOTrainer(GRPOTrainer):
@@ -74,7 +74,7 @@ def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[floa
     with tempfile.TemporaryDirectory() as folder:
         args = (GD2POConfig if arm == "ours" else GRPOConfig)(
             output_dir=folder, num_generations=work.group_size, per_device_train_batch_size=4,
-            gradient_accumulation_steps=len(work.prompts) // 4, max_steps=WARM_UP_STEPS + TIMED_STEPS,
+            gradient_accumulation_steps=len(work.prompts) // 4, max_steps=STEPS,
             max_completion_length=256 if work.completions else work.generated_tokens,
             generation_kwargs={"min_new_tokens": work.generated_tokens}, activation_checkpointing=True, bf16=True,
             multi_objective_aggregation="normalize_then_sum", use_cpu=not ON_GPU, shuffle_dataset=False,
@@ -91,7 +91,7 @@ def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[floa
         trainer.train()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated() if ON_GPU else resident
-    return statistics.median(meter.seconds[WARM_UP_STEPS:]), meter.tokens, peak / 1e9
+    return meter.seconds[-1], meter.tokens, peak / 1e9
 
 
 def measure_apart(*arguments: Any) -> tuple[float, int, float]:

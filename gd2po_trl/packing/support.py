@@ -93,8 +93,8 @@ def _why_not_share(trainer: Any) -> str | None:
         return "the model caps its attention logits"
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         return "the model's attention is not causal"
-    if trainer.args.use_liger_kernel or (trainer.args.model_init_kwargs or {}).get("use_kernels"):
-        return "it is not tested with replaced layer kernels"
+    if trainer.args.use_liger_kernel:
+        return "it is not tested with use_liger_kernel"
     for adapter in getattr(trainer.model, "peft_config", {}).values():
         if adapter.peft_type != "LORA" or adapter.alora_invocation_tokens:
             return "of the PEFT methods, it is tested with LoRA alone"

@@ -1,4 +1,7 @@
-"""Two real processes under each back end, against one process with the speed-ups off."""
+"""Two real processes under each back end, against one process with the speed-ups off.
+
+FSDP runs on GPUs only, with one process each, so on a machine with one GPU it has one process.
+"""
 
 import json
 import shutil
@@ -64,7 +67,8 @@ def test_a_reward_that_fails_on_one_process_ends_the_job(model):
 SIGNALLING = """
 def signalling(completions, trainer_state, **kwargs):
     import os, signal
-    if os.environ.get("STOP_AT") == str(trainer_state.global_step) and os.environ.get("RANK", "1") == "1":
+    is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+    if is_last and os.environ.get("STOP_AT") == str(trainer_state.global_step):
         os.kill(os.getpid(), signal.SIGTERM)
     return [len(text) for text in completions]
 """
@@ -75,7 +79,7 @@ def test_sigterm_on_one_process_saves_and_the_run_resumes_exactly(model, backend
     """The stop falls inside a generation batch of the second epoch, and a newer checkpoint is half written."""
     recipe = processes.write_recipe(
         model, SIGNALLING, reward_funcs=["my_rewards.py:letters", "my_rewards.py:signalling"], max_steps=8,
-        per_device_train_batch_size=4, steps_per_generation=2, resume_from_checkpoint=True, ddp_backend="gloo",
+        per_device_train_batch_size=4, steps_per_generation=2, resume_from_checkpoint=True,
     )  # fmt: skip
     command = (backend, processes.ROOT / "train.py", "--config", recipe)
     processes.launch(*command, "--output_dir", "unbroken")
@@ -87,5 +91,5 @@ def test_sigterm_on_one_process_saves_and_the_run_resumes_exactly(model, backend
     optimizer.write_bytes(optimizer.read_bytes()[:-100])
     output = processes.launch(*command)
     assert "Passing over checkpoint-6" in output and "Resuming from out/checkpoint-5" in output
-    assert saved_weights("out").equal(saved_weights("unbroken"))
+    runs.assert_same_weights(saved_weights("out"), saved_weights("unbroken"), on_gpu=backend == "fsdp2")
     assert runs.relative_error(saved_weights("out"), saved_weights("out/checkpoint-5")) > 1e-3

@@ -49,7 +49,7 @@ def test_resuming_from_any_step_ends_with_the_same_weights(model, options):
     for step in range(1, options["max_steps"]):
         resumed = sampling(model, output_dir="resumed", save_strategy="no", **options)
         resumed.train(f"out/checkpoint-{step}")
-        assert runs.weights(resumed).equal(runs.weights(unbroken)), step
+        runs.assert_same_weights(runs.weights(resumed), runs.weights(unbroken), resumed.args.device.type == "cuda")
 
 
 def test_a_killed_command_goes_on_with_no_edit(model):

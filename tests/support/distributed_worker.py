@@ -21,7 +21,6 @@ SCENARIOS = {
     "unequal_work_lora": ((AGREEING, AGREEING, AGREEING, OPPOSED, MIXED, OPPOSED), 4, {"lora": True}),
     "kl_and_two_iterations": ((MIXED, AGREEING, OPPOSED, MIXED), 4, {"beta": 0.1, "num_iterations": 2}),
 }
-SHARED_GPU = {"ddp_backend": "gloo"} if torch.cuda.is_available() else {}  # NCCL wants a GPU for each process
 
 
 def run_scenario(name, model, folder, processes, **changes):
@@ -57,7 +56,7 @@ def _set_adapter(model):
 
 def run_reward_model(model, classifier, folder):
     """Samples for real, with a reward model that is loaded once the sharding is in force."""
-    args = runs.config(output_dir=str(folder / "reward_model"), gradient_accumulation_steps=1, **SHARED_GPU)
+    args = runs.config(output_dir=str(folder / "reward_model"), gradient_accumulation_steps=1)
     policy = AutoModelForCausalLM.from_pretrained(model)
     reward = RewardModel(classifier)
     data = Dataset.from_dict({"prompt": ["one", "two two"]})
@@ -72,5 +71,5 @@ def run_reward_model(model, classifier, folder):
 if __name__ == "__main__":
     model, classifier, folder = sys.argv[1:]
     for scenario in SCENARIOS:
-        run_scenario(scenario, model, Path(folder), int(os.environ["WORLD_SIZE"]), **SHARED_GPU)
+        run_scenario(scenario, model, Path(folder), int(os.environ["WORLD_SIZE"]))
     run_reward_model(model, classifier, Path(folder))

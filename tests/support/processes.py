@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
 import yaml
 
 ROOT = Path(__file__).parents[2]
@@ -28,13 +29,15 @@ def run(*words, env=None, status=0, on_gpu=False):
 
 
 def launch(backend, *words, processes=2, **options):
+    on_gpu = backend == "fsdp2"
+    processes = min(processes, torch.cuda.device_count()) if on_gpu else processes
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     return run(
         "-m", "accelerate.commands.launch", "--config_file", ROOT / "configs/accelerate" / f"{backend}.yaml",
         "--num_processes", processes, "--mixed_precision", "no", "--main_process_ip", "127.0.0.1",
-        "--main_process_port", port, *words, on_gpu=backend == "fsdp2", **options,
+        "--main_process_port", port, *words, on_gpu=on_gpu, **options,
     )  # fmt: skip
 
 

@@ -117,5 +117,10 @@ def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
+def assert_same_weights(actual, expected, on_gpu):
+    """Bit for bit on a CPU. A GPU adds gradients up in no fixed order."""
+    torch.testing.assert_close(actual, expected, atol=1e-5 if on_gpu else 0, rtol=0)
+
+
 def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
