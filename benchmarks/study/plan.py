@@ -1,5 +1,7 @@
 """The comparison's tasks, arms, budget and score. These were fixed before any arm was run.
 
+The last task is an exception: it was added, and fixed before its own runs, because no arm learnt `double_echo`.
+
 A prompt is four of the letters a to h, drawn with Zipf's law, and a completion is up to eight. Every reward runs from
 0 to 1, and a run's score is the mean of its rewards on held-out prompts, sampled as in training.
 """
@@ -63,6 +65,11 @@ def double_echo(prompt: str, text: str) -> float:
     return float(text[:2] == 2 * prompt[-1])
 
 
+def password(prompt: str, text: str) -> float:
+    """As rare by chance as `double_echo`, but the same for every prompt."""
+    return float(text[:2] == "hh")
+
+
 @dataclass(frozen=True)
 class Task:
     rewards: tuple[Callable[[str, str], float], ...]
@@ -73,6 +80,7 @@ TASKS = {
     "Two in tension": Task((coverage, brevity), level=0.6),
     "Five rewards": Task((echo, five_long, variety, ascending, coverage), level=0.7),
     "Sparse and dense": Task((double_echo, variety), level=0.55),
+    "Easier sparse and dense": Task((password, variety), level=0.55),
 }
 
 

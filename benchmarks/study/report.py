@@ -42,19 +42,32 @@ def _time_to_level(run: Result, level: float) -> tuple[float, float]:
     return (math.inf, math.inf) if step is None else (step, sum(run["seconds"][:step]))
 
 
+def _halfway(cells: list[Cell]) -> float:
+    """Between the first step's score and the best arm's. Not in the plan: it was added since few runs reach a level."""
+    start = statistics.fmean(run["scores"][0] for cell in cells for run in cell.runs)
+    return (start + max(statistics.fmean(map(score, cell.runs)) for cell in cells)) / 2
+
+
+def _pace(runs: list[Result], level: float) -> str:
+    steps, seconds = zip(*(_time_to_level(run, level) for run in runs), strict=True)
+    reached = f"{sum(map(math.isfinite, steps))}/{len(runs)}"
+    if math.isinf(statistics.median(steps)):
+        return reached
+    return f"{reached}: {statistics.median(steps):.0f}, {statistics.median(seconds):.1f} s"
+
+
 def _with_margin(values: list[float], spec: str = ".2f") -> str:
     mean, interval = intervals.mean(values)
     return f"{mean:{spec}} ± {interval[1] - mean:.{spec[-2]}f}"
 
 
 def table(cells: list[Cell]) -> str:
-    header = ["Task", "Arm", "Rate", "Held-out rewards", "Score", "Against GDPO", "Kept", "Reached", "Steps", "Seconds"]
+    header = ["Task", "Arm", "Rate", "Held-out rewards", "Score", "Against GDPO", "Kept", "To the level", "Halfway"]
     lines = [header, ["---"] * len(header)]
     for cell in cells:
         baseline = next(other for other in cells if (other.task, other.arm) == (cell.task, "GDPO"))
         gains = [score(run) - score(other) for run, other in zip(cell.runs, baseline.runs, strict=True)]
         names, is_first = list(cell.runs[0]["held_out"]), next(c for c in cells if c.task == cell.task) is cell
-        steps, seconds = zip(*(_time_to_level(run, cell.level) for run in cell.runs), strict=True)
         lines.append(
             [
                 f"**{cell.task}**: {', '.join(names)}" if is_first else "", cell.arm, f"{cell.learning_rate:g}",
@@ -62,9 +75,7 @@ def table(cells: list[Cell]) -> str:
                 _with_margin([score(run) for run in cell.runs], ".3f"),
                 "" if cell is baseline else _with_margin(gains, "+.3f"),
                 f"{statistics.fmean(run['kept'] for run in cell.runs):.0%}",
-                f"{sum(map(math.isfinite, steps))}/{len(steps)}",
-                f"{statistics.median(steps):.0f}".replace("inf", "–"),
-                f"{statistics.median(seconds):.1f}".replace("inf", "–"),
+                _pace(cell.runs, cell.level), _pace(cell.runs, _halfway([c for c in cells if c.task == cell.task])),
             ]
         )  # fmt: skip
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

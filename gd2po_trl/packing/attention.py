@@ -4,7 +4,6 @@ The index of keys follows the idea of TRL's `tree_attention`, which itself needs
 PyTorch's own variable-length kernel serves a GPU in half precision, and one SDPA call a segment serves the rest.
 """
 
-import inspect
 from functools import cache
 from typing import Any
 
@@ -83,25 +82,17 @@ def _mask(layout: PackedLayout, query: Tensor, num_keys: int, window: int | None
 def _attend_ragged(
     query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scale: float | None, window: int | None
 ) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
     index = layout.ragged
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))  # (S, heads, D)
     if len(index.keys) != len(k):
         k, v = (x.index_select(0, index.keys.to(x.device)) for x in (k, v))
-    output = varlen_attn(
-        q.contiguous(), k.contiguous(), v.contiguous(), index.query_starts.to(q.device), index.key_starts.to(q.device),
-        index.longest_query, index.longest_key, scale=scale, window_size=(window - 1 if window else -1, 0),
-        **_grouped_keys_option(varlen_attn),
+    # The operator behind `torch.nn.attention.varlen_attn`, whose Python wrapper makes a small pass 8% slower.
+    output, *_ = torch.ops.aten._flash_attention_forward(
+        q, k, v, index.query_starts.to(q.device), index.key_starts.to(q.device), index.longest_query, index.longest_key,
+        dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale,
+        window_size_left=window - 1 if window else -1, window_size_right=0,
     )  # fmt: skip
-    assert isinstance(output, Tensor)
     return output.unsqueeze(0)
-
-
-@cache
-def _grouped_keys_option(kernel: Any) -> dict[str, Any]:
-    # Older releases of PyTorch take grouped keys without being told.
-    return {"enable_gqa": True} if "enable_gqa" in inspect.signature(kernel).parameters else {}
 
 
 @cache
@@ -124,7 +115,7 @@ def _ragged_kernel_agrees(device: torch.device, dtype: torch.dtype, heads: int, 
             for window in (None, 4)
         )  # fmt: skip
         problem = None if agrees else "its results differ from SDPA's"
-    except (RuntimeError, TypeError, ValueError, ImportError) as error:
+    except (RuntimeError, AttributeError) as error:
         problem = first_line(error)
     if problem:
         logger.warning(f"share_prompts uses one SDPA call a rollout instead of the variable-length kernel: {problem}")
