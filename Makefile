@@ -26,6 +26,7 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.advantages
+	$(BIN)/python -m benchmarks.rewards
 	$(BIN)/python -m benchmarks.diagnose
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 

@@ -57,7 +57,7 @@ def tune_for_cpu() -> None:
     if "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-    # glibc hands large blocks back to the kernel at once, and faulting them in again takes a third of a step.
+    # glibc hands large blocks back to the kernel at once, and faulting them in again takes much of a step.
     if platform.libc_ver()[0] == "glibc":
         for option in (_GLIBC_TRIM_THRESHOLD, _GLIBC_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 1 << 30)

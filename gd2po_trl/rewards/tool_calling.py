@@ -6,6 +6,7 @@ No completion makes one of them raise, and each takes time linear in the complet
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from itertools import takewhile
 from typing import Any
 
 from gd2po_trl.messages import UserError, excerpt
@@ -111,8 +112,9 @@ def _correctness(text: str, ground_truth: str) -> float:
     expected = true_calls(ground_truth)
     if not expected:
         return 0.0
-    predicted = [parse_json(line) for line in tool_call_lines(text) or [""]]
-    if not all(map(_has_scalar_name, predicted)):
+    lines = tool_call_lines(text) or [""]
+    predicted = list(takewhile(_has_scalar_name, map(parse_json, lines)))
+    if len(predicted) < len(lines):
         return _WORST
     if predicted == expected:
         return _BEST
