@@ -18,10 +18,12 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.workloads import Workload, build_workloads
 from gd2po_trl import GD2POConfig, GD2POTrainer
+from gd2po_trl.commands.startup import cpu_has_fast_bfloat16
 
 ON_GPU = torch.cuda.is_available()
 # A GPU's first step compiles kernels. On a CPU a step takes too long to throw one away.
 STEPS = 2 if ON_GPU else 1
+DTYPE = torch.bfloat16 if ON_GPU or cpu_has_fast_bfloat16() else torch.float32
 
 
 class FairGRPOTrainer(GRPOTrainer):
@@ -61,9 +63,9 @@ class Meter(TrainerCallback):
 
 def load_model(options: argparse.Namespace) -> Any:
     if not options.random_weights:
-        return AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_pretrained(options.model, dtype=DTYPE)
     with torch.device("cuda" if ON_GPU else "cpu"):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=DTYPE)
 
 
 def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[float, int, float]:
@@ -76,9 +78,9 @@ def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[floa
             output_dir=folder, num_generations=work.group_size, per_device_train_batch_size=4,
             gradient_accumulation_steps=len(work.prompts) // 4, max_steps=STEPS,
             max_completion_length=256 if work.completions else work.generated_tokens,
-            generation_kwargs={"min_new_tokens": work.generated_tokens}, activation_checkpointing=True, bf16=True,
+            generation_kwargs={"min_new_tokens": work.generated_tokens}, activation_checkpointing=True,
             multi_objective_aggregation="normalize_then_sum", use_cpu=not ON_GPU, shuffle_dataset=False,
-            save_strategy="no", disable_tqdm=True, dataloader_pin_memory=False,
+            bf16=DTYPE is torch.bfloat16, save_strategy="no", disable_tqdm=True, dataloader_pin_memory=False,
         )  # fmt: skip
         meter = Meter()
         trainer = ARMS[arm](
@@ -119,7 +121,7 @@ def main() -> None:
     )
 
     device = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
-    print(f"{options.model} on {device}, torch {torch.__version__}; median (range) of {options.repeats}\n")
+    print(f"{options.model} in {DTYPE} on {device}, torch {torch.__version__}; median (range) of {options.repeats}\n")
     print("| Work | Arm | Seconds | Ours is | Tokens in the update | Of the least | Peak GB |\n" + "| --- " * 7 + "|")
     for name in options.only or workloads:
         work = workloads[name]

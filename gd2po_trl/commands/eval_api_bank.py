@@ -4,7 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from gd2po_trl.commands.startup import make_output_dir, tune_for_cpu
+import torch
+
+from gd2po_trl.commands.startup import cpu_has_fast_bfloat16, make_output_dir, tune_for_cpu
 from gd2po_trl.data.prompt_length import tokenize_prompts
 from gd2po_trl.evaluation import api_bank, progress
 from gd2po_trl.evaluation.decoding import Decoder
@@ -44,7 +46,9 @@ def _decode(
     options: argparse.Namespace, wanted: dict[api_bank.RowId, api_bank.Question], data: str, folder: Path
 ) -> dict[api_bank.RowId, str]:
     tune_for_cpu()
-    loading = {"dtype": options.dtype, "trust_remote_code": options.trust_remote_code}
+    is_slow_in_half = not torch.accelerator.is_available() and not cpu_has_fast_bfloat16()
+    dtype = "float32" if options.dtype == "auto" and is_slow_in_half else options.dtype
+    loading = {"dtype": dtype, "trust_remote_code": options.trust_remote_code}
     decoder = Decoder(options.model, loading, options.batch_size, options.use_vllm)
     context = min(api_bank.CONTEXT_TOKENS, context_length(decoder.config) or api_bank.CONTEXT_TOKENS)
     prompts = tokenize_prompts(decoder.tokenizer, [question.messages for question in wanted.values()])

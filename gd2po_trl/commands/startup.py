@@ -63,11 +63,15 @@ def tune_for_cpu() -> None:
             ctypes.CDLL(None).mallopt(option, 1 << 30)
 
 
-def _avoid_emulated_bfloat16(recipe: "Recipe") -> None:
+def cpu_has_fast_bfloat16() -> bool:
+    """Without these instructions, a bfloat16 matrix product is 6 to 50 times slower than a float32 one."""
     import torch
 
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def _avoid_emulated_bfloat16(recipe: "Recipe") -> None:
     uses_bfloat16 = recipe.model.dtype == "bfloat16" or recipe.args.bf16
-    is_native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    if uses_bfloat16 and not is_native:
+    if uses_bfloat16 and not cpu_has_fast_bfloat16():
         logger.info("This CPU has no fast bfloat16, so the model runs in float32.")
         recipe.model.dtype, recipe.args.bf16, recipe.args.mixed_precision = "float32", False, "no"
