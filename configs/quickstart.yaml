@@ -22,14 +22,14 @@ max_completion_length: 64
 temperature: 0.8
 learning_rate: 1e-3
 lr_scheduler_type: linear
-max_steps: 26
+max_steps: 15
 activation_checkpointing: false
 
 eval_on_start: true
 eval_strategy: steps
 eval_steps: 1000  # so only at the start and at the end
-max_eval_samples: 48
-per_device_eval_batch_size: 48
+max_eval_samples: 32
+per_device_eval_batch_size: 32
 num_generations_eval: 1
 
 output_dir: outputs/quickstart
