@@ -23,7 +23,7 @@ Result = dict[str, Any]  # see `_result`
 
 
 class CpuClock(TrainerCallback):
-    """A step's CPU seconds. On one thread they equal an idle machine's wall time, whatever runs beside it."""
+    """A step's CPU seconds, which depend less than wall time on the run beside it."""
 
     def __init__(self) -> None:
         self.seconds: list[float] = []
