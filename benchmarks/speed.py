@@ -75,19 +75,33 @@ def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[floa
     fixed = {"prompt_ids": work.prompts, "completion_ids": work.completions, "logprobs": None}
     with tempfile.TemporaryDirectory() as folder:
         args = (GD2POConfig if arm == "ours" else GRPOConfig)(
-            output_dir=folder, num_generations=work.group_size, per_device_train_batch_size=4,
-            gradient_accumulation_steps=len(work.prompts) // 4, max_steps=STEPS,
+            output_dir=folder,
+            num_generations=work.group_size,
+            per_device_train_batch_size=4,
+            gradient_accumulation_steps=len(work.prompts) // 4,
+            max_steps=STEPS,
             max_completion_length=256 if work.completions else work.generated_tokens,
-            generation_kwargs={"min_new_tokens": work.generated_tokens}, activation_checkpointing=True,
-            multi_objective_aggregation="normalize_then_sum", use_cpu=not ON_GPU, shuffle_dataset=False,
-            bf16=DTYPE is torch.bfloat16, save_strategy="no", disable_tqdm=True, dataloader_pin_memory=False,
-        )  # fmt: skip
+            generation_kwargs={"min_new_tokens": work.generated_tokens},
+            activation_checkpointing=True,
+            multi_objective_aggregation="normalize_then_sum",
+            use_cpu=not ON_GPU,
+            shuffle_dataset=False,
+            bf16=DTYPE is torch.bfloat16,
+            save_strategy="no",
+            disable_tqdm=True,
+            dataloader_pin_memory=False,
+        )
         meter = Meter()
         trainer = ARMS[arm](
-            load_model(options), [lambda **_: first, lambda **_: second], args, prompts, processing_class=tokenizer,
-            peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"), callbacks=[meter],
+            load_model(options),
+            [lambda **_: first, lambda **_: second],
+            args,
+            prompts,
+            processing_class=tokenizer,
+            peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
+            callbacks=[meter],
             rollout_func=(lambda *_: fixed) if work.completions else None,
-        )  # fmt: skip
+        )
         trainer.remove_callback(PrinterCallback)
         trainer.model.get_input_embeddings().register_forward_pre_hook(meter.count)
         trainer.train()
@@ -133,10 +147,14 @@ def main() -> None:
             seconds, tokens, peaks = zip(*(each[arm] for each in rounds), strict=True)
             middle = statistics.median(seconds)
             cells = [
-                work.title, arm, f"{middle:.2f} ({min(seconds):.2f}–{max(seconds):.2f})",
-                "" if arm == "ours" else f"{middle / ours:.2f}×", f"{tokens[0]:,}",
-                f"{tokens[0] / work.least_tokens():.2f}×", f"{max(peaks):.2f}",
-            ]  # fmt: skip
+                work.title,
+                arm,
+                f"{middle:.2f} ({min(seconds):.2f}–{max(seconds):.2f})",
+                "" if arm == "ours" else f"{middle / ours:.2f}×",
+                f"{tokens[0]:,}",
+                f"{tokens[0] / work.least_tokens():.2f}×",
+                f"{max(peaks):.2f}",
+            ]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from gd2po_trl.data.layouts import PromptOptions
+from gd2po_trl.data.prompt_formats import PromptOptions
 from gd2po_trl.data.prompt_length import tokenize_prompts
 from gd2po_trl.data.sources import Source, load_source
 

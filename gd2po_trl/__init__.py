@@ -1,7 +1,8 @@
 """GD²PO for TRL: reinforcement learning with several rewards that disagree."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from gd2po_trl.lazy import on_first_use
 
 if TYPE_CHECKING:
     from gd2po_trl.advantages import compute_advantages
@@ -9,12 +10,4 @@ if TYPE_CHECKING:
     from gd2po_trl.trainer import GD2POTrainer
 
 __all__ = ["GD2POConfig", "GD2POTrainer", "compute_advantages"]
-
-# Loaded on first use, so that `gd2po --help` needs no torch and the maths needs no TRL.
-_MODULES = {"compute_advantages": "advantages", "GD2POConfig": "config", "GD2POTrainer": "trainer"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = on_first_use(__name__, GD2POConfig="config", GD2POTrainer="trainer", compute_advantages="advantages")

@@ -1,25 +1,15 @@
 """`GD2POConfig`: TRL's GRPO settings, and those of GD²PO."""
 
 import os
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any
 
 import torch
 from trl import GRPOConfig
 
-from gd2po_trl.advantages import check_options
+from gd2po_trl.advantages.options import DEFAULTS, ESTIMATOR_FIELDS, EstimatorOptions
 from gd2po_trl.credentials import redact
 from gd2po_trl.messages import UserError, logger
-
-# The fields that `compute_advantages` takes under the same name.
-ESTIMATOR_FIELDS = (
-    "conflict_filter",
-    "snr_threshold",
-    "query_reweighting",
-    "advantage_normalization",
-    "drop_flat_groups",
-    "target_keep_fraction",
-)
 
 # TRL checks its own of these only at the first step, after the model has loaded.
 _CHOICES = {
@@ -53,14 +43,22 @@ class GD2POConfig(GRPOConfig):
     """`GRPOConfig` with the fields below. Without an accelerator it sets itself up for the CPU."""
 
     conflict_filter: str = _option(
-        "snr", "Which conflicting rollouts to drop: 'snr' (those under snr_threshold), 'hard' (all) or 'none' (GDPO)."
+        DEFAULTS.conflict_filter,
+        "Which conflicting rollouts to drop: 'snr' (those under snr_threshold), 'hard' (all) or 'none' (GDPO).",
     )
-    snr_threshold: float = _option(0.8, "τ, from 0 to 1: a conflicting rollout with a lower SNR is dropped.")
-    query_reweighting: bool = _option(True, "Weight each prompt by the share of its rollouts that it kept.")
+    snr_threshold: float = _option(
+        DEFAULTS.snr_threshold, "τ, from 0 to 1: a conflicting rollout with a lower SNR is dropped."
+    )
+    query_reweighting: bool = _option(
+        DEFAULTS.query_reweighting, "Weight each prompt by the share of its rollouts that it kept."
+    )
     advantage_normalization: str = _option(
-        "token", "Normalize the kept advantages over the batch, counted by 'token' or by 'rollout', or 'none'."
+        DEFAULTS.advantage_normalization,
+        "Normalize the kept advantages over the batch, counted by 'token' or by 'rollout', or 'none'.",
     )
-    drop_flat_groups: bool = _option(False, "Drop the groups in which no reward tells the rollouts apart.")
+    drop_flat_groups: bool = _option(
+        DEFAULTS.drop_flat_groups, "Drop the groups in which no reward tells the rollouts apart."
+    )
     target_keep_fraction: float | None = _option(
         None, "Lower τ for each generation batch, as far as needed to keep this share of the rollouts."
     )
@@ -94,9 +92,7 @@ class GD2POConfig(GRPOConfig):
 
     def _check_values(self) -> None:
         try:
-            check_options(
-                self.conflict_filter, self.snr_threshold, self.advantage_normalization, self.target_keep_fraction
-            )
+            estimator_options(self)
         except ValueError as error:
             raise UserError(str(error)) from None
         for name, choices in _CHOICES.items():
@@ -108,7 +104,7 @@ class GD2POConfig(GRPOConfig):
                 raise UserError(f"{name} must be a whole number of 1 or more, not {value!r}.")
         if not self.temperature > 0:
             raise UserError(f"temperature must be above 0, not {self.temperature}: a group needs varied rollouts.")
-        if self.multi_objective_aggregation == "sum_then_normalize" and self.conflict_filter != "none":
+        if is_plain_grpo(self) and self.conflict_filter != "none":
             raise UserError(
                 "multi_objective_aggregation 'sum_then_normalize' adds the rewards up before they can conflict. "
                 f"Use it with conflict_filter 'none' (plain GRPO), or use 'normalize_then_sum' with "
@@ -132,7 +128,7 @@ class GD2POConfig(GRPOConfig):
         self.dataloader_pin_memory = False
 
     def _warn_about_ignored_settings(self) -> None:
-        if self.multi_objective_aggregation == "sum_then_normalize":
+        if is_plain_grpo(self):
             ignored = ["advantage_normalization", "drop_flat_groups"]
             reason = "plain GRPO uses TRL's own advantages, which scale_rewards sets"
         else:
@@ -143,6 +139,15 @@ class GD2POConfig(GRPOConfig):
                 logger.warning(f"{name} = {getattr(self, name)!r} is ignored: {reason}.")
         if self.conflict_filter != "snr" and self.snr_threshold != GD2POConfig.snr_threshold:
             logger.warning(f"snr_threshold is ignored with conflict_filter {self.conflict_filter!r}.")
+
+
+def is_plain_grpo(args: GD2POConfig) -> bool:
+    return args.multi_objective_aggregation == "sum_then_normalize"
+
+
+def estimator_options(args: GD2POConfig) -> EstimatorOptions:
+    options = EstimatorOptions(**{name: getattr(args, name) for name in ESTIMATOR_FIELDS})
+    return replace(options, drop_flat_groups=False) if is_plain_grpo(args) else options
 
 
 def own_fields() -> list[Field[Any]]:

@@ -70,14 +70,17 @@ def table(cells: list[Cell]) -> str:
         names, is_first = list(cell.runs[0]["held_out"]), next(c for c in cells if c.task == cell.task) is cell
         lines.append(
             [
-                f"**{cell.task}**: {', '.join(names)}" if is_first else "", cell.arm, f"{cell.learning_rate:g}",
+                f"**{cell.task}**: {', '.join(names)}" if is_first else "",
+                cell.arm,
+                f"{cell.learning_rate:g}",
                 ", ".join(_with_margin([run["held_out"][name] for run in cell.runs]) for name in names),
                 _with_margin([score(run) for run in cell.runs], ".3f"),
                 "" if cell is baseline else _with_margin(gains, "+z.3f"),
                 f"{statistics.fmean(run['kept'] for run in cell.runs):.0%}",
-                _pace(cell.runs, cell.level), _pace(cell.runs, _halfway([c for c in cells if c.task == cell.task])),
+                _pace(cell.runs, cell.level),
+                _pace(cell.runs, _halfway([c for c in cells if c.task == cell.task])),
             ]
-        )  # fmt: skip
+        )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -71,13 +71,25 @@ def _train_toy(task: plan.Task, arm: dict[str, Any], learning_rate: float, seed:
     splits = {name: Dataset.from_dict({"prompt": prompts}) for name, prompts in plan.prompt_splits().items()}
     with tempfile.TemporaryDirectory() as folder:
         args = GD2POConfig(
-            output_dir=folder, seed=seed, max_steps=plan.STEPS, learning_rate=learning_rate,
+            output_dir=folder,
+            seed=seed,
+            max_steps=plan.STEPS,
+            learning_rate=learning_rate,
             lr_scheduler_type="constant",
-            num_generations=plan.GROUP_SIZE, per_device_train_batch_size=plan.PROMPTS_A_STEP * plan.GROUP_SIZE,
-            per_device_eval_batch_size=plan.HELD_OUT_PROMPTS * plan.GROUP_SIZE, max_completion_length=plan.LONGEST,
-            use_cpu=True, bf16=False, activation_checkpointing=False, logging_steps=1, save_strategy="no",
-            disable_tqdm=True, dataloader_pin_memory=False, share_prompts=False, **arm,
-        )  # fmt: skip
+            num_generations=plan.GROUP_SIZE,
+            per_device_train_batch_size=plan.PROMPTS_A_STEP * plan.GROUP_SIZE,
+            per_device_eval_batch_size=plan.HELD_OUT_PROMPTS * plan.GROUP_SIZE,
+            max_completion_length=plan.LONGEST,
+            use_cpu=True,
+            bf16=False,
+            activation_checkpointing=False,
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+            dataloader_pin_memory=False,
+            share_prompts=False,
+            **arm,
+        )
         rewards = [_as_reward(score) for score in task.rewards]
         trainer = GD2POTrainer(model, rewards, args, splits["train"], processing_class=tokenizer)
         seconds = _train(trainer)

@@ -1,11 +1,7 @@
 # The paper's helpfulness and safety task. This has not been run at full size.
 #   accelerate launch --config_file configs/accelerate/zero3.yaml train.py --config configs/safety/paper.yaml
 # Sized for 8 GPUs of 80 GB. Each process keeps both 7B reward models in CPU memory: about 230 GB for the node.
-# The methods are flags:
-#   GD²PO-SNR   (none)
-#   GD²PO-Hard  --conflict_filter hard
-#   GDPO        --conflict_filter none
-#   GRPO        --conflict_filter none --multi_objective_aggregation sum_then_normalize
+# This is GD²PO-SNR. docs/method.md has the flags for the Hard filter, GDPO and GRPO.
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dtype: float32  # master weights: at this learning rate, bfloat16 ones barely move
 bf16: true

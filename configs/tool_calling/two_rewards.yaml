@@ -1,11 +1,7 @@
 # The paper's tool-calling task, on RLLA-4K. This has not been run at full size.
 #   accelerate launch --config_file configs/accelerate/zero2.yaml train.py --config configs/tool_calling/two_rewards.yaml
 # Sized for 8 GPUs of 80 GB. For a 7B or 8B policy take zero3.yaml.
-# The methods are flags:
-#   GD²PO-SNR   (none)
-#   GD²PO-Hard  --conflict_filter hard
-#   GDPO        --conflict_filter none
-#   GRPO        --conflict_filter none --multi_objective_aggregation sum_then_normalize
+# This is GD²PO-SNR. docs/method.md has the flags for the Hard filter, GDPO and GRPO.
 model_name_or_path: Qwen/Qwen2.5-3B-Instruct
 dtype: float32  # master weights: at this learning rate, bfloat16 ones barely move
 bf16: true

@@ -5,14 +5,13 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gd2po_trl.advantages.options import DEFAULTS
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
 from gd2po_trl.messages import UserError, printable
 
 if TYPE_CHECKING:
     from gd2po_trl.diagnosis.rollout_table import RolloutTable
-    from gd2po_trl.diagnosis.run_folder import RunFolder
-
-_PAPERS_THRESHOLD = 0.8
+    from gd2po_trl.runs.run_folder import RunFolder
 
 
 def run(options: argparse.Namespace) -> None:
@@ -24,13 +23,13 @@ def run(options: argparse.Namespace) -> None:
     source = _sample(options, folder) if options.config else _find(Path(options.path))
 
     from gd2po_trl.diagnosis.findings import findings
+    from gd2po_trl.diagnosis.report import write_report
     from gd2po_trl.diagnosis.rollout_table import read_rollouts
     from gd2po_trl.diagnosis.summary import summarize
-    from gd2po_trl.reporting.conflict_report import write_report
 
     table = read_rollouts(source.files, options.rewards or source.reward_names, options.group_by, options.decimal)
     weights = _weights(options.reward_weights, source, table.reward_names)
-    threshold = next(t for t in (options.snr_threshold, source.snr_threshold, _PAPERS_THRESHOLD) if t is not None)
+    threshold = next(t for t in (options.snr_threshold, source.snr_threshold, DEFAULTS.snr_threshold) if t is not None)
     summary, conflicts = summarize(table, weights, threshold)
     summary.update(
         source=options.path or options.config, findings=findings(summary), taken=_taken(summary, table, source)
@@ -42,7 +41,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _find(path: Path) -> "RunFolder":
-    from gd2po_trl.diagnosis.run_folder import RunFolder, read_run_folder
+    from gd2po_trl.runs.run_folder import RunFolder, read_run_folder
 
     return read_run_folder(path) if path.is_dir() else RunFolder([path])
 
@@ -51,8 +50,8 @@ def _sample(options: argparse.Namespace, folder: Path) -> "RunFolder":
     recipe = load_recipe(options.config, options.overrides)
 
     from gd2po_trl.commands.wiring import build_rewards
-    from gd2po_trl.diagnosis.run_folder import RunFolder
-    from gd2po_trl.diagnosis.sampling import sample_rollouts
+    from gd2po_trl.evaluation.sampling import sample_rollouts
+    from gd2po_trl.runs.run_folder import RunFolder
 
     path = folder / "rollouts.jsonl"
     names = sample_rollouts(recipe, build_rewards(recipe), options.num_prompts, path)
@@ -62,7 +61,7 @@ def _sample(options: argparse.Namespace, folder: Path) -> "RunFolder":
 def _weights(given: list[float] | None, source: "RunFolder", names: list[str]) -> list[float]:
     import torch
 
-    from gd2po_trl.advantages import check_weights
+    from gd2po_trl.advantages.estimator import check_weights
 
     if given is None:
         # A reward that an environment adds comes last, and has weight 1.

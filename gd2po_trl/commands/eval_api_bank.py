@@ -8,10 +8,10 @@ import torch
 
 from gd2po_trl.commands.startup import cpu_has_fast_bfloat16, make_output_dir, tune_for_cpu
 from gd2po_trl.data.prompt_length import tokenize_prompts
-from gd2po_trl.evaluation import api_bank, progress
+from gd2po_trl.evaluation import api_bank, completion_store
 from gd2po_trl.evaluation.decoding import Decoder
 from gd2po_trl.messages import logger
-from gd2po_trl.models import context_length
+from gd2po_trl.pretrained import context_length
 from gd2po_trl.reporting.terminal import print_table
 
 
@@ -22,7 +22,9 @@ def run(options: argparse.Namespace) -> None:
     if options.completions:
         completions = api_bank.read_completions(Path(options.completions), wanted, questions)
     else:
-        completions = _decode(options, wanted, progress.digest([q.messages for q in questions.values()]), folder)
+        completions = _decode(
+            options, wanted, completion_store.digest([q.messages for q in questions.values()]), folder
+        )
 
     parts = {str(level): [row for row in wanted if row[0] == level] for level in api_bank.LEVELS} | {
         "all": list(wanted)
@@ -34,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
         return {**{name: e.mean for name, e in results[part].items()}, "rows": len(parts[part]), "intervals": intervals}
 
     by_level = {str(level): entry(str(level)) for level in api_bank.LEVELS}
-    progress.write_json(folder / "metrics.json", {**entry("all"), "by_level": by_level})
+    completion_store.write_json(folder / "metrics.json", {**entry("all"), "by_level": by_level})
     print_table(
         "API-Bank, with 95% intervals",
         ["level", "rows", "accuracy", "format", "length"],
@@ -53,12 +55,14 @@ def _decode(
     context = min(api_bank.CONTEXT_TOKENS, context_length(decoder.config) or api_bank.CONTEXT_TOKENS)
     prompts = tokenize_prompts(decoder.tokenizer, [question.messages for question in wanted.values()])
     requests = [
-        progress.Request(
+        completion_store.Request(
             {"level": level, "index": index}, ids, min(context - len(ids), options.max_new_tokens or context)
         )
         for (level, index), ids in zip(wanted, prompts, strict=True)
     ]
     if overlong := sum(request.budget < 1 for request in requests):
         logger.warning(f"{overlong} prompts fill the context of {context} tokens. They count as wrong.")
-    records = progress.complete(requests, decoder, folder, {"data": data, "max_new_tokens": options.max_new_tokens})
+    records = completion_store.complete(
+        requests, decoder, folder, {"data": data, "max_new_tokens": options.max_new_tokens}
+    )
     return {row: record["completion"] for row, record in zip(wanted, records, strict=True)}

@@ -12,7 +12,7 @@ def run(options: argparse.Namespace) -> None:
 
     from gd2po_trl.commands.wiring import build_rewards
     from gd2po_trl.data.splits import load_splits
-    from gd2po_trl.evaluation import intervals, progress
+    from gd2po_trl.evaluation import completion_store, intervals
     from gd2po_trl.evaluation.decoding import Sampling
     from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
     from gd2po_trl.reporting.terminal import print_table
@@ -26,27 +26,31 @@ def run(options: argparse.Namespace) -> None:
     prompts = {name: rollouts.tokenize(rows) for name, rows in sets.items()}
     chosen = {name: _choose_rows(name, prompts[name], options) for name in sets}
     requests = [
-        progress.Request({"set": name, "index": index}, prompts[name][index], rollouts.budget)
+        completion_store.Request({"set": name, "index": index}, prompts[name][index], rollouts.budget)
         for name, indices in chosen.items()
         for index in indices
     ]
-    settings = {"data": progress.digest(prompts), "max_new_tokens": rollouts.budget}
-    records = progress.complete(requests, rollouts.decoder, folder, settings, lambda ids: {"completion_ids": ids})
+    settings = {"data": completion_store.digest(prompts), "max_new_tokens": rollouts.budget}
+    records = completion_store.complete(
+        requests, rollouts.decoder, folder, settings, lambda ids: {"completion_ids": ids}
+    )
 
     metrics: dict[str, Any] = {}
     table = []
     for name, indices in chosen.items():
         tokens = [record["completion_ids"] for record in records if record["set"] == name]
         scores = rollouts.score([sets[name][index] for index in indices], tokens, f"evaluation set {name!r}")
-        *each, total = (intervals.mean(column[~column.isnan()].tolist()) for column in (*scores.T, scores.sum(1)))
+        *present, sums = (column[~column.isnan()].tolist() for column in (*scores.T, scores.sum(1)))
+        each = [intervals.of_reward(values) for values in present]
+        total = each[0] if len(each) == 1 else intervals.mean(sums)
         metrics[name] = {
             "rows": len(indices),
-            "rewards": {reward: e._asdict() for reward, e in zip(rollouts.reward_names, each, strict=True)},
+            "rewards": {reward: e._asdict() for reward, e in zip(rollouts.rewards.names, each, strict=True)},
             "sum": total._asdict(),
         }
         table.append((name, len(indices), *(estimate.show() for estimate in (*each, total))))
-    progress.write_json(folder / "metrics.json", {"sets": metrics})
-    print_table("Mean rewards, with 95% intervals", ["set", "rows", *rollouts.reward_names, "sum"], table)
+    completion_store.write_json(folder / "metrics.json", {"sets": metrics})
+    print_table("Mean rewards, with 95% intervals", ["set", "rows", *rollouts.rewards.names, "sum"], table)
 
 
 def _choose_rows(name: str, prompts: list[list[int]], options: argparse.Namespace) -> list[int]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
+from gd2po_trl.advantages.options import DEFAULTS
 from gd2po_trl.messages import RewardError, UserError, is_main_process, logger, printable
 
 _RECIPE_HELP = "a YAML file, or the name of a shipped recipe such as quickstart"
@@ -66,7 +67,7 @@ def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     diagnose.add_argument("--rewards", nargs="+", metavar="COLUMN", help="default: the other numeric columns")
     diagnose.add_argument("--group_by", nargs="+", metavar="COLUMN", help="default: group or prompt, with step")
     diagnose.add_argument("--reward_weights", nargs="+", type=float, metavar="W", help="default: the run's, or 1 each")
-    diagnose.add_argument("--snr_threshold", type=float, help="default: the run's, or 0.8")
+    diagnose.add_argument("--snr_threshold", type=float, help=f"default: the run's, or {DEFAULTS.snr_threshold}")
     diagnose.add_argument("--decimal", choices=[".", ","], help="the table's decimal mark, where it is unclear")
     diagnose.add_argument("--num_prompts", type=_count, default=64, help="prompts to sample for (default: 64)")
 

@@ -1,18 +1,18 @@
 """Builds a recipe's rewards and trainer."""
 
 from importlib.util import find_spec
-from typing import Any
 
 from trl import get_peft_config, get_quantization_config
 
 from gd2po_trl.data.splits import Data
 from gd2po_trl.messages import UserError, first_line
+from gd2po_trl.recipe.reward_entries import load_rewards
 from gd2po_trl.recipe.settings import Recipe
-from gd2po_trl.rewards.entries import load_rewards
+from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.trainer import GD2POTrainer
 
 
-def build_rewards(recipe: Recipe) -> list[Any]:
+def build_rewards(recipe: Recipe) -> list[RewardFunc]:
     return load_rewards(recipe.rewards.reward_funcs, recipe.rewards.reward_model_name_or_path, recipe.folder)
 
 

@@ -1,33 +1,41 @@
 """Holds prompts to `max_prompt_length`, and says how many were affected."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.messages import UserError, first_line, logger
-from gd2po_trl.models import context_length, hub_options, load_config, load_tokenizer
+from gd2po_trl.pretrained import context_length, hub_options, load_config, load_tokenizer
+
+Processor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
 _PROMPTS_A_BATCH = 256
 
 
-def tokenize_prompts(tokenizer: Any, prompts: list[Any], **template_options: Any) -> list[list[int]]:
+def tokenize_prompts(
+    tokenizer: PreTrainedTokenizerBase, prompts: list[Any], **template_options: Any
+) -> list[list[int]]:
     """The tokens that the model gets for each prompt: plain text as it is, messages through the chat template."""
     if all(isinstance(prompt, str) for prompt in prompts):
         return tokenizer(prompts, verbose=False)["input_ids"]
     try:
         return tokenizer.apply_chat_template(
-            prompts, add_generation_prompt=True, return_dict=False, tokenizer_kwargs={"verbose": False},
+            prompts,
+            add_generation_prompt=True,
+            return_dict=False,
+            tokenizer_kwargs={"verbose": False},
             **template_options,
-        )  # fmt: skip
+        )
     except Exception as error:  # a template is a program of its own, and may raise anything
         raise UserError(f"The model's chat template cannot render the prompts: {first_line(error)}") from error
 
 
 @dataclass
 class PromptLimit:
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     max_length: int | None
     drops: bool
     can_cut: bool
@@ -38,7 +46,12 @@ class PromptLimit:
 
     @classmethod
     def for_model(
-        cls, model: Any, processing_class: Any, args: GD2POConfig, tools: list[Any] | None, can_cut: bool
+        cls,
+        model: str | PreTrainedModel,
+        processing_class: Processor | None,
+        args: GD2POConfig,
+        tools: list[Any] | None,
+        can_cut: bool,
     ) -> "PromptLimit":
         options = hub_options(args.model_init_kwargs, args.trust_remote_code)
         config = load_config(model, **options) if isinstance(model, str) else model.config
@@ -48,7 +61,12 @@ class PromptLimit:
 
     @classmethod
     def for_config(
-        cls, config: Any, processing_class: Any, args: GD2POConfig, tools: list[Any] | None = None, can_cut: bool = True
+        cls,
+        config: PreTrainedConfig,
+        processing_class: Processor,
+        args: GD2POConfig,
+        tools: list[Any] | None = None,
+        can_cut: bool = True,
     ) -> "PromptLimit":
         contexts = [context_length(config), args.vllm_max_model_length if args.use_vllm else None]
         context = min((length for length in contexts if length), default=None)

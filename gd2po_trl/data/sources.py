@@ -10,9 +10,9 @@ from datasets import Dataset, IterableDataset
 
 from gd2po_trl.credentials import redact
 from gd2po_trl.data import quickstart
-from gd2po_trl.data.columns import dataset_from_columns
 from gd2po_trl.data.delimited import column_key
-from gd2po_trl.data.layouts import PROMPT_SOURCES, PromptOptions, to_prompt_layout
+from gd2po_trl.data.exact_values import dataset_from_columns
+from gd2po_trl.data.prompt_formats import PROMPT_SOURCES, PromptOptions, to_prompt_layout
 from gd2po_trl.data.tables import SUFFIXES, file_format, read_rows
 from gd2po_trl.messages import UserError, first_line
 

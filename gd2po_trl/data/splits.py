@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset, concatenate_datasets
 
-from gd2po_trl.data.columns import dataset_from_columns
-from gd2po_trl.data.layouts import PromptOptions
+from gd2po_trl.data.exact_values import dataset_from_columns
+from gd2po_trl.data.prompt_formats import PromptOptions
 from gd2po_trl.data.sources import Source, load_source
 from gd2po_trl.messages import UserError, first_line, logger
 

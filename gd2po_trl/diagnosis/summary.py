@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gd2po_trl.advantages import AdvantageResult
+from gd2po_trl.advantages.conflict_stats import conflict_stats, filter_uneven_groups, keep_fraction_by_threshold
+from gd2po_trl.advantages.groups import AdvantageResult
 from gd2po_trl.diagnosis.rollout_table import RolloutTable, find_column
-from gd2po_trl.diagnostics import conflict_stats, filter_uneven_groups, keep_fraction_by_threshold
+from gd2po_trl.formats import stamped
 from gd2po_trl.messages import UserError
 from gd2po_trl.rewards.text import completion_text, content_text
 
-FORMAT_VERSION = 1
 _THRESHOLDS = [step / 20 for step in range(21)]
 _TREND_POINTS = 200
 _WORST_SHOWN = 12
@@ -54,7 +54,6 @@ def summarize(table: RolloutTable, weights: list[float], threshold: float) -> tu
         return (torch.bincount(groups, weights=column.abs()) > 0).double().mean()
 
     summary = {
-        "format_version": FORMAT_VERSION,
         "rewards": table.reward_names,
         "reward_weights": weights,
         "group_by": table.group_columns,
@@ -82,7 +81,7 @@ def summarize(table: RolloutTable, weights: list[float], threshold: float) -> tu
         },
         "trend": None if table.steps is None else _trend(torch.from_numpy(table.steps)[rows], result),
     }
-    return summary, _worst_conflicts(table, rows, result)
+    return stamped(summary), _worst_conflicts(table, rows, result)
 
 
 def _or_none(value: float) -> float | None:

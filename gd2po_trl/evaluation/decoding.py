@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 from trl.trainer.utils import pad
 
 from gd2po_trl.messages import UserError
-from gd2po_trl.models import context_length, hub_options, load_config, load_tokenizer, loading
+from gd2po_trl.packing.architectures import PACKABLE_MODEL_TYPES
 from gd2po_trl.packing.prefill import generate_with_shared_prefill
-from gd2po_trl.packing.support import PACKABLE_MODEL_TYPES
+from gd2po_trl.pretrained import context_length, hub_options, load_config, load_tokenizer, loading
 
 _VLLM_PROMPTS_A_CALL = 512  # vLLM batches by itself; this is how often completions reach the disk
 
@@ -79,7 +79,7 @@ class Decoder:
             yield batch
 
     @cached_property
-    def _model(self) -> Any:
+    def _model(self) -> PreTrainedModel | PeftModel:
         with loading("model", self.name):
             model = AutoModelForCausalLM.from_pretrained(self._base, **self.options)
             stops = model.generation_config.eos_token_id

@@ -45,9 +45,14 @@ AttentionInterface.register(PACKED_ATTENTION, packed_attention)
 
 
 def _attend_by_segment(
-    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scale: float | None, window: int | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: PackedLayout,
+    scale: float | None,
+    window: int | None,
     dropout: float = 0.0,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     if query.device.type != "cpu":  # with a mask, only the slowest GPU kernel takes grouped keys
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
     lengths = [segment.length for segment in layout.segments]
@@ -88,10 +93,20 @@ def _attend_ragged(
         k, v = (x.index_select(0, index.keys.to(x.device)) for x in (k, v))
     # The operator behind `torch.nn.attention.varlen_attn`, whose Python wrapper makes a small pass 8% slower.
     output, *_ = torch.ops.aten._flash_attention_forward(
-        q, k, v, index.query_starts.to(q.device), index.key_starts.to(q.device), index.longest_query, index.longest_key,
-        dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale,
-        window_size_left=window - 1 if window else -1, window_size_right=0,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        index.query_starts.to(q.device),
+        index.key_starts.to(q.device),
+        index.longest_query,
+        index.longest_key,
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=window - 1 if window else -1,
+        window_size_right=0,
+    )
     return output.unsqueeze(0)
 
 
@@ -109,11 +124,13 @@ def _ragged_kernel_agrees(device: torch.device, dtype: torch.dtype, heads: int, 
     try:
         agrees = all(
             torch.allclose(
-                _attend_ragged(q, k, v, layout, None, window), _attend_by_segment(q, k, v, layout, None, window),
-                atol=0.05, rtol=0.05,
+                _attend_ragged(q, k, v, layout, None, window),
+                _attend_by_segment(q, k, v, layout, None, window),
+                atol=0.05,
+                rtol=0.05,
             )
             for window in (None, 4)
-        )  # fmt: skip
+        )
         problem = None if agrees else "its results differ from SDPA's"
     except (RuntimeError, AttributeError) as error:
         problem = first_line(error)

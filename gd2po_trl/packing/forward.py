@@ -11,7 +11,7 @@ from gd2po_trl.packing.planning import Row
 
 
 def score_packed(
-    model: Any,
+    model: torch.nn.Module,
     backbone: torch.nn.Module,
     input_ids: Tensor,  # (B, T)
     rows: Sequence[Row],

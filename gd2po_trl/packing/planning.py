@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 # A layer's activations for one token, in hidden sizes; a rough figure for gated-MLP transformers.
 _LAYER_ACTIVATIONS = 40
@@ -44,7 +45,9 @@ class MemoryModel:
     shared: bool
 
     @classmethod
-    def for_model(cls, config: Any, device: torch.device, checkpointing: bool, shared: bool) -> "MemoryModel":
+    def for_model(
+        cls, config: PreTrainedConfig, device: torch.device, checkpointing: bool, shared: bool
+    ) -> "MemoryModel":
         width, layers = 2 * getattr(config, "hidden_size", 1024), getattr(config, "num_hidden_layers", 24)
         open_layers = 1 if checkpointing else layers
         return cls(

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 
 def generate_with_shared_prefill(
-    model: Any, generate: Callable[..., Tensor], input_ids: Tensor, attention_mask: Tensor, **kwargs: Any
+    model: PreTrainedModel, generate: Callable[..., Tensor], input_ids: Tensor, attention_mask: Tensor, **kwargs: Any
 ) -> Tensor:
     """`generate`, given a cache of all but the last token of each left-padded prompt."""
     distinct, copies = torch.cat([input_ids, attention_mask], dim=1).unique(dim=0, return_inverse=True)

@@ -12,8 +12,8 @@ from gd2po_trl.config import GD2POConfig, own_fields
 from gd2po_trl.credentials import redacted_places
 from gd2po_trl.data.splits import DataSettings
 from gd2po_trl.messages import UserError, first_line, logger
+from gd2po_trl.recipe.reward_entries import RewardEntry
 from gd2po_trl.recipe.values import check_known, from_words, typed
-from gd2po_trl.rewards.entries import RewardEntry
 
 
 @dataclass

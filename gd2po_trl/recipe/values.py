@@ -10,7 +10,7 @@ from typing import Any
 import pydantic
 
 from gd2po_trl.messages import UserError, excerpt, suggest
-from gd2po_trl.recipe.files import parse_yaml
+from gd2po_trl.recipe.dialect import Spelt, parse_yaml
 
 Field = dataclasses.Field[Any]
 
@@ -52,18 +52,24 @@ def from_words(field: Field, words: list[str]) -> Any:
         if first in ("null", "None") or (first == "none" and str not in kinds):
             return None
         if (first.startswith("[") and list in kinds) or (first.startswith("{") and dict in kinds):
-            return parse_yaml(first, f"--{field.name}")
+            return _parsed(first, field)
         if list not in kinds or str in kinds:
             is_number = kinds & {int, float} and re.fullmatch(r"-?[\d.]+(e-?\d+)?", first)
             is_boolean = bool in kinds and first.lower() in ("true", "false")
-            return parse_yaml(first, f"--{field.name}") if is_number or is_boolean else first
+            return _parsed(first, field) if is_number or is_boolean else first
     if list not in kinds:
         raise UserError(f"--{field.name} takes one value, not {len(words)}.")
-    return [parse_yaml(word, f"--{field.name}") if word.startswith("{") else word for word in words]
+    return [_parsed(word, field) if word.startswith("{") else word for word in words]
+
+
+def _parsed(word: str, field: Field) -> Any:
+    return parse_yaml(word, f"--{field.name}")
 
 
 def typed(field: Field, value: Any) -> Any:
     kinds = _kinds(field)
+    if isinstance(value, Spelt):
+        value = value.spelling if str in kinds and not kinds & {int, float} else float(value)
     if isinstance(value, bool):
         if bool in kinds:
             return value

@@ -4,31 +4,48 @@ import html
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from gd2po_trl.config import ESTIMATOR_FIELDS
+from transformers import TrainerState
+
+from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
+from gd2po_trl.config import GD2POConfig
 from gd2po_trl.recipe.files import SAVED_RECIPE
-from gd2po_trl.rewards.adapters import describe_reward
+from gd2po_trl.rewards.reward_set import RewardSet
 
+PAPER = {
+    "title": "GD²PO: Mitigating Multi-Reward Conflicts via Group-Dynamic reward-Decoupled Policy Optimization",
+    "id": "2606.16771",
+    "citation": (
+        "@article{liu2026gd2po,\n"
+        "    title  = {{GD$^2$PO: Mitigating Multi-Reward Conflicts via Group-Dynamic reward-Decoupled Policy "
+        "Optimization}},\n"
+        "    author = {Liu and others},\n"
+        "    year   = 2026,\n"
+        "    eprint = {arXiv:2606.16771},\n"
+        "}"
+    ),
+}
 _TRLS_NEXT_HEADING = "### Framework versions"
 _FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fraction))$")
 
 
-def add_method_section(card: Path, trainer: Any) -> None:
-    rewards = zip(trainer.reward_func_names, trainer.reward_funcs, trainer.reward_weights.tolist(), strict=True)
+def add_method_section(
+    card: Path, args: GD2POConfig, state: TrainerState, rewards: RewardSet, weights: list[float]
+) -> None:
+    described = zip(rewards.names, rewards.origins, weights, strict=True)
     settings = (*ESTIMATOR_FIELDS, "multi_objective_aggregation", "num_generations", "loss_type", "beta")
     final = {
         name: (value, entry["step"])
-        for entry in trainer.state.log_history
+        for entry in state.log_history
         for name, value in entry.items()
         if _FINAL_METRIC.search(name) and value is not None
     }
     parts = [
         "### Rewards",
-        _table(["Reward", "Source", "Weight"], [(name, describe_reward(func), f"{w:g}") for name, func, w in rewards]),
+        _table(["Reward", "Source", "Weight"], [(name, origin, f"{w:g}") for name, origin, w in described]),
         "### Conflict filter",
         f"The whole configuration is in `{SAVED_RECIPE}`.",
-        _table(["Setting", "Value"], [(name, getattr(trainer.args, name)) for name in settings]),
+        _table(["Setting", "Value"], [(name, getattr(args, name)) for name in settings]),
     ]
     if final:
         rows = [(name, f"{value:.4g}", step) for name, (value, step) in final.items()]

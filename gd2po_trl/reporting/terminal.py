@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from tqdm.auto import tqdm
-from transformers import ProgressCallback, TrainerCallback
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gd2po_trl.messages import printable
 
@@ -41,7 +41,9 @@ def is_evaluation(logs: dict[str, Any]) -> bool:
 class StepLines(TrainerCallback):
     """One short line for each log entry. Trackers and `trainer_state.json` get all the numbers."""
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
+    ) -> None:
         means = reward_means(logs)
         if not state.is_world_process_zero or not (means or "loss" in logs):
             return

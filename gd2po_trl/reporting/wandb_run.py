@@ -4,9 +4,9 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-from gd2po_trl.diagnostics import SNR_BINS, ConflictStats
+from gd2po_trl.advantages.conflict_stats import SNR_BINS, ConflictStats
+from gd2po_trl.config import GD2POConfig
 
 _REST_PER_SECOND_SPENT = 200  # so that heavy items take at most 0.5% of a run
 
@@ -28,7 +28,7 @@ class Pacer:
         self._due_at = end + _REST_PER_SECOND_SPENT * (end - start)
 
 
-def is_logging(args: Any) -> bool:
+def is_logging(args: GD2POConfig) -> bool:
     return "wandb" in args.report_to and args.process_index == 0
 
 
@@ -49,22 +49,28 @@ def log_charts(prefix: str, stats: ConflictStats, reward_names: Sequence[str], s
     )
 
 
-def identify(args: Any) -> dict[str, str] | None:
-    """What `continue_run` needs in order to find the current run again."""
-    if not is_logging(args):
-        return None
-    import wandb
+class WandbRun:
+    """Lets a resumed run log to the wandb run that it began in."""
 
-    run = wandb.run
-    return None if run is None else {"id": run.id, "project": run.project, "entity": run.entity}
+    def __init__(self, args: GD2POConfig) -> None:
+        self._args = args
 
+    def state_dict(self) -> dict[str, str] | None:
+        if not is_logging(self._args):
+            return None
+        import wandb
 
-def continue_run(args: Any, identity: dict[str, str] | None) -> None:
-    """Opens the earlier run, which transformers' callback then logs to. A run that the user has chosen comes first."""
-    if not identity or not is_logging(args) or "WANDB_RUN_ID" in os.environ:
-        return
-    import wandb
+        run = wandb.run
+        return None if run is None else {"id": run.id, "project": run.project, "entity": run.entity}
 
-    if wandb.run is None:
-        entity = identity["entity"] or None  # an offline run has none
-        wandb.init(entity=entity, project=identity["project"], id=identity["id"], name=args.run_name, resume="allow")
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        """Opens the earlier run, which transformers' callback then logs to. The user's choice comes first."""
+        if not is_logging(self._args) or "WANDB_RUN_ID" in os.environ:
+            return
+        import wandb
+
+        if wandb.run is None:
+            entity = state["entity"] or None  # an offline run has none
+            wandb.init(
+                entity=entity, project=state["project"], id=state["id"], name=self._args.run_name, resume="allow"
+            )

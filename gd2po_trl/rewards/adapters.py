@@ -1,84 +1,115 @@
-"""Gives other kinds of scoring function TRL's signature: one list of numbers for a list of completions."""
+"""Gives other kinds of scoring function TRL's signature: one list of numbers for a list of completions.
+
+They are classes so that they pickle. Around an async function each returns an awaitable, and `named` tells TRL so.
+"""
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from trl.trainer.utils import get_callable_name, is_async_callable
+from trl.trainer.utils import get_callable_name
 
 from gd2po_trl.credentials import redact
 from gd2po_trl.messages import UserError, excerpt, suggest
 from gd2po_trl.rewards.text import completion_text
-
-Reward = Callable[..., Any]
+from gd2po_trl.rewards.types import Completion, RewardFunc
 
 _VERL_COLUMNS = ("data_source", "ground_truth", "extra_info")
 
 
-def named(func: Reward, name: str, origin: dict[str, Any]) -> Reward:
-    """`func` under `name`. TRL would look through a `partial` for the name."""
-    wrapper = _then(func, lambda output: output)
-    wrapper.__name__ = name
-    vars(wrapper)["origin"] = origin
-    return wrapper
+@dataclass(frozen=True)
+class Origin:
+    """Where a reward comes from, for checkpoints and the model card."""
 
+    source: str
+    args: Mapping[str, Any] = field(default_factory=dict)
 
-def describe_reward(func: Any) -> str:
-    """Where a reward comes from and its arguments, without credentials, for checkpoints and the model card."""
-    origin = getattr(func, "origin", None)
-    if not isinstance(origin, dict):
+    @classmethod
+    def of(cls, func: object) -> "Origin":
+        if isinstance(origin := getattr(func, "origin", None), cls):
+            return origin
         source = getattr(getattr(func, "config", None), "name_or_path", None) or get_callable_name(func)
-        origin = {"source": source, "args": func.keywords if isinstance(func, partial) else {}}
-    args = redact(dict(origin["args"]))
-    shown = ", ".join(f"{key}={value!r}" for key, value in args.items() if _is_plain(value))
-    return f"{origin['source']}({shown})" if shown else str(origin["source"])
+        return cls(source, func.keywords if isinstance(func, partial) else {})
+
+    def __str__(self) -> str:
+        shown = ", ".join(f"{key}={value!r}" for key, value in redact(dict(self.args)).items() if _is_plain(value))
+        return f"{self.source}({shown})" if shown else self.source
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     """An object's repr may hold an address, which changes from run to run, or a credential."""
     if isinstance(value, dict | list):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str | int | float | None)
 
 
-def is_verl_function(func: Reward) -> bool:
+class Adapter:
+    """Hands its keywords on as they are, so it takes what `__wrapped__` takes."""
+
+    def __init__(self, func: RewardFunc) -> None:
+        self.__wrapped__ = func
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return self.__wrapped__(**kwargs)
+
+
+class Named(Adapter):
+    def __init__(self, func: RewardFunc, name: str, origin: Origin) -> None:
+        super().__init__(func)
+        self.__name__, self.origin = name, origin
+
+
+class AsyncNamed(Named):
+    async def __call__(self, **kwargs: Any) -> Any:
+        return await self.__wrapped__(**kwargs)
+
+
+def named(func: RewardFunc, name: str, origin: Origin, is_async: bool) -> Named:
+    return (AsyncNamed if is_async else Named)(func, name, origin)
+
+
+def is_verl_function(func: RewardFunc) -> bool:
     return "solution_str" in inspect.signature(func).parameters
 
 
-def from_verl(compute_score: Reward, takes_all_scores: bool) -> Reward:
+@dataclass
+class VerlReward:
     """A reward from verl's `compute_score(data_source, solution_str, ground_truth, extra_info)`.
 
     Where that returns a dict, the reward is its "score", as in verl, unless `takes_all_scores`.
     """
-    parameters = inspect.signature(compute_score).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    wanted = [name for name in _VERL_COLUMNS if name in parameters or takes_any]
 
-    def score(row: int, completion: Any, columns: dict[str, Any]) -> Any:
-        values = {name: columns[name][row] if name in columns else None for name in wanted}
-        return compute_score(solution_str=completion_text(completion), **values)
+    compute_score: RewardFunc
+    takes_all_scores: bool
+    is_async: bool
 
-    def chosen(result: Any) -> Any:
-        return _pick(result, "score") if isinstance(result, Mapping) and not takes_all_scores else result
+    def __call__(self, completions: Sequence[Completion], **columns: Any) -> Any:
+        parameters = inspect.signature(self.compute_score).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        wanted = [name for name in _VERL_COLUMNS if name in parameters or takes_any]
+        rows = [
+            {"solution_str": completion_text(text), **{n: columns[n][row] if n in columns else None for n in wanted}}
+            for row, text in enumerate(completions)
+        ]
+        return self._score_together(rows) if self.is_async else [self._score(*item) for item in enumerate(rows)]
 
-    def call(completions: Sequence[Any], **columns: Any) -> list[Any]:
-        results = []
-        for row, completion in enumerate(completions):
+    def _score(self, row: int, arguments: dict[str, Any]) -> Any:
+        with _noting_row(row):
+            return self._chosen(self.compute_score(**arguments))
+
+    async def _score_together(self, rows: list[dict[str, Any]]) -> list[Any]:
+        async def score(row: int, arguments: dict[str, Any]) -> Any:
             with _noting_row(row):
-                results.append(chosen(score(row, completion, columns)))
-        return results
+                return self._chosen(await self.compute_score(**arguments))
 
-    async def call_async(completions: Sequence[Any], **columns: Any) -> list[Any]:
-        async def score_row(row: int, completion: Any) -> Any:
-            with _noting_row(row):
-                return chosen(await score(row, completion, columns))
+        return await asyncio.gather(*(score(*item) for item in enumerate(rows)))
 
-        return await asyncio.gather(*(score_row(row, completion) for row, completion in enumerate(completions)))
-
-    return call_async if is_async_callable(compute_score) else call
+    def _chosen(self, result: Any) -> Any:
+        return _pick(result, "score") if isinstance(result, Mapping) and not self.takes_all_scores else result
 
 
 @contextmanager
@@ -90,29 +121,42 @@ def _noting_row(row: int) -> Iterator[None]:
         raise
 
 
-def split_scores(func: Reward, keys: Sequence[str]) -> list[Reward]:
-    """One reward for each of `keys`, from one call a batch of `func`, which gives a dict a row or a dict of lists."""
-    last: dict[str, Any] = {}
+class OnceABatch(Adapter):
+    """Lets several rewards share one call."""
 
-    def once(start: Reward, kwargs: dict[str, Any]) -> Any:
-        if last.get("completions") is not kwargs["completions"]:  # TRL hands each reward the same list
-            last.update(output=start(**kwargs), completions=kwargs["completions"])
-        return last["output"]
+    _completions: object = None
+    _output: Any = None
 
-    def shared(**kwargs: Any) -> Any:
-        return once(func, kwargs)
+    def __call__(self, **kwargs: Any) -> Any:
+        if self._completions is not kwargs["completions"]:  # TRL hands each reward the same list
+            output = self.__wrapped__(**kwargs)
+            self._output = asyncio.ensure_future(output) if inspect.isawaitable(output) else output
+            self._completions = kwargs["completions"]
+        return self._output
 
-    async def shared_async(**kwargs: Any) -> Any:
-        return await once(lambda **given: asyncio.ensure_future(func(**given)), kwargs)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OnceABatch, (self.__wrapped__,)  # without the last batch
 
-    def column(key: str, output: Any) -> Any:
+
+class ScoreByKey(Adapter):
+    """One score of a function that gives a dict for each rollout, or a dict of lists."""
+
+    def __init__(self, func: RewardFunc, key: str) -> None:
+        super().__init__(func)
+        self._key = key
+
+    def __call__(self, **kwargs: Any) -> Any:
+        output = self.__wrapped__(**kwargs)
+        return _afterwards(output, self._column) if inspect.isawaitable(output) else self._column(output)
+
+    def _column(self, output: Any) -> Any:
         if isinstance(output, Mapping) or not isinstance(output, Sequence):
-            return _pick(output, key)
-        return [None if scores is None else _pick(scores, key) for scores in output]
+            return _pick(output, self._key)
+        return [None if scores is None else _pick(scores, self._key) for scores in output]
 
-    source = shared_async if is_async_callable(func) else shared
-    vars(source)["__wrapped__"] = func
-    return [_then(source, partial(column, key)) for key in keys]
+
+async def _afterwards(output: Awaitable[Any], finish: Callable[[Any], Any]) -> Any:
+    return finish(await output)
 
 
 def _pick(scores: Any, key: str) -> Any:
@@ -122,15 +166,3 @@ def _pick(scores: Any, key: str) -> Any:
         found = [str(name) for name in scores]
         raise UserError(f"its scores have no {key!r}, only {found}.{suggest(key, found)} `keys` chooses among them.")
     return scores[key]
-
-
-def _then(func: Reward, finish: Callable[[Any], Any]) -> Reward:
-    def call(**kwargs: Any) -> Any:
-        return finish(func(**kwargs))
-
-    async def call_async(**kwargs: Any) -> Any:
-        return finish(await func(**kwargs))
-
-    wrapper = call_async if is_async_callable(func) else call
-    vars(wrapper)["__wrapped__"] = func  # so that its signature is that of `func`
-    return wrapper

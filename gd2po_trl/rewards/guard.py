@@ -1,62 +1,48 @@
 """Turns whatever goes wrong in a reward into one error that names it, on every process at once."""
 
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from accelerate.utils import gather_object
 from torch import Tensor
-from trl.trainer.utils import is_async_callable, redact_secrets
+from trl.trainer.utils import get_callable_name, is_async_callable, redact_secrets
 
 from gd2po_trl.messages import RewardError, UserError, excerpt
 from gd2po_trl.rewards.text import content_text
+from gd2po_trl.rewards.types import Prompt, RewardFunc, Scores
 
 
-@dataclass
-class RewardGuard:
-    """Guards one batch. A failure is held back until the gather is over, or the other processes would wait forever."""
+class BatchGuard:
+    """A failure is held back until the rewards are gathered, or the other processes would wait forever."""
 
-    names: Sequence[str]
-    prompts: Sequence[Any]
-    when: str
-    first_rollout: int = 0  # the place of this process's first rollout in the whole batch
-    _failures: list[Exception] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.prompts: Sequence[Prompt] = ()  # none between batches
+        self.when = ""
+        self.first_rollout = 0  # the place of this process's first rollout in the whole batch
+        self._failures: list[Exception] = []
 
-    def wrap(self, funcs: Sequence[Any]) -> list[Any]:
-        return [
-            func if isinstance(func, torch.nn.Module) else self._guarded(func, name)
-            for func, name in zip(funcs, self.names, strict=True)
-        ]
+    @contextmanager
+    def watching(self, prompts: Sequence[Prompt], when: str, first_rollout: int) -> Iterator[None]:
+        self.prompts, self.when, self.first_rollout = prompts, when, first_rollout
+        try:
+            yield
+        finally:
+            self.prompts, self._failures = (), []
 
-    def raise_on_every_process(self, rewards: Tensor) -> None:
+    def raise_on_every_process(self, rewards: Tensor, names: Sequence[str]) -> None:
         """`rewards` is the (N, M) matrix of all processes."""
         own = rewards[self.first_rollout : self.first_rollout + len(self.prompts)]
         for row, column in own.isinf().nonzero()[:1].tolist():
-            self._failures.append(self._bad_value(self.names[column], "an infinite value (in float32)", row))
+            self._failures.append(self._bad_value(names[column], "an infinite value (in float32)", row))
         reports = gather_object([(type(error), _with_traceback(error)) for error in self._failures[:1]])
         if self._failures:
             raise self._failures[0]
         for kind, message in reports:
             raise kind(message)
 
-    def _guarded(self, func: Callable[..., Any], name: str) -> Callable[..., Any]:
-        def call(**kwargs: Any) -> list[float | None]:
-            try:
-                return self._checked(func(**kwargs), name)
-            except Exception as error:
-                return self._hold_back(error, name)
-
-        async def call_async(**kwargs: Any) -> list[float | None]:
-            try:
-                return self._checked(await func(**kwargs), name)
-            except Exception as error:
-                return self._hold_back(error, name)
-
-        return call_async if is_async_callable(func) else call
-
-    def _checked(self, output: Any, name: str) -> list[float | None]:
+    def checked(self, output: Any, name: str) -> Scores:
         is_list = isinstance(output, Iterable) and not isinstance(output, str | bytes | Mapping | set)
         values = list(output) if is_list and getattr(output, "ndim", 1) != 0 else None
         if values is None or len(values) != len(self.prompts):
@@ -65,7 +51,7 @@ class RewardGuard:
                 f"Reward {name!r} returned {returned} at {self.when}. It must return a list of {len(self.prompts)}: "
                 "one number or None for each completion."
             )
-        numbers: list[float | None] = []
+        numbers: Scores = []
         for row, value in enumerate(values):
             try:
                 if isinstance(value, str | bytes):
@@ -83,7 +69,7 @@ class RewardGuard:
             f"(prompt {excerpt(redact_secrets(text))}). A reward is a finite number, or None where it does not apply."
         )
 
-    def _hold_back(self, error: Exception, name: str) -> list[float | None]:
+    def hold_back(self, error: Exception, name: str) -> Scores:
         failure: Exception
         if isinstance(error, _BadOutput):
             failure = error
@@ -95,6 +81,51 @@ class RewardGuard:
             failure.__cause__ = error
         self._failures.append(failure)
         return [0.0] * len(self.prompts)
+
+
+class Guarded:
+    """Stands in for a reward, attributes included. Between batches, a call is just that of the reward."""
+
+    __wrapped__: RewardFunc
+    _reward_name: str
+    _guard: BatchGuard
+
+    def __init__(self, func: RewardFunc, name: str, guard: BatchGuard) -> None:
+        vars(self).update(__wrapped__=func, __name__=get_callable_name(func), _reward_name=name, _guard=guard)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._guard.prompts:
+            return self.__wrapped__(*args, **kwargs)
+        try:
+            return self._guard.checked(self.__wrapped__(*args, **kwargs), self._reward_name)
+        except Exception as error:
+            return self._guard.hold_back(error, self._reward_name)
+
+    def is_guarded_by(self, guard: BatchGuard, name: str) -> bool:
+        return self._guard is guard and self._reward_name == name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # pickle looks for these before there is a reward
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+
+class _AsyncGuarded(Guarded):
+    async def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._guard.prompts:
+            return await self.__wrapped__(*args, **kwargs)
+        try:
+            return self._guard.checked(await self.__wrapped__(*args, **kwargs), self._reward_name)
+        except Exception as error:
+            return self._guard.hold_back(error, self._reward_name)
+
+
+def guarded(func: RewardFunc, name: str, guard: BatchGuard) -> Guarded:
+    func = func.__wrapped__ if isinstance(func, Guarded) else func
+    return (_AsyncGuarded if is_async_callable(func) else Guarded)(func, name, guard)
 
 
 class _BadOutput(UserError):

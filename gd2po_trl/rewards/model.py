@@ -8,9 +8,11 @@ import torch
 from accelerate import PartialState
 
 from gd2po_trl.messages import UserError, logger
-from gd2po_trl.models import context_length, load_config, load_tokenizer
+from gd2po_trl.pretrained import context_length, load_config, load_tokenizer
+from gd2po_trl.rewards.adapters import Origin
 from gd2po_trl.rewards.model_inputs import InputFormat
 from gd2po_trl.rewards.model_loading import load_classifier
+from gd2po_trl.rewards.types import Completion, Prompt
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _NO_LIMIT = 10**9  # a tokenizer that states no limit reports a larger number than this
@@ -74,13 +76,13 @@ class RewardModel:
         self._output = output or ("logit" if self._model.config.num_labels == 1 else "probability")
         self._batch_size, self._device, self._offload = batch_size, device, offload
         self._warned_of_cuts = False
-        self.origin = {"source": model, "args": {"label": label} if label is not None else {}}
+        self.origin = Origin(model, {"label": label} if label is not None else {})
         logger.info(f"Reward model {self.__name__!r} reads {self._format}, up to {self._max_length} tokens.")
 
     def __call__(
         self,
-        prompts: Sequence[Any],
-        completions: Sequence[Any],
+        prompts: Sequence[Prompt],
+        completions: Sequence[Completion],
         log_metric: Callable[[str, float], None] | None = None,
         **kwargs: Any,
     ) -> list[float]:

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from gd2po_trl.messages import UserError, excerpt, suggest
 from gd2po_trl.rewards.text import completion_text, content_text
+from gd2po_trl.rewards.types import Completion, Prompt
 
 INPUT_FORMATS = ("auto", "chat", "pair", "template")
 _PLACEHOLDERS = ("prompt", "transcript", "completion")
@@ -20,7 +23,9 @@ class InputFormat:
     templates: tuple[str, ...]  # none for "chat"; two make a text pair
 
     @classmethod
-    def choose(cls, name: str, template: str | Sequence[str] | None, tokenizer: Any) -> "InputFormat":
+    def choose(
+        cls, name: str, template: str | Sequence[str] | None, tokenizer: PreTrainedTokenizerBase
+    ) -> "InputFormat":
         if name not in INPUT_FORMATS:
             raise UserError(f"input_format must be one of {INPUT_FORMATS}, not {name!r}.")
         if template is not None:
@@ -42,7 +47,9 @@ class InputFormat:
         descriptions = {"chat": "its chat template", "pair": "a text pair of prompt and completion"}
         return descriptions.get(self.name) or f"the template {' + '.join(map(repr, self.templates))}"
 
-    def encode(self, tokenizer: Any, prompt: Any, completion: Any, **options: Any) -> dict[str, list[int]]:
+    def encode(
+        self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, completion: Completion, **options: Any
+    ) -> dict[str, list[int]]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if self.name == "chat":
             reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion

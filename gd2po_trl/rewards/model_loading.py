@@ -6,27 +6,35 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils import patch_environment
 from safetensors import safe_open
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import deepspeed
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from gd2po_trl.messages import UserError
-from gd2po_trl.models import loading
+from gd2po_trl.pretrained import loading
 
 _PAPER_HEAD = "score_head.weight"  # Safe-RLHF's name for what transformers calls `score.weight`
 
 
-def load_classifier(name: str, config: Any, dtype: Any, hub_options: dict[str, Any]) -> Any:
+def load_classifier(
+    name: str, config: PreTrainedConfig, dtype: str | torch.dtype, hub_options: dict[str, Any]
+) -> PreTrainedModel:
     with loading("reward model", name), _unsharded():
         renames = None
         if (outputs := _paper_head_outputs(name, hub_options)) is not None:
             config.num_labels, renames = outputs, {r"^score_head\.": "score."}
         model, report = AutoModelForSequenceClassification.from_pretrained(
-            name, config=config, dtype=dtype, key_mapping=renames, ignore_mismatched_sizes=True,
-            output_loading_info=True, **hub_options,
-        )  # fmt: skip
+            name,
+            config=config,
+            dtype=dtype,
+            key_mapping=renames,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **hub_options,
+        )
     random_weights = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
     if random_weights:
         raise UserError(

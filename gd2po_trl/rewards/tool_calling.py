@@ -11,6 +11,7 @@ from typing import Any
 
 from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.rewards.text import completion_text
+from gd2po_trl.rewards.types import Completion, Scores
 
 Call = dict[str, Any]
 
@@ -18,8 +19,8 @@ _BEST, _WORST = 3.0, -3.0
 
 
 def tool_correctness_reward(
-    completions: Sequence[Any], ground_truth: Sequence[str | None], **kwargs: Any
-) -> list[float | None]:
+    completions: Sequence[Completion], ground_truth: Sequence[str | None], **kwargs: Any
+) -> Scores:
     """From −3 to 3: how well the names, parameter names and values of the calls match those of `ground_truth`.
 
     0 where the ground truth has no call, and None for a row without a ground truth.
@@ -27,14 +28,12 @@ def tool_correctness_reward(
     return _score_each(_correctness, completions, ground_truth)
 
 
-def tool_format_reward(
-    completions: Sequence[Any], ground_truth: Sequence[str | None], **kwargs: Any
-) -> list[float | None]:
+def tool_format_reward(completions: Sequence[Completion], ground_truth: Sequence[str | None], **kwargs: Any) -> Scores:
     """1 for a think block followed by exactly the blocks that `ground_truth` has, else 0."""
     return _score_each(_format, completions, ground_truth)
 
 
-def think_length_reward(completions: Sequence[Any], target_words: int = 512, **kwargs: Any) -> list[float]:
+def think_length_reward(completions: Sequence[Completion], target_words: int = 512, **kwargs: Any) -> list[float]:
     """From 0 to 1: the words of the last think block, as a share of `target_words`. Longer is better."""
     if isinstance(target_words, str) or not target_words > 0:
         raise UserError(f"target_words must be a number above 0, not {target_words!r}.")
@@ -84,8 +83,8 @@ def true_calls(ground_truth: Any) -> list[Call]:
 
 
 def _score_each(
-    score: Callable[[str, str], float], completions: Sequence[Any], ground_truth: Sequence[str | None]
-) -> list[float | None]:
+    score: Callable[[str, str], float], completions: Sequence[Completion], ground_truth: Sequence[str | None]
+) -> Scores:
     return [
         None if truth is None else score(completion_text(completion).strip(), truth)
         for completion, truth in zip(completions, ground_truth, strict=True)

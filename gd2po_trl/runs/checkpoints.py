@@ -5,29 +5,54 @@ import os
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from accelerate.utils import gather_object
 from safetensors import SafetensorError, safe_open
 
+from gd2po_trl.formats import stamped, unstamped
 from gd2po_trl.messages import UserError, logger
 
-FORMAT_VERSION = 1
 MANIFEST = "gd2po_checkpoint.json"
 TRAINER_STATE = "trainer_state.json"
 
 _WEIGHTS = (
-    "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "adapter_model.safetensors",
-    "adapter_model.bin", "pytorch_model.bin",
-)  # fmt: skip
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "pytorch_model.bin",
+)
 # What transformers, DeepSpeed and FSDP write for a resume, beside the weights.
 _TRAINING_STATE = (
-    "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state.pth", "rng_state_*.pth", "latest", "global_step*/*.pt",
-    "optimizer.bin", "optimizer_0/*.distcp", "optimizer_0/.metadata", "pytorch_model_fsdp.bin",
-    "pytorch_model_fsdp_0/*.distcp", "pytorch_model_fsdp_0/.metadata", "ref/adapter_model.safetensors",
-    "ref/adapter_config.json", "default/adapter_model.safetensors", "default/adapter_config.json",
-)  # fmt: skip
+    "optimizer.pt",
+    "scheduler.pt",
+    "scaler.pt",
+    "rng_state.pth",
+    "rng_state_*.pth",
+    "latest",
+    "global_step*/*.pt",
+    "optimizer.bin",
+    "optimizer_0/*.distcp",
+    "optimizer_0/.metadata",
+    "pytorch_model_fsdp.bin",
+    "pytorch_model_fsdp_0/*.distcp",
+    "pytorch_model_fsdp_0/.metadata",
+    "ref/adapter_model.safetensors",
+    "ref/adapter_config.json",
+    "default/adapter_model.safetensors",
+    "default/adapter_config.json",
+)
 _ROLLOUTS = "gd2po_rollouts_{process}.pt"
+
+
+class Stateful(Protocol):
+    """A part of a trainer whose state goes into a checkpoint's manifest: plain JSON, the same on every process."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -61,7 +86,7 @@ def mark_complete(folder: Path, details: dict[str, Any]) -> None:
 
 def _write_manifest(folder: Path, content: dict[str, Any]) -> None:
     draft = folder / f"{MANIFEST}.tmp"
-    draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2), encoding="utf-8")
+    draft.write_text(json.dumps(stamped(content), indent=2), encoding="utf-8")
     os.replace(draft, folder / MANIFEST)
 
 
@@ -69,13 +94,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     """None for a checkpoint of plain TRL."""
     if not (folder / MANIFEST).exists():
         return None
-    manifest = _read_json(folder / MANIFEST) or {"format_version": FORMAT_VERSION, "complete": False}
-    if manifest.get("format_version") != FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has checkpoint format {manifest.get('format_version')!r}, and this release reads "
-            f"{FORMAT_VERSION}. Upgrade gd2po-trl."
-        )
-    return manifest
+    return unstamped(_read_json(folder / MANIFEST) or {"complete": False}, folder)
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:

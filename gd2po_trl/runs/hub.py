@@ -7,9 +7,8 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import CommitInfo, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
 from gd2po_trl.messages import UserError, first_line
@@ -54,7 +53,7 @@ def staged(files: Mapping[str, Path], beside: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def upload(folder: Path, repo: str, message: str, token: str | None, revision: str | None) -> Any:
+def upload(folder: Path, repo: str, message: str, token: str | None, revision: str | None) -> CommitInfo:
     api = HfApi(token=token)
     if revision not in (None, "main") and not str(revision).startswith("refs/"):
         api.create_branch(repo, branch=str(revision), exist_ok=True)

@@ -9,10 +9,16 @@ from tests.support import processes
 
 def test_accelerate_launch_trains_prints_little_and_saves_an_adapter(model):
     recipe = processes.write_recipe(
-        model, use_peft=True, lora_dropout=0, eval_on_start=True, eval_strategy="steps", eval_steps=9,
+        model,
+        use_peft=True,
+        lora_dropout=0,
+        eval_on_start=True,
+        eval_strategy="steps",
+        eval_steps=9,
         test_split_size=2,
-        bf16=None, reward_funcs=["my_rewards.letters", {"name": "[bold]x\x1b", "func": "my_rewards.py:small"}],
-    )  # fmt: skip
+        bf16=None,
+        reward_funcs=["my_rewards.letters", {"name": "[bold]x\x1b", "func": "my_rewards.py:small"}],
+    )
     output = processes.launch("single", processes.ROOT / "train.py", "--config", recipe, "--max_steps", 3, processes=1)
     assert (
         len(re.findall(r"step \d/3  letters +[\d.]+  \[bold\]x\\x1b +-[\d.]+  conflict +\d+%  kept +\d+%", output)) == 3

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas
 import pytest
 
-from gd2po_trl.data.layouts import PromptOptions
+from gd2po_trl.data.prompt_formats import PromptOptions
 from gd2po_trl.data.sources import Source, load_source
 from gd2po_trl.messages import UserError
 
@@ -89,6 +89,7 @@ def test_other_columns_keep_their_values_and_types():
         ("a.csv", CSV + '"open,3\nmore,4\n', "line 5: unexpected end of data"),
         ("a.csv", CSV + ",3\n", "line 5: the prompt is empty"),
         ("a.csv", CSV.encode() + b"\xff,3\n", "line 5: this is not valid text"),
+        ("a.csv", CSV.encode("utf-16")[:-1], "is not text"),
         ("a.csv", b"PK\x03\x04 a workbook", "is not text"),
         ("a.jsonl", JSONL + '{"prompt": \n', "line 3: not valid JSON"),
         ("a.jsonl", JSONL + "[" * 100_000, "line 3: JSON nested too deeply"),
@@ -149,3 +150,10 @@ def test_layouts(row, options, expected):
     pandas.DataFrame([row]).to_parquet("a.parquet")
     (streamed,) = load_source(Source("a.parquet"), "train", PromptOptions(**options), streaming=True)
     assert {key: value for key, value in streamed.items() if value is not None} == row | expected
+
+
+@pytest.mark.parametrize("text", ["Ã©Ã¨ stays mojibake", "%$#@!\x1b" * 99, "<meta charset=cp1252> é", "\ufffd 中文"])
+def test_utf8_is_utf8_however_it_looks_and_another_encoding_is_named(warned, text):
+    assert load("a.jsonl", json.dumps({"prompt": text}, ensure_ascii=False)) == [{"prompt": text}] and warned() == []
+    assert load("b.csv", "prompt\nplain\n“é” €".encode("cp1252"))[1] == {"prompt": "“é” €"}
+    assert warned() == ["b.csv is not UTF-8 (see line 3), so it is read as Windows-1252."]

@@ -1,13 +1,14 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
 
-from gd2po_trl.evaluation import api_bank, intervals
+from gd2po_trl.evaluation import api_bank
 from gd2po_trl.evaluation.decoding import Decoder
-from tests.support import processes, tiny
+from tests.support import tiny
 
-REAL_DATA = processes.ROOT.parent / "shared/data/api_bank"
+REAL_DATA = Path(os.environ.get("API_BANK", "API-Bank")).absolute()
 ANSWER = {"name": "f", "parameters": {"x": "1"}}
 SIZES = {1: 4, 2: 1, 3: 3}
 
@@ -77,14 +78,21 @@ def test_missing_repeated_and_unknown_rows_are_named(gd2po, data):
     )
 
 
-@pytest.mark.skipif(not REAL_DATA.is_dir(), reason="needs API-Bank")
-def test_the_real_answers_score_in_full_and_spoilt_ones_do_not(gd2po):
-    answers = {row: question.answer for row, question in api_bank.load_questions(REAL_DATA).items()}
-    metrics = evaluate(gd2po, REAL_DATA, [(*row, calling(answer)) for row, answer in answers.items()])
-    assert (metrics["rows"], metrics["accuracy"], metrics["format"]) == (597, 1, 1)
+@pytest.mark.parametrize(
+    ("folder", "rows", "in_level_one"),
+    [
+        (Path(__file__).parents[1] / "reference/api_bank", 6, 3),
+        pytest.param(REAL_DATA, 597, 399, marks=pytest.mark.skipif(not REAL_DATA.is_dir(), reason="set API_BANK")),
+    ],
+    ids=["made up", "real"],
+)
+def test_the_answers_score_in_full_and_spoilt_ones_do_not(gd2po, folder, rows, in_level_one):
+    answers = {row: question.answer for row, question in api_bank.load_questions(folder).items()}
+    metrics = evaluate(gd2po, folder, [(*row, calling(answer)) for row, answer in answers.items()])
+    assert (metrics["rows"], metrics["accuracy"], metrics["format"]) == (rows, 1, 1)
     spoil = {1: {}, 2: {"name": "Other"}, 3: {"parameters": {"other": 1}}}
-    metrics = evaluate(gd2po, REAL_DATA, [(*row, calling(answer | spoil[row[0]])) for row, answer in answers.items()])
-    assert (metrics["accuracy"], metrics["format"]) == (399 / 597, 1)
+    metrics = evaluate(gd2po, folder, [(*row, calling(answer | spoil[row[0]])) for row, answer in answers.items()])
+    assert (metrics["accuracy"], metrics["format"]) == (in_level_one / rows, 1)
 
 
 def test_a_stopped_run_goes_on_and_another_model_is_refused(gd2po, data, model, tmp_path, monkeypatch):
@@ -106,9 +114,3 @@ def test_a_stopped_run_goes_on_and_another_model_is_refused(gd2po, data, model, 
     gd2po("eval", "api-bank", "--data", data, "--completions", "stopped/completions.jsonl", "--output_dir", "again")
     assert Path("again/metrics.json").read_text() == Path("whole/metrics.json").read_text()
     assert "differs in: model" in run("stopped", name=tiny.save_model(tmp_path / "other", "qwen3"), fails=True)
-
-
-@pytest.mark.parametrize(("count", "quantile"), [(2, 12.706), (5, 2.776), (6, 2.571), (31, 2.042)])
-def test_students_interval(count, quantile):
-    values = [1, -1] + [0] * (count - 2)
-    assert intervals.mean(values).interval[1] == pytest.approx(quantile * (2 / (count - 1) / count) ** 0.5, rel=2e-3)

@@ -10,7 +10,7 @@ from trl.scripts.grpo import GRPOScriptArguments
 from gd2po_trl.commands.startup import load_recipe
 from gd2po_trl.messages import UserError
 from gd2po_trl.recipe.files import SAVED_RECIPE, save_recipe
-from gd2po_trl.rewards.entries import RewardEntry
+from gd2po_trl.recipe.reward_entries import RewardEntry
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28))
 

@@ -7,21 +7,33 @@ from pathlib import Path
 import pandas
 import pytest
 import yaml
+from safetensors.torch import load_file
 
 from gd2po_trl import GD2POConfig
 from gd2po_trl.commands.startup import load_recipe
 from gd2po_trl.data.quickstart import tool_call_rows
 from gd2po_trl.recipe.files import find_recipe, read_recipe_file, shipped_recipes
-from tests.support import classifiers, processes
+from tests.support import classifiers, processes, tiny
 
 PAPERS = ["tool_calling/two_rewards", "tool_calling/three_rewards", "safety/paper"]
-SIZES = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "max_completion_length": 8, "max_steps": 1}
+SIZES = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "max_completion_length": 8, "max_steps": 1}
 METHODS = {
     "snr": [],
     "hard": ["--conflict_filter", "hard"],
     "gdpo": ["--conflict_filter", "none"],
     "grpo": ["--conflict_filter", "none", "--multi_objective_aggregation", "sum_then_normalize"],
 }
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its further tokens are whole answers, so that even random ones earn varied tool-calling rewards."""
+    answers = [row["ground_truth"].replace("<think>", "<think>" + "hm " * 9) for row in tool_call_rows("test")]
+    folder = tiny.save_model(tmp_path_factory.mktemp("model"), vocab_size=tiny.VOCABULARY + len(answers))
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(answers)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def small_overrides(name, model):
@@ -60,10 +72,15 @@ def small_overrides(name, model):
 )
 def test_runs_a_step(gd2po, model, warned, name, method):
     gd2po("train", "--config", name, *small_overrides(name, model), *METHODS[method])
-    keys = {key for entry in json.loads(Path("out/trainer_state.json").read_text())["log_history"] for key in entry}
+    history = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
+    keys = {key for entry in history for key in entry}
     rewards = [entry["name"] for entry in read_recipe_file(find_recipe(name))["reward_funcs"]]
     assert {"gd2po/keep_fraction", *(f"rewards/{reward}/mean" for reward in rewards)} <= keys
-    assert warned() == [] and list(Path("out").glob("*model.safetensors"))
+    assert warned() == [] and any(entry.get("grad_norm") for entry in history)  # weight decay alone moves weights too
+    (saved,) = Path("out").glob("*model.safetensors")
+    before = load_file(Path(model, "model.safetensors"))
+    trained = {name: value for name, value in load_file(saved).items() if "lora_A" not in name}  # lora_B starts at 0
+    assert any((value != before.get(name, 0)).any() for name, value in trained.items())
 
 
 @pytest.mark.parametrize("name", PAPERS)

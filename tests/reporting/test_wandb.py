@@ -24,11 +24,19 @@ def folder(model, tmp_path_factory):
     with contextlib.chdir(folder):
         with_key = {"func": "my_rewards.py:small", "args": {"api_key": "args-secret-value"}}
         recipe = processes.write_recipe(
-            model, report_to="wandb", log_completions=True, num_completions_to_print=0, resume_from_checkpoint=True,
-            save_strategy="steps", eval_strategy="steps", eval_steps=2, eval_datasets={"held": "prompts.jsonl"},
-            env={"JUDGE_TOKEN": "env-secret-value"}, model_init_kwargs={"token": "kwargs-secret-value"},
+            model,
+            report_to="wandb",
+            log_completions=True,
+            num_completions_to_print=0,
+            resume_from_checkpoint=True,
+            save_strategy="steps",
+            eval_strategy="steps",
+            eval_steps=2,
+            eval_datasets={"held": "prompts.jsonl"},
+            env={"JUDGE_TOKEN": "env-secret-value"},
+            model_init_kwargs={"token": "kwargs-secret-value"},
             reward_funcs=["my_rewards.py:letters", with_key],
-        )  # fmt: skip
+        )
         places = {f"WANDB_{name}": str(folder) for name in ("DIR", "CACHE_DIR", "DATA_DIR", "CONFIG_DIR")}
         for steps in (2, 3):
             flags = ["--max_steps", steps, "--hub_token", "flag-secret-value"]
@@ -61,9 +69,7 @@ def test_scalars_histogram_matrix_and_table_are_on_the_step_axis(folder):
     assert matrix["letters"] == (0, scalars["train/gd2po/pair_conflict_rate/letters_vs_small"])
     samples = table(run_file, first_with("completions")["completions"])
     assert sum(samples["kept"]) == 8 * scalars["train/gd2po/keep_fraction"] and set(samples["step"]) == {1}
-    assert all(
-        advantage == 0 for advantage, kept in zip(samples["advantage"], samples["kept"], strict=True) if not kept
-    )
+    assert {value for value, kept in zip(samples["advantage"], samples["kept"], strict=True) if not kept} == {0}
 
 
 def test_a_resumed_run_keeps_its_id(folder):
@@ -83,12 +89,13 @@ def test_the_dashboard_builds_and_charts_only_keys_of_a_real_run(folder):
     workspace = dashboard.build_workspace("entity", "project")
     assert [section.name for section in workspace.sections] == ["Rewards", "Conflicts", "Filtering", "Speed", "Samples"]
     for panel in (panel for section in workspace.sections for panel in section.panels):
-        assert panel._to_model().model_dump_json()
+        saved = panel._to_model().model_dump_json()
         if hasattr(panel, "table_name"):
-            assert panel.table_name in keys
+            assert panel.table_name in keys and json.dumps(panel.table_name) in saved
         else:
             pattern = panel.metric_regex or re.escape(getattr(panel.y[0], "name", panel.y[0]))
             assert any(re.fullmatch(pattern, key) for key in keys), panel.title
+            assert json.dumps(panel.metric_regex or getattr(panel.y[0], "name", panel.y[0])) in saved
 
 
 def test_heavy_items_rest_for_200_times_their_cost(monkeypatch):

@@ -5,10 +5,11 @@ import math
 import numpy
 import pytest
 import torch
+from transformers import TrainerCallback
 
+from gd2po_trl.advantages.watch import PATIENCE
 from gd2po_trl.messages import RewardError, UserError
-from gd2po_trl.rewards.names import distinct_names
-from gd2po_trl.rewards.watch import PATIENCE
+from gd2po_trl.rewards.reward_set import distinct_names
 from tests.support import runs
 from tests.support.runs import AGREEING, OPPOSED
 
@@ -81,3 +82,32 @@ def test_lasting_total_conflict_gives_zeros_and_one_warning(model, warned):
 
 def test_names_never_collide():
     assert distinct_names(["a", "a", "a_1", "snr", "<lambda>"]) == ["a_2", "a_3", "a_1", "snr_1", "<lambda>"]
+
+
+def test_a_callback_can_tune_or_swap_a_reward_and_it_stays_guarded(model):
+    class Scaled:
+        factor = 1
+
+        def __call__(self, **columns):
+            return [self.factor * value for value in runs.first(**columns)]
+
+    class Curriculum(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            trainer.reward_funcs[0].factor *= 4
+            if state.global_step == 2:
+                trainer.reward_funcs = [lambda **_: 1 / 0]
+
+    trainer = runs.make(model, [AGREEING], rewards=[scaled := Scaled()], max_steps=3, **ONE_GROUP)
+    trainer.add_callback(Curriculum)
+    assert trainer.reward_funcs[0](a=[[5]], member=[0]) == [5]
+    with pytest.raises(RewardError, match="'Scaled' raised ZeroDivisionError at step 3"):
+        trainer.train()
+    assert runs.logged(trainer, "rewards/Scaled/mean") == [0.25, 1] and scaled.factor == 16
+
+
+def test_a_resumed_run_goes_on_counting_idle_batches_and_groups(model, warned):
+    options = {"groups": [OPPOSED], "save_strategy": "steps", **ONE_GROUP}
+    runs.train(model, max_steps=PATIENCE - 1, **options)
+    resumed = runs.make(model, max_steps=PATIENCE, **options)
+    resumed.train(True)
+    assert len(warned("dropped them all")) == 1 and list(resumed._logs["extra"]["group"]) == [PATIENCE - 1] * 4

@@ -47,12 +47,19 @@ def test_format_is_the_obvious_regular_expression(blocks):
 @pytest.mark.parametrize(
     "line",
     [
-        "[" * 200_000, '{"a":' * 100_000, '{"name": "f", "parameters": ' + "[" * 900 + "]" * 900 + "}", "9" * 100_000,
-        '{"name": ["f"], "parameters": {}}', '{"name": "f", "parameters": null}', "\ud800\x00", "", "null",
+        "[" * 200_000,
+        '{"a":' * 100_000,
+        '{"name": "f", "parameters": ' + "[" * 900 + "]" * 900 + "}",
+        "9" * 100_000,
+        '{"name": ["f"], "parameters": {}}',
+        '{"name": "f", "parameters": null}',
+        "\ud800\x00",
+        "",
+        "null",
         "</think>\n<tool_call>\n" * 50_000,
     ],
     ids=range(10),
-)  # fmt: skip
+)
 def test_a_broken_call_scores_the_least(line):
     assert scores(f"<think></think>\n<tool_call>\n{line}\n</tool_call>")["correctness"] == -3
 

@@ -1,4 +1,4 @@
-"""Runs the scenarios of tests/runs/test_distributed.py, on one process or under a launcher."""
+"""Runs the scenarios of tests/trainer/test_distributed.py, on one process or under a launcher."""
 
 import contextlib
 import json
@@ -27,10 +27,16 @@ def run_scenario(name, model, folder, processes, **changes):
     groups, size, options = SCENARIOS[name]
     options = dict(options)
     trainer = runs.make(
-        model, groups, trainer_options={"peft_config": runs.lora()} if options.pop("lora", False) else None,
-        output_dir=str(folder / name), per_device_train_batch_size=size, max_steps=2,
-        gradient_accumulation_steps=4 * len(groups) // size // processes, **options, **changes,
-    )  # fmt: skip
+        model,
+        groups,
+        trainer_options={"peft_config": runs.lora()} if options.pop("lora", False) else None,
+        output_dir=str(folder / name),
+        per_device_train_batch_size=size,
+        max_steps=2,
+        gradient_accumulation_steps=4 * len(groups) // size // processes,
+        **options,
+        **changes,
+    )
     if hasattr(trainer.model, "peft_config"):
         _set_adapter(trainer.model)
     trainer.train()

@@ -21,9 +21,13 @@ def run(*words, env=None, status=0, on_gpu=False):
     if not on_gpu:
         variables["CUDA_VISIBLE_DEVICES"] = ""
     done = subprocess.run(
-        [sys.executable, *map(str, words)], env=os.environ | variables | (env or {}), text=True,
-        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=_HANG_SECONDS,
-    )  # fmt: skip
+        [sys.executable, *map(str, words)],
+        env=os.environ | variables | (env or {}),
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        timeout=_HANG_SECONDS,
+    )
     assert done.returncode != 0 if status is None else done.returncode == status, done.stdout[-8000:]
     return done.stdout
 
@@ -35,10 +39,22 @@ def launch(backend, *words, processes=2, **options):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     return run(
-        "-m", "accelerate.commands.launch", "--config_file", ROOT / "configs/accelerate" / f"{backend}.yaml",
-        "--num_processes", processes, "--mixed_precision", "no", "--main_process_ip", "127.0.0.1",
-        "--main_process_port", port, *words, on_gpu=on_gpu, **options,
-    )  # fmt: skip
+        "-m",
+        "accelerate.commands.launch",
+        "--config_file",
+        ROOT / "configs/accelerate" / f"{backend}.yaml",
+        "--num_processes",
+        processes,
+        "--mixed_precision",
+        "no",
+        "--main_process_ip",
+        "127.0.0.1",
+        "--main_process_port",
+        port,
+        *words,
+        on_gpu=on_gpu,
+        **options,
+    )
 
 
 def commands(*argument_lists, env=None):

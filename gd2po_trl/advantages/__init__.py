@@ -1,0 +1,16 @@
+"""The GD²PO advantage estimator (Liu et al., arXiv 2606.16771): tensors in, tensors out.
+
+Shapes: N rollouts in P consecutive groups of G, with M rewards each.
+"""
+
+from typing import TYPE_CHECKING
+
+from gd2po_trl.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from gd2po_trl.advantages.batch import batch_stage
+    from gd2po_trl.advantages.estimator import compute_advantages
+    from gd2po_trl.advantages.groups import AdvantageResult
+
+__all__ = ["AdvantageResult", "batch_stage", "compute_advantages"]
+__getattr__ = on_first_use(__name__, AdvantageResult="groups", batch_stage="batch", compute_advantages="estimator")

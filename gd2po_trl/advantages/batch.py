@@ -1,0 +1,30 @@
+"""The batch stage: step 5, which gives the advantages of a generation batch one scale."""
+
+import torch
+from torch import Tensor
+
+from gd2po_trl.advantages.options import DEFAULTS, EstimatorOptions
+
+_EPSILON = 1e-8
+
+
+def batch_stage(
+    advantages: Tensor,  # (N,)
+    keep: Tensor,  # (N,) bool
+    lengths: Tensor,  # (N,)
+    advantage_normalization: str = DEFAULTS.advantage_normalization,
+) -> Tensor:
+    """δ · (a − μ) / √(v + 1e-8), where μ and v count each kept rollout by its length ("token") or once ("rollout").
+
+    A total count under 2 has no variance, and gives zeros. "none" only zeroes the rollouts that are not kept.
+    """
+    EstimatorOptions(advantage_normalization=advantage_normalization)  # refuses an unknown one
+    kept = torch.where(keep, advantages, 0.0)
+    if advantage_normalization == "none":
+        return kept
+    mass = (keep * lengths if advantage_normalization == "token" else keep).to(kept.dtype)
+    total = mass.sum()
+    if total < 2:
+        return torch.zeros_like(kept)
+    centered = kept - (mass * kept).sum() / total
+    return torch.where(keep, centered / ((mass * centered.square()).sum() / (total - 1) + _EPSILON).sqrt(), 0.0)

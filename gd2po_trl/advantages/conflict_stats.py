@@ -1,0 +1,87 @@
+"""Conflict statistics of a batch of rollouts, for both the trainer's metrics and the report."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from gd2po_trl.advantages.groups import AdvantageResult, group_stage
+from gd2po_trl.advantages.options import EstimatorOptions
+
+SNR_BINS = 20
+
+
+@dataclass(frozen=True)
+class ConflictStats:
+    """Shares are of the scored rollouts, or of the groups that have one. A share of nothing is NaN."""
+
+    conflict_rate: float
+    keep_fraction: float
+    mean_query_weight: float
+    conflict_snr: float
+    flat_group_fraction: float
+    pair_conflict_rate: Tensor  # (M, M)
+    signal_kept: Tensor  # (M,) the share of each reward's Σ|s| that is on kept rollouts
+    snr_histogram: Tensor  # (SNR_BINS,) counts of the conflicting rollouts, over [0, 1]
+
+    def scalars(self, reward_names: Sequence[str]) -> dict[str, float]:
+        """The statistics by metric name, without those that this batch leaves undefined."""
+        named = {
+            "conflict_rate": self.conflict_rate,
+            "keep_fraction": self.keep_fraction,
+            "mean_query_weight": self.mean_query_weight,
+            "conflict_snr": self.conflict_snr,
+            "flat_group_fraction": self.flat_group_fraction,
+        }
+        for (i, first), (j, second) in combinations(enumerate(reward_names), 2):
+            named[f"pair_conflict_rate/{first}_vs_{second}"] = float(self.pair_conflict_rate[i, j])
+        for name, share in zip(reward_names, self.signal_kept.tolist(), strict=True):
+            named[f"signal_kept/{name}"] = share
+        return {name: value for name, value in named.items() if not math.isnan(value)}
+
+
+def conflict_stats(result: AdvantageResult, groups: Tensor) -> ConflictStats:
+    """Summarize `result`. `groups` is (N,): each rollout's group, numbered from 0."""
+    num_scored = result.scored.sum().double()
+    scored_in_group = torch.bincount(groups, weights=result.scored.double())[groups]
+    group_share = result.scored / scored_in_group.clamp(min=1)  # sums to 1 in each group, whatever its size
+    opposed = (result.signals > 0).double().T @ (result.signals < 0).double()  # (M, M)
+    magnitudes = result.signals.abs().double()
+    conflict_snr = result.snr[result.conflict].double()
+    return ConflictStats(
+        conflict_rate=float(result.conflict.sum() / num_scored),
+        keep_fraction=float(result.keep.sum() / num_scored),
+        mean_query_weight=float((result.query_weights * group_share).sum() / group_share.sum()),
+        conflict_snr=float(conflict_snr.mean()),
+        flat_group_fraction=float((result.flat * group_share).sum() / group_share.sum()),
+        pair_conflict_rate=(opposed + opposed.T) / num_scored,
+        signal_kept=magnitudes[result.keep].sum(0) / magnitudes.sum(0),
+        snr_histogram=torch.histc(conflict_snr, bins=SNR_BINS, min=0, max=1),
+    )
+
+
+def keep_fraction_by_threshold(result: AdvantageResult, thresholds: Tensor) -> Tensor:
+    """The share of the scored rollouts that the SNR filter would keep at each of `thresholds`."""
+    dropped = torch.searchsorted(result.snr[result.conflict].double().sort().values, thresholds.double())
+    return 1 - dropped / result.scored.sum().double()
+
+
+def filter_uneven_groups(
+    rewards: Tensor, groups: Tensor, weights: Sequence[float], conflict_filter: str, snr_threshold: float
+) -> AdvantageResult:
+    """The group stage, for rows in any order and groups of any size."""
+    sizes = torch.bincount(groups)[groups]
+    by_group = groups.argsort(stable=True)
+    order = by_group[sizes[by_group].argsort(stable=True)]
+    distinct_sizes, counts = sizes[order].unique_consecutive(return_counts=True)
+    options, scales = EstimatorOptions(conflict_filter, snr_threshold), torch.tensor(weights, dtype=torch.float64)
+    parts = [
+        group_stage(rewards[rows].double(), size, scales, options).per_rollout()
+        for size, rows in zip(distinct_sizes.tolist(), order.split(counts.tolist()), strict=True)
+    ]
+    restore = order.argsort()
+    joined = {name: torch.cat([part[name] for part in parts])[restore] for name in parts[0]}
+    return AdvantageResult(**joined, snr_threshold=snr_threshold)

@@ -1,0 +1,91 @@
+"""The group stage: steps 1 to 4, from rewards to filtered and reweighted advantages."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gd2po_trl.advantages.options import EstimatorOptions
+
+_STD_EPSILON = 1e-6
+_SNR_EPSILON = 1e-8
+_FLOAT32_RESOLUTION = 2.0**-23
+
+
+@dataclass(frozen=True)
+class AdvantageResult:
+    """The advantages of a batch, and each step on the way to them."""
+
+    advantages: Tensor  # (N,)
+    keep: Tensor  # (N,) bool, δ
+    snr: Tensor  # (N,)
+    query_weights: Tensor  # (N,) κ of the rollout's group
+    reward_advantages: Tensor  # (N, M) A, before the weights
+    signals: Tensor  # (N, M) s = w · A
+    conflict: Tensor  # (N,) bool
+    scored: Tensor  # (N,) bool, has a value for some reward whose weight is not 0
+    flat: Tensor  # (N,) bool, every s of the rollout's group is 0
+    snr_threshold: float  # the τ that was used
+
+    def per_rollout(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options: EstimatorOptions) -> AdvantageResult:
+    """a = κ · δ · Σ s, from (N, M) rewards and (M,) weights in float64. Only an adaptive τ looks beyond a group."""
+
+    def over_groups(per_rollout: Tensor) -> Tensor:
+        return per_rollout.view(-1, num_generations).sum(1).repeat_interleave(num_generations)
+
+    reward_advantages = _normalize_within_groups(rewards, num_generations)  # (N, M)
+    signals = reward_advantages * weights  # (N, M)
+    total, magnitude = signals.sum(1), signals.abs().sum(1)
+    conflict = (signals > 0).any(1) & (signals < 0).any(1)
+    snr = total.abs() / (magnitude + _SNR_EPSILON)
+    scored = (~rewards.isnan() & (weights != 0)).any(1)
+    flat = over_groups(magnitude) == 0
+
+    keep, threshold = scored & ~flat if options.drop_flat_groups else scored, options.snr_threshold
+    if options.target_keep_fraction is not None:
+        missing = math.ceil(options.target_keep_fraction * int(scored.sum()) - 1e-9) - int((keep & ~conflict).sum())
+        threshold = _highest_threshold(snr[conflict], missing, threshold)
+    if options.conflict_filter != "none":
+        keep = keep & ~(conflict & (snr < threshold) if options.conflict_filter == "snr" else conflict)
+
+    kept_share = over_groups(keep.double()) / over_groups(scored.double()).clamp(min=1)
+    query_weights = kept_share if options.query_reweighting else torch.ones_like(kept_share)
+    return AdvantageResult(
+        advantages=torch.where(keep, query_weights * total, 0.0),
+        keep=keep,
+        snr=snr,
+        query_weights=query_weights,
+        reward_advantages=reward_advantages,
+        signals=signals,
+        conflict=conflict,
+        scored=scored,
+        flat=flat,
+        snr_threshold=threshold,
+    )
+
+
+def _normalize_within_groups(rewards: Tensor, num_generations: int) -> Tensor:
+    """(r − mean) / (sample std + 1e-6) over the values that a group has; 0 for a missing one or for rounding noise."""
+    grouped = rewards.reshape(-1, num_generations, rewards.size(1))  # (P, G, M)
+    present = ~grouped.isnan()
+    values = grouped.nan_to_num(0.0)
+    count = present.sum(1, keepdim=True)
+    deviations = (values - values.sum(1, keepdim=True) / count.clamp(min=1)) * present
+    std = (deviations.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
+    # Otherwise a constant reward such as 0.3 would get a tiny signed advantage and "conflict" with the others.
+    is_noise = deviations.abs() <= _FLOAT32_RESOLUTION * values.abs().amax(1, keepdim=True)
+    return (deviations / (std + _STD_EPSILON)).masked_fill(is_noise, 0.0).reshape(rewards.shape)
+
+
+def _highest_threshold(conflict_snr: Tensor, needed: int, ceiling: float) -> float:
+    """The highest τ up to `ceiling` that keeps `needed` of the conflicting rollouts, or 0 when there are too few."""
+    if needed <= 0:
+        return ceiling
+    if needed > len(conflict_snr):
+        return 0.0
+    return min(ceiling, float(conflict_snr.kthvalue(len(conflict_snr) - needed + 1).values))

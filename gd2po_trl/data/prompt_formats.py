@@ -1,0 +1,181 @@
+"""Turns the common layouts of prompt data into TRL's, which has a `prompt` column."""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset, IterableDataset, concatenate_datasets
+
+from gd2po_trl.data.delimited import column_key
+from gd2po_trl.data.exact_values import dataset_from_columns
+from gd2po_trl.messages import UserError, excerpt, suggest
+
+Row = dict[str, Any]
+Messages = list[dict[str, Any]]
+
+PROMPT_SOURCES = ("prompt", "instruction", "question", "chosen", "messages")
+_TURN = re.compile(r"\n\n(Human|Assistant):")
+_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    column: str | None = None
+    as_chat: bool = False
+    system_prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class _Layout:
+    reads: list[str]
+    convert: Callable[[Row], Row]  # to the columns that it adds or replaces
+
+
+def to_prompt_layout(
+    dataset: Dataset | IterableDataset, options: PromptOptions, source: str, places: Sequence[str] | None = None
+) -> Dataset | IterableDataset:
+    """`dataset` with TRL's `prompt` column, and `ground_truth` where the layout has one. Other columns stay."""
+    first = next(iter(dataset), None)
+    columns = list(dataset.column_names or first or [])
+    if first is None:
+        raise UserError(f"{source} has no rows. Its columns: {columns}.")
+    layout = _detect(columns, options, source)
+
+    def convert(row: Row, index: int) -> Row:
+        try:
+            converted = layout.convert(row)
+            return {**converted, "prompt": _checked_prompt(converted["prompt"], options)}
+        except UserError as error:
+            raise UserError(f"{source}, {places[index] if places else f'row {index + 1}'}: {error}") from None
+
+    if isinstance(dataset, IterableDataset):
+        return dataset.map(convert, with_indices=True)
+    rows = [convert(row, index) for index, row in enumerate(dataset.select_columns(layout.reads))]
+    kinds = [isinstance(row["prompt"], str) for row in rows]
+    if len(set(kinds)) > 1:
+        index = kinds.index(not kinds[0])
+        raise UserError(
+            f"{source}, {places[index] if places else f'row {index + 1}'}: some prompts are plain text and some are "
+            "messages. Set chat_prompts to true to make a user message of each plain one."
+        )
+    names = [name for name in rows[0] if name == "prompt" or any(row[name] is not None for row in rows)]
+    added = dataset_from_columns({name: [row[name] for row in rows] for name in names}, source)
+    kept = [name for name in columns if name not in names]
+    return concatenate_datasets([added, dataset.select_columns(kept)], axis=1) if kept else added
+
+
+def _detect(columns: list[str], options: PromptOptions, source: str) -> _Layout:
+    def find(name: str) -> str | None:
+        matches = [name] if name in columns else [c for c in columns if column_key(c) == column_key(name)]
+        if len(matches) > 1:
+            raise UserError(f"{source} has the columns {matches}, any of which could be {name!r}. Rename them.")
+        return matches[0] if matches else None
+
+    prompt = _prompt_layout(find, options.column)
+    if prompt is None:
+        wanted = options.column or "prompt"
+        raise UserError(
+            f"{source} has no {wanted!r} column. Its columns: {columns}.{suggest(wanted, columns)} "
+            "prompt_column names the one that holds the prompts."
+        )
+    if truth := find("ground_truth") or find("reward_model.ground_truth"):
+        return _Layout([*prompt.reads, truth], lambda row: {**prompt.convert(row), "ground_truth": row[truth]})
+    if verl := find("reward_model"):
+        return _Layout([*prompt.reads, verl], lambda row: {**prompt.convert(row), "ground_truth": _truth(row[verl])})
+    return prompt
+
+
+def _prompt_layout(find: Callable[[str], str | None], chosen_column: str | None) -> _Layout | None:
+    if column := find(chosen_column or "prompt"):
+        is_pku = find("response_0") and find("response_1")
+        return _Layout([column], lambda row: {"prompt": _as_chat(row[column]) if is_pku else row[column]})
+    if chosen_column:
+        return None
+    if instruction := find("instruction"):  # Alpaca
+        reads = [instruction, *filter(None, [find("input")])]
+        return _Layout(reads, lambda row: {"prompt": _alpaca(row[instruction], row.get(reads[-1]), len(reads) > 1)})
+    if (question := find("question")) and (answer := find("answer")):  # GSM8K
+        names = ["ground_truth", *(["solution"] if not find("solution") else [])]
+        return _Layout(
+            [question, answer],
+            lambda row: {"prompt": _as_chat(row[question]), **dict.fromkeys(names, _final_answer(row[answer]))},
+        )
+    if dialogue := find("chosen") or find("messages"):  # HH-RLHF, or a whole conversation
+        return _Layout([dialogue], lambda row: {"prompt": _without_last_reply(row[dialogue])})
+    return None
+
+
+def _as_chat(prompt: Any) -> Any:
+    prompt = _decoded(prompt)
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and prompt.strip() else prompt
+
+
+def _alpaca(instruction: Any, given: Any, has_input: bool) -> Any:
+    if isinstance(instruction, str) and instruction.strip() and has_input and given not in (None, ""):
+        instruction = f"{instruction}\n\n{given}"
+    return _as_chat(instruction)
+
+
+def _final_answer(answer: Any) -> Any:
+    return answer.rpartition("####")[2].strip().replace(",", "") if "####" in str(answer) else answer
+
+
+def _without_last_reply(dialogue: Any) -> Any:
+    dialogue = _decoded(dialogue)
+    if isinstance(dialogue, str):
+        before, *parts = _TURN.split("\n\n" + dialogue.lstrip())
+        if before.strip() or not parts:
+            raise UserError(f"this is no transcript of 'Human:' and 'Assistant:' turns: {excerpt(dialogue)}.")
+        turns: Messages = []
+        for speaker, text in zip(parts[::2], parts[1::2], strict=True):
+            role = "user" if speaker == "Human" else "assistant"
+            if turns and turns[-1]["role"] == role:  # most chat templates want the roles to alternate
+                turns[-1]["content"] += f"\n\n{text.strip()}"
+            else:
+                turns.append({"role": role, "content": text.strip()})
+        dialogue = turns
+    ends_in_reply = isinstance(dialogue, list) and dialogue and isinstance(dialogue[-1], dict)
+    return dialogue[:-1] if ends_in_reply and dialogue[-1].get("role") == "assistant" else dialogue
+
+
+def _truth(reward_model: Any) -> Any:
+    if isinstance(reward_model, str) and reward_model.lstrip().startswith("{"):
+        reward_model = _parse_cell(reward_model, "reward_model")
+    return reward_model.get("ground_truth") if isinstance(reward_model, dict) else None
+
+
+def _decoded(prompt: Any) -> Any:
+    return (
+        _parse_cell(prompt, "the prompt") if isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt) else prompt
+    )
+
+
+def _parse_cell(text: str, what: str) -> Any:
+    """JSON, or the Python form in which pandas writes lists and dicts to CSV."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise UserError(f"{what} begins like JSON but is not valid JSON: {excerpt(text)}.")
+
+
+def _checked_prompt(prompt: Any, options: PromptOptions) -> str | Messages:
+    prompt = _as_chat(prompt) if options.as_chat or options.system_prompt else _decoded(prompt)
+    if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
+        raise UserError("the prompt is empty.")
+    if isinstance(prompt, str):
+        return prompt
+    if not isinstance(prompt, list):
+        raise UserError(f"a prompt must be text or a list of messages, not {excerpt(prompt)}.")
+    for message in prompt:
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise UserError(f"each message of a prompt needs a 'role' and a 'content': {excerpt(message)}.")
+        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            raise UserError(f"the 'content' of a message must be text: {excerpt(message)}.")
+    if options.system_prompt and prompt[0]["role"] != "system":
+        return [{"role": "system", "content": options.system_prompt}, *prompt]
+    return prompt

@@ -1,0 +1,43 @@
+"""Samples rollouts from a recipe's model, and writes them as a table. Trains nothing."""
+
+import json
+import math
+from itertools import islice
+from pathlib import Path
+
+from tqdm.auto import tqdm
+from transformers import set_seed
+
+from gd2po_trl.data.splits import load_splits
+from gd2po_trl.evaluation.decoding import Sampling
+from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
+from gd2po_trl.recipe.settings import Recipe
+from gd2po_trl.rewards.types import RewardFunc
+
+_ROLLOUTS_A_BATCH = 16
+
+
+def sample_rollouts(recipe: Recipe, rewards: list[RewardFunc], num_prompts: int, path: Path) -> list[str]:
+    """Returns the names of the reward columns."""
+    args, size = recipe.args, recipe.args.num_generations
+    training, _ = load_splits(recipe.data, train=True, evaluation=False)
+    assert training is not None
+    sampling = Sampling(args.temperature, args.top_p, args.top_k or 0)
+    rollouts = RecipeRollouts(recipe, rewards, None, size * max(1, _ROLLOUTS_A_BATCH // size), args.use_vllm, sampling)
+    prompts = list(islice(rollouts.usable(training, "training data").shuffle(seed=args.seed), num_prompts))
+    rows = [row for row in prompts for _ in range(size)]
+    set_seed(args.seed)
+    decoded = rollouts.decoder.decode(rollouts.tokenize(rows), [rollouts.budget] * len(rows))
+    tokens = [ids for _, ids in sorted(tqdm(decoded, "Sampling", total=len(rows)))]
+    scores = rollouts.score(rows, tokens, "sampling").tolist()
+    with path.open("w", encoding="utf-8") as file:
+        for index, (row, ids, values) in enumerate(zip(rows, tokens, scores, strict=True)):
+            named = {n: None if math.isnan(v) else v for n, v in zip(rollouts.rewards.names, values, strict=True)}
+            record = {
+                "group": index // size,
+                "prompt": row["prompt"],
+                "completion": rollouts.decoder.text(ids),
+                **named,
+            }
+            print(json.dumps(record), file=file)
+    return rollouts.rewards.names

@@ -1,0 +1,47 @@
+"""Reads a model's config and tokenizer, with a plain message when that fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from gd2po_trl.messages import UserError, first_line
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
+
+
+@contextmanager
+def loading(what: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load the {what} {name!r}: {first_line(error)}") from error
+
+
+def hub_options(model_init_kwargs: dict[str, Any] | None, trust_remote_code: bool) -> dict[str, Any]:
+    """Those of a model's loading options that say where its files are."""
+    given = {name: value for name, value in (model_init_kwargs or {}).items() if name in _HUB_OPTIONS}
+    return {"trust_remote_code": trust_remote_code, **given}
+
+
+def load_config(name: str, **options: Any) -> PreTrainedConfig:
+    with loading("model", name):
+        return AutoConfig.from_pretrained(name, **options)
+
+
+def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
+    with loading("tokenizer of", name):
+        return AutoTokenizer.from_pretrained(name, **options)
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The most tokens that the model takes at once, where its config says."""
+    text_config = config.get_text_config()
+    length = getattr(text_config, "max_position_embeddings", None)
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") in ("yarn", "linear", "dynamic"):  # these stretch the trained length
+        return max(length, int(rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)))
+    return length

@@ -1,0 +1,131 @@
+"""The YAML of recipes and flags, the same for reading and writing, and held to a size."""
+
+import io
+import re
+from typing import Any
+
+from ruamel.yaml import YAML, events, nodes
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.representer import SafeRepresenter
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.tag import Tag
+
+from gd2po_trl.messages import UserError, first_line
+
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # with aliases expanded
+
+# What an unquoted word stands for. All else is text, such as `007`, `0x1f`, `1:30` and a date.
+_PLAIN_TYPES = {
+    "null": re.compile(r"~|null|Null|NULL|"),
+    "bool": re.compile(r"true|True|TRUE|false|False|FALSE|yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF"),
+    "int": re.compile(r"[-+]?(0|[1-9][0-9_]*)"),
+    "float": re.compile(r"[-+]?(([0-9][0-9_]*\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)"),
+    "merge": re.compile("<<"),
+}
+_TAG = "tag:yaml.org,2002:"
+
+
+class Spelt(float):
+    """A number that knows how it was written, for a setting that takes text: `1.10` or `123e456` is a fine name."""
+
+    spelling: str
+
+
+class _Resolver(VersionedResolver):
+    processing_version = (1, 2)  # whatever a %YAML line says
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is not nodes.ScalarNode or not implicit[0]:
+            return super().resolve(kind, value, implicit)
+        return Tag(suffix=_TAG + next((name for name, form in _PLAIN_TYPES.items() if form.fullmatch(value)), "str"))
+
+
+class _Representer(SafeRepresenter):
+    def represent_str(self, data: str) -> Any:
+        # Only double quotes keep every character of several lines.
+        return self.represent_scalar(f"{_TAG}str", data, style=None if data.isprintable() else '"')
+
+
+_Representer.add_representer(str, _Representer.represent_str)
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver, yaml.Representer = _Resolver, _Representer
+    yaml.default_flow_style, yaml.sort_base_mapping_type_on_output, yaml.width = False, False, 1 << 30  # type: ignore[assignment]
+    return yaml
+
+
+def format_yaml(value: object) -> str:
+    text = io.StringIO()
+    _yaml().dump(value, text)
+    return text.getvalue()
+
+
+def parse_yaml(text: str, source: str, keep_spellings: bool = False) -> Any:
+    """With `keep_spellings`, the fractions among a mapping's own values are `Spelt`."""
+    try:
+        depth = 0
+        for event in _yaml().parse(text):  # first without recursion, which deep nesting would overflow
+            depth += isinstance(event, events.CollectionStartEvent) - isinstance(event, events.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise UserError(f"{source} is nested more than {MAX_DEPTH} levels deep.")
+        yaml = _yaml()
+        if (root := yaml.compose(text)) is None:
+            return None
+        _check_nodes(root, source)
+        value = yaml.constructor.construct_document(root)
+        return _with_spellings(value, root) if keep_spellings else value
+    except MarkedYAMLError as error:
+        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{source}{place}: {error.problem}.") from None
+    except UserError:
+        raise
+    except (YAMLError, ValueError, TypeError, KeyError, IndexError, AssertionError) as error:  # a tag on a wrong value
+        raise UserError(f"{source} is not valid YAML: {first_line(error)}") from None
+
+
+def _check_nodes(root: nodes.Node, source: str) -> None:
+    waiting = [(root, 0)]
+    for _ in range(MAX_VALUES):
+        if not waiting:
+            return
+        node, depth = waiting.pop()
+        if depth > MAX_DEPTH:
+            break
+        if isinstance(node, nodes.SequenceNode):
+            waiting += [(child, depth + 1) for child in node.value]
+        elif isinstance(node, nodes.MappingNode):
+            _join_merges(node)
+            _refuse_repeated_keys(node)
+            waiting += [(child, depth + 1) for pair in node.value for child in pair]
+    raise UserError(f"{source} expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
+
+
+def _join_merges(mapping: nodes.MappingNode) -> None:
+    """ruamel takes one `<<` in a mapping. In a list of them the first counts most, and of several lines the last."""
+    merges = [(key, value) for key, value in mapping.value if key.tag == f"{_TAG}merge"]
+    if len(merges) > 1:
+        parts = [p for _, v in reversed(merges) for p in (v.value if isinstance(v, nodes.SequenceNode) else [v])]
+        others = [pair for pair in mapping.value if pair not in merges]
+        mapping.value = [(merges[0][0], nodes.SequenceNode(f"{_TAG}seq", parts)), *others]
+
+
+def _refuse_repeated_keys(mapping: nodes.MappingNode) -> None:
+    """ruamel's own message would quote both values, and one may be a credential."""
+    lines: dict[str, int] = {}
+    for key, _ in mapping.value:
+        if isinstance(key, nodes.ScalarNode):
+            if key.value in lines:
+                problem = f"the key {key.value!r} is repeated; it is also on line {lines[key.value]}"
+                raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            lines[key.value] = key.start_mark.line + 1
+
+
+def _with_spellings(values: Any, root: nodes.Node) -> Any:
+    for key, node in root.value if isinstance(values, dict) else []:
+        if isinstance(key.value, str) and isinstance(values.get(key.value), float) and node.tag == f"{_TAG}float":
+            number = values[key.value] = Spelt(values[key.value])
+            number.spelling = node.value
+    return values

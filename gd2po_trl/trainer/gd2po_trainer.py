@@ -1,0 +1,340 @@
+"""`GD2POTrainer`: every seam into TRL, each handing over to one of the trainer's parts."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig
+from torch import Tensor
+from transformers import PreTrainedModel, TrainerCallback
+from trl import GRPOTrainer
+
+from gd2po_trl.advantages.estimator import compute_advantages
+from gd2po_trl.advantages.groups import AdvantageResult
+from gd2po_trl.advantages.grpo import grpo_advantages
+from gd2po_trl.advantages.watch import RewardWatch
+from gd2po_trl.config import GD2POConfig, estimator_options, is_plain_grpo
+from gd2po_trl.data.prompt_length import Processor, PromptLimit
+from gd2po_trl.data.splits import Data
+from gd2po_trl.messages import logger
+from gd2po_trl.packing.batches import Batch, loss_mask
+from gd2po_trl.packing.planning import MemoryModel
+from gd2po_trl.packing.prefill import generate_with_shared_prefill
+from gd2po_trl.reporting import model_card, wandb_run
+from gd2po_trl.reporting.conflict_log import ConflictLog
+from gd2po_trl.rewards.reward_set import RewardSet, check_rewards
+from gd2po_trl.rewards.types import Completion, Prompt, RewardFunc
+from gd2po_trl.runs import checkpoints
+from gd2po_trl.trainer import preflight
+from gd2po_trl.trainer.estimation import as_result
+from gd2po_trl.trainer.packed_scoring import PackedScorer
+from gd2po_trl.trainer.passes import Passes
+from gd2po_trl.trainer.publishing import Publisher, check_hub_access, without_credentials
+from gd2po_trl.trainer.resuming import Checkpointer
+from gd2po_trl.trainer.scoped import replaced
+from gd2po_trl.trainer.speed_ups import choose_speed_ups
+from gd2po_trl.trainer.stopping import EXIT_STATUS, StopOnSigterm
+
+
+class GD2POTrainer(GRPOTrainer):
+    """`GRPOTrainer` with GD²PO's advantages. It takes the same arguments, with a `GD2POConfig` for `args`.
+
+    The method is `compute_advantages`, whose result replaces TRL's advantages. The loss is TRL's. The other overrides
+    wrap TRL's methods, in this order: scoring, the speed-ups, resumption, logging. Only the uploads replace theirs.
+    """
+
+    _tag_names = ["trl", "grpo", "gd2po"]  # noqa: RUF012
+    _name = "GD²PO"
+    _paper = model_card.PAPER
+    recipe: dict[str, Any] | None = None  # set by `gd2po train`; otherwise one is made from `args`
+
+    def __init__(
+        self,
+        model: str | PreTrainedModel,
+        reward_funcs: RewardFunc | str | Sequence[RewardFunc | str] | None = None,
+        args: GD2POConfig | None = None,
+        train_dataset: Data | None = None,
+        eval_dataset: preflight.EvalData = None,
+        processing_class: Processor | None = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: PeftConfig | None = None,
+        tools: list[Callable[..., Any]] | None = None,
+        rollout_func: Callable[..., dict[str, Any]] | None = None,
+        environment_factory: Any = None,
+    ) -> None:
+        args, has_environment = preflight.resolve_config(args, model), environment_factory is not None
+        funcs = check_rewards(reward_funcs, args.reward_weights, has_environment)
+        data_checks = preflight.DataChecks(args, funcs, has_environment, has_rollout_func=rollout_func is not None)
+        data_checks.check_columns(train_dataset, eval_dataset)
+        self._prompt_limit = PromptLimit.for_model(model, processing_class, args, tools, can_cut=rollout_func is None)
+        train_dataset, eval_dataset = data_checks.fit_prompts(train_dataset, eval_dataset, self._prompt_limit)
+        if args.push_to_hub and args.process_index == 0:
+            check_hub_access(args)
+
+        super().__init__(
+            model,
+            reward_funcs=funcs,
+            args=args,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            reward_processing_classes=reward_processing_classes,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            quantization_config=quantization_config,
+            peft_config=peft_config,
+            tools=tools,
+            rollout_func=rollout_func,
+            environment_factory=environment_factory,
+        )
+        self._reward_set: RewardSet = RewardSet(self.reward_funcs, self.reward_func_names)
+        self.reward_funcs: list[RewardFunc] = self._reward_set.funcs
+        self.reward_func_names: list[str] = self._reward_set.names
+        self._reward_watch = RewardWatch()
+        self._conflict_log = ConflictLog(args)
+        self._eval_prefix = "eval"
+
+        self._speed_ups = choose_speed_ups(self)
+        text_config = self.model.config.get_text_config()
+        memory = MemoryModel.for_model(text_config, args.device, args.activation_checkpointing, self._speed_ups.share)
+        self._passes = Passes(self, self._speed_ups, memory)
+        self._packed_scorer = PackedScorer(self.accelerator, memory)
+
+        stateful: dict[str, checkpoints.Stateful] = {
+            "wandb": wandb_run.WandbRun(args),
+            "conflict_log": self._conflict_log,
+            "reward_watch": self._reward_watch,
+        }
+        self._checkpointer = Checkpointer(self, self._reward_set, stateful)
+        self._publisher = Publisher(self)
+        self._stop = StopOnSigterm(self.accelerator)
+        self.add_callback(self._stop)
+        preflight.warn_about_settings(self)
+
+    def compute_advantages(
+        self, rewards: Tensor, num_generations: int, reward_weights: Tensor, lengths: Tensor
+    ) -> AdvantageResult | Tensor:
+        """The advantages of one generation batch. Override it to try another estimator; docs/development.md has DARA.
+
+        Every process calls it with the whole batch, on the CPU, and must get the same result. All arguments but the
+        first are passed by name.
+
+        Args:
+            rewards: (N, M) in float64, in consecutive groups of `num_generations`. NaN is a missing reward.
+            reward_weights: (M,) in float64.
+            lengths: (N,) tokens that count in the loss.
+
+        Returns:
+            N advantages, or the result of `gd2po_trl.compute_advantages` where the metrics should tell of a filter.
+            A rollout whose advantage is 0 is skipped in the update.
+
+        Example:
+            class Clipped(GD2POTrainer):
+                def compute_advantages(self, rewards, **batch):
+                    return super().compute_advantages(rewards, **batch).advantages.clamp(-2, 2)
+        """
+        options = asdict(estimator_options(self.args))
+        result = compute_advantages(rewards, num_generations, reward_weights, lengths, **options)
+        if not is_plain_grpo(self.args):
+            return result
+        return replace(result, advantages=grpo_advantages(rewards, num_generations, reward_weights, self.scale_rewards))
+
+    @property
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def _tokenize_prompts(self, prompts: list[Prompt]) -> tuple[list[list[int]], Any, dict[str, Any]]:
+        prompt_ids, images, fields = super()._tokenize_prompts(prompts)
+        if images is None:
+            prompt_ids, fields = self._prompt_limit.cut(prompt_ids, fields)
+        return prompt_ids, images, fields
+
+    def _calculate_rewards(
+        self,
+        inputs: list[dict[str, Any]],
+        prompts: list[Prompt],
+        completions: list[Completion],
+        completion_ids_list: list[list[int]],
+    ) -> Tensor:
+        self._reward_set.adopt(self.reward_funcs, self.reward_func_names)
+        call_rewards = partial(super()._calculate_rewards, inputs, prompts, completions, completion_ids_list)
+        when = f"step {self.state.global_step + 1}" if self.model.training else "evaluation"
+        rewards = self._reward_set.score_with(call_rewards, prompts, when, self.args.process_index * len(prompts))
+        self._rewards = rewards.detach().cpu().double()  # (N, M), of all processes
+        return rewards
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
+        batch = super()._generate_and_score_completions(inputs)
+        rewards, weights = self._rewards, self.reward_weights.detach().cpu().double()
+        size = self.num_generations if self.model.training else self.num_generations_eval
+        lengths = self.accelerator.gather(loss_mask(batch).sum(1)).cpu()  # (N,)
+        returned = self.compute_advantages(rewards, num_generations=size, reward_weights=weights, lengths=lengths)
+        result = as_result(returned, rewards, size, weights)
+
+        # Plain GRPO keeps TRL's own numbers, which differ from ours by their rounding alone.
+        is_overridden = getattr(self.compute_advantages, "__func__", None) is not GD2POTrainer.compute_advantages
+        if is_overridden or not is_plain_grpo(self.args):
+            self._replace_advantages(batch, result)
+        report = self._conflict_log.record(result, size, self.reward_func_names, self._mode)
+        for name, value in report.metrics.items():
+            self._metrics[self._mode][name].append(value)
+        for name, values in report.columns.items():
+            self._logs["extra"][name].extend(values)
+        if self.model.training:
+            self._reward_watch.observe(self.reward_func_names, weights, rewards, result)
+            if not self._is_vlm:
+                self._passes.note_order(batch)
+        return batch
+
+    def _replace_advantages(self, batch: Batch, result: AdvantageResult) -> None:
+        local = result.advantages.reshape(self.accelerator.num_processes, -1)[self.accelerator.process_index]
+        batch["advantages"] = local.to(batch["advantages"].dtype).to(batch["advantages"].device)
+        logged = self._logs["advantages"]
+        for _ in range(min(len(logged), len(result.advantages))):
+            logged.pop()
+        logged.extend(result.advantages.tolist())
+        # When it normalizes each reward, TRL takes this share from the batch's std instead of the groups'.
+        self._metrics[self._mode]["frac_reward_zero_std"][-1] = float(result.flat.double().mean())
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._speed_ups.prefill:
+            return super()._generate_single_turn(*args, **kwargs)
+        model = self.accelerator.unwrap_model(self.model_wrapped)
+        with replaced(model, generate=partial(generate_with_shared_prefill, model, model.generate)):
+            return super()._generate_single_turn(*args, **kwargs)
+
+    def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any) -> Tensor:
+        with self._passes.micro_step():
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def _prepare_inputs(self, generation_batch: Any) -> Batch:
+        inputs = super()._prepare_inputs(generation_batch)
+        return self._passes.rows_for(inputs) if self.model.training and not self._is_vlm else inputs
+
+    def compute_loss(self, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        return self._passes.loss(inputs, partial(super().compute_loss, model, inputs, *args, **kwargs))
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: torch.nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        given = (model, input_ids, attention_mask, logits_to_keep, batch_size)
+        with ExitStack() as this_call:
+            # Activation checkpointing runs the layers again in the backward pass, so the packed attention has to stay
+            # until that ends, and only `training_step` tells when it does.
+            scope = self._passes.until_backward_ends if torch.is_grad_enabled() else this_call
+            if not self._speed_ups.share or scope is None:
+                return super()._get_per_token_logps_and_entropies(*given, **kwargs)
+            log_probs, entropies = self._packed_scorer.score(*given, kwargs.get("sampling_mask"), scope)
+        return log_probs, entropies if kwargs.get("compute_entropy") else None, None
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        folder = checkpoints.resolve_checkpoint(resume_from_checkpoint, self.args.output_dir, self.args.world_size)
+        if folder is None and checkpoints.list_checkpoints(Path(self.args.output_dir)):
+            logger.warning(
+                f"{self.args.output_dir} holds checkpoints of an earlier run, which this one may overwrite. Set "
+                "resume_from_checkpoint to true to go on from them."
+            )
+        with self._stop.listening():
+            output = super().train(folder, *args, **kwargs)
+        if self._stop.stopped:
+            self.accelerator.wait_for_everyone()
+            logger.warning(f"Stopped by SIGTERM. Step {self.state.global_step} is saved in {self.args.output_dir}.")
+            # Returning would let the caller save and publish a half-trained model as the final one.
+            raise SystemExit(EXIT_STATUS)
+        return output
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        self._checkpointer.sampler = super()._get_train_sampler(*args, **kwargs)
+        return self._checkpointer.sampler
+
+    def _init_training_state(
+        self, max_steps: int, steps_per_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: Any
+    ) -> tuple[int, int]:
+        epochs_done, batches_done = super()._init_training_state(
+            max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial
+        )
+        if resume_from_checkpoint is not None:
+            self._checkpointer.restore(Path(resume_from_checkpoint), epochs_done)
+        return epochs_done, batches_done
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        self._checkpointer.begin(Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}")
+        super()._save_checkpoint(model, trial)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)  # the last file that every process writes
+        self._checkpointer.finish(Path(output_dir))
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        with replaced(self, args=without_credentials(self.args)):
+            super()._save(*args, **kwargs)
+
+    def evaluate(
+        self,
+        eval_dataset: preflight.EvalData | str = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> dict[str, float]:
+        self._eval_prefix = metric_key_prefix  # with several sets, transformers calls this again for each
+        try:
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        finally:
+            self._eval_prefix = "eval"
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        mode = self._mode
+        set_prefix = "" if mode == "train" else f"{self._eval_prefix}_".removeprefix("eval_")
+        if set_prefix:  # TRL would log every evaluation set under the same keys
+            self._metrics[mode] = defaultdict(list, {set_prefix + k: v for k, v in self._metrics[mode].items()})
+        with ExitStack() as stack:
+            if wandb_run.is_logging(self.args) and self._conflict_log.charts_are_due(mode, set_prefix):
+                names, step = self.reward_func_names, self.state.global_step
+                stack.enter_context(self._conflict_log.sending_charts(mode, set_prefix, names, step))
+            elif wandb_run.is_logging(self.args):
+                # TRL looks here before it sends the completions table. The scalars go through a callback.
+                stack.enter_context(replaced(self.args, report_to=[n for n in self.args.report_to if n != "wandb"]))
+            super().log(logs, start_time)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            card = Path(self.args.output_dir) / "README.md"
+            model_card.add_method_section(card, self.args, self.state, self._reward_set, self.reward_weights.tolist())
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card_options: Any,
+    ) -> Any:
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        self._finish_current_push()
+        self.save_model(_internal_call=True)
+        if not self.is_world_process_zero():
+            return None
+        self.hub_model_id: str = self.hub_model_id or check_hub_access(self.args, token, private)
+        self.create_model_card(**{"model_name": self.hub_model_id.split("/")[-1], **card_options})
+        return self._publisher.push_model(commit_message or "End of training", blocking, token, revision)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        self._publisher.push_checkpoint(checkpoint_folder)
+
+    def _finish_current_push(self) -> None:
+        self._publisher.wait()

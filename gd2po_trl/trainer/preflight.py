@@ -1,0 +1,102 @@
+"""What can be checked about a run before its model loads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeAlias
+
+import torch
+from accelerate.utils import is_peft_model
+from datasets import Dataset, IterableDataset
+from transformers import PreTrainedModel
+from trl import GRPOTrainer
+
+from gd2po_trl.config import GD2POConfig
+from gd2po_trl.data.prompt_length import PromptLimit
+from gd2po_trl.data.splits import Data
+from gd2po_trl.messages import UserError, logger
+from gd2po_trl.rewards.data_checks import check_reward_columns
+from gd2po_trl.rewards.types import RewardFunc
+
+EvalData: TypeAlias = Data | dict[str, Data] | None
+
+
+def resolve_config(args: object, model: str | PreTrainedModel) -> GD2POConfig:
+    if args is None:
+        name = model if isinstance(model, str) else model.config.name_or_path
+        return GD2POConfig(f"{name.rstrip('/').split('/')[-1]}-GD2PO")
+    if not isinstance(args, GD2POConfig):
+        raise UserError(
+            f"args must be a GD2POConfig, not a {type(args).__name__}. It takes all of GRPOConfig's fields."
+        )
+    return args
+
+
+@dataclass
+class DataChecks:
+    args: GD2POConfig
+    reward_funcs: list[RewardFunc | str]
+    has_environment: bool
+    has_rollout_func: bool
+
+    def check_columns(self, train_dataset: Data | None, eval_dataset: EvalData) -> None:
+        for label, dataset in _labelled(train_dataset, eval_dataset):
+            if not isinstance(dataset, Dataset | IterableDataset):
+                raise UserError(f"The {label} must be one Dataset or IterableDataset, not a {type(dataset).__name__}.")
+            first = next(iter(dataset), None)
+            columns = list(dataset.column_names or first or [])
+            if first is None:
+                raise UserError(f"The {label} has no rows. Its columns: {columns}.")
+            if "prompt" not in columns and not self.has_environment:
+                raise UserError(f"The {label} has no 'prompt' column. Its columns: {columns}.")
+            # These two hand the rewards further arguments, which only a run reveals.
+            complete = not self.has_rollout_func and not self.has_environment
+            check_reward_columns(self.reward_funcs, dataset, columns, label, columns_are_complete=complete)
+
+    def fit_prompts(
+        self, train_dataset: Data | None, eval_dataset: EvalData, limit: PromptLimit
+    ) -> tuple[Data | None, EvalData]:
+        """The data without the prompts that are to be dropped, once it is known to fill a generation batch."""
+        if train_dataset is not None:
+            train_dataset = limit.apply(train_dataset, "training data")
+            self._check_fills_a_batch(train_dataset)
+        if isinstance(eval_dataset, dict):
+            eval_dataset = {name: limit.apply(data, f"evaluation set {name!r}") for name, data in eval_dataset.items()}
+        elif eval_dataset is not None:
+            eval_dataset = limit.apply(eval_dataset, "evaluation data")
+        return train_dataset, eval_dataset
+
+    def _check_fills_a_batch(self, dataset: Dataset | IterableDataset) -> None:
+        args = self.args
+        needed = args.generation_batch_size // args.num_generations
+        rows = len(dataset) if isinstance(dataset, Dataset) else sum(1 for _ in islice(dataset, needed))
+        if rows < needed:
+            raise UserError(
+                f"The training data has {rows} usable rows, but one generation batch takes {needed} prompts "
+                f"(generation_batch_size {args.generation_batch_size} / num_generations {args.num_generations}). "
+                "Add rows, or lower generation_batch_size, which by default is per_device_train_batch_size × "
+                "gradient_accumulation_steps × processes."
+            )
+        if isinstance(dataset, IterableDataset) and args.max_steps <= 0:
+            raise UserError("Streamed data has no length, so max_steps must be set.")
+
+
+def warn_about_settings(trainer: GRPOTrainer) -> None:
+    if trainer.args.enable_jit_checkpoint:
+        logger.warning("enable_jit_checkpoint is not needed, and can save in mid-step: SIGTERM is handled anyway.")
+    has_master_copy = trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and trainer.args.bf16)
+    halves = {p.dtype for p in trainer.model.parameters() if p.requires_grad} & {torch.bfloat16, torch.float16}
+    if halves and not has_master_copy and not is_peft_model(trainer.model):
+        logger.warning(
+            f"All weights are trained in {halves.pop()} with no float32 master copy, so most small updates will round "
+            "to nothing. Load the model with dtype float32 and set bf16 to true, or use LoRA or DeepSpeed."
+        )
+
+
+def _labelled(train_dataset: Data | None, eval_dataset: EvalData) -> Iterator[tuple[str, Data]]:
+    if train_dataset is not None:
+        yield "training data", train_dataset
+    if isinstance(eval_dataset, dict):
+        yield from ((f"evaluation set {name!r}", dataset) for name, dataset in eval_dataset.items())
+    elif eval_dataset is not None:
+        yield "evaluation data", eval_dataset

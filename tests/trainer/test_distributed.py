@@ -1,0 +1,100 @@
+"""Two real processes under each back end, against one process with the speed-ups off.
+
+FSDP runs on GPUs only, with one process each, so on a machine with one GPU it has one process.
+"""
+
+import json
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from gd2po_trl.rewards import RewardModel
+from tests.support import classifiers, processes, runs
+from tests.support.distributed_worker import SCENARIOS, run_scenario
+
+needs_deepspeed = pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs the deepspeed extra")
+ZERO2, ZERO3, OFFLOAD = (pytest.param(name, marks=needs_deepspeed) for name in ("zero2", "zero3", "zero3_offload"))
+FSDP2 = pytest.param("fsdp2", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="FSDP needs a GPU"))
+
+
+def saved_weights(folder):
+    (path,) = Path(folder).glob("*.safetensors")
+    return torch.cat([value.flatten() for name, value in sorted(load_file(path).items())])
+
+
+@pytest.fixture(scope="module")
+def alone(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    for name in SCENARIOS:
+        run_scenario(name, model, folder, 1, skip_dropped_rollouts=False, share_prompts=False, use_cpu=True)
+    return folder
+
+
+@pytest.mark.parametrize("backend", ["ddp", ZERO2, ZERO3, OFFLOAD, FSDP2])
+def test_two_processes_train_like_one(model, alone, tmp_path, backend):
+    classifier = classifiers.save_classifier(tmp_path / "judge")
+    processes.launch(backend, "-m", "tests.support.distributed_worker", model, classifier, tmp_path)
+    for name in SCENARIOS:
+        expected, actual = (json.loads((folder / name / "record.json").read_text()) for folder in (alone, tmp_path))
+        assert actual["advantages"] == pytest.approx(expected["advantages"], abs=1e-6), name
+        for ours, theirs in zip(actual["history"][:2], expected["history"][:2], strict=True):
+            keys = [key for key in theirs if key.startswith(("gd2po/", "reward", "grad_norm", "loss"))]
+            keys.remove("gd2po/tokens_saved")
+            assert {key: ours[key] for key in keys} == pytest.approx({key: theirs[key] for key in keys}, abs=1e-4), name
+        torch.testing.assert_close(saved_weights(tmp_path / name), saved_weights(alone / name), atol=1e-5, rtol=0)
+
+    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "group_spans_processes")
+    assert not trained.lm_head.weight.allclose(AutoModelForCausalLM.from_pretrained(model).lm_head.weight, atol=1e-3)
+    scored = json.loads((tmp_path / "reward_model.json").read_text())
+    direct = RewardModel(classifier)(scored["prompts"], scored["completions"])
+    assert scored["in_training"] == pytest.approx(direct, abs=1e-4)
+
+
+def test_a_reward_that_fails_on_one_process_ends_the_job(model):
+    failing = "\ndef judge(completions, **kwargs):\n    import os\n"
+    failing += "    return [1 / (1 - int(os.environ['RANK']))] * len(completions)\n"
+    recipe = processes.write_recipe(model, failing, reward_funcs=["my_rewards.py:judge"])
+    output = processes.launch("ddp", processes.ROOT / "train.py", "--config", recipe, status=None)
+    assert "gd2po: error: Reward 'judge' raised ZeroDivisionError at step 1" in output
+    assert 'my_rewards.py", line' in output
+
+
+SIGNALLING = """
+def signalling(completions, trainer_state, **kwargs):
+    import os, signal
+    is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+    if is_last and os.environ.get("STOP_AT") == str(trainer_state.global_step):
+        os.kill(os.getpid(), signal.SIGTERM)
+    return [len(text) for text in completions]
+"""
+
+
+@pytest.mark.parametrize("backend", ["ddp", ZERO3, FSDP2])
+def test_sigterm_on_one_process_saves_and_the_run_resumes_exactly(model, backend):
+    """The stop falls inside a generation batch of the second epoch, and a newer checkpoint is half written."""
+    recipe = processes.write_recipe(
+        model,
+        SIGNALLING,
+        reward_funcs=["my_rewards.py:letters", "my_rewards.py:signalling"],
+        max_steps=8,
+        per_device_train_batch_size=4,
+        steps_per_generation=2,
+        resume_from_checkpoint=True,
+    )
+    command = (backend, processes.ROOT / "train.py", "--config", recipe)
+    processes.launch(*command, "--output_dir", "unbroken")
+    output = processes.launch(*command, env={"STOP_AT": "4"}, status=None)
+    assert "Stopped by SIGTERM. Step 5 is saved" in output and not Path("out/model.safetensors").exists()
+
+    shutil.copytree("out/checkpoint-5", "out/checkpoint-6")
+    optimizer = sorted(Path("out/checkpoint-6").rglob("*optim*.*"))[-1]
+    optimizer.write_bytes(optimizer.read_bytes()[:-100])
+    output = processes.launch(*command)
+    assert "Passing over checkpoint-6" in output and "Resuming from out/checkpoint-5" in output
+    runs.assert_same_weights(saved_weights("out"), saved_weights("unbroken"), on_gpu=backend == "fsdp2")
+    assert runs.relative_error(saved_weights("out"), saved_weights("out/checkpoint-5")) > 1e-3

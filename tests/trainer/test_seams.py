@@ -1,0 +1,158 @@
+"""Fails, naming the seam, when TRL or transformers changes something private that the trainer relies on."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import PartialState
+from transformers import AutoModelForCausalLM
+from transformers.integrations import deepspeed
+from transformers.utils import cached_file
+from trl import GRPOTrainer
+
+import gd2po_trl
+from gd2po_trl import GD2POTrainer
+from tests.support import runs
+
+# Each method that we wrap, with the leading parameters that we name or pass by position.
+METHODS = {
+    "_calculate_rewards": ["inputs", "prompts", "completions", "completion_ids_list"],
+    "_generate_and_score_completions": ["inputs"],
+    "_generate_single_turn": [],
+    "_tokenize_prompts": ["prompts"],
+    "_prepare_inputs": ["generation_batch"],
+    "_get_per_token_logps_and_entropies": ["model", "input_ids", "attention_mask", "logits_to_keep", "batch_size"],
+    "_get_train_sampler": [],
+    "_init_training_state": [
+        "max_steps",
+        "num_update_steps_per_epoch",
+        "num_train_epochs",
+        "resume_from_checkpoint",
+        "trial",
+    ],
+    "_save": [],
+    "_save_checkpoint": ["model", "trial"],
+    "_save_rng_state": ["output_dir"],
+    "_push_from_checkpoint": ["checkpoint_folder"],
+    "_finish_current_push": [],
+}
+CALLED = {"_get_output_dir": ["trial"], "save_model": ["output_dir", "_internal_call"]}
+ATTRIBUTES = [
+    "_buffered_inputs",
+    "_step",
+    "_metrics",
+    "_logs",
+    "_is_vlm",
+    "_entropy_bonus_enabled",
+    "_dist",
+    "_paper",
+    "_name",
+    "_tag_names",
+]
+# Private names of other objects, each with a test below.
+OTHERS = [
+    "_setup_devices",
+    "_attn_implementation",
+    "_shared_state",
+    "_hf_deepspeed_config_weak_ref",
+    "_raise_exceptions_for_missing_entries",
+    "_internal_call",
+    "_is_avx512_bf16_supported",
+    "_is_amx_tile_supported",
+    "_flash_attention_forward",
+]
+ADVICE = "Read the new source, adapt gd2po_trl to it, and then widen the version range in pyproject.toml."
+
+
+@pytest.mark.parametrize(("name", "leading"), (METHODS | CALLED).items())
+def test_wrapped_method_is_unchanged(name, leading):
+    assert hasattr(GRPOTrainer, name), f"GRPOTrainer.{name} is gone. {ADVICE}"
+    parameters = list(inspect.signature(getattr(GRPOTrainer, name)).parameters)[1:]
+    assert parameters[: len(leading)] == leading, f"GRPOTrainer.{name} takes {parameters} now. {ADVICE}"
+
+
+def test_every_private_override_is_listed():
+    ours = [cls for cls in GD2POTrainer.__mro__ if cls.__module__.startswith("gd2po_trl")]
+    overrides = {name for cls in ours for name, value in vars(cls).items() if inspect.isfunction(value)}
+    assert {name for name in overrides if name[0] == "_" and name[1] != "_" and hasattr(GRPOTrainer, name)} == set(
+        METHODS
+    )
+
+
+def test_the_constructor_takes_what_trls_takes():
+    ours, theirs = (inspect.signature(cls.__init__).parameters.values() for cls in (GD2POTrainer, GRPOTrainer))
+    assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in theirs], ADVICE
+
+
+def test_private_state_has_the_expected_shape(model):
+    trainer = runs.make(model, trainer_class=GRPOTrainer)
+    assert not [name for name in ATTRIBUTES if not hasattr(trainer, name)], ADVICE
+    trainer.train()
+    keys = {"prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "advantages", "num_items_in_batch"}
+    assert [set(batch) for batch in trainer._buffered_inputs] == [keys] * 4, f"The batches have changed. {ADVICE}"
+    assert trainer._step == 4, f"_step no longer counts micro-batches. {ADVICE}"
+    assert {"advantages", "extra"} <= trainer._logs.keys(), f"The completions table has changed. {ADVICE}"
+
+
+def test_every_private_name_of_a_library_is_listed(model):
+    """Foreign is what the source never defines, and what `trainer/` uses of TRL's trainer."""
+    used, defined = set(), set()
+    for path in Path(gd2po_trl.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            name = getattr(node, "attr", None) or (node.arg if isinstance(node, ast.keyword) else None)
+            if name and name[0] == "_" and name[:2] != "__":
+                used.add((path.parent.name, name))
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                defined.add(node.name)
+            elif isinstance(getattr(node, "ctx", None), ast.Store):
+                defined.add(name or getattr(node, "id", None))
+    theirs = runs.make(model, trainer_class=GRPOTrainer)
+    foreign = {name for folder, name in used if name not in defined or (folder == "trainer" and hasattr(theirs, name))}
+    assert foreign - {"_asdict", "_SubParsersAction"} - {*METHODS, *CALLED, *ATTRIBUTES, *OTHERS} == set()
+    assert {"_step", "_get_output_dir", "_shared_state"} <= foreign
+
+
+def test_the_config_takes_its_device_from_setup_devices():
+    args = runs.config()
+    args._setup_devices = torch.device("meta")
+    assert args.device.type == "meta", ADVICE
+
+
+def test_the_shared_state_holds_the_device():
+    assert runs.config().device.type == PartialState._shared_state["device"].type, ADVICE
+
+
+def test_layers_look_their_attention_up_at_each_call(model):
+    loaded = AutoModelForCausalLM.from_pretrained(model)
+    loaded.config._attn_implementation = "no_such_attention"
+    with pytest.raises((KeyError, ValueError), match="no_such_attention"):
+        loaded(torch.tensor([[5]]))
+
+
+def test_deepspeeds_config_is_a_weak_reference():
+    config = type("Config", (), {})()
+    deepspeed.set_hf_deepspeed_config(config)
+    try:
+        assert deepspeed._hf_deepspeed_config_weak_ref() is config, ADVICE
+    finally:
+        deepspeed.unset_hf_deepspeed_config()
+
+
+def test_a_missing_file_can_be_asked_for(model):
+    assert cached_file(model, "nothing.json", _raise_exceptions_for_missing_entries=False) is None, ADVICE
+    with pytest.raises(OSError, match=r"nothing\.json"):
+        cached_file(model, "nothing.json")
+
+
+def test_the_card_takes_our_name_and_tags(model):
+    runs.make(model).create_model_card()
+    card = Path("out/README.md").read_text(encoding="utf-8")
+    assert "trained with GD²PO" in card and "\n- gd2po\n" in card, ADVICE
+
+
+def test_torch_has_its_private_functions():
+    assert {torch.cpu._is_avx512_bf16_supported(), torch.cpu._is_amx_tile_supported()} <= {True, False}
+    taken = {argument.name for argument in torch.ops.aten._flash_attention_forward.default._schema.arguments}
+    assert {"dropout_p", "is_causal", "return_debug_mask", "scale", "window_size_left", "window_size_right"} <= taken
