@@ -1,8 +1,9 @@
 """`GD2POConfig`: TRL's GRPO settings, and those of GD²PO."""
 
+import copy
 import os
 from dataclasses import Field, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from trl import GRPOConfig
@@ -10,6 +11,7 @@ from trl import GRPOConfig
 from gd2po_trl.advantages.options import DEFAULTS, ESTIMATOR_FIELDS, EstimatorOptions
 from gd2po_trl.credentials import redact
 from gd2po_trl.messages import UserError, logger
+from gd2po_trl.pretrained import clean_token
 
 # TRL checks its own of these only at the first step, after the model has loaded.
 _CHOICES = {
@@ -74,8 +76,12 @@ class GD2POConfig(GRPOConfig):
         "normalize_then_sum", "'sum_then_normalize', with conflict_filter 'none', is plain GRPO."
     )
 
+    _belongs_to_a_trainer = False
+    _uploads = None  # type: tuple[str | None] | None
+
     def __post_init__(self) -> None:
         self._check_values()
+        self.hub_token: str | None = clean_token(self.hub_token, "hub_token")
         self._fit_to_cpu()
         try:
             super().__post_init__()
@@ -84,7 +90,36 @@ class GD2POConfig(GRPOConfig):
         if self.device.type == "cpu":
             # With several processes it is "cpu:0", to which torch cannot load a checkpoint's optimizer.
             self._setup_devices = torch.device("cpu")
+        if "token" in (options := getattr(self, "model_init_kwargs", None) or {}):
+            self.model_init_kwargs = {**options, "token": clean_token(options["token"], "model_init_kwargs.token")}
         self._warn_about_ignored_settings()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """No pickle holds a credential, whoever writes `training_args.bin`."""
+        given = {option.name: vars(self)[option.name] for option in fields(self) if option.name in vars(self)}
+        if "token" in (options := given.get("model_init_kwargs") or {}):  # so that a copy falls back on the login
+            given["model_init_kwargs"] = {**options, "token": None}
+        return {**vars(self), **redact(given), "hub_token": None, "_uploads": None}
+
+    def __copy__(self) -> Self:
+        return self._copy_with(self.__dict__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self._copy_with(copy.deepcopy(self.__dict__, memo))
+
+    def _copy_with(self, values: dict[str, Any]) -> Self:
+        """A copy of a trainer's config cannot push, since a plain `Trainer` would upload all of `output_dir`."""
+        duplicate: Any = object.__new__(type(self))
+        vars(duplicate).update(values)
+        if self._belongs_to_a_trainer and self.push_to_hub:
+            vars(duplicate).update(_uploads=(self.hub_token,), push_to_hub=False, hub_token=None)
+        return duplicate
+
+    def _claim(self) -> None:
+        """For `GD2POTrainer`, which uploads a known list of files, and so gets back what a copy has held back."""
+        if self._uploads is not None:
+            self.push_to_hub, self.hub_token = True, self.hub_token or self._uploads[0]
+        self._belongs_to_a_trainer, self._uploads = True, None
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as trackers get them: without credentials, also those nested in `model_init_kwargs`."""

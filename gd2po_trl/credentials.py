@@ -1,4 +1,4 @@
-"""Keeps credentials out of everything that is saved, uploaded or logged."""
+"""Keeps credentials out of everything that is saved, uploaded, logged or printed."""
 
 import re
 from collections.abc import Iterator
@@ -6,30 +6,95 @@ from typing import Any
 
 REDACTED = "<redacted>"
 
-_CREDENTIAL_WORDS = {"auth", "authorization", "bearer", "cookie", "key", "keys", "pass", "passphrase", "pat", "pwd"}
-_CREDENTIAL_ENDINGS = ("token", "apikey", "secret", "secrets", "password", "passwd", "credential", "credentials")
-_SPECIAL_TOKEN = re.compile(r"(bos|eos|pad|unk|sep|cls|mask)_token|.*token_ids?")
-_URL_CREDENTIAL = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])([\w-]*(?:token|key|signature|sig)=)[^&\s]+", re.I)
+_CREDENTIAL_WORDS = {"auth", "authorization", "bearer", "cookie", "dsn", "passphrase", "pat", "pwd"}
+_CREDENTIAL_ENDINGS = ("apikey", "secret", "secrets", "password", "passwd", "credential", "credentials")
+# Each of these is a credential, unless the word before it is one of `_PLAIN_KINDS`.
+_AMBIGUOUS_ENDING = re.compile(r"(?:^|(?P<kind>[a-z0-9]*)_)(?:keys?|pass|[a-z]*token)(?:_?\d+)?$")
+_PLAIN_KINDS = re.compile(
+    r"(answer|solution|truth|gold|reference|target|label|column|field|dict|json|sort|group|id|name|text|content|prompt|"
+    r"question|input|output|completion|response|result|score|reward|metric|data|source|task|test|first|second|last|must|"
+    r"bos|eos|pad|unk|sep|cls|mask|start|begin|end|stop|open|close|special|think|step|image|yes|no|good|bad|positive|"
+    r"negative|true|false)s?"
+)
+_FREE_FORM = re.compile(r"args|env|\w+_kwargs")
+_NAMES_A_VERSION = re.compile(r"revision|commit|sha|hash|checksum", re.IGNORECASE)
+
+_URL = re.compile(r"(?P<scheme>\b[a-zA-Z][\w+.-]{1,20}://)(?P<rest>\S*[^\s'\".,:;)\]}])")
+_KNOWN_SHAPES = re.compile(
+    r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|xox[abp]-|wandb_v1_|AKIA|AIza)(?=[\w-]*[A-Z0-9])[\w-]{16,}"
+    r"|(?<=\b[Bb]earer )(?=[\w.~+/=\\-]*[\d_A-Z.-]\w)[\w.~+/=\\-]{6,}"
+)
+_ASSIGNMENT = re.compile(r"(?<![\w-])(?P<name>[\w-]{1,80}+)=[^\s,;]+")
+_HEADER = re.compile(r"""(?:^|["'])\s*(?P<name>[\w-]{1,80})["']?\s*:\s*\S""")
+_LABEL = re.compile(r"--?[\w-]+|[A-Za-z]+([_-][A-Za-z]+)+|Authorization|Cookie")
+_RANDOM = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{24,}")
 
 
 def names_credential(name: object) -> bool:
-    """Whether `name` is like `HF_TOKEN`, `api_key`, `apiKey` or `X-Api-Key`, and not like `max_tokens`."""
-    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()
-    if _SPECIAL_TOKEN.fullmatch(snake_case) or snake_case == "keys":
-        return False
+    """Whether `name` is like `HF_TOKEN`, `apiKey` or `X-Api-Key`, and not like `max_tokens` or `answer_key`."""
+    snake_case = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()).strip("_")
     words = re.split(r"[^a-z]+", snake_case)
-    return any(word in _CREDENTIAL_WORDS or word.endswith(_CREDENTIAL_ENDINGS) for word in words)
+    if any(word in _CREDENTIAL_WORDS or word.endswith(_CREDENTIAL_ENDINGS) for word in words):
+        return True
+    if re.search(r"(api|access|auth|hub|hf)_(key|token)(_|$)", snake_case):
+        return True
+    if str(name).isupper():  # a variable of the environment
+        return any(word in ("key", "keys", "pass") or word.endswith("token") for word in words)
+    ending = _AMBIGUOUS_ENDING.search(snake_case)
+    return bool(ending and snake_case != "keys" and not _PLAIN_KINDS.fullmatch(ending["kind"] or ""))
 
 
-def redact(value: Any) -> Any:
-    """A copy of nested dicts and lists without the values that are named like credentials, or those inside URLs."""
+def redact_urls(text: str) -> str:
+    """`text` with each URL's user, query and fragment taken out."""
+    return _URL.sub(lambda url: url["scheme"] + _public_part(url["rest"]), text) if "://" in text else text
+
+
+def _public_part(rest: str) -> str:
+    user, at, place = rest.rpartition("@")
+    # A password may hold any character. In hf://org/name@revision, no colon comes before the first slash.
+    if not at or not re.match(r"[^/:@]*(:|@|$)", user):
+        user, place = "", rest
+    elif re.search(r"[?#]", user):  # whether that @ is in the password or in the query, nobody can tell
+        return REDACTED
+    return (f"{REDACTED}@" if user else "") + re.sub(r"([?#]).+", rf"\1{REDACTED}", place)
+
+
+def redact_text(text: str) -> str:
+    """`text` without the credentials that show by their form, as in a library's error message."""
+    text = _KNOWN_SHAPES.sub(REDACTED, redact_urls(text))
+    return _ASSIGNMENT.sub(lambda m: f"{m['name']}={REDACTED}" if names_credential(m["name"]) else m[0], text)
+
+
+def redact(value: Any, name: object = "", free_form: bool = False) -> Any:
+    """A copy of nested dicts and lists without their credentials, known by name or by form."""
+    if _is_named_credential(name, value):
+        return REDACTED
+    free_form = free_form or bool(_FREE_FORM.fullmatch(str(name)))
     if isinstance(value, dict):
-        return {key: REDACTED if _is_credential(key, item) else redact(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [redact(item) for item in value]
-    if type(value) is str:
-        return _URL_CREDENTIAL.sub(lambda match: (match[1] or "") + REDACTED, value)
-    return value
+        return {key: redact(item, key, free_form) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        # As in ["--api-key", "…"] and ["Authorization", "…"].
+        labels = [item if free_form and _LABEL.fullmatch(str(item)) else "" for item in value]
+        return type(value)(redact(item, label, free_form) for label, item in zip(["", *labels], value, strict=False))
+    if type(value) is not str:
+        return value
+    if free_form and _holds_credential(value, name):
+        return REDACTED
+    return redact_text(value)
+
+
+def _is_named_credential(name: object, value: object) -> bool:
+    may_be_a_word = str(name).endswith("_token") and name != "hub_token"
+    is_markup = may_be_a_word and re.fullmatch(r"\s*(<[^<>]*>|\[/?[A-Z]+\]|\W*)\s*", str(value))
+    is_count = type(value) is int and abs(value) < 1000
+    return not (isinstance(value, bool | float | None) or is_markup or is_count) and names_credential(name)
+
+
+def _holds_credential(text: str, name: object) -> bool:
+    if any(names_credential(header["name"]) for header in _HEADER.finditer(text)):
+        return True
+    is_one_word = re.fullmatch(r"\s*[\w.=+-]+\s*", text)
+    return bool(is_one_word and _RANDOM.search(text) and not _NAMES_A_VERSION.search(str(name)))
 
 
 def redacted_places(value: Any, path: str = "") -> Iterator[str]:
@@ -41,18 +106,13 @@ def redacted_places(value: Any, path: str = "") -> Iterator[str]:
         yield path
 
 
-def _is_credential(name: object, value: object) -> bool:
-    return names_credential(name) and not isinstance(value, bool | float | None)
-
-
 def redact_command_line(words: list[str]) -> list[str]:
     """`words` without the values of flags named like credentials, and without mappings that may hold one."""
     result = []
     for previous, word in zip(["", *words], words, strict=False):
         flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
         name = flag or (previous if previous.startswith("--") and "=" not in previous else "")
-        holds_credential = any(map(names_credential, re.findall(r"""([\w-]+)["']?\s*:""", value)))
-        result.append(
-            flag + equals + (REDACTED if value and (names_credential(name) or holds_credential) else redact(value))
-        )
+        is_mapping = value.lstrip().startswith(("{", "[")) and ":" in value
+        is_free_form = is_mapping and (_FREE_FORM.fullmatch(name.lstrip("-").replace("-", "_")) or "args" in value)
+        result.append(flag + equals + (REDACTED if is_free_form else redact(value, name)))
     return result

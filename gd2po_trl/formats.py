@@ -1,5 +1,7 @@
-"""The version of the files that this package writes."""
+"""What the files that this package writes have in common: a format version, and digests."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,3 +25,8 @@ def unstamped(content: Mapping[str, Any], source: object) -> dict[str, Any]:
             "release reads. Upgrade gd2po-trl."
         )
     return {key: value for key, value in content.items() if key != "format_version"}
+
+
+def digest(value: Any) -> str:
+    """Tells plain values apart without showing them."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -3,14 +3,24 @@
 import difflib
 import logging
 import os
+import traceback
 from collections.abc import Iterable
 
+from gd2po_trl.credentials import redact_text
 
-class UserError(ValueError):
+
+class _Redacted(Exception):
+    """Messages quote what libraries have said, and those print whole URLs and headers."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact_text(message))
+
+
+class UserError(_Redacted, ValueError):
     """A mistake in what the user gave. The command line prints its message and no traceback."""
 
 
-class RewardError(RuntimeError):
+class RewardError(_Redacted, RuntimeError):
     """The user's reward code raised. The command line prints that code's traceback."""
 
 
@@ -18,8 +28,13 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def _is_said(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(redact_text(record.getMessage())), None
+    return is_main_process()
+
+
 logger = logging.getLogger("gd2po_trl")
-logger.addFilter(lambda record: is_main_process())
+logger.addFilter(_is_said)
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
@@ -30,7 +45,7 @@ def suggest(word: object, known: Iterable[str]) -> str:
 
 def excerpt(value: object, width: int = 80) -> str:
     """`value` on one short line, with control characters escaped."""
-    text = repr(value)
+    text = redact_text(repr(value))
     return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
@@ -41,3 +56,9 @@ def printable(text: str) -> str:
 
 def first_line(error: BaseException) -> str:
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def safe_cause(error: BaseException) -> BaseException | None:
+    """`error` to raise from, unless its traceback would show a credential."""
+    shown = "".join(traceback.format_exception(error, limit=0))
+    return error if redact_text(shown) == shown else None

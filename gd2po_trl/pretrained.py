@@ -1,12 +1,13 @@
 """Reads a model's config and tokenizer, with a plain message when that fails."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from gd2po_trl.messages import UserError, first_line
+from gd2po_trl.messages import UserError, first_line, safe_cause
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 
@@ -18,7 +19,16 @@ def loading(what: str, name: str) -> Iterator[None]:
     except UserError:
         raise
     except (OSError, ValueError) as error:
-        raise UserError(f"Cannot load the {what} {name!r}: {first_line(error)}") from error
+        raise UserError(f"Cannot load the {what} {name!r}: {first_line(error)}") from safe_cause(error)
+
+
+def clean_token(token: Any, name: str) -> Any:
+    """Without the line break that a file of secrets leaves. An HTTP client would print a token that it cannot send."""
+    if not isinstance(token, str):
+        return token
+    if not re.fullmatch(r"[!-~]*", token := token.strip()):
+        raise UserError(f"{name} has a space, a line break or another character inside it that no token has.")
+    return token or None
 
 
 def hub_options(model_init_kwargs: dict[str, Any] | None, trust_remote_code: bool) -> dict[str, Any]:

@@ -19,6 +19,10 @@ def batch_stage(
     A total count under 2 has no variance, and gives zeros. "none" only zeroes the rollouts that are not kept.
     """
     EstimatorOptions(advantage_normalization=advantage_normalization)  # refuses an unknown one
+    advantages, keep, lengths = (torch.as_tensor(values) for values in (advantages, keep, lengths))
+    if advantages.dim() != 1 or not advantages.shape == keep.shape == lengths.shape or keep.dtype != torch.bool:
+        shapes = [tuple(values.shape) for values in (advantages, keep, lengths)]
+        raise ValueError(f"advantages, a boolean keep and lengths must each have the shape (N,), not {shapes}.")
     kept = torch.where(keep, advantages, 0.0)
     if advantage_normalization == "none":
         return kept

@@ -76,7 +76,9 @@ def compute_advantages(
 
 
 def check_weights(weights: Tensor, num_rewards: int) -> None:
-    if weights.shape != (num_rewards,):
+    if weights.dim() != 1:
+        raise ValueError(f"The reward weights must be a flat list, not of the shape {tuple(weights.shape)}.")
+    if len(weights) != num_rewards:
         raise ValueError(f"There are {num_rewards} rewards and {weights.numel()} weights: give one weight a reward.")
     if not weights.isfinite().all() or not weights.any():
         raise ValueError(f"The reward weights must be finite numbers, at least one not 0; got {weights.tolist()}.")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from gd2po_trl.messages import UserError, first_line
+from gd2po_trl.messages import UserError, first_line, safe_cause
 from gd2po_trl.reporting.dashboard import build_workspace
 
 
@@ -14,5 +14,5 @@ def run(options: argparse.Namespace) -> None:
     except Exception as error:  # wandb's own errors, and those of its HTTP library
         raise UserError(
             f"Cannot save the workspace to {options.entity}/{options.project}: {first_line(error)}"
-        ) from error
+        ) from safe_cause(error)
     print(f"Saved the workspace: {workspace.url}")

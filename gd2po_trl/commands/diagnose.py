@@ -83,10 +83,12 @@ def _taken(summary: dict[str, Any], table: "RolloutTable", source: "RunFolder") 
         "rollouts are alone in their group, and are left out": summary["rollouts_alone_in_their_group"],
         "rollouts have no reward, and count in no share": summary["rollouts_without_a_reward"],
         "files repeat the step before them, and are left out": source.repeated_files,
+        "files hold an evaluation's rollouts, and are left out": source.held_out_files,
     }
     return [
         f"{summary['rollouts']:,} rollouts in {summary['groups']:,} groups of {size}, by {grouping}.",
         f"Rewards: {', '.join(f'{name} (weight {weight:g})' for name, weight in weighted)}.",
         *([f"Not taken as rewards: {', '.join(table.left_out)}. --rewards chooses."] if table.left_out else []),
+        *(f"{name} holds words, so it is no reward. As 1 and 0, or yes and no, it would be." for name in table.labels),
         *(f"{count:,} {text}." for text, count in counted.items() if count),
     ]

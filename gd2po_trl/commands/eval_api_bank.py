@@ -7,12 +7,15 @@ from typing import Any
 import torch
 
 from gd2po_trl.commands.startup import cpu_has_fast_bfloat16, make_output_dir, tune_for_cpu
-from gd2po_trl.data.prompt_length import tokenize_prompts
+from gd2po_trl.data.token_counts import opening_of_replies, tokenize_prompts
 from gd2po_trl.evaluation import api_bank, completion_store
 from gd2po_trl.evaluation.decoding import Decoder
+from gd2po_trl.evaluation.policy import Policy
+from gd2po_trl.formats import digest
 from gd2po_trl.messages import logger
 from gd2po_trl.pretrained import context_length
 from gd2po_trl.reporting.terminal import print_table
+from gd2po_trl.rewards.text import whole_reply
 
 
 def run(options: argparse.Namespace) -> None:
@@ -22,9 +25,7 @@ def run(options: argparse.Namespace) -> None:
     if options.completions:
         completions = api_bank.read_completions(Path(options.completions), wanted, questions)
     else:
-        completions = _decode(
-            options, wanted, completion_store.digest([q.messages for q in questions.values()]), folder
-        )
+        completions = _decode(options, wanted, digest([q.messages for q in questions.values()]), folder)
 
     parts = {str(level): [row for row in wanted if row[0] == level] for level in api_bank.LEVELS} | {
         "all": list(wanted)
@@ -51,7 +52,7 @@ def _decode(
     is_slow_in_half = not torch.accelerator.is_available() and not cpu_has_fast_bfloat16()
     dtype = "float32" if options.dtype == "auto" and is_slow_in_half else options.dtype
     loading = {"dtype": dtype, "trust_remote_code": options.trust_remote_code}
-    decoder = Decoder(options.model, loading, options.batch_size, options.use_vllm)
+    decoder = Decoder(Policy(options.model, loading), options.batch_size, options.use_vllm)
     context = min(api_bank.CONTEXT_TOKENS, context_length(decoder.config) or api_bank.CONTEXT_TOKENS)
     prompts = tokenize_prompts(decoder.tokenizer, [question.messages for question in wanted.values()])
     requests = [
@@ -62,7 +63,8 @@ def _decode(
     ]
     if overlong := sum(request.budget < 1 for request in requests):
         logger.warning(f"{overlong} prompts fill the context of {context} tokens. They count as wrong.")
+    settings, opening = {"data": data, "max_new_tokens": options.max_new_tokens}, opening_of_replies(decoder.tokenizer)
     records = completion_store.complete(
-        requests, decoder, folder, {"data": data, "max_new_tokens": options.max_new_tokens}
+        requests, decoder, folder, settings, lambda ids: {"completion": whole_reply(decoder.text(ids), opening)}
     )
     return {row: record["completion"] for row, record in zip(wanted, records, strict=True)}

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
+from gd2po_trl.formats import digest
 from gd2po_trl.messages import logger
 
 
@@ -13,14 +14,13 @@ def run(options: argparse.Namespace) -> None:
     from gd2po_trl.commands.wiring import build_rewards
     from gd2po_trl.data.splits import load_splits
     from gd2po_trl.evaluation import completion_store, intervals
-    from gd2po_trl.evaluation.decoding import Sampling
     from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
     from gd2po_trl.reporting.terminal import print_table
 
     _, datasets = load_splits(recipe.data, train=False, evaluation=True)
     folder = make_output_dir(options.output_dir)
     rollouts = RecipeRollouts(
-        recipe, build_rewards(recipe), options.model, options.batch_size, options.use_vllm, Sampling()
+        recipe, build_rewards(recipe), options.model, options.batch_size, options.use_vllm, is_random=False
     )
     sets = {name: list(rollouts.usable(data, f"evaluation set {name!r}")) for name, data in datasets.items()}
     prompts = {name: rollouts.tokenize(rows) for name, rows in sets.items()}
@@ -30,9 +30,12 @@ def run(options: argparse.Namespace) -> None:
         for name, indices in chosen.items()
         for index in indices
     ]
-    settings = {"data": completion_store.digest(prompts), "max_new_tokens": rollouts.budget}
+    settings: dict[str, Any] = {"data": digest(prompts), "max_new_tokens": rollouts.budget}
+    decoder = rollouts.decoder
+    if special := {k: v for k, v in decoder.sampling.options.items() if (k, v) != ("repetition_penalty", 1)}:
+        settings["generation"] = special
     records = completion_store.complete(
-        requests, rollouts.decoder, folder, settings, lambda ids: {"completion_ids": ids}
+        requests, decoder, folder, settings, lambda ids: {"completion": decoder.text(ids), "completion_ids": ids}
     )
 
     metrics: dict[str, Any] = {}
@@ -40,7 +43,8 @@ def run(options: argparse.Namespace) -> None:
     for name, indices in chosen.items():
         tokens = [record["completion_ids"] for record in records if record["set"] == name]
         scores = rollouts.score([sets[name][index] for index in indices], tokens, f"evaluation set {name!r}")
-        *present, sums = (column[~column.isnan()].tolist() for column in (*scores.T, scores.sum(1)))
+        totals = scores.nansum(1)[~scores.isnan().all(1)]  # as in training, a missing reward adds nothing
+        *present, sums = (column[~column.isnan()].tolist() for column in (*scores.T, totals))
         each = [intervals.of_reward(values) for values in present]
         total = each[0] if len(each) == 1 else intervals.mean(sums)
         metrics[name] = {

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 from gd2po_trl.advantages.options import DEFAULTS
+from gd2po_trl.credentials import redact_command_line, redact_text
 from gd2po_trl.messages import RewardError, UserError, is_main_process, logger, printable
 
 _RECIPE_HELP = "a YAML file, or the name of a shipped recipe such as quickstart"
@@ -82,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     options, overrides = build_parser(argv).parse_known_args(argv)
     if overrides and options.module != "train" and not getattr(options, "config", None):
-        options.parser.error(f"unrecognized arguments: {' '.join(overrides)}")
+        options.parser.error(f"unrecognized arguments: {' '.join(redact_command_line(overrides))}")
     options.overrides = overrides
     handler, level = logging.StreamHandler(), logger.level
     handler.setFormatter(_Formatter())
@@ -92,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         importlib.import_module(f"gd2po_trl.commands.{options.module}").run(options)
     except (UserError, RewardError) as error:
         if isinstance(error, RewardError) and error.__cause__ is not None:
-            traceback.print_exception(error.__cause__)
+            print(printable(redact_text("".join(traceback.format_exception(error.__cause__)))), file=sys.stderr)
         process = "" if is_main_process() else f" (process {os.environ['RANK']})"
         print(printable(f"gd2po: error{process}: {error}"), file=sys.stderr)
         return 1
@@ -106,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
 class _ShowVersion(argparse.Action):

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
-from gd2po_trl.messages import printable
-from gd2po_trl.recipe.files import save_recipe, shipped_recipes
+from gd2po_trl.credentials import redact
+from gd2po_trl.formats import digest
+from gd2po_trl.messages import logger, printable
+from gd2po_trl.recipe.files import shipped_recipes
 
 if TYPE_CHECKING:
     from gd2po_trl.recipe.settings import Recipe
@@ -19,6 +21,28 @@ def run(options: argparse.Namespace) -> None:
         return
     recipe = load_recipe(options.config, options.overrides)
 
+    from gd2po_trl.runs import output_folder
+    from gd2po_trl.trainer.stopping import sigterm
+
+    output_dir = make_output_dir(recipe.args.output_dir)
+    identity = digest(redact({key: value for key, value in recipe.values.items() if key != "resume_from_checkpoint"}))
+    with output_folder.claimed(output_dir):
+        if str(recipe.args.resume_from_checkpoint).lower() == "true" and output_folder.has_finished(
+            output_dir, identity
+        ):
+            logger.info(f"This run has finished, and its result is in {output_dir}. There is nothing left to do.")
+            return
+        trainer, checkpoint = _set_up(recipe)
+        with sigterm.listening():  # also while the result is saved, which a signal would otherwise cut short
+            trainer.train(checkpoint or False)
+            with output_folder.writing(output_dir):
+                _finish(trainer, recipe, output_dir)
+                if trainer.is_world_process_zero():
+                    output_folder.mark_finished(output_dir, identity)
+    trainer.end()
+
+
+def _set_up(recipe: "Recipe") -> tuple["GD2POTrainer", str | None]:
     from transformers import PrinterCallback, ProgressCallback
 
     from gd2po_trl.commands.wiring import build_trainer
@@ -29,29 +53,25 @@ def run(options: argparse.Namespace) -> None:
     args = recipe.args
     checkpoint = resolve_checkpoint(args.resume_from_checkpoint, args.output_dir, args.world_size)
     training, evaluation = load_splits(recipe.data, True, evaluation=args.eval_strategy != "no" or args.eval_on_start)
-    output_dir = make_output_dir(args.output_dir)
     args.eval_on_start = args.eval_on_start and checkpoint is None  # the first run has measured the start
     trainer = build_trainer(recipe, training, evaluation)
     trainer.recipe = recipe.values
-    if args.should_save:
-        save_recipe(recipe.values, output_dir)
     trainer.pop_callback(PrinterCallback)
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(QuietProgressBar)
     trainer.add_callback(StepLines)
-
-    trainer.train(checkpoint)
-    _finish(trainer, recipe, output_dir)
+    return trainer, checkpoint
 
 
 def _finish(trainer: "GD2POTrainer", recipe: "Recipe", output_dir: Path) -> None:
     from gd2po_trl.reporting.curves import plot_curves
+    from gd2po_trl.reporting.history import history_of_final_model
     from gd2po_trl.reporting.terminal import print_before_and_after
 
     trainer.save_state()
     is_main, history = trainer.is_world_process_zero(), trainer.state.log_history
     if is_main:
-        print_before_and_after(history)
+        print_before_and_after(history_of_final_model(trainer.args, trainer.state))
     if recipe.args.push_to_hub:
         trainer.push_to_hub(dataset_name=recipe.data.hub_dataset)  # saves first
     else:
@@ -63,7 +83,6 @@ def _finish(trainer: "GD2POTrainer", recipe: "Recipe", output_dir: Path) -> None
             print(printable(f"Plotted the curves in {output_dir / 'curves.png'}"))
         if recipe.args.push_to_hub:
             print(f"Pushed it to the Hub as {trainer.hub_model_id}")
-    trainer.end()
 
 
 def _print_help(parser: argparse.ArgumentParser) -> None:

@@ -5,15 +5,21 @@ from importlib.util import find_spec
 from trl import get_peft_config, get_quantization_config
 
 from gd2po_trl.data.splits import Data
-from gd2po_trl.messages import UserError, first_line
-from gd2po_trl.recipe.reward_entries import load_rewards
+from gd2po_trl.messages import UserError, first_line, safe_cause
+from gd2po_trl.recipe.reward_entries import RewardEntry, load_rewards
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.trainer import GD2POTrainer
 
 
 def build_rewards(recipe: Recipe) -> list[RewardFunc]:
-    return load_rewards(recipe.rewards.reward_funcs, recipe.rewards.reward_model_name_or_path, recipe.folder)
+    first = None
+    if name := recipe.rewards.reward_model_name_or_path:  # TRL's key, so with the options that TRL gives it
+        loading, args = recipe.model_init_kwargs, recipe.args
+        options = {"input_format": "trl", "chat_template_kwargs": args.chat_template_kwargs, "dtype": loading["dtype"]}
+        options |= {"token": loading.get("token"), "trust_remote_code": args.trust_remote_code}
+        first = RewardEntry(model=name, args=options)
+    return load_rewards(recipe.rewards.reward_funcs, first, recipe.folder)
 
 
 def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, Data]) -> GD2POTrainer:
@@ -36,4 +42,4 @@ def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, D
     except UserError:
         raise
     except (ValueError, OSError, ImportError, NotImplementedError) as error:  # how TRL and PEFT refuse a setting
-        raise UserError(first_line(error)) from error
+        raise UserError(first_line(error)) from safe_cause(error)

@@ -2,10 +2,11 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
+from typing import Any
 
 from gd2po_trl.data.text_files import open_text
 from gd2po_trl.messages import UserError, excerpt, logger
@@ -14,6 +15,7 @@ MAX_CELL_CHARACTERS = 50_000_000
 _HEADER_SEARCH_LINES = 30
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, a comma is part of the text
+_FOOTER = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt):?", re.IGNORECASE)
 UNNAMED = "unnamed_"
 
 
@@ -32,33 +34,56 @@ class _Header:
 
 def read_delimited(path: Path, expected: Collection[str], quiet: bool = False) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row with its line number. The header is the first line that names one of the `expected` columns."""
+    warn: Callable[[str], None] = (lambda _: None) if quiet else logger.warning
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     with open_text(path) as file:
         header = _find_header(path, list(islice(file, _HEADER_SEARCH_LINES)), expected)
         file.seek(0)
         above = [line for line in islice(file, header.line - 1) if line.strip(f"{_DELIMITERS} \n")]
-        if not quiet and (titles := [line for line in above if not line.lower().strip('"').startswith("sep=")]):
-            logger.warning(f"{path}: the header is on line {header.line}; {excerpt(titles)} above it is not read.")
+        if titles := [line for line in above if not line.lower().strip('"').startswith("sep=")]:
+            warn(f"{path}: the header is on line {header.line}; {excerpt(titles)} above it is not read.")
         names = _column_names(path, header)
         reader = csv.reader(file, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
-        line, count = header.line, 0
-        try:
-            header_cells = next(reader)
-            line += 1
-            for cells in reader:
-                if cells == header_cells:
-                    if not quiet:
-                        logger.warning(f"{path}, line {line}: the header is repeated, and is not read as a row.")
-                elif any(cell.strip() for cell in cells):
-                    count += 1
-                    yield line, _row(path, line, names, cells)
-                line = header.line + reader.line_num
-        except csv.Error as error:
-            raise UserError(
-                f"{path}, line {line}: {error}. A cell with a quote in it must be quoted, with that quote doubled."
-            ) from None
+        records = _records(path, reader, header)
+        _, header_cells = next(records)
+        count = 0
+        for (line, cells), following in pairwise(chain(records, [None])):  # type: ignore[misc]
+            if cells == header_cells:
+                warn(f"{path}, line {line}: the header is repeated, and is not read as a row.")
+            elif following is None and count and _FOOTER.fullmatch(label := next(filter(str.strip, cells)).strip()):
+                warn(f"{path}, line {line}: the last row, {label!r}, sums the others up, and is not read.")
+            else:
+                if _holds_whole_rows(cells, header.delimiter):
+                    warn(
+                        f"{path}, line {line}: a quote opens a cell that takes in the next lines, which look like "
+                        "rows. If the quote is part of the text, quote that cell and double the quotes in it."
+                    )
+                count += 1
+                yield line, _row(path, line, names, cells)
     if not count:
         raise UserError(f"{path} has no rows. Its columns: {names}.")
+
+
+def _records(path: Path, reader: Any, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """The header and each row that is not blank, with the line on which it begins."""
+    line = header.line
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = header.line + reader.line_num
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line}: {error}. A cell with a quote in it must be quoted, with that quote doubled."
+        ) from None
+
+
+def _holds_whole_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether the record has several lines, each of which would be a full row if its quotes were text."""
+    if len(cells) < 2 or "\n" not in (text := delimiter.join(cells)):
+        return False
+    # In prose, a space follows a comma or a semicolon.
+    return all(len(re.findall(f"{re.escape(delimiter)}(?! )", line)) == len(cells) - 1 for line in text.split("\n"))
 
 
 def _row(path: Path, line: int, names: list[str], cells: list[str]) -> dict[str, str]:

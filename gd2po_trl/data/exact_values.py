@@ -1,12 +1,30 @@
 """Builds a `Dataset` whose values read back exactly as they were given."""
 
 import json
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow
 from datasets import Dataset, DatasetInfo, Features, Json
+from datasets.features.features import register_feature
 
 from gd2po_trl.messages import UserError
+
+
+@dataclass
+class ExactJson(Json):
+    """`Json` parses with pandas, which rounds 0.3 to its neighbour and overflows past 64 bits."""
+
+    _type: str = field(default="ExactJson", init=False, repr=False)
+
+    def encode_example(self, example_data: Any) -> str | None:
+        return None if example_data is None else json.dumps(example_data)
+
+    def decode_example(self, example_data: str | None, token_per_repo_id: object = None) -> Any:
+        return None if example_data is None else json.loads(example_data)
+
+
+register_feature(ExactJson, "ExactJson")
 
 
 def dataset_from_columns(columns: dict[str, list[Any]], source: str) -> Dataset:
@@ -15,22 +33,32 @@ def dataset_from_columns(columns: dict[str, list[Any]], source: str) -> Dataset:
     for name, values in columns.items():
         try:
             if (array := _exact_array(values)) is None:
-                array = pyarrow.array([None if v is None else json.dumps(v) for v in values], pyarrow.json_())
+                array = pyarrow.array([*map(ExactJson().encode_example, values)], pyarrow.json_())
                 as_json.append(name)
         except (RecursionError, TypeError, ValueError) as error:
             raise UserError(f"{source}: column {name!r} cannot be stored: {error}.") from None
         arrays[name] = array
     table = pyarrow.table(arrays)
-    features = Features({**Features.from_arrow_schema(table.schema), **{name: Json() for name in as_json}})
+    features = Features({**Features.from_arrow_schema(table.schema), **{name: ExactJson() for name in as_json}})
     return Dataset(table, info=DatasetInfo(features=features))
 
 
 def _exact_array(values: list[Any]) -> pyarrow.Array | None:
+    if not _is_uniform(values):
+        return None
     try:
-        array = pyarrow.array(values)
+        return pyarrow.array(values)
     except (pyarrow.ArrowException, OverflowError, UnicodeError):
         return None
-    same = json.dumps(array.to_pylist(), sort_keys=True, default=repr) == json.dumps(
-        values, sort_keys=True, default=repr
-    )
-    return array if same else None
+
+
+def _is_uniform(values: list[Any]) -> bool:
+    """Whether all but the missing values have one type and the same keys, at every depth."""
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds == {list}:
+        return _is_uniform([item for value in values if value for item in value])
+    if kinds == {dict}:
+        first, *others = present = [value for value in values if value is not None]
+        same_keys = all(type(key) is str for key in first) and all(other.keys() == first.keys() for other in others)
+        return bool(first) and same_keys and all(_is_uniform([value[key] for value in present]) for key in first)
+    return len(kinds) <= 1

@@ -1,7 +1,5 @@
 """Turns the common layouts of prompt data into TRL's, which has a `prompt` column."""
 
-import ast
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,14 +9,18 @@ from datasets import Dataset, IterableDataset, concatenate_datasets
 
 from gd2po_trl.data.delimited import column_key
 from gd2po_trl.data.exact_values import dataset_from_columns
+from gd2po_trl.data.stored_values import parse_cell
 from gd2po_trl.messages import UserError, excerpt, suggest
 
 Row = dict[str, Any]
 Messages = list[dict[str, Any]]
 
-PROMPT_SOURCES = ("prompt", "instruction", "question", "chosen", "messages")
+PROMPT_SOURCES = ("prompt", "instruction", "question", "chosen", "messages", "conversations")
 _TURN = re.compile(r"\n\n(Human|Assistant):")
-_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
+_ONE_NUMBER = re.compile(r"[^\d,(\[{]*[1-9]\d{0,2}(,\d{3})+(\.\d+)?[^\d,]*")  # perhaps with a sign or a unit
+_ROWS_A_BATCH = 8192
+_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,12 @@ def to_prompt_layout(
 
     if isinstance(dataset, IterableDataset):
         return dataset.map(convert, with_indices=True)
-    rows = [convert(row, index) for index, row in enumerate(dataset.select_columns(layout.reads))]
+    given = [
+        dict(zip(batch, values, strict=True))
+        for batch in dataset.select_columns(list(dict.fromkeys(layout.reads))).iter(_ROWS_A_BATCH)
+        for values in zip(*batch.values(), strict=True)
+    ]
+    rows = [convert(row, index) for index, row in enumerate(given)]
     kinds = [isinstance(row["prompt"], str) for row in rows]
     if len(set(kinds)) > 1:
         index = kinds.index(not kinds[0])
@@ -61,7 +68,11 @@ def to_prompt_layout(
             f"{source}, {places[index] if places else f'row {index + 1}'}: some prompts are plain text and some are "
             "messages. Set chat_prompts to true to make a user message of each plain one."
         )
-    names = [name for name in rows[0] if name == "prompt" or any(row[name] is not None for row in rows)]
+    names = [
+        name for name in rows[0] if any(new[name] is not old.get(name) for new, old in zip(rows, given, strict=True))
+    ]
+    if not names:
+        return dataset
     added = dataset_from_columns({name: [row[name] for row in rows] for name in names}, source)
     kept = [name for name in columns if name not in names]
     return concatenate_datasets([added, dataset.select_columns(kept)], axis=1) if kept else added
@@ -84,7 +95,14 @@ def _detect(columns: list[str], options: PromptOptions, source: str) -> _Layout:
     if truth := find("ground_truth") or find("reward_model.ground_truth"):
         return _Layout([*prompt.reads, truth], lambda row: {**prompt.convert(row), "ground_truth": row[truth]})
     if verl := find("reward_model"):
-        return _Layout([*prompt.reads, verl], lambda row: {**prompt.convert(row), "ground_truth": _truth(row[verl])})
+        extra = list(filter(None, [find("extra_info")]))
+
+        def convert(row: Row) -> Row:
+            mappings = {name: _stored_mapping(row[name], name) for name in (verl, *extra)}
+            truth = mappings[verl].get("ground_truth") if isinstance(mappings[verl], dict) else None
+            return {**prompt.convert(row), **mappings, "ground_truth": truth}
+
+        return _Layout([*prompt.reads, verl, *extra], convert)
     return prompt
 
 
@@ -105,6 +123,8 @@ def _prompt_layout(find: Callable[[str], str | None], chosen_column: str | None)
         )
     if dialogue := find("chosen") or find("messages"):  # HH-RLHF, or a whole conversation
         return _Layout([dialogue], lambda row: {"prompt": _without_last_reply(row[dialogue])})
+    if turns := find("conversations"):  # ShareGPT
+        return _Layout([turns], lambda row: {"prompt": _without_last_reply(_from_sharegpt(row[turns]))})
     return None
 
 
@@ -120,7 +140,20 @@ def _alpaca(instruction: Any, given: Any, has_input: bool) -> Any:
 
 
 def _final_answer(answer: Any) -> Any:
-    return answer.rpartition("####")[2].strip().replace(",", "") if "####" in str(answer) else answer
+    if not isinstance(answer, str) or "####" not in answer:
+        return answer
+    final = answer.rpartition("####")[2].strip()
+    return final.replace(",", "") if _ONE_NUMBER.fullmatch(final) else final
+
+
+def _from_sharegpt(turns: Any) -> Any:
+    def message(turn: Any) -> Any:
+        if not isinstance(turn, dict) or not isinstance(turn.get("from"), str):
+            return turn
+        return {"role": _SHAREGPT_ROLES.get(turn["from"].lower(), turn["from"].lower()), "content": turn.get("value")}
+
+    turns = _decoded(turns)
+    return [message(turn) for turn in turns] if isinstance(turns, list) else turns
 
 
 def _without_last_reply(dialogue: Any) -> Any:
@@ -141,26 +174,14 @@ def _without_last_reply(dialogue: Any) -> Any:
     return dialogue[:-1] if ends_in_reply and dialogue[-1].get("role") == "assistant" else dialogue
 
 
-def _truth(reward_model: Any) -> Any:
-    if isinstance(reward_model, str) and reward_model.lstrip().startswith("{"):
-        reward_model = _parse_cell(reward_model, "reward_model")
-    return reward_model.get("ground_truth") if isinstance(reward_model, dict) else None
+def _stored_mapping(cell: Any, name: str) -> Any:
+    return parse_cell(cell, name) if isinstance(cell, str) and re.match(r"""\s*\{\s*["'}]""", cell) else cell
 
 
 def _decoded(prompt: Any) -> Any:
     return (
-        _parse_cell(prompt, "the prompt") if isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt) else prompt
+        parse_cell(prompt, "the prompt") if isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt) else prompt
     )
-
-
-def _parse_cell(text: str, what: str) -> Any:
-    """JSON, or the Python form in which pandas writes lists and dicts to CSV."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    raise UserError(f"{what} begins like JSON but is not valid JSON: {excerpt(text)}.")
 
 
 def _checked_prompt(prompt: Any, options: PromptOptions) -> str | Messages:

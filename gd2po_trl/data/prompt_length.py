@@ -7,30 +7,12 @@ from datasets import Dataset, IterableDataset
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from gd2po_trl.config import GD2POConfig
-from gd2po_trl.messages import UserError, first_line, logger
+from gd2po_trl.data.token_counts import LengthCheck, opening_of_replies, tokenize_prompts
+from gd2po_trl.main_process import on_main_process
+from gd2po_trl.messages import UserError, logger
 from gd2po_trl.pretrained import context_length, hub_options, load_config, load_tokenizer
 
 Processor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
-
-_PROMPTS_A_BATCH = 256
-
-
-def tokenize_prompts(
-    tokenizer: PreTrainedTokenizerBase, prompts: list[Any], **template_options: Any
-) -> list[list[int]]:
-    """The tokens that the model gets for each prompt: plain text as it is, messages through the chat template."""
-    if all(isinstance(prompt, str) for prompt in prompts):
-        return tokenizer(prompts, verbose=False)["input_ids"]
-    try:
-        return tokenizer.apply_chat_template(
-            prompts,
-            add_generation_prompt=True,
-            return_dict=False,
-            tokenizer_kwargs={"verbose": False},
-            **template_options,
-        )
-    except Exception as error:  # a template is a program of its own, and may raise anything
-        raise UserError(f"The model's chat template cannot render the prompts: {first_line(error)}") from error
 
 
 @dataclass
@@ -81,28 +63,25 @@ class PromptLimit:
 
     def apply(self, dataset: Dataset | IterableDataset, label: str) -> Dataset | IterableDataset:
         """`dataset` without its overlong rows, or whole when they are to be cut."""
-        columns = set(dataset.column_names or next(iter(dataset)))
+        columns = set(first := next(iter(dataset)))
         if self.max_length is None or "prompt" not in columns:
             return dataset
-        if columns & {"image", "images"} or not self._renders(next(iter(dataset))["prompt"]):
+        if columns & {"image", "images"} or not self._renders(first["prompt"]):
             logger.warning(f"The {label} is not held to max_prompt_length: the tokenizer alone cannot measure it.")
             return dataset
         if isinstance(dataset, IterableDataset):
             return dataset.filter(self._fits_in_stream, input_columns="prompt") if self.drops else dataset
 
-        lengths = [
-            len(ids)
-            for batch in dataset.iter(_PROMPTS_A_BATCH)
-            for ids in tokenize_prompts(self.tokenizer, batch["prompt"], **self.template_options)
-        ]
-        if 0 in lengths and self.can_cut:
-            raise UserError(f"Row {lengths.index(0) + 1} of the {label} has an empty prompt.")
-        fitting = [row for row, length in enumerate(lengths) if length <= self.max_length]
-        if len(fitting) == len(lengths):
+        check = LengthCheck(self.tokenizer, self.template_options, self.max_length)
+        misfits = on_main_process(lambda: check.misfits(dataset, label))
+        if (empty := [row for row, length in misfits.items() if not length]) and self.can_cut:
+            raise UserError(f"Row {empty[0] + 1} of the {label} has an empty prompt.")
+        if not (overlong := {row: length for row, length in misfits.items() if length}):
             return dataset
+        fitting = [row for row in range(len(dataset)) if row not in overlong]
         finding = (
-            f"{len(lengths) - len(fitting)} of {len(lengths)} prompts in the {label} are longer than "
-            f"max_prompt_length = {self.max_length} tokens (the longest has {max(lengths)})"
+            f"{len(overlong)} of {len(dataset)} prompts in the {label} are longer than "
+            f"max_prompt_length = {self.max_length} tokens (the longest has {max(overlong.values())})"
         )
         if self.drops and not fitting:
             raise UserError(f"{finding}. Raise it, or set overlong_prompts to 'truncate_left'.")
@@ -126,6 +105,10 @@ class PromptLimit:
             )
         cut_fields = {name: [row[-limit:] for row in rows] for name, rows in fields.items()}
         return [ids[-limit:] for ids in prompt_ids], cut_fields
+
+    @property
+    def opening_of_replies(self) -> str:
+        return opening_of_replies(self.tokenizer, **self.template_options)
 
     def _renders(self, prompt: Any) -> bool:
         try:

@@ -9,7 +9,8 @@ from datasets import Dataset, IterableDataset, concatenate_datasets
 
 from gd2po_trl.data.exact_values import dataset_from_columns
 from gd2po_trl.data.prompt_formats import PromptOptions
-from gd2po_trl.data.sources import Source, load_source
+from gd2po_trl.data.source_files import Source
+from gd2po_trl.data.sources import load_source
 from gd2po_trl.messages import UserError, first_line, logger
 
 Data: TypeAlias = Dataset | IterableDataset

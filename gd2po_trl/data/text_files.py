@@ -5,6 +5,7 @@ import gzip
 import io
 import math
 import re
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +15,7 @@ from gd2po_trl.messages import UserError, logger
 
 # What charset-normalizer may answer, in our order of preference, and the codec that drops a byte-order mark.
 _CODECS = {"utf_8": "utf-8-sig", "utf_16": "utf-16", "cp1252": "cp1252"}
+_BLOCK_BYTES = 1024
 _BINARY_STARTS = (b"PK\x03\x04", b"PAR1", b"\xd0\xcf")
 
 
@@ -22,10 +24,19 @@ def open_text(path: Path) -> IO[str]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as file:
-            encoding = _encoding(path, file.read())
+            # Blocks of plain ASCII read alike in all of these, so of a large file few have to be held.
+            blocks = enumerate(iter(partial(file.read, _BLOCK_BYTES), b""))
+            encoding = _encoding(path, b"".join(_telling_part(*block) for block in blocks))
         return io.TextIOWrapper(opener(path, "rb"), encoding=_CODECS[encoding])
     except (OSError, EOFError) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _telling_part(number: int, block: bytes) -> bytes:
+    """Of an ASCII block only its line breaks, for the line in a message, and an even count of bytes, for UTF-16."""
+    if number == 0 or not block.isascii():
+        return block
+    return b"\n" * (lines := block.count(b"\n")) + b" " * (2 - (len(block) - lines) % 2)
 
 
 def _encoding(path: Path, content: bytes) -> str:

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 _MISSING = {"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"}
-_TRUTH_VALUES = {"true": 1.0, "false": 0.0}
+_TRUTH_VALUES = {
+    **dict.fromkeys(["true", "yes", "pass", "passed", "correct", "wahr", "ja", "vrai", "oui"], 1.0),
+    **dict.fromkeys(["false", "no", "fail", "failed", "incorrect", "wrong", "falsch", "nein", "faux", "non"], 0.0),
+}
 _NUMBER = re.compile(r"[-+]?(?:\d[\d.,]*|[.,]\d+)(?:e[-+]?\d+)?%?|[-+]?inf(?:inity)?")
 _SPELLING = str.maketrans({"−": "-", " ": None, "\u00a0": None, "\u202f": None, "'": None, "’": None})
 _THOUSANDS = {".": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+"), ",": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")}

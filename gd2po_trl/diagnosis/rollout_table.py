@@ -19,9 +19,9 @@ from gd2po_trl.messages import UserError, excerpt, suggest
 MAX_REWARDS = 64
 _ROWS_SAMPLED = 2000  # to tell columns of text from those of numbers
 _NOT_REWARDS = re.compile(
-    r"advantages?|kept|keep|snr|(global_)?step|epoch|group|prompt|completion|seed|rank|row|rollout|sample|#|no\.?|"
+    r"advantages?|kept|keep|snr|(global_)?step|epoch|group|prompt|completion|input|output|response|seed|rank|row|rollout|sample|#|no\.?|"
     r"(.*_)?(id|idx|index)|unnamed.*|__index_level.*|(completion|prompt|response)_(length|tokens)|num_tokens|"
-    r"time(stamp)?|ground_truth|answer|solution"
+    r"time(stamp)?|ground_truth|gts|answer|solution"
 )
 _SUMS = ("reward", "total", "total_reward", "reward_total", "sum")
 
@@ -34,6 +34,7 @@ class RolloutTable:
     group_columns: list[str] = field(default_factory=list)
     reward_names: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # numeric columns that are not taken as rewards
+    labels: list[str] = field(default_factory=list)  # text columns with two values, which may be meant as rewards
     rewards: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))  # (N, M)
     groups: np.ndarray = field(default_factory=lambda: np.empty(0))  # (N,) numbered from 0
     steps: np.ndarray | None = None  # (N,)
@@ -66,7 +67,7 @@ class RolloutTable:
 def read_rollouts(
     files: list[Path], reward_columns: Sequence[str] | None, group_by: Sequence[str] | None, decimal: str | None
 ) -> RolloutTable:
-    hints = {"group", "group_id", "prompt", *map(column_key, [*(group_by or []), *(reward_columns or [])])}
+    hints = {"group", "group_id", "prompt", "input", *map(column_key, [*(group_by or []), *(reward_columns or [])])}
     table = RolloutTable(files, hints)
     rows = table.scan()
     sample = list(islice(rows, _ROWS_SAMPLED))
@@ -95,7 +96,10 @@ def read_rollouts(
             step_cells.append(row.get(step))
 
     if not chosen:
-        cells = _without_sums({n: c for n, c in cells.items() if not all(map(numbers.is_missing, c))})
+        is_verls = bool(find_column(columns, "input") and find_column(columns, "output"))  # its "score" is their sum
+        present = {name: column for name, column in cells.items() if not all(map(numbers.is_missing, column))}
+        cells = _without_sums(present, (*_SUMS, "score") if is_verls else _SUMS)
+        table.labels = [name for name in columns if name in texts - known and _has_two_values(sample, name)]
     table.left_out = [name for name in columns if name not in {*texts, *cells, *table.group_columns, step}]
     if not 1 <= len(cells) <= MAX_REWARDS:
         raise UserError(
@@ -125,7 +129,7 @@ def _required_column(columns: Sequence[str], name: str, source: str) -> str:
 def _group_columns(columns: list[str], given: Sequence[str] | None, step: str | None, source: str) -> list[str]:
     if given:
         return [_required_column(columns, name, source) for name in given]
-    for name in ("group", "group_id", "prompt", "prompt_id"):
+    for name in ("group", "group_id", "prompt", "prompt_id", "input"):
         if found := find_column(columns, name):
             return [found] if step is None else [step, found]
     raise UserError(f"{source} has no 'group' or 'prompt' column. Its columns: {columns}. Name one with --group_by.")
@@ -142,8 +146,12 @@ def _may_be_numeric(cells: list[Any]) -> bool:
     return 2 * sum(map(numbers.looks_numeric, present)) >= len(present)
 
 
-def _without_sums(cells: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    parts = {name: column for name, column in cells.items() if column_key(name) not in _SUMS}
+def _has_two_values(rows: list[dict[str, Any]], name: str) -> bool:
+    return len({str(row.get(name)) for row in rows if not numbers.is_missing(row.get(name))}) == 2
+
+
+def _without_sums(cells: dict[str, list[Any]], sums: Sequence[str]) -> dict[str, list[Any]]:
+    parts = {name: column for name, column in cells.items() if column_key(name) not in sums}
     return parts if len(parts) >= 2 else cells
 
 

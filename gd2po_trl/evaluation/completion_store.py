@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from gd2po_trl.data.tables import read_rows
 from gd2po_trl.evaluation.decoding import Decoder
-from gd2po_trl.formats import stamped, unstamped
+from gd2po_trl.formats import digest, stamped, unstamped
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.runs.checkpoints import weight_files
 
@@ -32,20 +32,18 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(stamped(content), indent=2) + "\n", encoding="utf-8")
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
-
-
 def complete(
     requests: Sequence[Request],
     decoder: Decoder,
     folder: Path,
     settings: dict[str, Any],
-    extra: Callable[[list[int]], dict[str, Any]] = lambda tokens: {},
+    describe: Callable[[list[int]], dict[str, Any]],
 ) -> list[dict[str, Any]]:
     """A record for each request: from the folder's file where it has one, and decoded where not."""
     path = folder / COMPLETIONS
-    _check_same_run(folder, {**settings, "model": _identify(decoder.name), "dtype": str(decoder.options.get("dtype"))})
+    _check_same_run(
+        folder, {**settings, "model": _identify(decoder.policy.name), "dtype": str(decoder.policy.options.get("dtype"))}
+    )
     done = {digest({name: record.get(name) for name in requests[0].key}): record for record in _earlier_records(path)}
     waiting = [request for request in requests if digest(request.key) not in done]
     if len(waiting) < len(requests):
@@ -53,7 +51,7 @@ def complete(
     decoded = decoder.decode([request.prompt for request in waiting], [request.budget for request in waiting])
     with path.open("a", encoding="utf-8") as file:
         for row, tokens in tqdm(decoded, "Decoding", total=len(requests), initial=len(requests) - len(waiting)):
-            record = {**waiting[row].key, "completion": decoder.text(tokens), **extra(tokens)}
+            record = {**waiting[row].key, **describe(tokens)}
             done[digest(waiting[row].key)] = record
             print(json.dumps(record), file=file, flush=True)
     return [done[digest(request.key)] for request in requests]
@@ -80,7 +78,7 @@ def _check_same_run(folder: Path, settings: dict[str, Any]) -> None:
     except (OSError, ValueError, TypeError):
         before = {}
     before = unstamped(before, folder / SETTINGS)
-    if differing := [name for name, value in settings.items() if before.get(name) != value]:
+    if differing := [name for name, value in (dict.fromkeys(before) | settings).items() if before.get(name) != value]:
         raise UserError(
             f"{folder / COMPLETIONS} is from another evaluation (it differs in: {', '.join(differing)}). "
             "Choose another output_dir."

@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from trl import get_quantization_config
+from trl.chat_template_utils import parse_response
 
-from gd2po_trl.data.prompt_length import PromptLimit, tokenize_prompts
+from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.splits import Data
+from gd2po_trl.data.token_counts import tokenize_prompts
 from gd2po_trl.evaluation.decoding import Decoder, Sampling
+from gd2po_trl.evaluation.policy import Policy
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.data_checks import check_reward_columns
 from gd2po_trl.rewards.reward_set import RewardSet, check_rewards
-from gd2po_trl.rewards.types import RewardFunc, Rollout
+from gd2po_trl.rewards.types import Completion, RewardFunc, Rollout
 
 _TOKENS_WITHOUT_A_LIMIT = 1024  # where max_completion_length is null
 
@@ -24,20 +28,30 @@ class RecipeRollouts:
         model: str | None,
         batch_size: int,
         use_vllm: bool,
-        sampling: Sampling,
+        is_random: bool,
     ) -> None:
-        args = recipe.args
-        self.rewards = RewardSet(check_rewards(rewards, args.reward_weights, has_environment=False))
+        args, own_model = recipe.args, recipe.model.model_name_or_path
+        funcs = check_rewards(rewards, args.reward_weights, has_environment=False)
         options = {"trust_remote_code": args.trust_remote_code, **recipe.model_init_kwargs}
-        if model:
-            options.pop("revision", None)  # of the recipe's model, not of this one
-        self.decoder = Decoder(model or recipe.model.model_name_or_path, options, batch_size, use_vllm, sampling)
-        self.budget = args.max_completion_length or _TOKENS_WITHOUT_A_LIMIT
-        self._limit = PromptLimit.for_config(self.decoder.config, self.decoder.tokenizer, args)
+        if quantization := get_quantization_config(recipe.model):
+            options["quantization_config"] = quantization
+        policy = Policy(model or own_model, options, revision_of=own_model)
+        self.decoder = Decoder(policy, batch_size, use_vllm, Sampling.of_training(args, is_random), is_chat=False)
+        given = args.generation_kwargs or {}
+        self.budget = (
+            given.get("max_new_tokens")
+            or given.get("max_tokens")
+            or args.max_completion_length
+            or _TOKENS_WITHOUT_A_LIMIT
+        )
+        self._limit = PromptLimit.for_config(policy.config, policy.tokenizer, args)
+        self.rewards = RewardSet(funcs, opening=self._limit.opening_of_replies)
 
     def usable(self, dataset: Data, label: str) -> Data:
         """`dataset` once it is checked, and held to the recipe's prompt length."""
-        check_reward_columns(self.rewards.funcs, dataset, list(next(iter(dataset))), label)
+        first = next(iter(dataset))
+        check_reward_columns(self.rewards.funcs, dataset, list(first), label)
+        self.decoder.is_chat |= not isinstance(first["prompt"], str)
         return self._limit.apply(dataset, label)
 
     def tokenize(self, rows: Sequence[dict[str, Any]]) -> list[list[int]]:
@@ -45,10 +59,15 @@ class RecipeRollouts:
         return self._limit.cut(tokenize_prompts(self.decoder.tokenizer, prompts, **self._limit.template_options), {})[0]
 
     def score(self, rows: Sequence[dict[str, Any]], tokens: Sequence[list[int]], when: str) -> torch.Tensor:
-        return self.rewards.score([self._rollout(row, ids) for row, ids in zip(rows, tokens, strict=True)], when)
-
-    def _rollout(self, row: dict[str, Any], tokens: list[int]) -> Rollout:
-        text = self.decoder.text(tokens)
-        return Rollout(
-            row, text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}], tokens
+        parts = zip(rows, self.tokenize(rows), map(self.decoder.until_stop, tokens), strict=True)
+        return self.rewards.score(
+            [Rollout(row, self._completion(row, prompt, ids), ids) for row, prompt, ids in parts], when
         )
+
+    def _completion(self, row: dict[str, Any], prompt_ids: list[int], ids: list[int]) -> Completion:
+        tokenizer = self.decoder.tokenizer
+        if isinstance(row["prompt"], str):
+            return self.decoder.text(ids)
+        if getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None):
+            return [parse_response(tokenizer, ids, prefix=prompt_ids)]
+        return [{"role": "assistant", "content": self.decoder.text(ids)}]

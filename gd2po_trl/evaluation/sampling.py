@@ -9,7 +9,6 @@ from tqdm.auto import tqdm
 from transformers import set_seed
 
 from gd2po_trl.data.splits import load_splits
-from gd2po_trl.evaluation.decoding import Sampling
 from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.types import RewardFunc
@@ -22,8 +21,9 @@ def sample_rollouts(recipe: Recipe, rewards: list[RewardFunc], num_prompts: int,
     args, size = recipe.args, recipe.args.num_generations
     training, _ = load_splits(recipe.data, train=True, evaluation=False)
     assert training is not None
-    sampling = Sampling(args.temperature, args.top_p, args.top_k or 0)
-    rollouts = RecipeRollouts(recipe, rewards, None, size * max(1, _ROLLOUTS_A_BATCH // size), args.use_vllm, sampling)
+    rollouts = RecipeRollouts(
+        recipe, rewards, None, size * max(1, _ROLLOUTS_A_BATCH // size), args.use_vllm, is_random=True
+    )
     prompts = list(islice(rollouts.usable(training, "training data").shuffle(seed=args.seed), num_prompts))
     rows = [row for row in prompts for _ in range(size)]
     set_seed(args.seed)

@@ -12,6 +12,16 @@ Batch = dict[str, Any]
 # How each loss type normalizes: by the rows of its micro-batch, or by a count that spans the generation batch.
 _MEAN_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
 _MEAN_OVER_GENERATION_BATCH = ("dapo", "cispo", "vespo")
+_BY_TOKEN = (
+    "completion_ids",
+    "completion_mask",
+    "tool_mask",
+    "sampling_mask",
+    "advantages",
+    "old_per_token_logps",
+    "ref_per_token_logps",
+    "sampling_per_token_logps",
+)
 
 
 def loss_mask(batch: Batch) -> Tensor:
@@ -66,7 +76,4 @@ def loss_scale(loss_type: str, computed: Batch, whole: Batch, micro_batch_size: 
 
 
 def _cut_completions(batch: Batch, width: int) -> Batch:
-    def spans_completion(key: str, value: Any) -> bool:
-        return isinstance(value, Tensor) and value.dim() > 1 and not key.startswith("prompt_")
-
-    return {key: value[:, :width] if spans_completion(key, value) else value for key, value in batch.items()}
+    return {key: value[:, :width] if key in _BY_TOKEN and value.dim() > 1 else value for key, value in batch.items()}

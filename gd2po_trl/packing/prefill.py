@@ -7,6 +7,24 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+# Those that leave the cache an ordinary one, with one row a prompt.
+PLAIN_GENERATION_KWARGS = {
+    "do_sample",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "typical_p",
+    "repetition_penalty",
+    "max_new_tokens",
+    "min_new_tokens",
+    "eos_token_id",
+    "pad_token_id",
+    "suppress_tokens",
+    "bad_words_ids",
+    "no_repeat_ngram_size",
+}
+
 
 def generate_with_shared_prefill(
     model: PreTrainedModel, generate: Callable[..., Tensor], input_ids: Tensor, attention_mask: Tensor, **kwargs: Any

@@ -24,12 +24,14 @@ _PLAIN_TYPES = {
     "merge": re.compile("<<"),
 }
 _TAG = "tag:yaml.org,2002:"
+_NUMBERS = (f"{_TAG}int", f"{_TAG}float")
 
 
 class Spelt(float):
-    """A number that knows how it was written, for a setting that takes text: `1.10` or `123e456` is a fine name."""
+    """A number that knows how it was written, for a setting that takes text: `1.10` or `2025_01` is a fine name."""
 
     spelling: str
+    number: float
 
 
 class _Resolver(VersionedResolver):
@@ -64,7 +66,7 @@ def format_yaml(value: object) -> str:
 
 
 def parse_yaml(text: str, source: str, keep_spellings: bool = False) -> Any:
-    """With `keep_spellings`, the fractions among a mapping's own values are `Spelt`."""
+    """`keep_spellings` is for a whole recipe, where a number that Python would write otherwise is `Spelt`."""
     try:
         depth = 0
         for event in _yaml().parse(text):  # first without recursion, which deep nesting would overflow
@@ -75,11 +77,17 @@ def parse_yaml(text: str, source: str, keep_spellings: bool = False) -> Any:
         if (root := yaml.compose(text)) is None:
             return None
         _check_nodes(root, source)
+        if keep_spellings:
+            _names_stay_text(root)
         value = yaml.constructor.construct_document(root)
         return _with_spellings(value, root) if keep_spellings else value
     except MarkedYAMLError as error:
         place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{source}{place}: {error.problem}.") from None
+        # An unquoted password that begins with * or ! is taken for an alias or a tag.
+        problem = re.sub(
+            r"(alias|tag|tag handle) ['\"].*", r"\1; a value that begins with * or ! needs quotes", str(error.problem)
+        )
+        raise UserError(f"{source}{place}: {problem}.") from None
     except UserError:
         raise
     except (YAMLError, ValueError, TypeError, KeyError, IndexError, AssertionError) as error:  # a tag on a wrong value
@@ -123,9 +131,31 @@ def _refuse_repeated_keys(mapping: nodes.MappingNode) -> None:
             lines[key.value] = key.start_mark.line + 1
 
 
+def _names_stay_text(root: nodes.Node) -> None:
+    """The values of `env`, and the names of rewards."""
+    for key, node in _pairs(root):
+        entries = node.value if key == "reward_funcs" and isinstance(node, nodes.SequenceNode) else []
+        texts = [value for entry in entries for name, value in _pairs(entry) if name == "name"]
+        for text in [*texts, *(value for _, value in _pairs(node) if key == "env")]:
+            if text.tag in _NUMBERS:
+                text.tag = f"{_TAG}str"
+
+
 def _with_spellings(values: Any, root: nodes.Node) -> Any:
-    for key, node in root.value if isinstance(values, dict) else []:
-        if isinstance(key.value, str) and isinstance(values.get(key.value), float) and node.tag == f"{_TAG}float":
-            number = values[key.value] = Spelt(values[key.value])
-            number.spelling = node.value
+    for key, node in _pairs(root) if isinstance(values, dict) else []:
+        number = values.get(key)
+        if (
+            node.tag in _NUMBERS
+            and type(number) in (int, float)
+            and str(number) != node.value
+            and len(node.value) < 300
+        ):
+            spelt = values[key] = Spelt(number)
+            spelt.spelling, spelt.number = node.value, number
     return values
+
+
+def _pairs(node: nodes.Node) -> list[tuple[str, nodes.Node]]:
+    """The last of each key, since merged ones come first."""
+    pairs = node.value if isinstance(node, nodes.MappingNode) else []
+    return list({key.value: value for key, value in pairs if isinstance(key, nodes.ScalarNode)}.items())

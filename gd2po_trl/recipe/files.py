@@ -7,7 +7,7 @@ from typing import Any
 from gd2po_trl.credentials import REDACTED, redact
 from gd2po_trl.data.text_files import open_text
 from gd2po_trl.formats import stamped, unstamped
-from gd2po_trl.messages import UserError, excerpt, suggest
+from gd2po_trl.messages import UserError, suggest
 from gd2po_trl.recipe.dialect import format_yaml, parse_yaml
 
 SAVED_RECIPE = "gd2po_recipe.yaml"
@@ -38,7 +38,7 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
     with open_text(path) as file:
         values = parse_yaml(file.read(), str(path), keep_spellings=True)
     if not isinstance(values, dict):
-        raise UserError(f"{path} must hold `key: value` lines, not {excerpt(values)}.")
+        raise UserError(f"{path} must hold `key: value` lines, as a recipe in YAML does.")
     return unstamped(values, path)
 
 

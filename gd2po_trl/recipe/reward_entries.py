@@ -13,12 +13,21 @@ from typing import Any
 import trl.rewards
 from trl.trainer.utils import get_callable_name, is_async_callable
 
+import gd2po_trl.rewards
 from gd2po_trl.messages import RewardError, UserError, suggest
-from gd2po_trl.rewards import tool_calling
-from gd2po_trl.rewards.adapters import Adapter, OnceABatch, Origin, ScoreByKey, VerlReward, is_verl_function, named
+from gd2po_trl.rewards.adapters import (
+    Adapter,
+    OnceABatch,
+    Origin,
+    ScoreByKey,
+    VerlReward,
+    is_verl_function,
+    named,
+    takes_any_keyword,
+)
 from gd2po_trl.rewards.types import RewardFunc
 
-_OURS = ("tool_correctness_reward", "tool_format_reward", "think_length_reward")
+_OURS = tuple(name for name in gd2po_trl.rewards.__all__ if name.islower())
 _TRLS = (
     "accuracy_reward",
     "reasoning_accuracy_reward",
@@ -41,13 +50,11 @@ class RewardEntry:
 
 
 def load_rewards(
-    entries: Sequence[str | RewardEntry] | None, first_model: str | None, folder: Path
+    entries: Sequence[str | RewardEntry] | None, first: RewardEntry | None, folder: Path
 ) -> list[RewardFunc]:
     """One callable for each entry, or for each of its `keys`."""
     given = [RewardEntry(func=entry) if isinstance(entry, str) else entry for entry in entries or []]
-    if first_model:
-        given.insert(0, RewardEntry(model=first_model))
-    return [reward for entry in given for reward in _load(entry, folder)]
+    return [reward for entry in filter(None, [first, *given]) for reward in _load(entry, folder)]
 
 
 def _load(entry: RewardEntry, folder: Path) -> list[RewardFunc]:
@@ -92,7 +99,7 @@ class _Imported(Adapter):
 
 def _with_args(found: Any, args: dict[str, Any], source: str) -> Any:
     parameters = inspect.signature(found).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    takes_any = takes_any_keyword(found)
     is_reward = takes_any or {"completions", "completion_ids", "solution_str"} & parameters.keys()
     _check_args(found, args, source, is_strict=source in _OURS + _TRLS or not takes_any)
     if source == "think_length_reward":
@@ -125,7 +132,7 @@ def _check_args(func: Any, args: dict[str, Any], source: str, is_strict: bool) -
 
 def _find(source: str, folder: Path) -> Any:
     if source in _OURS + _TRLS:
-        return getattr(tool_calling if source in _OURS else trl.rewards, source)
+        return getattr(gd2po_trl.rewards if source in _OURS else trl.rewards, source)
     location, _, name = source.rpartition(":" if ":" in source else ".")
     if not location or source.endswith(".py"):
         raise UserError(
@@ -154,15 +161,21 @@ def _locate(file: str, folder: Path) -> Path:
 
 @cache
 def _import_file(path: Path) -> Any:
+    # Its folder goes last, for its own imports: a file named like a library must still get the library.
+    sys.path[:] = [*(place for place in sys.path if Path(place).resolve() != path.parent), str(path.parent)]
     name = path.stem
-    while name in sys.modules:
+    while name in sys.modules or _is_found_elsewhere(name, path):
         name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for its own imports
     spec.loader.exec_module(module)
     return module
+
+
+def _is_found_elsewhere(name: str, path: Path) -> bool:
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    return spec is not None and Path(spec.origin or "").resolve() != path
 
 
 def _import(name: str, folder: Path) -> Any:

@@ -11,7 +11,7 @@ from trl import ModelConfig
 from gd2po_trl.config import GD2POConfig, own_fields
 from gd2po_trl.credentials import redacted_places
 from gd2po_trl.data.splits import DataSettings
-from gd2po_trl.messages import UserError, first_line, logger
+from gd2po_trl.messages import UserError, first_line, logger, safe_cause
 from gd2po_trl.recipe.reward_entries import RewardEntry
 from gd2po_trl.recipe.values import check_known, from_words, typed
 
@@ -64,7 +64,9 @@ def build_recipe(from_file: dict[str, Any], flags: dict[str, list[str]], path: P
     if values.pop(_UNUSED_TRL_KEY, False):
         logger.warning(f"{_UNUSED_TRL_KEY} is ignored, as in TRL's own GRPO script.")
     if place := next(redacted_places(values), None):
-        raise UserError(f"{place} was taken out of this recipe when it was saved, as a credential. Put it back in.")
+        raise UserError(
+            f"{place} was taken out of this recipe when it was saved, as it may hold a credential. Put it back in."
+        )
 
     checked = {key: typed(_FIELDS[key], value) for key, value in values.items()}
     args, model, data, rewards = (_build(part, checked) for part in _PARTS)
@@ -89,7 +91,7 @@ def _build(part: Any, values: dict[str, Any]) -> Any:
     except UserError:
         raise
     except (ValueError, TypeError, ImportError, OSError) as error:
-        raise UserError(first_line(error)) from error
+        raise UserError(first_line(error)) from safe_cause(error)
 
 
 def describe_settings() -> str:

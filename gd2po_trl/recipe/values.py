@@ -9,6 +9,7 @@ from typing import Any
 
 import pydantic
 
+from gd2po_trl.credentials import redact
 from gd2po_trl.messages import UserError, excerpt, suggest
 from gd2po_trl.recipe.dialect import Spelt, parse_yaml
 
@@ -37,7 +38,8 @@ def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
 def check_known(key: object, known: Iterable[str], where: str) -> None:
     known = list(known)
     if key not in known:
-        raise UserError(f"Unknown key {key!r} {where}.{suggest(key, known)}")
+        name = re.sub(r"=.*", "=…", str(key), flags=re.DOTALL)  # a line of a .env file
+        raise UserError(f"Unknown key {excerpt(name)} {where}.{suggest(key, known)}")
 
 
 def from_words(field: Field, words: list[str]) -> Any:
@@ -69,7 +71,7 @@ def _parsed(word: str, field: Field) -> Any:
 def typed(field: Field, value: Any) -> Any:
     kinds = _kinds(field)
     if isinstance(value, Spelt):
-        value = value.spelling if str in kinds and not kinds & {int, float} else float(value)
+        value = value.spelling if str in kinds and not kinds & {int, float} else value.number
     if isinstance(value, bool):
         if bool in kinds:
             return value
@@ -88,7 +90,11 @@ def typed(field: Field, value: Any) -> Any:
         except pydantic.ValidationError as error:
             problem = _explain(error, field)
     allowed = " or ".join(sorted({_DESCRIPTIONS.get(kind, "a list") for kind in kinds & {*_DESCRIPTIONS, list}}))
-    raise UserError(f"{field.name}: {problem}" if problem else f"{field.name} must be {allowed}, not {excerpt(value)}.")
+    raise UserError(
+        f"{field.name}: {problem}"
+        if problem
+        else f"{field.name} must be {allowed}, not {excerpt(redact(value, field.name))}."
+    )
 
 
 def _explain(error: pydantic.ValidationError, field: Field) -> str:
@@ -100,7 +106,7 @@ def _explain(error: pydantic.ValidationError, field: Field) -> str:
     if detail["type"] == "missing":
         return f"an entry has no {key!r}."
     is_inside = len(detail["loc"]) > 1 and not isinstance(detail["input"], dict | list) and _kinds(field) & {list, dict}
-    return f"{excerpt(detail['input'])} does not fit. {detail['msg']}." if is_inside else ""
+    return f"{excerpt(redact(detail['input'], key))} does not fit. {detail['msg']}." if is_inside else ""
 
 
 def _nested_keys(annotation: Any) -> list[str]:

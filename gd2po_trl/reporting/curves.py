@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from gd2po_trl.reporting.figures import BLUE, label, tidy
-from gd2po_trl.reporting.terminal import is_evaluation, reward_means
+from gd2po_trl.reporting.history import is_evaluation, reward_means
 
 _PANELS_A_ROW = 4
 
@@ -22,14 +22,17 @@ def plot_curves(log_history: list[dict[str, Any]], path: Path) -> bool:
             curves.setdefault(reward, {}).setdefault(line, []).append((entry["step"], value))
     if not curves:
         return False
+    held_out = list(dict.fromkeys(line for lines in curves.values() for line in lines if line != "training"))
     columns = min(len(curves) + 1, _PANELS_A_ROW)
     rows = math.ceil((len(curves) + 1) / columns)
     figure = Figure(figsize=(3.3 * columns, 2.8 * rows), layout="constrained")
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(curves) + 1)]
     for axes, (reward, lines) in zip(panels, curves.items(), strict=False):
-        for index, (line, points) in enumerate(lines.items(), start=1):
+        for line, points in lines.items():
             style: dict[str, Any] = (
-                {"color": BLUE} if line == "training" else {"color": f"C{index}", "marker": "o", "linestyle": "none"}
+                {"color": BLUE}
+                if line == "training"
+                else {"color": f"C{held_out.index(line) + 1}", "marker": "o", "linestyle": "none"}
             )
             axes.plot(*zip(*points, strict=True), label=label(line), **style)
         axes.set_title(label(reward))
@@ -42,7 +45,8 @@ def plot_curves(log_history: list[dict[str, Any]], path: Path) -> bool:
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         tidy(axes)
-    panels[0].legend(frameon=False)
+    drawn = {line.get_label(): line for axes in panels[:-1] for line in axes.lines}
+    panels[0].legend(handles=list(drawn.values()), frameon=False)
     panels[-1].legend(frameon=False)
     figure.savefig(path, dpi=130)
     return True

@@ -4,8 +4,7 @@ import html
 import re
 from collections.abc import Iterable
 from pathlib import Path
-
-from transformers import TrainerState
+from typing import Any
 
 from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
 from gd2po_trl.config import GD2POConfig
@@ -30,13 +29,13 @@ _FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fra
 
 
 def add_method_section(
-    card: Path, args: GD2POConfig, state: TrainerState, rewards: RewardSet, weights: list[float]
+    card: Path, args: GD2POConfig, history: list[dict[str, Any]], rewards: RewardSet, weights: list[float]
 ) -> None:
     described = zip(rewards.names, rewards.origins, weights, strict=True)
     settings = (*ESTIMATOR_FIELDS, "multi_objective_aggregation", "num_generations", "loss_type", "beta")
     final = {
         name: (value, entry["step"])
-        for entry in state.log_history
+        for entry in history
         for name, value in entry.items()
         if _FINAL_METRIC.search(name) and value is not None
     }

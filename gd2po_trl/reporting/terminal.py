@@ -1,6 +1,5 @@
 """A run in the terminal: a progress bar, one line a step, and tables in which text stays text."""
 
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,8 +12,8 @@ from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gd2po_trl.messages import printable
+from gd2po_trl.reporting.history import is_evaluation, reward_means
 
-_REWARD_MEAN = re.compile(r"(?:eval_(?:(.*?)_)??)?rewards/(.+)/mean")
 _UNLIMITED_WIDTH = 400
 
 
@@ -26,16 +25,6 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
     console.print(Text(printable(f"\n{title}"), style="bold"), table)
-
-
-def reward_means(logs: dict[str, Any]) -> dict[tuple[str, str], float]:
-    """The mean rewards of one log entry, by evaluation set ("" for none) and reward."""
-    matches = ((_REWARD_MEAN.fullmatch(key), value) for key, value in logs.items() if value is not None)
-    return {(match[1] or "", match[2]): value for match, value in matches if match}
-
-
-def is_evaluation(logs: dict[str, Any]) -> bool:
-    return any(key.startswith("eval_") for key in logs)
 
 
 class StepLines(TrainerCallback):

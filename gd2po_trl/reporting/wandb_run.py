@@ -4,9 +4,11 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from gd2po_trl.advantages.conflict_stats import SNR_BINS, ConflictStats
 from gd2po_trl.config import GD2POConfig
+from gd2po_trl.messages import first_line, logger
 
 _REST_PER_SECOND_SPENT = 200  # so that heavy items take at most 0.5% of a run
 
@@ -61,16 +63,38 @@ class WandbRun:
         import wandb
 
         run = wandb.run
-        return None if run is None else {"id": run.id, "project": run.project, "entity": run.entity}
+        if run is None or run.disabled:
+            return None
+        return {"id": run.id, "project": run.project, "entity": run.entity, "folder": self._folder_name}
 
     def load_state_dict(self, state: dict[str, str]) -> None:
         """Opens the earlier run, which transformers' callback then logs to. The user's choice comes first."""
-        if not is_logging(self._args) or "WANDB_RUN_ID" in os.environ:
+        if not is_logging(self._args) or "WANDB_RUN_ID" in os.environ or not self._belongs_here(state):
             return
         import wandb
 
-        if wandb.run is None:
-            entity = state["entity"] or None  # an offline run has none
+        if wandb.run is not None:
+            return
+        entity = state["entity"] or None  # an offline run has none
+        try:
             wandb.init(
                 entity=entity, project=state["project"], id=state["id"], name=self._args.run_name, resume="allow"
             )
+        except wandb.Error as error:  # it was deleted, or is someone else's
+            logger.warning(f"The wandb run {state['id']} cannot go on, so a new one begins: {first_line(error)}")
+            wandb.teardown()  # or it would keep the id
+
+    @property
+    def _folder_name(self) -> str:
+        return Path(self._args.output_dir).resolve().name
+
+    def _belongs_here(self, state: dict[str, str]) -> bool:
+        wanted = {
+            "project": os.environ.get("WANDB_PROJECT"),
+            "entity": os.environ.get("WANDB_ENTITY"),
+            "folder": self._folder_name,
+        }
+        was_disabled = state["project"] == "dummy"  # as the first release stored it
+        return not was_disabled and all(
+            not value or (state.get(key) or value) == value for key, value in wanted.items()
+        )

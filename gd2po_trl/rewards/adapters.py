@@ -36,12 +36,16 @@ class Origin:
         return cls(source, func.keywords if isinstance(func, partial) else {})
 
     def __str__(self) -> str:
-        shown = ", ".join(f"{key}={value!r}" for key, value in redact(dict(self.args)).items() if _is_plain(value))
-        return f"{self.source}({shown})" if shown else self.source
+        return redact(self.source)
+
+    @property
+    def plain_args(self) -> dict[str, Any]:
+        """Without credentials, so that a new key is no new reward."""
+        return {key: value for key, value in redact(dict(self.args), "args").items() if _is_plain(value)}
 
 
 def _is_plain(value: object) -> bool:
-    """An object's repr may hold an address, which changes from run to run, or a credential."""
+    """An object's repr may hold an address, which changes from run to run."""
     if isinstance(value, dict | list):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str | int | float | None)
@@ -72,6 +76,10 @@ def named(func: RewardFunc, name: str, origin: Origin, is_async: bool) -> Named:
     return (AsyncNamed if is_async else Named)(func, name, origin)
 
 
+def takes_any_keyword(func: RewardFunc) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in inspect.signature(func).parameters.values())
+
+
 def is_verl_function(func: RewardFunc) -> bool:
     return "solution_str" in inspect.signature(func).parameters
 
@@ -89,7 +97,7 @@ class VerlReward:
 
     def __call__(self, completions: Sequence[Completion], **columns: Any) -> Any:
         parameters = inspect.signature(self.compute_score).parameters
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        takes_any = takes_any_keyword(self.compute_score)
         wanted = [name for name in _VERL_COLUMNS if name in parameters or takes_any]
         rows = [
             {"solution_str": completion_text(text), **{n: columns[n][row] if n in columns else None for n in wanted}}

@@ -10,6 +10,8 @@ from datasets import Dataset, IterableDataset
 from trl.trainer.utils import get_callable_name
 
 from gd2po_trl.messages import UserError, suggest
+from gd2po_trl.rewards.adapters import Adapter
+from gd2po_trl.rewards.guard import Guarded
 from gd2po_trl.rewards.tool_calling import tool_correctness_reward, tool_format_reward, true_calls
 from gd2po_trl.rewards.types import RewardFunc
 
@@ -17,9 +19,16 @@ FROM_TRAINER = ("prompts", "completions", "completion_ids", "trainer_state", "lo
 _STREAMED_ROWS_CHECKED = 100
 
 
+def _signature(func: RewardFunc) -> inspect.Signature:
+    """Of what is really called. A user's wrapper may fill in or hide arguments of the function that it names."""
+    while isinstance(func, Adapter | Guarded):
+        func = func.__wrapped__
+    return inspect.signature(func, follow_wrapped=False)
+
+
 def required_arguments(func: RewardFunc) -> list[str]:
     try:
-        parameters = inspect.signature(func).parameters.values()
+        parameters = _signature(func).parameters.values()
     except (TypeError, ValueError):  # written in C
         return []
     return [p.name for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
@@ -51,7 +60,7 @@ def check_reward_columns(
 
 def _check_takes_everything(func: RewardFunc, given: Sequence[str]) -> None:
     try:
-        inspect.signature(func).bind_partial(**dict.fromkeys(given))
+        _signature(func).bind_partial(**dict.fromkeys(given))
     except ValueError:  # written in C
         pass
     except TypeError as error:
@@ -62,13 +71,13 @@ def _check_takes_everything(func: RewardFunc, given: Sequence[str]) -> None:
 
 
 def _reads_tool_calls(func: RewardFunc) -> bool:
-    while isinstance(func, partial) or hasattr(func, "__wrapped__"):
+    while isinstance(func, partial | Adapter | Guarded):
         func = func.func if isinstance(func, partial) else func.__wrapped__
     return func is tool_correctness_reward or func is tool_format_reward
 
 
 def _check_ground_truths(dataset: Dataset | IterableDataset, label: str) -> None:
-    if isinstance(dataset, Dataset):
+    if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
         truths = dataset["ground_truth"]
     else:
         truths = [row["ground_truth"] for row in islice(dataset, _STREAMED_ROWS_CHECKED)]

@@ -10,6 +10,7 @@ from torch import Tensor
 from trl.trainer.utils import get_callable_name, is_async_callable, redact_secrets
 
 from gd2po_trl.messages import RewardError, UserError, excerpt
+from gd2po_trl.rewards.adapters import takes_any_keyword
 from gd2po_trl.rewards.text import content_text
 from gd2po_trl.rewards.types import Prompt, RewardFunc, Scores
 
@@ -17,7 +18,8 @@ from gd2po_trl.rewards.types import Prompt, RewardFunc, Scores
 class BatchGuard:
     """A failure is held back until the rewards are gathered, or the other processes would wait forever."""
 
-    def __init__(self) -> None:
+    def __init__(self, opening: str) -> None:
+        self.opening = opening
         self.prompts: Sequence[Prompt] = ()  # none between batches
         self.when = ""
         self.first_rollout = 0  # the place of this process's first rollout in the whole batch
@@ -84,7 +86,7 @@ class BatchGuard:
 
 
 class Guarded:
-    """Stands in for a reward, attributes included. Between batches, a call is just that of the reward."""
+    """Stands in for a reward, with its class and attributes. Between batches, a call is just that of the reward."""
 
     __wrapped__: RewardFunc
     _reward_name: str
@@ -97,16 +99,36 @@ class Guarded:
         if not self._guard.prompts:
             return self.__wrapped__(*args, **kwargs)
         try:
-            return self._guard.checked(self.__wrapped__(*args, **kwargs), self._reward_name)
+            return self._guard.checked(self.__wrapped__(*args, **self._with_opening(kwargs)), self._reward_name)
         except Exception as error:
             return self._guard.hold_back(error, self._reward_name)
+
+    def _with_opening(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if (
+            not self._guard.opening
+            or isinstance(self._guard.prompts[0], str)
+            or not takes_any_keyword(self.__wrapped__)
+        ):
+            return kwargs
+        return {"reply_opening": [self._guard.opening] * len(self._guard.prompts), **kwargs}
 
     def is_guarded_by(self, guard: BatchGuard, name: str) -> bool:
         return self._guard is guard and self._reward_name == name
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for `isinstance`
+        return self.__wrapped__.__class__
+
+    def __eq__(self, other: object) -> bool:
+        return self.__wrapped__ == (other.__wrapped__ if isinstance(other, Guarded) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return guarded, (self.__wrapped__, self._reward_name, self._guard)
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # pickle looks for these before there is a reward
-            raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -118,7 +140,7 @@ class _AsyncGuarded(Guarded):
         if not self._guard.prompts:
             return await self.__wrapped__(*args, **kwargs)
         try:
-            return self._guard.checked(await self.__wrapped__(*args, **kwargs), self._reward_name)
+            return self._guard.checked(await self.__wrapped__(*args, **self._with_opening(kwargs)), self._reward_name)
         except Exception as error:
             return self._guard.hold_back(error, self._reward_name)
 

@@ -1,6 +1,7 @@
 """`RewardModel`: a sequence classifier as a reward."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from accelerate import PartialState
 
 from gd2po_trl.messages import UserError, logger
-from gd2po_trl.pretrained import context_length, load_config, load_tokenizer
+from gd2po_trl.pretrained import clean_token, context_length, load_config, load_tokenizer
 from gd2po_trl.rewards.adapters import Origin
 from gd2po_trl.rewards.model_inputs import InputFormat
 from gd2po_trl.rewards.model_loading import load_classifier
@@ -24,8 +25,8 @@ class RewardModel:
     Args:
         model: A Hub id or a local folder.
         name: What the logs call it. By default the last part of `model`.
-        input_format: "chat" (the model's chat template), "pair" (prompt and completion as a text pair) or
-            "template". "auto" chooses by the tokenizer, and logs its choice.
+        input_format: "chat" (the model's chat template), "pair" (prompt and completion as a text pair), "template",
+            or "trl" (as TRL scores a model that is given by name). "auto" chooses by the tokenizer, and says which.
         template: A text with `{completion}`, and `{prompt}` or `{transcript}` ("\\n\\nHuman: …\\n\\nAssistant:").
             Two texts make a text pair.
         label: The name or index of the label to score. Needed where the model has several.
@@ -36,6 +37,7 @@ class RewardModel:
         dtype: "float32", "bfloat16", "float16", or "auto" for that of the checkpoint.
         device: By default that of this process.
         offload: Keep the weights on the CPU between calls.
+        chat_template_kwargs: For the model's chat template.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class RewardModel:
         revision: str | None = None,
         token: str | None = None,
         trust_remote_code: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         model = str(model)
         self.__name__ = name or model.rstrip("/").split("/")[-1]
@@ -63,10 +66,16 @@ class RewardModel:
         self._require("truncation_side", truncation_side, truncation_side in ("left", "right"), "'left' or 'right'")
         self._require("dtype", dtype, str(dtype).removeprefix("torch.") in _DTYPES, f"one of {_DTYPES}")
         self._require("batch_size", batch_size, type(batch_size) is int and batch_size > 0, "a whole number above 0")
-        hub_options = {"revision": revision, "token": token, "trust_remote_code": trust_remote_code}
+        hub_options = {
+            "revision": revision,
+            "token": clean_token(token, "token"),
+            "trust_remote_code": trust_remote_code,
+        }
         config = load_config(model, **hub_options)
         self._tokenizer = load_tokenizer(model, truncation_side=truncation_side, **hub_options)
-        self._format = InputFormat.choose(input_format, template, self._tokenizer)
+        self._format = replace(
+            InputFormat.choose(input_format, template, self._tokenizer), template_options=chat_template_kwargs or {}
+        )
         context = context_length(config) or _NO_LIMIT
         is_length = max_length is None or (type(max_length) is int and 0 < max_length <= context)
         self._require("max_length", max_length, is_length, f"a whole number from 1 to the model's {context}")
@@ -114,7 +123,10 @@ class RewardModel:
     def _score(self, inputs: list[dict[str, list[int]]], device: str | torch.device) -> list[float]:
         sequences = [encoded["input_ids"] or [self._tokenizer.eos_token_id or 0] for encoded in inputs]
         pad_id = self._tokenizer.pad_token_id or 0
-        if hasattr(self._model, "score"):
+        if self._format.name == "trl":  # it reads the last token that is not the pad token, even a real one
+            pad_id = self._tokenizer.eos_token_id if self._tokenizer.pad_token_id is None else pad_id
+            self._model.config.get_text_config().pad_token_id = pad_id
+        elif hasattr(self._model, "score"):
             # A decoder is read at its last token that is not the pad token, so no input may end in that one.
             last_tokens = {ids[-1] for ids in sequences}
             pad_id = next(candidate for candidate in count() if candidate not in last_tokens)

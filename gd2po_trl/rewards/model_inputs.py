@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -11,7 +11,7 @@ from gd2po_trl.messages import UserError, excerpt, suggest
 from gd2po_trl.rewards.text import completion_text, content_text
 from gd2po_trl.rewards.types import Completion, Prompt
 
-INPUT_FORMATS = ("auto", "chat", "pair", "template")
+INPUT_FORMATS = ("auto", "chat", "pair", "template", "trl")
 _PLACEHOLDERS = ("prompt", "transcript", "completion")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _SPEAKERS = {"user": "Human", "assistant": "Assistant"}
@@ -20,7 +20,8 @@ _SPEAKERS = {"user": "Human", "assistant": "Assistant"}
 @dataclass(frozen=True)
 class InputFormat:
     name: str
-    templates: tuple[str, ...]  # none for "chat"; two make a text pair
+    templates: tuple[str, ...]  # none for "chat" and "trl"; two make a text pair
+    template_options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def choose(
@@ -30,9 +31,11 @@ class InputFormat:
             raise UserError(f"input_format must be one of {INPUT_FORMATS}, not {name!r}.")
         if template is not None:
             templates = _checked_templates(template)
-            if name == "chat" or (name == "pair" and len(templates) != 2):
+            if name in ("chat", "trl") or (name == "pair" and len(templates) != 2):
                 raise UserError(f"This template does not go with input_format {name!r}. Leave input_format out.")
             return cls("template", templates)
+        if name == "trl":
+            return cls(name, ())
         if name == "template":
             raise UserError("input_format 'template' needs a template, such as '{prompt}\\n\\n{completion}'.")
         if name == "chat" and not tokenizer.chat_template:
@@ -44,16 +47,24 @@ class InputFormat:
         return cls("template", ("{prompt}\n\n{completion}",))  # a pair would run together with nothing in between
 
     def __str__(self) -> str:
-        descriptions = {"chat": "its chat template", "pair": "a text pair of prompt and completion"}
+        descriptions = {
+            "chat": "its chat template",
+            "pair": "a text pair of prompt and completion",
+            "trl": "TRL's form",
+        }
         return descriptions.get(self.name) or f"the template {' + '.join(map(repr, self.templates))}"
 
     def encode(
         self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, completion: Completion, **options: Any
     ) -> dict[str, list[int]]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if self.name == "chat":
+        if self.name == "trl" and isinstance(prompt, str):
+            return dict(
+                tokenizer(prompt + completion_text(completion), add_special_tokens=False, verbose=False, **options)
+            )
+        if self.name in ("chat", "trl"):
             reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-            text = tokenizer.apply_chat_template([*messages, *reply], tokenize=False)
+            text = tokenizer.apply_chat_template([*messages, *reply], tokenize=False, **self.template_options)
             return dict(tokenizer(text, add_special_tokens=False, verbose=False, **options))
         turns = [(_SPEAKERS.get(m["role"], m["role"].title()), content_text(m.get("content"))) for m in messages]
         transcript = "".join(f"\n\n{speaker}: {text}" for speaker, text in turns)

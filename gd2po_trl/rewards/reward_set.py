@@ -25,8 +25,9 @@ _ROLLOUTS_A_CALL = 64
 class RewardSet:
     """Gives each reward a name of its own, and stands between it and whoever calls it."""
 
-    def __init__(self, funcs: Sequence[RewardFunc], names: Sequence[str] | None = None) -> None:
-        self._guard = BatchGuard()
+    def __init__(self, funcs: Sequence[RewardFunc], names: Sequence[str] | None = None, opening: str = "") -> None:
+        """`opening` is what the chat template has written of each reply."""
+        self._guard = BatchGuard(opening)
         self.names = distinct_names(names or [get_callable_name(func) for func in funcs])
         self.funcs = list(funcs)
         self.adopt(self.funcs, self.names)

@@ -37,3 +37,9 @@ def _call_line(call: Any) -> str:
         return json.dumps({"name": function.get("name"), "parameters": arguments})
     except (AttributeError, TypeError, ValueError, RecursionError):
         return "unreadable call"
+
+
+def whole_reply(text: str, before: object) -> str:
+    """`text` with its `<think>`, where what came `before` it has opened that block."""
+    is_open = isinstance(before, str) and before.rstrip().endswith("<think>")
+    return f"<think>{text}" if is_open and not text.lstrip().startswith("<think>") else text

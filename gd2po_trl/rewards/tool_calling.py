@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.rewards.text import completion_text
+from gd2po_trl.rewards.text import completion_text, whole_reply
 from gd2po_trl.rewards.types import Completion, Scores
 
 Call = dict[str, Any]
@@ -25,12 +25,12 @@ def tool_correctness_reward(
 
     0 where the ground truth has no call, and None for a row without a ground truth.
     """
-    return _score_each(_correctness, completions, ground_truth)
+    return _score_each(_correctness, _replies(completions, kwargs), ground_truth)
 
 
 def tool_format_reward(completions: Sequence[Completion], ground_truth: Sequence[str | None], **kwargs: Any) -> Scores:
     """1 for a think block followed by exactly the blocks that `ground_truth` has, else 0."""
-    return _score_each(_format, completions, ground_truth)
+    return _score_each(_format, _replies(completions, kwargs), ground_truth)
 
 
 def think_length_reward(completions: Sequence[Completion], target_words: int = 512, **kwargs: Any) -> list[float]:
@@ -41,7 +41,7 @@ def think_length_reward(completions: Sequence[Completion], target_words: int = 5
         length_score(text.rpartition("<think>")[2].partition("</think>")[0], target_words)
         if "<think>" in text and "</think>" in text
         else 0.0
-        for text in map(completion_text, completions)
+        for text in _replies(completions, kwargs)
     ]
 
 
@@ -82,12 +82,14 @@ def true_calls(ground_truth: Any) -> list[Call]:
     return calls
 
 
-def _score_each(
-    score: Callable[[str, str], float], completions: Sequence[Completion], ground_truth: Sequence[str | None]
-) -> Scores:
+def _replies(completions: Sequence[Completion], columns: dict[str, Any]) -> list[str]:
+    openings = columns.get("reply_opening") or columns.get("prompts") or [None] * len(completions)
+    return [whole_reply(completion_text(each), before) for each, before in zip(completions, openings, strict=True)]
+
+
+def _score_each(score: Callable[[str, str], float], replies: list[str], ground_truth: Sequence[str | None]) -> Scores:
     return [
-        None if truth is None else score(completion_text(completion).strip(), truth)
-        for completion, truth in zip(completions, ground_truth, strict=True)
+        None if truth is None else score(text.strip(), truth) for text, truth in zip(replies, ground_truth, strict=True)
     ]
 
 

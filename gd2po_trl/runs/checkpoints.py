@@ -43,7 +43,10 @@ _TRAINING_STATE = (
     "ref/adapter_config.json",
     "default/adapter_model.safetensors",
     "default/adapter_config.json",
+    "entropy_ctrl_state.json",
+    "gd2po_reference_*.pt",
 )
+_UNFINISHED = "its writing was never finished"
 _ROLLOUTS = "gd2po_rollouts_{process}.pt"
 
 
@@ -67,14 +70,34 @@ def rollouts_file(folder: Path, process: int) -> Path:
     return folder / _ROLLOUTS.format(process=process)
 
 
+def reference_file(folder: Path, process: int) -> Path:
+    return folder / f"gd2po_reference_{process}.pt"
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("checkpoint-"))
+
+
+def saved_step(folder: Path) -> int:
+    """Also of a checkpoint under another name, such as the Hub's last-checkpoint."""
+    return (read_json(folder / TRAINER_STATE) or {}).get("global_step", 0)
+
+
+def is_model_only(folder: Path) -> bool:
+    """As `save_only_model` leaves a checkpoint."""
+    return not _matching(folder, ("optimizer*", "optimizer_0/*", "scheduler.pt", "rng_state*", "global_step*/*"))
+
+
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 
 def mark_unfinished(folder: Path) -> None:
     """Without this, a checkpoint of ours that was cut short could pass for one of plain TRL."""
-    folder.mkdir(parents=True, exist_ok=True)
-    _write_manifest(folder, {"complete": False})
+    draft = folder if folder.is_dir() else folder.with_name(f".{folder.name}.new")  # so that it never lacks the mark
+    draft.mkdir(parents=True, exist_ok=True)
+    _write_manifest(draft, {"complete": False})
+    draft.rename(folder)
 
 
 def mark_complete(folder: Path, details: dict[str, Any]) -> None:
@@ -94,10 +117,10 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     """None for a checkpoint of plain TRL."""
     if not (folder / MANIFEST).exists():
         return None
-    return unstamped(_read_json(folder / MANIFEST) or {"complete": False}, folder)
+    return unstamped(read_json(folder / MANIFEST) or {"complete": False}, folder)
 
 
-def _read_json(path: Path) -> dict[str, Any] | None:
+def read_json(path: Path) -> dict[str, Any] | None:
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError, RecursionError):
@@ -109,8 +132,8 @@ def defect(folder: Path, num_processes: int) -> str | None:
     """Why training cannot resume from `folder`, or None when it can."""
     manifest = read_manifest(folder)
     if manifest is not None and not manifest.get("complete"):
-        return "its writing was never finished"
-    if _read_json(folder / TRAINER_STATE) is None:
+        return _UNFINISHED
+    if read_json(folder / TRAINER_STATE) is None:
         return f"{TRAINER_STATE} is missing or cut short"
     if manifest is None:
         return _defect_without_manifest(folder, num_processes)
@@ -127,21 +150,23 @@ def _defect_without_manifest(folder: Path, num_processes: int) -> str | None:
     def has(*patterns: str) -> bool:
         return bool(_matching(folder, patterns))
 
-    index = _read_json(folder / "model.safetensors.index.json") or {}
+    index = read_json(folder / "model.safetensors.index.json") or {}
     shards_are_there = all((folder / shard).is_file() for shard in index.get("weight_map", {}).values())
     is_deepspeed = has("latest") and has("global_step*/*model_states.pt")
     if not (is_deepspeed or has("pytorch_model_fsdp_0/.metadata", "pytorch_model_fsdp.bin", *_WEIGHTS)):
         return "it has no weights"
     if not shards_are_there or (has("model-*-of-*.safetensors") and not index):
         return "some of its weight files are missing"
+    cut = next((path for path in [*weight_files(folder), *training_state_files(folder)] if not _is_whole(path)), None)
+    if cut or is_model_only(folder):
+        return f"{cut.relative_to(folder)} is cut short" if cut else None
     if not has("optimizer.pt", "optimizer.bin", "optimizer_0/.metadata", "global_step*/*optim_states.pt"):
         return "it has no optimizer state"
     if not (is_deepspeed or has("scheduler.pt")):
         return "it has no scheduler state"
     if not (has("rng_state.pth") or all(has(f"rng_state_{process}.pth") for process in range(num_processes))):
         return "it lacks the random state of a process"
-    cut = next((path for path in [*weight_files(folder), *training_state_files(folder)] if not _is_whole(path)), None)
-    return f"{cut.relative_to(folder)} is cut short" if cut else None
+    return None
 
 
 def _is_whole(path: Path) -> bool:
@@ -158,7 +183,7 @@ def _is_whole(path: Path) -> bool:
 def list_checkpoints(output_dir: Path) -> list[Path]:
     """Newest first."""
     found = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted((path for path in found if path.is_dir()), key=lambda path: -int(path.name.split("-")[1]))
+    return sorted((path for path in found if path.is_dir()), key=lambda path: -step_of(path))
 
 
 def resolve_checkpoint(
@@ -177,17 +202,19 @@ def resolve_checkpoint(
     own_view = {path.name: defect(path, num_processes) for path in list_checkpoints(Path(output_dir))}
     views = gather_object([own_view])
     passed_over: list[str] = []
-    for name in sorted({name for view in views for name in view}, key=lambda name: -int(name.split("-")[1])):
+    for name in sorted({name for view in views for name in view}, key=lambda name: -step_of(Path(name))):
         reason = next(filter(None, (view.get(name, "a process cannot see it") for view in views)), None)
         if reason is None:
             for note in passed_over:
                 logger.warning(f"Passing over {note}.")
             return str(Path(output_dir) / name)
         passed_over.append(f"{name}: {reason}")
-    if passed_over:
+    if not all(note.endswith(_UNFINISHED) for note in passed_over):  # otherwise there is no saved step to lose
         raise UserError(
             f"{output_dir} has checkpoints, but none to resume from ({'; '.join(passed_over)}). To start over, move "
             "them away or choose another output_dir."
         )
-    logger.info(f"There is no checkpoint in {output_dir} yet, so training starts afresh.")
+    logger.info(
+        f"There is no {'complete ' * bool(passed_over)}checkpoint in {output_dir} yet, so training starts afresh."
+    )
     return None

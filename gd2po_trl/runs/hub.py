@@ -53,11 +53,16 @@ def staged(files: Mapping[str, Path], beside: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def upload(folder: Path, repo: str, message: str, token: str | None, revision: str | None) -> CommitInfo:
+def upload(
+    folder: Path, repo: str, message: str, token: str | None, revision: str | None, obsolete: list[str]
+) -> CommitInfo:
+    """The same commit deletes the files that match `obsolete`, unless it brings new ones of their names."""
     api = HfApi(token=token)
     if revision not in (None, "main") and not str(revision).startswith("refs/"):
         api.create_branch(repo, branch=str(revision), exist_ok=True)
-    return api.upload_folder(repo_id=repo, folder_path=folder, commit_message=message, revision=revision)
+    return api.upload_folder(
+        repo_id=repo, folder_path=folder, commit_message=message, revision=revision, delete_patterns=obsolete or None
+    )
 
 
 def retry_command(repo: str, folder: Path, names: list[str], revision: str | None) -> str:

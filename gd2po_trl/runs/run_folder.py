@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pyarrow
 import pyarrow.parquet
@@ -22,6 +23,17 @@ class RunFolder:
     reward_names: list[str] | None = None
     weights: list[float] | None = None
     snr_threshold: float | None = None
+    held_out_files: int = 0
+
+
+def completions_file(run: Path, step: int, evaluation: str | None = None) -> Path:
+    """`evaluation` is the prefix of its metrics, such as "eval" or "eval_gsm8k"."""
+    name = (
+        "completions"
+        if evaluation is None
+        else "_".join(filter(None, ["eval", evaluation.removeprefix("eval").removeprefix("_")]))
+    )
+    return run / "completions" / f"{quote(name, safe='')}_{step:05d}.parquet"
 
 
 def read_run_folder(folder: Path) -> RunFolder:
@@ -36,15 +48,24 @@ def read_run_folder(folder: Path) -> RunFolder:
     contents = [_content_digest(path) for path in files]
     distinct = [path for path, now, before in zip(files, contents, [None, *contents], strict=False) if now != before]
     run = logs.parent if logs.name == "completions" else folder
-    settings = _settings(run)
-    logged = _logged_reward_names(run)
-    names = [name for name in pyarrow.parquet.read_schema(files[0]).names if name in logged]  # in the weights' order
+    history, settings = _newest_json(run, TRAINER_STATE).get("log_history", []), _settings(run)
+    # Plain TRL and our first release write an evaluation over the file of its step.
+    evaluated = {entry.get("step", 0) for entry in history if any(key.startswith("eval_") for key in entry)}
+    overwritten = {
+        completions_file(run, step).name for step in evaluated if not any(logs.glob(f"eval_*{step:05d}.parquet"))
+    }
+    training = [path for path in distinct if path.name not in overwritten]
+    if not (usable := [path for path in training if pyarrow.parquet.read_metadata(path).num_rows]):
+        raise UserError(f"{logs} has no training rollouts: evaluations have overwritten them. Name one of its files.")
+    logged = _logged_reward_names(history)
+    names = [name for name in pyarrow.parquet.read_schema(usable[0]).names if name in logged]  # in the weights' order
     return RunFolder(
-        distinct,
+        usable,
         len(files) - len(distinct),
         names or None,
         settings.get("reward_weights"),
         settings.get("snr_threshold"),
+        len(distinct) - len(training),
     )
 
 
@@ -75,7 +96,7 @@ def _settings(run: Path) -> dict[str, Any]:
     return _newest_json(run, MANIFEST).get("settings", {})
 
 
-def _logged_reward_names(run: Path) -> list[str]:
+def _logged_reward_names(history: list[dict[str, Any]]) -> list[str]:
     """These tell the rewards from numeric columns that a reward has added through `log_extra`."""
-    keys = (key for entry in _newest_json(run, TRAINER_STATE).get("log_history", []) for key in entry)
+    keys = (key for entry in history for key in entry)
     return list(dict.fromkeys(match[1] for key in keys if (match := re.fullmatch(r"rewards/(.+)/mean", key))))

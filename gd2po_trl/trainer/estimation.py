@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from gd2po_trl.advantages.groups import AdvantageResult, group_stage
@@ -22,7 +23,12 @@ def as_result(returned: object, rewards: Tensor, num_generations: int, weights: 
             f"{rewards[rollout].tolist()}. NaN there stands for a missing reward."
         )
     if not isinstance(returned, AdvantageResult):
-        unfiltered = group_stage(rewards, num_generations, weights, replace(DEFAULTS, conflict_filter="none"))
-        returned = replace(unfiltered, advantages=advantages)
+        unfiltered = group_stage(rewards, num_generations, weights, replace(DEFAULTS, snr_threshold=0.0))
+        returned = replace(unfiltered, advantages=advantages, keep=unfiltered.keep | (advantages.cpu() != 0))
+    for name in ("keep", "conflict", "scored", "flat"):
+        flags = getattr(returned, name)
+        if not isinstance(flags, Tensor) or flags.dtype != torch.bool or flags.shape != advantages.shape:
+            raise UserError(f"compute_advantages must return {name} as a boolean tensor of {len(rewards)} values.")
     on_cpu = {name: tensor.detach().cpu() for name, tensor in returned.per_rollout().items()}
+    on_cpu["advantages"] = torch.where(on_cpu["keep"], on_cpu["advantages"], 0.0)
     return AdvantageResult(**on_cpu, snr_threshold=returned.snr_threshold)

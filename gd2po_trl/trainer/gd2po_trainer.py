@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -25,20 +25,24 @@ from gd2po_trl.messages import logger
 from gd2po_trl.packing.batches import Batch, loss_mask
 from gd2po_trl.packing.planning import MemoryModel
 from gd2po_trl.packing.prefill import generate_with_shared_prefill
+from gd2po_trl.recipe.files import save_recipe
 from gd2po_trl.reporting import model_card, wandb_run
 from gd2po_trl.reporting.conflict_log import ConflictLog
+from gd2po_trl.reporting.history import history_of_final_model
 from gd2po_trl.rewards.reward_set import RewardSet, check_rewards
 from gd2po_trl.rewards.types import Completion, Prompt, RewardFunc
-from gd2po_trl.runs import checkpoints
+from gd2po_trl.runs import checkpoints, output_folder
 from gd2po_trl.trainer import preflight
+from gd2po_trl.trainer.completions_table import CompletionsTable
 from gd2po_trl.trainer.estimation import as_result
 from gd2po_trl.trainer.packed_scoring import PackedScorer
 from gd2po_trl.trainer.passes import Passes
-from gd2po_trl.trainer.publishing import Publisher, check_hub_access, without_credentials
+from gd2po_trl.trainer.publishing import Publisher, check_hub_access
 from gd2po_trl.trainer.resuming import Checkpointer
+from gd2po_trl.trainer.saving import saving_whole_model
 from gd2po_trl.trainer.scoped import replaced
-from gd2po_trl.trainer.speed_ups import choose_speed_ups
-from gd2po_trl.trainer.stopping import EXIT_STATUS, StopOnSigterm
+from gd2po_trl.trainer.speed_ups import STEPS_OF_THE_UPDATE, choose_speed_ups
+from gd2po_trl.trainer.stopping import sigterm
 
 
 class GD2POTrainer(GRPOTrainer):
@@ -71,6 +75,7 @@ class GD2POTrainer(GRPOTrainer):
         environment_factory: Any = None,
     ) -> None:
         args, has_environment = preflight.resolve_config(args, model), environment_factory is not None
+        args._claim()
         funcs = check_rewards(reward_funcs, args.reward_weights, has_environment)
         data_checks = preflight.DataChecks(args, funcs, has_environment, has_rollout_func=rollout_func is not None)
         data_checks.check_columns(train_dataset, eval_dataset)
@@ -95,29 +100,33 @@ class GD2POTrainer(GRPOTrainer):
             rollout_func=rollout_func,
             environment_factory=environment_factory,
         )
-        self._reward_set: RewardSet = RewardSet(self.reward_funcs, self.reward_func_names)
+        self._reward_set: RewardSet = RewardSet(
+            self.reward_funcs, self.reward_func_names, self._prompt_limit.opening_of_replies
+        )
         self.reward_funcs: list[RewardFunc] = self._reward_set.funcs
         self.reward_func_names: list[str] = self._reward_set.names
         self._reward_watch = RewardWatch()
         self._conflict_log = ConflictLog(args)
-        self._eval_prefix = "eval"
-
-        self._speed_ups = choose_speed_ups(self)
-        text_config = self.model.config.get_text_config()
-        memory = MemoryModel.for_model(text_config, args.device, args.activation_checkpointing, self._speed_ups.share)
-        self._passes = Passes(self, self._speed_ups, memory)
-        self._packed_scorer = PackedScorer(self.accelerator, memory)
+        self._table = CompletionsTable(self)
+        self._choose_speed_ups()
 
         stateful: dict[str, checkpoints.Stateful] = {
             "wandb": wandb_run.WandbRun(args),
             "conflict_log": self._conflict_log,
             "reward_watch": self._reward_watch,
         }
-        self._checkpointer = Checkpointer(self, self._reward_set, stateful)
+        self._checkpointer = Checkpointer(self, self._reward_set, stateful, data_checks.fingerprint)
         self._publisher = Publisher(self)
-        self._stop = StopOnSigterm(self.accelerator)
-        self.add_callback(self._stop)
         preflight.warn_about_settings(self)
+
+    def _choose_speed_ups(self) -> None:
+        self._speed_ups = choose_speed_ups(self)
+        text_config = self.model.config.get_text_config()
+        memory = MemoryModel.for_model(
+            text_config, self.args.device, self.args.activation_checkpointing, self._speed_ups.share
+        )
+        self._passes = Passes(self, self._speed_ups, memory)
+        self._packed_scorer = PackedScorer(self.accelerator, memory)
 
     def compute_advantages(
         self, rewards: Tensor, num_generations: int, reward_weights: Tensor, lengths: Tensor
@@ -145,7 +154,8 @@ class GD2POTrainer(GRPOTrainer):
         result = compute_advantages(rewards, num_generations, reward_weights, lengths, **options)
         if not is_plain_grpo(self.args):
             return result
-        return replace(result, advantages=grpo_advantages(rewards, num_generations, reward_weights, self.scale_rewards))
+        advantages = grpo_advantages(rewards, num_generations, reward_weights, self.scale_rewards)
+        return replace(result, advantages=advantages)
 
     @property
     def _mode(self) -> str:
@@ -242,20 +252,12 @@ class GD2POTrainer(GRPOTrainer):
         return log_probs, entropies if kwargs.get("compute_entropy") else None, None
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        folder = checkpoints.resolve_checkpoint(resume_from_checkpoint, self.args.output_dir, self.args.world_size)
-        if folder is None and checkpoints.list_checkpoints(Path(self.args.output_dir)):
-            logger.warning(
-                f"{self.args.output_dir} holds checkpoints of an earlier run, which this one may overwrite. Set "
-                "resume_from_checkpoint to true to go on from them."
-            )
-        with self._stop.listening():
-            output = super().train(folder, *args, **kwargs)
-        if self._stop.stopped:
-            self.accelerator.wait_for_everyone()
-            logger.warning(f"Stopped by SIGTERM. Step {self.state.global_step} is saved in {self.args.output_dir}.")
-            # Returning would let the caller save and publish a half-trained model as the final one.
-            raise SystemExit(EXIT_STATUS)
-        return output
+        request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        preflight.check_something_trains(self.model)
+        if vars(self).keys() & STEPS_OF_THE_UPDATE:  # set on this object since it was built
+            self._choose_speed_ups()
+        with output_folder.claimed(Path(self.args.output_dir)), sigterm.listening():
+            return super().train(self._checkpointer.prepare(request), *args, **kwargs)
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         self._checkpointer.sampler = super()._get_train_sampler(*args, **kwargs)
@@ -264,24 +266,29 @@ class GD2POTrainer(GRPOTrainer):
     def _init_training_state(
         self, max_steps: int, steps_per_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
-        epochs_done, batches_done = super()._init_training_state(
-            max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial
-        )
-        if resume_from_checkpoint is not None:
-            self._checkpointer.restore(Path(resume_from_checkpoint), epochs_done)
-        return epochs_done, batches_done
+        guess = super()._init_training_state(max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial)
+        position = self._checkpointer.start(resume_from_checkpoint, *guess)
+        if self.recipe is not None and self.args.should_save:
+            save_recipe(self.recipe, Path(self.args.output_dir))
+        if resume_from_checkpoint is not None and self.state.global_step >= max_steps:
+            logger.info(f"Step {self.state.global_step} is the last one, so there is nothing left to train.")
+            return epochs, 0  # or transformers would take one more step
+        return position
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Tensor, grad_norm: Any, model: torch.nn.Module, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        self._checkpointer.stop_if_asked(model, trial)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
-        self._checkpointer.begin(Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}")
-        super()._save_checkpoint(model, trial)
+        folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
+        self._checkpointer.save(folder, partial(super()._save_checkpoint, model, trial))
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)  # the last file that every process writes
-        self._checkpointer.finish(Path(output_dir))
-
-    def _save(self, *args: Any, **kwargs: Any) -> None:
-        with replaced(self, args=without_credentials(self.args)):
-            super()._save(*args, **kwargs)
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        with nullcontext() if self._checkpointer.is_saving else saving_whole_model(self, folder):
+            super().save_model(output_dir, _internal_call)
 
     def evaluate(
         self,
@@ -289,18 +296,15 @@ class GD2POTrainer(GRPOTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
-        self._eval_prefix = metric_key_prefix  # with several sets, transformers calls this again for each
-        try:
+        with self._table.evaluating(metric_key_prefix):  # with several sets, transformers comes here again for each
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
-        finally:
-            self._eval_prefix = "eval"
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         mode = self._mode
-        set_prefix = "" if mode == "train" else f"{self._eval_prefix}_".removeprefix("eval_")
+        set_prefix = "" if mode == "train" else f"{self._table.evaluation or 'eval'}_".removeprefix("eval_")
         if set_prefix:  # TRL would log every evaluation set under the same keys
             self._metrics[mode] = defaultdict(list, {set_prefix + k: v for k, v in self._metrics[mode].items()})
-        with ExitStack() as stack:
+        with self._table.logging(), ExitStack() as stack:
             if wandb_run.is_logging(self.args) and self._conflict_log.charts_are_due(mode, set_prefix):
                 names, step = self.reward_func_names, self.state.global_step
                 stack.enter_context(self._conflict_log.sending_charts(mode, set_prefix, names, step))
@@ -313,7 +317,8 @@ class GD2POTrainer(GRPOTrainer):
         super().create_model_card(*args, **kwargs)
         if self.is_world_process_zero():
             card = Path(self.args.output_dir) / "README.md"
-            model_card.add_method_section(card, self.args, self.state, self._reward_set, self.reward_weights.tolist())
+            history = self.state.log_history if self.is_in_train else history_of_final_model(self.args, self.state)
+            model_card.add_method_section(card, self.args, history, self._reward_set, self.reward_weights.tolist())
 
     def push_to_hub(
         self,

@@ -1,6 +1,7 @@
 """What can be checked about a run before its model loads."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeAlias
@@ -14,11 +15,14 @@ from trl import GRPOTrainer
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.splits import Data
+from gd2po_trl.formats import digest
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.rewards.data_checks import check_reward_columns
 from gd2po_trl.rewards.types import RewardFunc
 
 EvalData: TypeAlias = Data | dict[str, Data] | None
+
+_ROWS_FINGERPRINTED = 256
 
 
 def resolve_config(args: object, model: str | PreTrainedModel) -> GD2POConfig:
@@ -38,13 +42,14 @@ class DataChecks:
     reward_funcs: list[RewardFunc | str]
     has_environment: bool
     has_rollout_func: bool
+    fingerprint: str | None = None  # of the training data, once its prompts are fitted
 
     def check_columns(self, train_dataset: Data | None, eval_dataset: EvalData) -> None:
         for label, dataset in _labelled(train_dataset, eval_dataset):
             if not isinstance(dataset, Dataset | IterableDataset):
                 raise UserError(f"The {label} must be one Dataset or IterableDataset, not a {type(dataset).__name__}.")
             first = next(iter(dataset), None)
-            columns = list(dataset.column_names or first or [])
+            columns = list(first or dataset.column_names or [])  # a transform's columns show only in a row
             if first is None:
                 raise UserError(f"The {label} has no rows. Its columns: {columns}.")
             if "prompt" not in columns and not self.has_environment:
@@ -69,7 +74,13 @@ class DataChecks:
     def _check_fills_a_batch(self, dataset: Dataset | IterableDataset) -> None:
         args = self.args
         needed = args.generation_batch_size // args.num_generations
-        rows = len(dataset) if isinstance(dataset, Dataset) else sum(1 for _ in islice(dataset, needed))
+        if isinstance(dataset, Dataset):
+            rows = len(dataset)
+            sample = dataset.with_format(None).select(range(0, rows, -(-rows // _ROWS_FINGERPRINTED)))
+            self.fingerprint = f"{rows:,} rows with the digest {_digest_rows(sample)}"
+        else:
+            rows = len(first_rows := list(islice(dataset, needed)))
+            self.fingerprint = f"a stream with the digest {_digest_rows(first_rows[:1])}"
         if rows < needed:
             raise UserError(
                 f"The training data has {rows} usable rows, but one generation batch takes {needed} prompts "
@@ -79,6 +90,17 @@ class DataChecks:
             )
         if isinstance(dataset, IterableDataset) and args.max_steps <= 0:
             raise UserError("Streamed data has no length, so max_steps must be set.")
+
+
+def _digest_rows(rows: Iterable[dict[str, object]]) -> str:
+    # The text of an object, such as an image, holds its address.
+    return digest([json.dumps(row, sort_keys=True, default=lambda value: type(value).__name__) for row in rows])
+
+
+def check_something_trains(model: torch.nn.Module) -> None:
+    if not any(p.requires_grad for name, p in model.named_parameters() if ".ref." not in name):  # TRL's frozen copy
+        advice = "Load the adapter with is_trainable=True." if hasattr(model, "peft_config") else "Unfreeze some."
+        raise UserError(f"None of the model's weights is trainable, so training would change nothing. {advice}")
 
 
 def warn_about_settings(trainer: GRPOTrainer) -> None:

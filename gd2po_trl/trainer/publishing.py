@@ -1,11 +1,11 @@
-"""Saves and uploads a model without the credentials, prompts and stray files around it."""
+"""Uploads a model without the credentials, prompts and stray files around it."""
 
-import copy
 import dataclasses
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from huggingface_hub import CommitInfo
 from trl import GRPOTrainer
 
 from gd2po_trl.config import GD2POConfig, own_fields
-from gd2po_trl.credentials import redact
 from gd2po_trl.messages import UserError, first_line, logger
 from gd2po_trl.recipe.files import SAVED_RECIPE, save_recipe
 from gd2po_trl.runs import checkpoints, hub
+from gd2po_trl.trainer.scoped import replaced
+
+_LAST = "last-checkpoint"
 
 
 def check_hub_access(args: GD2POConfig, token: str | None = None, private: bool | None = None) -> str:
@@ -25,11 +27,12 @@ def check_hub_access(args: GD2POConfig, token: str | None = None, private: bool 
     return hub.check_write_access(repo, token or args.hub_token, args.hub_private_repo if private is None else private)
 
 
-def without_credentials(args: GD2POConfig) -> GD2POConfig:
-    public: Any = copy.copy(args)
-    given = {field.name: getattr(public, field.name) for field in dataclasses.fields(public)}
-    vars(public).update(redact(given), hub_token=None)
-    return public
+def _call_without_uploads(
+    call_event: Callable[..., Any], event: str, args: GD2POConfig, *more: Any, **named: Any
+) -> Any:
+    """wandb's callback, for one, builds a plain `Trainer` from the config, which would upload all of `output_dir`."""
+    with replaced(args, push_to_hub=False, hub_token=None):
+        return call_event(event, args, *more, **named)
 
 
 class Publisher:
@@ -38,6 +41,9 @@ class Publisher:
     def __init__(self, trainer: GRPOTrainer) -> None:
         self._trainer, self._args = trainer, trainer.args
         self._upload: Future[CommitInfo] | None = None
+        self._token = self._args.hub_token  # for a push from inside a callback, where the config has none
+        handler = trainer.callback_handler
+        handler.call_event = partial(_call_without_uploads, handler.call_event)
 
     def push_model(
         self, message: str, blocking: bool, token: str | None, revision: str | None
@@ -69,7 +75,7 @@ class Publisher:
         folder, step = Path(checkpoint_folder), self._trainer.state.global_step
         files = self.files(folder)
         if strategy in ("checkpoint", "all_checkpoints"):
-            prefix = "last-checkpoint" if strategy == "checkpoint" else folder.name
+            prefix = _LAST if strategy == "checkpoint" else folder.name
             state = [folder / name for name in (checkpoints.MANIFEST, checkpoints.TRAINER_STATE)]
             for path in [*self._model_files(folder), *checkpoints.training_state_files(folder), *state]:
                 if path.is_file():
@@ -91,14 +97,22 @@ class Publisher:
     ) -> Future[CommitInfo]:
         cleanup = ExitStack()
         folder = cleanup.enter_context(hub.staged(files, Path(self._args.output_dir)))
-        repo, token = self._trainer.hub_model_id, token or self._args.hub_token
+        repo, token = self._trainer.hub_model_id, token or self._args.hub_token or self._token
+        obsolete = self._obsolete_patterns(files)
 
         def upload() -> CommitInfo:
             with cleanup:
-                return hub.upload(folder, repo, message, token, revision)
+                return hub.upload(folder, repo, message, token, revision, obsolete)
 
         self._upload = self._uploader.submit(upload)
         return self._upload
+
+    def _obsolete_patterns(self, files: dict[str, Path]) -> list[str]:
+        """What the upload supersedes. Never a whole model beside an adapter, since that may be its base."""
+        patterns = [f"{_LAST}/*"] if any(name.startswith(f"{_LAST}/") for name in files) else []
+        if any(name.startswith("model") for name in files):
+            patterns += ["adapter_config.json", "adapter_model.*", "model.safetensors*", "model-*-of-*.safetensors"]
+        return patterns
 
     @cached_property
     def _uploader(self) -> ThreadPoolExecutor:

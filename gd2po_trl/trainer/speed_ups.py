@@ -6,25 +6,17 @@ from torch import nn
 from trl import GRPOTrainer
 
 from gd2po_trl.messages import logger
-from gd2po_trl.packing.architectures import PACKABLE_MODEL_TYPES
+from gd2po_trl.packing.architectures import PACKABLE_MODEL_TYPES, can_share_prefill
+from gd2po_trl.packing.prefill import PLAIN_GENERATION_KWARGS
 
-# Those that leave the cache an ordinary one, with one row a prompt.
-_PLAIN_GENERATION_KWARGS = {
-    "do_sample",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "typical_p",
-    "repetition_penalty",
-    "max_new_tokens",
-    "min_new_tokens",
-    "eos_token_id",
-    "pad_token_id",
-    "suppress_tokens",
-    "bad_words_ids",
-    "no_repeat_ngram_size",
-}
+STEPS_OF_THE_UPDATE = (
+    "compute_loss",
+    "_compute_loss",
+    "training_step",
+    "_prepare_inputs",
+    "_get_per_token_logps_and_entropies",
+)
+_OWN_MODULES = ("gd2po_trl.", "trl.trainer.grpo_trainer", "transformers.trainer")
 
 
 @dataclass(frozen=True)
@@ -38,10 +30,12 @@ class SpeedUps:
 def choose_speed_ups(trainer: GRPOTrainer) -> SpeedUps:
     """What `trainer` asks for, less what is not known to be safe. Logs each reason."""
     args = trainer.args
-    coupling = _why_rows_are_coupled(trainer)
+    watched = _why_the_update_is_watched(trainer)
+    coupling = watched or _why_rows_are_coupled(trainer)
     skip = _allowed("skip_dropped_rollouts", args.skip_dropped_rollouts, coupling or _why_not_skip(trainer))
-    share = _allowed("share_prompts", args.share_prompts, _why_not_share(trainer))
-    generates = share and not args.use_vllm and trainer.rollout_func is None
+    unshareable = _why_not_share(trainer)
+    share = _allowed("share_prompts", args.share_prompts, unshareable or watched)
+    generates = args.share_prompts and not unshareable and not args.use_vllm and trainer.rollout_func is None
     prefill = _allowed("Prompt sharing in generation", generates, _why_not_prefill(trainer))
     if (skip or share) and any(isinstance(module, nn.Dropout) and module.p for module in trainer.model.modules()):
         logger.warning(
@@ -57,6 +51,17 @@ def _allowed(name: str, wanted: bool, obstacle: str | None) -> bool:
     if wanted and obstacle:
         logger.warning(f"{name} is off: {obstacle}.")
     return wanted and not obstacle
+
+
+def _why_the_update_is_watched(trainer: GRPOTrainer) -> str | None:
+    """Such code would see fewer and fuller micro-batches than under TRL, and an added term would count less often."""
+    for name in STEPS_OF_THE_UPDATE:
+        for owner in (trainer, *type(trainer).__mro__):
+            module = getattr(vars(owner).get(name), "__module__", None) or ""
+            if name in vars(owner) and not module.startswith(_OWN_MODULES):
+                where = getattr(owner, "__name__", "this trainer")
+                return f"{where} overrides {name}, which therefore gets each micro-batch as it would under TRL"
+    return None
 
 
 def _why_rows_are_coupled(trainer: GRPOTrainer) -> str | None:
@@ -114,11 +119,13 @@ def _why_not_share(trainer: GRPOTrainer) -> str | None:
 
 def _why_not_prefill(trainer: GRPOTrainer) -> str | None:
     args, defaults = trainer.args, trainer.model.generation_config
+    if not can_share_prefill(trainer.model.config):
+        return "the config has a sliding window, which this model's cache follows and its attention does not"
     if args.use_transformers_continuous_batching:
         return "continuous batching keeps its own cache"
     if args.cache_implementation or defaults.cache_implementation or (defaults.num_beams or 1) > 1:
         return "generation is set to a special cache or to beam search"
-    if unusual := sorted(set(args.generation_kwargs or {}) - _PLAIN_GENERATION_KWARGS):
+    if unusual := sorted(set(args.generation_kwargs or {}) - PLAIN_GENERATION_KWARGS):
         return f"it is not tested with generation_kwargs {unusual}"
     if trainer.is_fsdp_enabled or (trainer._dist.is_zero3 and not args.ds3_gather_for_generation):
         return "the weights stay sharded while the model generates"

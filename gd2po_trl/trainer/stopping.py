@@ -1,48 +1,77 @@
-"""Turns SIGTERM, on any process, into a checkpoint after the current optimizer step."""
+"""Turns SIGTERM into a request to stop, which the trainer honours after the current optimizer step."""
 
+import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 EXIT_STATUS = 128 + signal.SIGTERM
+# A scheduler signals every process of a job, and the launcher among them then passes it on again.
+_ECHO_SECONDS = 1.0
+_STDERR = 2
 
 
-class StopOnSigterm(TrainerCallback):
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
-        self._received = False
-        self.stopped = False
+class _Listener:
+    """One for the process, as its signal handlers are."""
+
+    def __init__(self) -> None:
+        self._received_at: float | None = None
+        self._previous: Any = None  # the handler to put back; None while nobody listens
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._leave_child)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        self._received = self.stopped = False
-        if threading.current_thread() is not threading.main_thread():  # only that one may set a handler
+        # Only the main thread may set a handler.
+        if self._previous is not None or threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous = signal.signal(signal.SIGTERM, self._receive)
+        self._previous = signal.signal(signal.SIGTERM, self._receive) or signal.SIG_DFL
         try:
             yield
         finally:
-            signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+            self._restore()
 
-    def _receive(self, *_: Any) -> None:
-        self._received = True
+    def is_requested(self, accelerator: Accelerator) -> bool:
+        """On any process. All of them have to ask."""
+        vote = torch.tensor(float(self._received_at is not None), device=accelerator.device)
+        return bool(accelerator.reduce(vote, "sum").item())
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        votes = self._accelerator.reduce(torch.tensor(float(self._received), device=args.device), "sum")
-        # After the last step there is nothing to come back to, so the run may as well finish.
-        if votes.item() and state.global_step < state.max_steps:
-            self.stopped = control.should_save = control.should_training_stop = True
-            control.should_evaluate = False
+    def _receive(self, *_: object) -> None:
+        # Not through logging: the signal may have interrupted a write to the same stream.
+        if self._received_at is None:
+            self._received_at = time.monotonic()
+            os.write(
+                _STDERR, b"\nSIGTERM: saving after the current step. A second one exits at once, without saving.\n"
+            )
+        elif time.monotonic() - self._received_at > _ECHO_SECONDS:
+            os.write(_STDERR, b"\nSIGTERM again: exiting without saving.\n")
+            os._exit(EXIT_STATUS)
 
-    def on_epoch_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        if self.stopped:
-            control.should_evaluate = control.should_save = False
+    def _restore(self) -> None:
+        if self._previous is not None:
+            signal.signal(signal.SIGTERM, self._previous)
+        self._previous = self._received_at = None
+
+    def _block(self) -> None:
+        """Until a forked child has dropped our handler, with which a reward's pool could never end its workers."""
+        if self._previous is not None:
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def _unblock(self) -> None:
+        if self._previous is not None:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+    def _leave_child(self) -> None:
+        if self._previous is not None:
+            self._restore()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+
+sigterm = _Listener()

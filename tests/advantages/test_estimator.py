@@ -220,3 +220,11 @@ def test_the_group_stage_needs_no_other_group_and_the_batch_stage_completes_it(s
     advantages, keep = (torch.cat([getattr(group, name) for group in groups]) for name in ("advantages", "keep"))
     expected = naive(rewards.tolist(), size, weights.tolist(), lengths.tolist(), "snr", True, False)
     assert batch_stage(advantages, keep, lengths).tolist() == pytest.approx(expected, abs=1e-8)
+
+
+def test_the_batch_stage_checks_its_shapes():
+    assert batch_stage(torch.tensor([1.0, 3.0]), [True, True], [1, 1]).tolist() == pytest.approx(
+        [-0.7071, 0.7071], abs=1e-4
+    )
+    with pytest.raises(ValueError, match=r"\(N,\), not \[\(2, 1\)"):
+        batch_stage(torch.ones(2, 1), torch.ones(2, dtype=torch.bool), torch.ones(2))

@@ -8,7 +8,8 @@ import pandas
 import pytest
 
 from gd2po_trl.data.prompt_formats import PromptOptions
-from gd2po_trl.data.sources import Source, load_source
+from gd2po_trl.data.source_files import Source
+from gd2po_trl.data.sources import load_source
 from gd2po_trl.messages import UserError
 
 ROWS = [{"prompt": "Café, or tea?", "answer": "007"}, {"prompt": 'Say "hi"\ntwice; please', "answer": "1.50"}]
@@ -157,3 +158,9 @@ def test_utf8_is_utf8_however_it_looks_and_another_encoding_is_named(warned, tex
     assert load("a.jsonl", json.dumps({"prompt": text}, ensure_ascii=False)) == [{"prompt": text}] and warned() == []
     assert load("b.csv", "prompt\nplain\n“é” €".encode("cp1252"))[1] == {"prompt": "“é” €"}
     assert warned() == ["b.csv is not UTF-8 (see line 3), so it is read as Windows-1252."]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_long_file_whose_only_special_character_comes_late(warned, encoding):
+    assert load("a.csv", ("prompt\n" + "plain text\n" * 999 + "é").encode(encoding))[-1] == {"prompt": "é"}
+    assert len(warned("see line 1001")) == len(warned()) == (encoding == "cp1252")

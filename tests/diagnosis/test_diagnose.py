@@ -156,3 +156,43 @@ def test_sampling_from_a_recipe_trains_nothing(diagnose, model):
     assert (summary["rollouts"], summary["groups"], summary["rewards"]) == (10, 5, ["letters", "small"])
     assert summary["flat_group_fraction"] == 0 and not Path("out").exists()
     assert diagnose("report/rollouts.jsonl")["conflict_rate"] == summary["conflict_rate"]
+
+
+def test_verls_dumps_and_words_for_true_and_false(diagnose):
+    faults = Path(__file__).parents[1] / "reference/faults"
+    summary = diagnose(faults / "rollouts_verl.jsonl")
+    assert (summary["rewards"], summary["group_by"], summary["groups"]) == (["acc", "format"], ["step", "input"], 2)
+    assert read_rollouts([faults / "rollouts_yes_no.csv"], None, None, None).rewards[:, 0].tolist() == [1, 0, 0, 1]
+    content = TABLE.assign(verdict=["fine", "poor"] * 5).to_csv(index=False)
+    assert "verdict holds words, so it is no reward" in diagnose("a.csv", content=content)["printed"]
+
+
+def test_held_out_rollouts_are_kept_apart_from_training_ones(diagnose, model):
+    options = {"log_completions": True, "num_completions_to_print": 0, "save_strategy": "steps", "max_steps": 3}
+    options |= {"eval_strategy": "steps", "eval_steps": 1, "gradient_accumulation_steps": 2, "steps_per_generation": 4}
+    held_out = {"eval_dataset": {"a/b": runs.dataset([runs.OPPOSED]), "c": runs.dataset([runs.FLAT])}}
+    runs.train(model, [runs.AGREEING] * 4, trainer_options=held_out, **options)
+    tables = {path.stem: pandas.read_parquet(path) for path in Path("out/completions").iterdir()}
+    assert {name: len(table) for name, table in tables.items() if name.endswith("2")} == {
+        "completions_00002": 16,
+        "eval_a%2Fb_00002": 4,
+        "eval_c_00002": 4,
+    }
+    assert list(tables["eval_c_00002"]["first"]) == [1] * 4 and len(tables) == 9
+    assert (diagnose("out")["rollouts"], diagnose("out")["conflict_rate"]) == (32, 0)
+
+
+def test_a_file_that_plain_trl_has_overwritten_with_an_evaluation_is_left_out(diagnose, model):
+    options = {"config_class": GRPOConfig, "use_cpu": True, "log_completions": True, "save_strategy": "steps"}
+    options |= {"trainer_options": {"eval_dataset": runs.dataset([runs.OPPOSED])}, "eval_strategy": "steps"}
+    runs.train(
+        model,
+        [runs.AGREEING] * 4,
+        trainer_class=GRPOTrainer,
+        max_steps=2,
+        eval_steps=2,
+        num_completions_to_print=0,
+        **options,
+    )
+    summary = diagnose("out")
+    assert summary["conflict_rate"] == 0 and "1 files hold an evaluation's rollouts" in summary["printed"]

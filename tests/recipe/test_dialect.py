@@ -1,3 +1,4 @@
+import os
 import random
 from pathlib import Path
 
@@ -113,3 +114,16 @@ def test_names_that_look_like_numbers_come_back_as_given():
 )
 def test_plain_words(text, value):
     assert parse_yaml(text, "text") == value
+
+
+def test_numbers_keep_their_spelling_wherever_a_recipe_takes_text(monkeypatch):
+    monkeypatch.setenv("SOME_VERSION", "")
+    text = "model_name_or_path: m\nrun_name: 2025_01_02\nmax_steps: 1_000\nenv: {SOME_VERSION: 1.10}\n"
+    Path("r.yaml").write_text(text + "reward_funcs: [{name: 1.10, func: f, args: {x: 1.10}}]")
+    recipe = load_recipe("r.yaml", [])
+    assert (recipe.args.run_name, repr(recipe.args.max_steps), os.environ["SOME_VERSION"]) == (
+        "2025_01_02",
+        "1000",
+        "1.10",
+    )
+    assert (recipe.rewards.reward_funcs[0].name, recipe.rewards.reward_funcs[0].args) == ("1.10", {"x": 1.1})

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gd2po_trl.reporting import dashboard, wandb_run
@@ -116,3 +117,44 @@ def test_tensorboard_gets_the_scalars_and_wandb_is_not_imported(model, monkeypat
     runs.train(model, report_to="tensorboard", save_strategy="steps")
     events = EventAccumulator(str(next(Path("out").rglob("events.out.*")))).Reload()
     assert [event.value for event in events.Scalars("train/gd2po/conflict_rate")] == [0.5]
+
+
+STORED = {"id": "old", "project": "p", "entity": "e", "folder": "out"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "variables", "goes_on"),
+    [
+        (STORED, {}, True),
+        (STORED, {"WANDB_PROJECT": "p", "WANDB_ENTITY": "e"}, True),
+        ({"id": "old", "project": "p", "entity": ""}, {}, True),
+        (STORED, {"WANDB_PROJECT": "new"}, False),
+        (STORED, {"WANDB_ENTITY": "new"}, False),
+        (STORED | {"folder": "elsewhere"}, {}, False),
+        (STORED | {"project": "dummy"}, {}, False),
+    ],
+)
+def test_which_runs_go_on_and_one_that_is_gone_does_not_stop_training(monkeypatch, warned, stored, variables, goes_on):
+    def refusing(**_):
+        raise wandb.errors.CommError("run old was deleted")
+
+    monkeypatch.setattr(wandb, "init", refusing)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    wandb_run.WandbRun(runs.config(report_to="wandb")).load_state_dict(stored)
+    assert len(warned("run old cannot go on, so a new one begins")) == goes_on
+
+
+def test_a_disabled_run_is_not_stored_and_a_branch_gets_a_run_of_its_own(model, monkeypatch):
+    with wandb.init(mode="disabled") as run:
+        assert run.project == "dummy"
+        runs.train(model, report_to="wandb", save_strategy="steps")
+        manifest = json.loads((path := Path("out/checkpoint-1/gd2po_checkpoint.json")).read_text())
+        assert manifest["wandb"] is None
+    wandb.teardown()
+    path.write_text(json.dumps(manifest | {"wandb": STORED}))
+    continued = []
+    monkeypatch.setattr(wandb_run.WandbRun, "load_state_dict", lambda _, state: continued.append(state))
+    for folder, expected in (("branch/out", []), ("out", [STORED])):
+        runs.make(model, output_dir=folder, max_steps=2).train("out/checkpoint-1")
+        assert continued == expected

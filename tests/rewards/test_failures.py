@@ -100,6 +100,7 @@ def test_a_callback_can_tune_or_swap_a_reward_and_it_stays_guarded(model):
     trainer = runs.make(model, [AGREEING], rewards=[scaled := Scaled()], max_steps=3, **ONE_GROUP)
     trainer.add_callback(Curriculum)
     assert trainer.reward_funcs[0](a=[[5]], member=[0]) == [5]
+    assert isinstance(trainer.reward_funcs[0], Scaled) and trainer.reward_funcs.index(scaled) == 0
     with pytest.raises(RewardError, match="'Scaled' raised ZeroDivisionError at step 3"):
         trainer.train()
     assert runs.logged(trainer, "rewards/Scaled/mean") == [0.25, 1] and scaled.factor == 16

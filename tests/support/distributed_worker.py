@@ -39,6 +39,8 @@ def run_scenario(name, model, folder, processes, **changes):
     )
     if hasattr(trainer.model, "peft_config"):
         _set_adapter(trainer.model)
+    if trainer.is_deepspeed_enabled:  # as without zero3_save_16bit_model, which only checkpoints may go by
+        trainer.accelerator.deepspeed_config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = False
     trainer.train()
     trainer.save_model()
     if trainer.is_world_process_zero():

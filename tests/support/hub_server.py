@@ -77,6 +77,8 @@ class _Handler(BaseHTTPRequestHandler):
             if line["key"] == "file":
                 content = hub.repos[name][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
                 hub.uploads.append((name, line["value"]["path"], content))
+            elif line["key"] == "deletedFile":
+                del hub.repos[name][line["value"]["path"]]
         return self._reply({"commitUrl": f"{hub.url}/{name}/commit/{COMMIT}", "commitOid": COMMIT})
 
     def do_GET(self):

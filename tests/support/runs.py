@@ -124,3 +124,20 @@ def assert_same_weights(actual, expected, on_gpu):
 
 def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def parity(completion_ids, **_):
+    return [sum(token % 2 for token in ids) for ids in completion_ids]
+
+
+def total(completion_ids, **_):
+    return [sum(ids) / 100 for ids in completion_ids]
+
+
+def sampling(model, streaming=False, adapter=False, eval_dataset=None, **options):
+    data = Dataset.from_dict({"prompt": [f"prompt {number}" for number in range(6)]})
+    extras = {"train_dataset": data.to_iterable_dataset() if streaming else data, "rollout_func": None}
+    extras |= {"peft_config": lora() if adapter else None, "eval_dataset": eval_dataset}
+    settings = {"rewards": [parity, total], "max_completion_length": 4, "shuffle_dataset": True, "max_steps": 2}
+    settings |= {"gradient_accumulation_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    return make(model, trainer_options=extras, **settings | options)

@@ -12,7 +12,7 @@ from trl.chat_template_utils import qwen3_chat_template
 
 from gd2po_trl import GD2POTrainer, compute_advantages
 from tests.support import runs, tiny
-from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
+from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED, parity, total
 
 LOSS_TYPES = ["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
 # The worked example of docs/method.md.
@@ -26,14 +26,6 @@ class HandFedGRPO(GRPOTrainer):
     def _generate_and_score_completions(self, inputs):
         batch = super()._generate_and_score_completions(inputs)
         return batch | {"advantages": torch.tensor(BY_HAND, device=self.args.device)}
-
-
-def parity(completion_ids, **_):
-    return [sum(token % 2 for token in ids) for ids in completion_ids]
-
-
-def total(completion_ids, **_):
-    return [sum(ids) / 100 for ids in completion_ids]
 
 
 def expected_advantages(trainer, lengths):

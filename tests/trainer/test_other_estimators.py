@@ -1,5 +1,6 @@
 """`GD2POTrainer.compute_advantages` as an extension point, with the example of the docs."""
 
+import dataclasses
 import math
 
 import pytest
@@ -76,3 +77,26 @@ def test_a_wrong_result_is_named(model, returned, message):
     trainer.compute_advantages = lambda rewards, **_: returned
     with pytest.raises(UserError, match=message):
         trainer.train()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.long])
+def test_a_filter_of_its_own_is_boolean_and_drops_rollouts(model, dtype):
+    class EverySecond(GD2POTrainer):
+        def compute_advantages(self, rewards, **batch):
+            keep = (torch.arange(len(rewards)) % 2).to(dtype)
+            return dataclasses.replace(super().compute_advantages(rewards, **batch), keep=keep)
+
+    trainer = runs.make(model, [AGREEING] * 4, trainer_class=EverySecond)
+    if dtype is torch.long:
+        with pytest.raises(UserError, match="keep as a boolean tensor of 16"):
+            trainer.train()
+        return
+    trainer.train()
+    assert [value != 0 for value in trainer._logs["advantages"]] == [False, True] * 8
+    assert runs.logged(trainer, "gd2po/keep_fraction") == [0.5]
+
+
+def test_resuming_with_another_estimator_is_named(model, dara, warned):
+    runs.train(model, trainer_class=dara, save_strategy="steps")
+    runs.make(model, max_steps=2).train(True)
+    assert warned("estimator was 'DARATrainer.compute_advantages' and is now 'GD2POTrainer.compute_advantages'")

@@ -1,7 +1,9 @@
 """The real Hub client against a stand-in server. One process runs all the commands, and the tests read the results."""
 
 import contextlib
+import copy
 import io
+import pickle
 import shutil
 import zipfile
 from pathlib import Path
@@ -9,15 +11,17 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+from transformers import TrainerCallback
 
+from gd2po_trl import GD2POTrainer
 from gd2po_trl.commands.startup import load_recipe
-from gd2po_trl.credentials import redact, redact_command_line
 from gd2po_trl.runs.checkpoints import defect
 from tests.support import hub_server, processes, runs
 from tests.support.hub_server import READ_TOKEN, WRITE_TOKEN
 
 STRATEGIES = ["end", "every_save", "checkpoint", "all_checkpoints"]
 SECRETS = [WRITE_TOKEN, "env-secret-value", "args-secret-value", "kwargs-secret-value"]
+STALE = ["last-checkpoint/global_step1/states.pt", "adapter_config.json", "model-00001-of-00002.safetensors"]
 PUBLIC = {"README.md", "gd2po_recipe.yaml", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
 LOAD_BACK = """
 from peft import AutoPeftModelForCausalLM
@@ -57,10 +61,14 @@ def pushed(model, tmp_path_factory):
         hub.repos["org/tiny"] = {path.name: path.read_bytes() for path in Path(model).iterdir()}
         hub.repos["datasets/org/prompts"] = {"train.jsonl": Path("prompts.jsonl").read_bytes()}
         hub.repos["user/read_only"] = {}
+        hub.repos["user/stale"] = dict.fromkeys([*STALE, "LICENSE"], b"old")
         hub.refuses_commits_to.add("user/full")
         variants = {name: ["--hub_strategy", name] for name in STRATEGIES} | {
             "adapter": ["--use_peft"],
             "full": [],
+            "stale": ["--hub_strategy", "checkpoint", "--hub_token", f"{WRITE_TOKEN}\n"],
+            "wandb": ["--report_to", "wandb"],
+            "broken_token": ["--hub_token", f"{WRITE_TOKEN}\nmore"],
             "no_token": ["--hub_token", "null"],
             "bad_token": ["--hub_token", "hf_wrong"],
             "read_only": ["--hub_token", READ_TOKEN, "--hub_model_id", "user/read_only"],
@@ -69,7 +77,10 @@ def pushed(model, tmp_path_factory):
             Path(name).mkdir()
             Path(name, ".env").write_text("stray")
             Path(name, "notes.json").write_text("stray")
-        environment = hub.client_environment(folder / "home")
+        environment = hub.client_environment(folder / "home") | {"WANDB_LOG_MODEL": "end"}
+        environment |= {
+            f"WANDB_{name}": str(folder / "tracker") for name in ("DIR", "CACHE_DIR", "DATA_DIR", "CONFIG_DIR")
+        }
         lists = [["train", "--config", recipe, "--output_dir", name, *flags] for name, flags in variants.items()]
         results = dict(zip(variants, processes.commands(*lists, env=environment), strict=True))
         yield SimpleNamespace(hub=hub, folder=folder, results=results, environment=environment)
@@ -82,7 +93,7 @@ def with_unzipped(content):
         return content + b"".join(map(archive.read, archive.namelist()))
 
 
-@pytest.mark.parametrize("name", [*STRATEGIES, "adapter"])
+@pytest.mark.parametrize("name", [*STRATEGIES, "adapter", "wandb"])
 def test_a_known_list_of_files_and_no_secret_is_uploaded_or_saved(pushed, name):
     assert pushed.results[name][0] == 0, pushed.results[name][1]
     files = set(pushed.hub.repos[f"user/{name}"])
@@ -111,7 +122,7 @@ def test_the_card_and_the_recipe(pushed):
         "| rewards/letters/mean |",
     ):
         assert expected in card
-    assert r"| &lt;b&gt;\| | my_rewards.py:small(api_key='&lt;redacted&gt;') | 0.25 |" in card
+    assert r"| &lt;b&gt;\| | my_rewards.py:small | 0.25 |" in card
     recipe = yaml.safe_load(files["gd2po_recipe.yaml"])
     assert recipe["env"] == {"JUDGE_API_KEY": "<redacted>", "JUDGE_REGION": "north"}
     assert (recipe["format_version"], recipe["hub_strategy"], recipe["conflict_filter"]) == (1, "end", "snr")
@@ -132,11 +143,12 @@ def test_a_pushed_checkpoint_is_complete(pushed):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("no_token", "needs a token"), ("bad_token", "refused"), ("read_only", "refused")]
+    ("name", "message"),
+    [("no_token", "needs a token"), ("bad_token", "refused"), ("read_only", "refused"), ("broken_token", "line break")],
 )
 def test_a_missing_or_refused_token_fails_before_the_model_loads(pushed, name, message):
     status, output = pushed.results[name]
-    assert status == 1 and message in output and "Loading weights" not in output
+    assert status == 1 and message in output and "Loading weights" not in output and WRITE_TOKEN not in output
 
 
 def test_a_failed_upload_keeps_the_model_and_prints_a_command_that_works(pushed):
@@ -158,27 +170,30 @@ def test_a_trainer_built_in_python_publishes_a_recipe_that_loads(model):
     assert WRITE_TOKEN not in saved.read_text() and trainer.args.hub_token == WRITE_TOKEN
 
 
-def test_what_is_named_like_a_credential():
-    hidden = dict.fromkeys(
-        ["HF_TOKEN", "apiKey", "X-Api-Key", "Authorization", "db_password", "AWS_SECRET_ACCESS_KEY"], "x"
-    )
-    shown = {
-        "max_tokens": 5,
-        "eos_token": "</s>",
-        "stop_token_ids": [1],
-        "keys": ["a"],
-        "tokenizer": "t",
-        "author": "a",
-    }
-    assert redact({"nested": [hidden | shown]}) == {"nested": [dict.fromkeys(hidden, "<redacted>") | shown]}
-    assert redact("https://me:pw@host/a.csv?token=t&x=1") == "https://<redacted>@host/a.csv?token=<redacted>&x=1"
-    words = ["--hub_token", "t", "--hub_token=t", "--reward_funcs", "{args: {api_key: k}}", "--seed", "1"]
-    assert redact_command_line(words) == [
-        "--hub_token",
-        "<redacted>",
-        "--hub_token=<redacted>",
-        "--reward_funcs",
-        "<redacted>",
-        "--seed",
-        "1",
-    ]
+def test_the_model_that_wandb_logs_has_no_secret(pushed):
+    contents = [with_unzipped(path.read_bytes()) for path in (pushed.folder / "tracker").rglob("*") if path.is_file()]
+    assert any(b"training_args/data.pkl" in content for content in contents)
+    assert not [secret for secret in SECRETS for content in contents if secret.encode() in content]
+
+
+def test_what_an_upload_supersedes_is_deleted_and_nothing_else(pushed):
+    assert pushed.results["stale"][0] == 0, pushed.results["stale"][1]
+    assert pushed.hub.repos["user/stale"].keys() == pushed.hub.repos["user/checkpoint"].keys() | {"LICENSE"}
+
+
+def test_neither_a_callback_nor_a_copy_of_the_config_can_push(model, monkeypatch):
+    monkeypatch.setattr("gd2po_trl.trainer.gd2po_trainer.check_hub_access", lambda *_: None)
+    monkeypatch.setattr("transformers.Trainer.init_hf_repo", lambda _: None)
+    seen, given = [], {"push_to_hub": True, "hub_token": WRITE_TOKEN, "model_init_kwargs": {"token": SECRETS[3]}}
+
+    class Looking(TrainerCallback):
+        def on_train_end(self, args, *_, **__):
+            seen.append((args.push_to_hub, args.hub_token))
+
+    assert copy.deepcopy(runs.config(**given)).hub_token == WRITE_TOKEN  # until a trainer has it
+    trainer = runs.train(model, trainer_options={"callbacks": [Looking()]}, **given)
+    duplicate = copy.deepcopy(trainer.args)
+    assert seen == [(False, None)] == [(duplicate.push_to_hub, duplicate.hub_token)]
+    assert not [secret for secret in SECRETS if secret.encode() in pickle.dumps([trainer.args, duplicate])]
+    second = GD2POTrainer(model, [runs.first], duplicate, runs.dataset(), rollout_func=runs.fixed_rollouts())
+    assert {(args.push_to_hub, args.hub_token) for args in (trainer.args, second.args)} == {(True, WRITE_TOKEN)}

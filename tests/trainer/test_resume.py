@@ -4,7 +4,6 @@ import signal
 from pathlib import Path
 
 import pytest
-from datasets import Dataset
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -12,23 +11,7 @@ from trl import GRPOConfig, GRPOTrainer
 from gd2po_trl.messages import UserError
 from gd2po_trl.runs.checkpoints import resolve_checkpoint
 from tests.support import processes, runs
-
-
-def parity(completion_ids, **_):
-    return [sum(token % 2 for token in ids) for ids in completion_ids]
-
-
-def total(completion_ids, **_):
-    return [sum(ids) / 100 for ids in completion_ids]
-
-
-def sampling(model, streaming=False, lora=False, **options):
-    data = Dataset.from_dict({"prompt": [f"prompt {number}" for number in range(6)]})
-    extras = {"train_dataset": data.to_iterable_dataset() if streaming else data, "rollout_func": None}
-    extras["peft_config"] = runs.lora() if lora else None
-    settings = {"rewards": [parity, total], "max_completion_length": 4, "shuffle_dataset": True, "max_steps": 2}
-    settings |= {"gradient_accumulation_steps": 1, "save_strategy": "steps", "save_steps": 1}
-    return runs.make(model, trainer_options=extras, **settings | options)
+from tests.support.runs import parity, sampling
 
 
 @pytest.mark.parametrize(
@@ -36,7 +19,7 @@ def sampling(model, streaming=False, lora=False, **options):
     [
         {"gradient_accumulation_steps": 2},
         {"steps_per_generation": 3, "lr_scheduler_type": "linear"},
-        {"num_iterations": 2, "gradient_accumulation_steps": 2, "lora": True, "beta": 0.1},
+        {"num_iterations": 2, "gradient_accumulation_steps": 2, "adapter": True, "beta": 0.1},
         {"steps_per_generation": 3, "gradient_accumulation_steps": 4},
         {"steps_per_generation": 2, "streaming": True, "max_steps": 5},
     ],

@@ -32,9 +32,8 @@ METHODS = {
         "resume_from_checkpoint",
         "trial",
     ],
-    "_save": [],
+    "_maybe_log_save_evaluate": ["tr_loss", "grad_norm", "model", "trial"],
     "_save_checkpoint": ["model", "trial"],
-    "_save_rng_state": ["output_dir"],
     "_push_from_checkpoint": ["checkpoint_folder"],
     "_finish_current_push": [],
 }
@@ -110,7 +109,7 @@ def test_every_private_name_of_a_library_is_listed(model):
                 defined.add(name or getattr(node, "id", None))
     theirs = runs.make(model, trainer_class=GRPOTrainer)
     foreign = {name for folder, name in used if name not in defined or (folder == "trainer" and hasattr(theirs, name))}
-    assert foreign - {"_asdict", "_SubParsersAction"} - {*METHODS, *CALLED, *ATTRIBUTES, *OTHERS} == set()
+    assert foreign - {"_asdict", "_exit", "_SubParsersAction"} - {*METHODS, *CALLED, *ATTRIBUTES, *OTHERS} == set()
     assert {"_step", "_get_output_dir", "_shared_state"} <= foreign
 
 

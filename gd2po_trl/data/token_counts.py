@@ -1,0 +1,114 @@
+"""Turns prompts into the model's tokens, and finds those of a data set that have too many."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow
+from datasets import Dataset
+from datasets.fingerprint import Hasher
+from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
+
+from gd2po_trl.messages import UserError, first_line
+
+_PROMPTS_A_BATCH = 1000
+_SPECIAL_TOKENS = 8  # more than any tokenizer adds around a text
+
+
+def render_prompts(tokenizer: PreTrainedTokenizerBase, prompts: list[Any], **template_options: Any) -> list[str]:
+    """Plain text as it is, and messages through the chat template."""
+    if all(isinstance(prompt, str) for prompt in prompts):
+        return prompts
+    try:
+        return tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False, **template_options)
+    except Exception as error:  # a template is a program of its own, and may raise anything
+        raise UserError(f"The model's chat template cannot render the prompts: {first_line(error)}") from error
+
+
+def tokenize_prompts(
+    tokenizer: PreTrainedTokenizerBase, prompts: list[Any], **template_options: Any
+) -> list[list[int]]:
+    """The tokens that the model gets for each prompt."""
+    return _tokenize(tokenizer, render_prompts(tokenizer, prompts, **template_options), isinstance(prompts[0], str))
+
+
+def opening_of_replies(tokenizer: PreTrainedTokenizerBase, **template_options: Any) -> str:
+    """The `<think>` with which some chat templates begin the model's turn, so that no completion has it."""
+    try:
+        (text,) = render_prompts(tokenizer, [[{"role": "user", "content": "x"}]], **template_options)
+    except UserError:
+        return ""
+    return text[text.rindex("<think>") :] if text.rstrip().endswith("<think>") else ""
+
+
+def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], is_plain: bool) -> list[list[int]]:
+    # A chat template writes the special tokens itself.
+    return tokenizer(texts, add_special_tokens=is_plain, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+@dataclass(frozen=True)
+class LengthCheck:
+    tokenizer: PreTrainedTokenizerBase
+    template_options: dict[str, Any]
+    max_length: int
+
+    def misfits(self, dataset: Dataset, label: str) -> dict[int, int]:
+        """The length, by row, of each prompt that is empty or too long. A large set's is kept in `datasets`' cache."""
+        is_large = len(dataset) > _PROMPTS_A_BATCH
+        # A transform may give other prompts each time.
+        if not is_large or not datasets.is_caching_enabled() or dataset.format["type"] == "custom":
+            return dict(self._measure(dataset, label, is_large))
+        path = Path(datasets.config.HF_DATASETS_CACHE, "gd2po_prompt_lengths", f"{self._fingerprint(dataset)}.npy")
+        if path.is_file():
+            return dict(np.load(path).tolist())
+        found = list(self._measure(dataset, label, is_large))
+        if os.access(next(folder for folder in path.parents if folder.exists()), os.W_OK):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+                np.save(draft, np.array(found))
+            os.replace(draft.name, path)
+        return dict(found)
+
+    def _measure(self, dataset: Dataset, label: str, shows_bar: bool) -> Iterator[tuple[int, int]]:
+        source = dataset if dataset.format["type"] == "custom" else dataset.select_columns("prompt")
+        start = 0
+        with tqdm(desc=f"Measuring the {label}", total=len(dataset), unit=" prompts", disable=not shows_bar) as bar:
+            for batch in source.iter(_PROMPTS_A_BATCH):
+                texts = render_prompts(self.tokenizer, batch["prompt"], **self.template_options)
+                rows = [row for row, text in enumerate(texts) if not self._surely_fits(text)]
+                is_plain = isinstance(batch["prompt"][0], str)
+                lengths = zip(rows, self._lengths([texts[row] for row in rows], is_plain), strict=True)
+                yield from ((start + row, length) for row, length in lengths if not 0 < length <= self.max_length)
+                start += len(texts)
+                bar.update(len(texts))
+
+    def _lengths(self, texts: list[str], is_plain: bool) -> list[int]:
+        if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:
+            return [*map(len, _tokenize(self.tokenizer, texts, is_plain))] if texts else []
+        # transformers sets these two anew at each of its own calls.
+        backend.no_truncation()
+        backend.no_padding()
+        return [*map(len, backend.encode_batch_fast(texts, add_special_tokens=is_plain))]
+
+    def _surely_fits(self, text: str) -> bool:
+        """A token of ASCII text has at least one character, and most prompts are far below the limit."""
+        return len(text) + _SPECIAL_TOKENS <= self.max_length and text.isascii() and bool(text.strip())
+
+    def _fingerprint(self, dataset: Dataset) -> str:
+        """Of the prompts themselves, since that of a data set changes with the time of its file."""
+        hasher = Hasher()
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        vocabulary = backend.to_str() if backend else self.tokenizer
+        hasher.update([vocabulary, self.tokenizer.chat_template, self.tokenizer.special_tokens_map])
+        hasher.update([self.template_options, self.max_length])
+        table: pyarrow.Table
+        for table in dataset.select_columns("prompt").with_format("arrow").iter(100 * _PROMPTS_A_BATCH):
+            for batch in table.combine_chunks().to_batches():
+                hasher.m.update(batch.serialize())
+        return hasher.hexdigest()

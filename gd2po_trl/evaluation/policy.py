@@ -1,0 +1,59 @@
+"""Loads a model, an adapter or a checkpoint as the trainer would."""
+
+import warnings
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from peft.utils.error import NoMatchingPeftModuleError
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import find_adapter_config_file
+from trl.trainer.utils import create_model_from_path
+
+from gd2po_trl.messages import UserError
+from gd2po_trl.pretrained import hub_options, load_config, load_tokenizer, loading
+
+
+class Policy:
+    """Reads the tokenizer and the config at once, and the weights only when asked.
+
+    `options` are for `from_pretrained`. Their revision is that of `revision_of`, which may be an adapter's base.
+    """
+
+    def __init__(self, name: str, options: dict[str, Any], revision_of: str | None = None) -> None:
+        def options_for(model: str) -> dict[str, Any]:
+            return {key: value for key, value in options.items() if key != "revision" or model == (revision_of or name)}
+
+        self.name, self._where = name, hub_options(options_for(name), False)
+        del self._where["trust_remote_code"]
+        with loading("model", name):
+            is_adapter = find_adapter_config_file(name, **self._where)
+            self.adapter = PeftConfig.from_pretrained(name, **self._where) if is_adapter else None
+        self.base = self.adapter.base_model_name_or_path if self.adapter else name
+        self.options = options_for(self.base)
+        self.config = load_config(self.base, **hub_options(self.options, False))
+        try:
+            self.tokenizer = load_tokenizer(name, **hub_options(options_for(name), False))
+        except UserError:  # an adapter need not bring one
+            self.tokenizer = load_tokenizer(self.base, **hub_options(self.options, False))
+
+    def load(self) -> PreTrainedModel | PeftModel:
+        # TRL trains the class that the config names. An adapter from elsewhere may be for its language model alone.
+        for architecture in (None, AutoModelForCausalLM) if self.config.architectures else (AutoModelForCausalLM,):
+            with loading("model", self.name):
+                model = create_model_from_path(self.base, architecture, **{"device_map": None, **self.options})
+                if self.adapter and (model := self._with_adapter(model)) is None:
+                    continue
+            if "device_map" not in self.options and "quantization_config" not in self.options:
+                model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+            return model.eval()
+        raise UserError(f"The weights of the adapter {self.name!r} do not fit the layers of its base {self.base!r}.")
+
+    def _with_adapter(self, model: PreTrainedModel) -> PeftModel | None:
+        """None where some of it would stay untrained, of which PEFT only warns."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            try:
+                return PeftModel.from_pretrained(model, self.name, **self._where)
+            except (UserWarning, NoMatchingPeftModuleError):
+                return None

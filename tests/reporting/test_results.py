@@ -1,0 +1,40 @@
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from gd2po_trl.reporting.curves import plot_curves
+from tests.support import processes
+
+
+def test_the_card_and_the_table_describe_the_best_model_where_that_is_saved(gd2po, model):
+    peaking = "\ndef peak(completions, trainer_state, **_):\n"
+    peaking += "    return [[1, 2, 9, 3][trainer_state.global_step]] * len(completions)\n"
+    recipe = processes.write_recipe(
+        model,
+        peaking,
+        reward_funcs=["my_rewards.py:peak"],
+        max_steps=3,
+        test_split_size=2,
+        eval_on_start=True,
+        eval_strategy="steps",
+        eval_steps=1,
+        save_strategy="steps",
+        save_steps=1,
+        load_best_model_at_end=True,
+        metric_for_best_model="reward",
+    )
+    output = gd2po("train", "--config", recipe)
+    assert "after (step 2)" in output and "+8.00" in output
+    assert "| eval_rewards/peak/mean | 9 | 2 |" in Path("out/README.md").read_text(encoding="utf-8")
+
+
+def test_an_evaluation_set_has_one_colour_in_every_panel(monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    history = [
+        {"step": 1, "eval_a_rewards/x/mean": 1},
+        {"step": 1, "eval_b_rewards/x/mean": 1, "eval_b_rewards/y/mean": 1},
+    ]
+    plot_curves(history, Path("curves.png"))
+    colours = {(line.get_label(), line.get_color()) for axes in figures[0].axes[:2] for line in axes.lines}
+    assert colours == {("held out a", "C1"), ("held out b", "C2")}

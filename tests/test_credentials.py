@@ -1,0 +1,125 @@
+import json
+import traceback
+from pathlib import Path
+
+import pytest
+
+from gd2po_trl.commands.startup import load_recipe
+from gd2po_trl.credentials import redact, redact_command_line
+from gd2po_trl.messages import UserError
+from gd2po_trl.pretrained import load_config
+from tests.support import processes
+
+SECRET = "s3cretValue"
+
+
+def test_what_is_named_like_a_credential():
+    hidden = dict.fromkeys(
+        ["HF_TOKEN", "apiKey", "X-Api-Key", "Authorization", "db_password", "AWS_SECRET_ACCESS_KEY"], "x"
+    )
+    shown = {
+        "max_tokens": 5,
+        "eos_token": "</s>",
+        "stop_token_ids": [1],
+        "keys": ["a"],
+        "tokenizer": "t",
+        "author": "a",
+    }
+    assert redact({"nested": [hidden | shown]}) == {"nested": [dict.fromkeys(hidden, "<redacted>") | shown]}
+    assert redact("https://me:pw@host/a.csv?token=t&x=1") == "https://<redacted>@host/a.csv?<redacted>"
+    words = ["--hub_token", "t", "--hub_token=t", "--reward_funcs", "{args: {api_key: k}}", "--seed", "1"]
+    assert redact_command_line(words) == [
+        "--hub_token",
+        "<redacted>",
+        "--hub_token=<redacted>",
+        "--reward_funcs",
+        "<redacted>",
+        "--seed",
+        "1",
+    ]
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"url": f"https://host/v1?password={SECRET}"},
+        {"url": f"https://host/v1?anything={SECRET}"},
+        {"url": f"https://host/v1#{SECRET}"},
+        {"url": f"https://me:a/{SECRET}@host/v1"},
+        {"url": f"postgres://me:a@{SECRET}@host/db"},
+        {"url": f"https://me:1/a?{SECRET}#b@host"},
+        {"url": f"https://{SECRET}@host/v1"},
+        {"url": f"https://u:p@host/?mail=a@b&x={SECRET}"},
+        {"headers": [f"Authorization: Bearer {SECRET}"]},
+        {"headers": [f"X-Api-Key: {SECRET}"]},
+        {"headers": [["Authorization", SECRET]]},
+        {"command": ["judge", "--api-key", SECRET]},
+        {"command": f"curl -H 'Cookie: {SECRET}' host"},
+        {"connection": f"host=a;password={SECRET};user=b"},
+        {"judge_key": SECRET},
+        {"JUDGE_KEY_2": SECRET},
+        {"login": f"sk-proj-{SECRET}0123456789"},
+        {"whatever": f"{SECRET}0a1b2c3d4e5f6a7b8c9d"},
+        {"options": json.dumps({"api_key": SECRET})},
+    ],
+    ids=str,
+)
+def test_a_credential_in_any_form_is_taken_out(args):
+    assert SECRET not in repr(redact({"reward_funcs": [{"func": "f", "args": args}]}))
+    assert SECRET not in repr(redact_command_line(["--reward_funcs", json.dumps([{"func": "f", "args": args}])]))
+
+
+def test_ordinary_values_stay():
+    args = {"answer_key": "gold", "pass_k": 8, "end_token": "</think>", "reasoning_token": "<r>", "sort_key": "name"}
+    args |= {"key_column": "id", "token_limit": 5000, "revision": "0a1b" * 10, "url": "http://localhost:8000/v1"}
+    args |= {"model": "Qwen/Qwen2.5-7B-SafeRLHF-RM", "data": "hf://datasets/org/name@main/a.csv", "keys": ["key", "a"]}
+    args |= {"rubric": "Answer key: see the table. The bearer of news should pass.", "words": ["token", "word"]}
+    assert redact({"args": args}) == {"args": args}
+
+
+def test_a_saved_run_has_no_secret_and_its_recipe_loads_where_there_is_none(gd2po, model):
+    def train(args, folder):
+        entries = ["my_rewards.py:letters", {"func": "my_rewards.py:small", "args": args}]
+        gd2po(
+            "train",
+            "--config",
+            processes.write_recipe(model, reward_funcs=entries, output_dir=folder, save_strategy="steps"),
+        )
+        return {path.name: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+    saved = train(
+        {"url": f"http://me:a/{SECRET}@host?x={SECRET}", "h": [f"Authorization: Bearer {SECRET}"], "x": "odd"}, "a"
+    )
+    assert not [name for name, content in saved.items() if SECRET.encode() in content]
+    assert [name for name, content in saved.items() if b"odd" in content and name.startswith(("README", "gd2po"))] == [
+        "gd2po_recipe.yaml"
+    ]
+    train(plain := {"answer_key": "gold", "pass_k": 8, "end_token": "</think>"}, "b")
+    assert load_recipe("b/gd2po_recipe.yaml", []).rewards.reward_funcs[1].args == plain
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        (f"JUDGE={SECRET}\nOTHER=1\n", []),
+        (f"JUDGE={SECRET}: x\n", []),
+        (f"hub_token: [{SECRET}]", []),
+        (f"hub_token: *{SECRET}", []),
+        (f"hub_token: a\nhub_token: {SECRET}", []),
+        ("", ["--model_name_or_path", f"https://me:{SECRET}@127.0.0.1:9/model"]),
+        ("", ["--dataset_name", f"http://me:{SECRET}@127.0.0.1:9/a.unknown?x={SECRET}"]),
+        ("", ["--model_init_kwargs", json.dumps({"token": f"a\n{SECRET}"})]),
+    ],
+)
+def test_an_error_shows_no_secret(gd2po, model, text, flags):
+    recipe = processes.write_recipe(model)
+    if text:
+        Path(recipe).write_text(text)
+    assert SECRET not in gd2po("train", "--config", recipe, *flags, fails=True)
+
+
+def test_neither_does_its_traceback_in_python():
+    name = f"https://me:{SECRET}@127.0.0.1:9/model"
+    with pytest.raises(UserError) as caught:
+        load_config(name)
+    assert SECRET not in "".join(traceback.format_exception(caught.value))
