@@ -1,13 +1,16 @@
 """`GD2POConfig`: TRL's GRPO settings, and those of GD²PO."""
 
 import copy
+import json
 import os
+from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Self
 
 import torch
 from trl import GRPOConfig
 
+from gd2po_trl.advantages.goals import keep_fraction_under, parse_goals
 from gd2po_trl.advantages.options import DEFAULTS, ESTIMATOR_FIELDS, EstimatorOptions
 from gd2po_trl.credentials import redact
 from gd2po_trl.messages import UserError, logger
@@ -64,6 +67,9 @@ class GD2POConfig(GRPOConfig):
     target_keep_fraction: float | None = _option(
         None, "Lower τ for each generation batch, as far as needed to keep this share of the rollouts."
     )
+    reward_goals: dict[str, Any] | str | None = _option(  # noqa: RUF009
+        None, "By reward: at_least, at_most, only_if and weight, as in {format: {at_least: 0.95}}."
+    )
     max_prompt_length: int | None = _option(
         None, "The longest prompt, in tokens. By default, what the model's context leaves beside the completion."
     )
@@ -82,6 +88,7 @@ class GD2POConfig(GRPOConfig):
     def __post_init__(self) -> None:
         self._check_values()
         self.hub_token: str | None = clean_token(self.hub_token, "hub_token")
+        self._follow_goals()
         self._fit_to_cpu()
         try:
             super().__post_init__()
@@ -145,6 +152,25 @@ class GD2POConfig(GRPOConfig):
                 f"Use it with conflict_filter 'none' (plain GRPO), or use 'normalize_then_sum' with "
                 f"{self.conflict_filter!r}."
             )
+
+    def _follow_goals(self) -> None:
+        if isinstance(self.reward_goals, str):  # as transformers' own parser hands a mapping over
+            with suppress(ValueError, RecursionError):
+                self.reward_goals = json.loads(self.reward_goals)
+        goals = parse_goals(self.reward_goals)
+        self.target_keep_fraction = keep_fraction_under(goals, self.conflict_filter, self.target_keep_fraction)
+        if self.conflict_filter == "hard" and any(goal.bounds for goal in goals.values()):
+            logger.warning(
+                "A bound asks for a trade-off, and conflict_filter 'hard' drops every rollout that makes one, so the "
+                "bound may be missed. Use 'snr' or 'none'."
+            )
+        metric: str | None = getattr(self, "metric_for_best_model", None)
+        picks_a_best = self.load_best_model_at_end or self.save_strategy == "best"
+        wants_a_loss = self.greater_is_better is False or self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
+        if metric is None and picks_a_best and not wants_a_loss:  # transformers' default, the loss, is noise here
+            self.metric_for_best_model = "goals" if goals else "reward"
+        elif metric in ("goals", "eval_goals") and not goals:
+            raise UserError("metric_for_best_model is 'goals', but there are no reward_goals. Use 'reward'.")
 
     def _fit_to_cpu(self) -> None:
         if getattr(self, "use_cpu", False) or torch.accelerator.is_available() or "PJRT_DEVICE" in os.environ:

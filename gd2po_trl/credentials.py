@@ -11,7 +11,7 @@ _CREDENTIAL_ENDINGS = ("apikey", "secret", "secrets", "password", "passwd", "cre
 # Each of these is a credential, unless the word before it is one of `_PLAIN_KINDS`.
 _AMBIGUOUS_ENDING = re.compile(r"(?:^|(?P<kind>[a-z0-9]*)_)(?:keys?|pass|[a-z]*token)(?:_?\d+)?$")
 _PLAIN_KINDS = re.compile(
-    r"(answer|solution|truth|gold|reference|target|label|column|field|dict|json|sort|group|id|name|text|content|prompt|"
+    r"(answer|solution|truth|gold|gt|reference|target|label|column|field|dict|json|sort|group|id|name|text|content|prompt|"
     r"question|input|output|completion|response|result|score|reward|metric|data|source|task|test|first|second|last|must|"
     r"bos|eos|pad|unk|sep|cls|mask|start|begin|end|stop|open|close|special|think|step|image|yes|no|good|bad|positive|"
     r"negative|true|false)s?"
@@ -28,12 +28,17 @@ _ASSIGNMENT = re.compile(r"(?<![\w-])(?P<name>[\w-]{1,80}+)=[^\s,;]+")
 _HEADER = re.compile(r"""(?:^|["'])\s*(?P<name>[\w-]{1,80})["']?\s*:\s*\S""")
 _LABEL = re.compile(r"--?[\w-]+|[A-Za-z]+([_-][A-Za-z]+)+|Authorization|Cookie")
 _RANDOM = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{24,}")
+_FLAG = re.compile(r"(?:^|\s)--(?P<name>[\w-]{1,80}) \S")
+_SHORTEST_REMEMBERED = 12  # a shorter one may be an ordinary word too
+_known_secrets: set[str] = set()
 
 
 def names_credential(name: object) -> bool:
     """Whether `name` is like `HF_TOKEN`, `apiKey` or `X-Api-Key`, and not like `max_tokens` or `answer_key`."""
     snake_case = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()).strip("_")
     words = re.split(r"[^a-z]+", snake_case)
+    if words[-1] in ("env", "var", "variable", "file", "path", "column"):  # where to find one
+        return False
     if any(word in _CREDENTIAL_WORDS or word.endswith(_CREDENTIAL_ENDINGS) for word in words):
         return True
     if re.search(r"(api|access|auth|hub|hf)_(key|token)(_|$)", snake_case):
@@ -61,17 +66,31 @@ def _public_part(rest: str) -> str:
 
 def redact_text(text: str) -> str:
     """`text` without the credentials that show by their form, as in a library's error message."""
+    for secret in sorted(_known_secrets, key=len, reverse=True):
+        text = text.replace(secret, REDACTED)
     text = _KNOWN_SHAPES.sub(REDACTED, redact_urls(text))
     return _ASSIGNMENT.sub(lambda m: f"{m['name']}={REDACTED}" if names_credential(m["name"]) else m[0], text)
 
 
+def remember_secrets(value: Any, name: object = "") -> None:
+    """So that `redact_text` also knows them where a reward's own error quotes one."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            remember_secrets(item, key)
+    elif isinstance(value, str) and len(value.strip()) >= _SHORTEST_REMEMBERED and _is_named_credential(name, value):
+        _known_secrets.add(value.strip())
+
+
 def redact(value: Any, name: object = "", free_form: bool = False) -> Any:
     """A copy of nested dicts and lists without their credentials, known by name or by form."""
+    if name == "reward_goals":  # only numbers and the names of rewards, of which "pass" or "auth" may be one
+        return value
     if _is_named_credential(name, value):
         return REDACTED
     free_form = free_form or bool(_FREE_FORM.fullmatch(str(name)))
     if isinstance(value, dict):
-        return {key: redact(item, key, free_form) for key, item in value.items()}
+        names = {"value": value.get("name")} if free_form else {}  # as in {name: Authorization, value: …}
+        return {key: redact(item, names.get(key) or key, free_form) for key, item in value.items()}
     if type(value) in (list, tuple):
         # As in ["--api-key", "…"] and ["Authorization", "…"].
         labels = [item if free_form and _LABEL.fullmatch(str(item)) else "" for item in value]
@@ -91,7 +110,7 @@ def _is_named_credential(name: object, value: object) -> bool:
 
 
 def _holds_credential(text: str, name: object) -> bool:
-    if any(names_credential(header["name"]) for header in _HEADER.finditer(text)):
+    if any(names_credential(header["name"]) for form in (_HEADER, _FLAG) for header in form.finditer(text)):
         return True
     is_one_word = re.fullmatch(r"\s*[\w.=+-]+\s*", text)
     return bool(is_one_word and _RANDOM.search(text) and not _NAMES_A_VERSION.search(str(name)))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
@@ -38,6 +39,11 @@ def hub_options(model_init_kwargs: dict[str, Any] | None, trust_remote_code: boo
 
 
 def load_config(name: str, **options: Any) -> PreTrainedConfig:
+    if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
+        raise UserError(
+            f"{name} holds an adapter, not a whole model. Resume from its checkpoint, merge it into its base, or in "
+            "Python pass PeftModel.from_pretrained(base, folder, is_trainable=True)."
+        )
     with loading("model", name):
         return AutoConfig.from_pretrained(name, **options)
 

@@ -57,6 +57,8 @@ def test_what_is_named_like_a_credential():
         {"command": f"curl -H 'Cookie: {SECRET}' host"},
         {"connection": f"host=a;password={SECRET};user=b"},
         {"judge_key": SECRET},
+        {"headers": [{"name": "Authorization", "value": SECRET}]},
+        {"command": f"judge --api-key {SECRET}"},
         {"JUDGE_KEY_2": SECRET},
         {"login": f"sk-proj-{SECRET}0123456789"},
         {"whatever": f"{SECRET}0a1b2c3d4e5f6a7b8c9d"},
@@ -71,7 +73,13 @@ def test_a_credential_in_any_form_is_taken_out(args):
 
 def test_ordinary_values_stay():
     args = {"answer_key": "gold", "pass_k": 8, "end_token": "</think>", "reasoning_token": "<r>", "sort_key": "name"}
-    args |= {"key_column": "id", "token_limit": 5000, "revision": "0a1b" * 10, "url": "http://localhost:8000/v1"}
+    args |= {
+        "key_column": "id",
+        "token_limit": 5000,
+        "api_key_env": "OPENAI_API_KEY",
+        "revision": "0a1b" * 10,
+        "url": "http://localhost:8000/v1",
+    }
     args |= {"model": "Qwen/Qwen2.5-7B-SafeRLHF-RM", "data": "hf://datasets/org/name@main/a.csv", "keys": ["key", "a"]}
     args |= {"rubric": "Answer key: see the table. The bearer of news should pass.", "words": ["token", "word"]}
     assert redact({"args": args}) == {"args": args}
@@ -123,3 +131,10 @@ def test_neither_does_its_traceback_in_python():
     with pytest.raises(UserError) as caught:
         load_config(name)
     assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_rewards_own_error_shows_no_key_of_its_args(gd2po, model):
+    source = "\ndef refused(api_key, **_):\n    raise RuntimeError(f'401 for {api_key}')\n"
+    entries = [{"func": "my_rewards.py:refused", "args": {"api_key": "an0ther-0pen-sesame"}}]
+    error = gd2po("train", "--config", processes.write_recipe(model, source, reward_funcs=entries), fails=True)
+    assert error.count("401 for <redacted>") == 2 and "sesame" not in error

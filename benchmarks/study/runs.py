@@ -35,7 +35,7 @@ class CpuClock(TrainerCallback):
         self.seconds.append(time.process_time() - self._start)
 
 
-def _stored(folder: Path, name: tuple[object, ...], run: Callable[[], Result]) -> Result:
+def stored(folder: Path, name: tuple[object, ...], run: Callable[[], Result]) -> Result:
     path = folder / (re.sub(r"[^a-z0-9.]+", "-", " ".join(map(str, name)).lower()) + ".json")
     if not path.exists():
         torch.set_num_threads(1)
@@ -46,11 +46,11 @@ def _stored(folder: Path, name: tuple[object, ...], run: Callable[[], Result]) -
 
 
 def toy_run(folder: Path, task: str, arm: str, rate: float, seed: int) -> Result:
-    return _stored(folder, (task, arm, rate, seed), lambda: _train_toy(plan.TASKS[task], plan.ARMS[arm], rate, seed))
+    return stored(folder, (task, arm, rate, seed), lambda: train_toy(plan.TASKS[task], plan.ARMS[arm], rate, seed))
 
 
 def quickstart_run(folder: Path, arm: str, seed: int) -> Result:
-    return _stored(folder, ("quickstart", arm, seed), lambda: _train_quickstart(plan.QUICKSTART_ARMS[arm], seed))
+    return stored(folder, ("quickstart", arm, seed), lambda: _train_quickstart(plan.QUICKSTART_ARMS[arm], seed))
 
 
 def _as_reward(score: Callable[[str, str], float]) -> Callable[..., list[float]]:
@@ -61,7 +61,7 @@ def _as_reward(score: Callable[[str, str], float]) -> Callable[..., list[float]]
     return reward
 
 
-def _train_toy(task: plan.Task, arm: dict[str, Any], learning_rate: float, seed: int) -> Result:
+def train_toy(task: plan.Task, arm: dict[str, Any], learning_rate: float, seed: int, steps: int = plan.STEPS) -> Result:
     torch.manual_seed(seed)
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate([".", *plan.LETTERS])}, []))
     backend.decoder = decoders.Fuse()
@@ -73,7 +73,7 @@ def _train_toy(task: plan.Task, arm: dict[str, Any], learning_rate: float, seed:
         args = GD2POConfig(
             output_dir=folder,
             seed=seed,
-            max_steps=plan.STEPS,
+            max_steps=steps,
             learning_rate=learning_rate,
             lr_scheduler_type="constant",
             num_generations=plan.GROUP_SIZE,
@@ -126,6 +126,7 @@ def _result(trainer: GD2POTrainer, seconds: list[float], score: Callable[[dict[s
         "held_out": evaluations[-1],
         "scores": [score(entry) for entry in steps],
         "conflict_rates": [entry["gd2po/conflict_rate"] for entry in steps],
+        "rewards": {name: [entry[f"rewards/{name}/mean"] for entry in steps] for name in trainer.reward_func_names},
         "seconds": seconds,
         "kept": sum(entry["gd2po/keep_fraction"] for entry in steps) / len(steps),
     }

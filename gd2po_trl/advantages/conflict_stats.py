@@ -85,3 +85,37 @@ def filter_uneven_groups(
     restore = order.argsort()
     joined = {name: torch.cat([part[name] for part in parts])[restore] for name in parts[0]}
     return AdvantageResult(**joined, snr_threshold=snr_threshold)
+
+
+@dataclass(frozen=True)
+class Chance:
+    """The conflicts that unrelated rewards would have: each keeps its signs in a group, dealt out anew."""
+
+    conflict_rate: float
+    pair_conflict_rate: Tensor  # (M, M)
+    pair_error: Tensor  # (M, M) the standard deviation of a pair's rate under such dealing
+
+
+def conflicts_by_chance(result: AdvantageResult, groups: Tensor) -> Chance:
+    def sums(flags: Tensor) -> Tensor:
+        return torch.zeros(int(groups.max()) + 1, flags.size(1), dtype=torch.float64).index_add(
+            0, groups, flags.double()
+        )
+
+    sizes = sums(result.scored[:, None])  # (P, 1)
+    up, down = (sums(flags) / sizes.clamp(min=1) for flags in (result.signals > 0, result.signals < 0))  # (P, M)
+    at_peace = (1 - up).prod(1) + (1 - down).prod(1) - (1 - up - down).prod(1)
+    opposed = (sizes * up).T @ down
+    # The variance of a sum over a random permutation (Hoeffding, 1951), from the products of centred indicators.
+    weight, up_variance, down_variance, joint = (
+        sizes**2 / (sizes - 1).clamp(min=1),
+        up * (1 - up),
+        down * (1 - down),
+        up * down,
+    )
+    crossed = (weight * up_variance).T @ down_variance
+    variance = crossed + crossed.T + 2 * (weight * joint).T @ joint
+    total = sizes.sum()
+    return Chance(
+        float(((1 - at_peace) * sizes[:, 0]).sum() / total), (opposed + opposed.T) / total, variance.sqrt() / total
+    )

@@ -38,7 +38,7 @@ def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options:
     def over_groups(per_rollout: Tensor) -> Tensor:
         return per_rollout.view(-1, num_generations).sum(1).repeat_interleave(num_generations)
 
-    reward_advantages = _normalize_within_groups(rewards, num_generations)  # (N, M)
+    reward_advantages = normalize_within_groups(rewards, num_generations)  # (N, M)
     signals = reward_advantages * weights  # (N, M)
     total, magnitude = signals.sum(1), signals.abs().sum(1)
     conflict = (signals > 0).any(1) & (signals < 0).any(1)
@@ -48,8 +48,8 @@ def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options:
 
     keep, threshold = scored & ~flat if options.drop_flat_groups else scored, options.snr_threshold
     if options.target_keep_fraction is not None:
-        missing = math.ceil(options.target_keep_fraction * int(scored.sum()) - 1e-9) - int((keep & ~conflict).sum())
-        threshold = _highest_threshold(snr[conflict], missing, threshold)
+        wanted = options.target_keep_fraction * int(scored.sum())
+        threshold = highest_threshold(snr[conflict], wanted - int((keep & ~conflict).sum()), threshold)
     if options.conflict_filter != "none":
         keep = keep & ~(conflict & (snr < threshold) if options.conflict_filter == "snr" else conflict)
 
@@ -69,7 +69,7 @@ def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options:
     )
 
 
-def _normalize_within_groups(rewards: Tensor, num_generations: int) -> Tensor:
+def normalize_within_groups(rewards: Tensor, num_generations: int) -> Tensor:
     """(r − mean) / (sample std + 1e-6) over the values that a group has; 0 for a missing one or for rounding noise."""
     grouped = rewards.reshape(-1, num_generations, rewards.size(1))  # (P, G, M)
     present = ~grouped.isnan()
@@ -82,9 +82,9 @@ def _normalize_within_groups(rewards: Tensor, num_generations: int) -> Tensor:
     return (deviations / (std + _STD_EPSILON)).masked_fill(is_noise, 0.0).reshape(rewards.shape)
 
 
-def _highest_threshold(conflict_snr: Tensor, needed: int, ceiling: float) -> float:
+def highest_threshold(conflict_snr: Tensor, needed: float, ceiling: float) -> float:
     """The highest τ up to `ceiling` that keeps `needed` of the conflicting rollouts, or 0 when there are too few."""
-    if needed <= 0:
+    if (needed := math.ceil(needed - 1e-9)) <= 0:
         return ceiling
     if needed > len(conflict_snr):
         return 0.0

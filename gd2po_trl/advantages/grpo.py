@@ -1,6 +1,9 @@
 """Plain GRPO (Shao et al., arXiv 2402.03300), with the options and the epsilon that TRL has for it."""
 
+import torch
 from torch import Tensor
+
+from gd2po_trl.advantages.groups import normalize_within_groups
 
 _EPSILON = 1e-4
 
@@ -14,11 +17,25 @@ def grpo_advantages(rewards: Tensor, num_generations: int, weights: Tensor, scal
     groups = totals.view(-1, num_generations)  # (P, G)
     deviations = groups - groups.nanmean(1, keepdim=True)
     if scale_rewards != "none":
-        deviations = deviations / (nanstd(groups if scale_rewards == "group" else totals[None])[:, None] + _EPSILON)
+        deviations = deviations / (_nanstd(groups if scale_rewards == "group" else totals[None])[:, None] + _EPSILON)
     return deviations.flatten().nan_to_num(0.0)
 
 
-def nanstd(rows: Tensor) -> Tensor:
+def on_common_scale(rewards: Tensor, num_generations: int, weights: Tensor, bounded: Tensor) -> Tensor:
+    """`rewards` with each `bounded` one centred in its groups, and as wide as the maximized one that pulls hardest.
+
+    GRPO adds raw values up, so otherwise a ceiling on tokens would start hundreds of times too strong.
+    """
+    grouped = rewards.view(-1, num_generations, rewards.size(1))  # (P, G, M)
+    deviations = (grouped - grouped.nanmean(1, keepdim=True)).view_as(rewards)
+    deviations = deviations * (normalize_within_groups(rewards, num_generations) != 0)  # rounding is no signal
+    spreads = deviations.square().nanmean(0).sqrt().nan_to_num(0.0)  # (M,)
+    maximized = (weights * ~bounded).abs()
+    width = float((maximized * spreads).max() / maximized.max().clamp(min=1e-30)) or 1.0
+    return torch.where(bounded, deviations * width / spreads.masked_fill(spreads == 0, 1), rewards)
+
+
+def _nanstd(rows: Tensor) -> Tensor:
     """The sample standard deviation of the values that each row has, and 0 for fewer than two."""
     squares = (rows - rows.nanmean(1, keepdim=True)).square().nansum(1)
     return (squares / ((~rows.isnan()).sum(1) - 1).clamp(min=1)).sqrt()

@@ -68,6 +68,7 @@ def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     diagnose.add_argument("--rewards", nargs="+", metavar="COLUMN", help="default: the other numeric columns")
     diagnose.add_argument("--group_by", nargs="+", metavar="COLUMN", help="default: group or prompt, with step")
     diagnose.add_argument("--reward_weights", nargs="+", type=float, metavar="W", help="default: the run's, or 1 each")
+    diagnose.add_argument("--reward_goals", metavar="YAML", help="default: the run's or the recipe's")
     diagnose.add_argument("--snr_threshold", type=float, help=f"default: the run's, or {DEFAULTS.snr_threshold}")
     diagnose.add_argument("--decimal", choices=[".", ","], help="the table's decimal mark, where it is unclear")
     diagnose.add_argument("--num_prompts", type=_count, default=64, help="prompts to sample for (default: 64)")

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gd2po_trl.credentials import redact_command_line
+from gd2po_trl.credentials import redact_command_line, remember_secrets
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.recipe.files import apply_environment, find_recipe, read_recipe_file
 
@@ -30,6 +30,7 @@ def load_recipe(name: str | None, overrides: list[str], **fixed: Any) -> "Recipe
     from gd2po_trl.recipe.values import split_flags
 
     recipe = build_recipe({**values, **fixed}, split_flags(overrides), path)
+    remember_secrets(recipe.values)
     if not recipe.model.model_name_or_path:
         raise UserError("There is no model: give --config with a recipe, or set model_name_or_path.")
     if recipe.args.device.type == "cpu":

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
 from gd2po_trl.credentials import redact
 from gd2po_trl.formats import digest
@@ -31,6 +32,7 @@ def run(options: argparse.Namespace) -> None:
             output_dir, identity
         ):
             logger.info(f"This run has finished, and its result is in {output_dir}. There is nothing left to do.")
+            recipe.args.distributed_state.destroy_process_group()
             return
         trainer, checkpoint = _set_up(recipe)
         with sigterm.listening():  # also while the result is saved, which a signal would otherwise cut short
@@ -65,13 +67,15 @@ def _set_up(recipe: "Recipe") -> tuple["GD2POTrainer", str | None]:
 
 def _finish(trainer: "GD2POTrainer", recipe: "Recipe", output_dir: Path) -> None:
     from gd2po_trl.reporting.curves import plot_curves
-    from gd2po_trl.reporting.history import history_of_final_model
-    from gd2po_trl.reporting.terminal import print_before_and_after
+    from gd2po_trl.reporting.history import history_of_final_model, standings
+    from gd2po_trl.reporting.terminal import print_before_and_after, print_standings
 
     trainer.save_state()
     is_main, history = trainer.is_world_process_zero(), trainer.state.log_history
+    goals, of_model = parse_goals(recipe.args.reward_goals), history_of_final_model(trainer.args, trainer.state)
     if is_main:
-        print_before_and_after(history_of_final_model(trainer.args, trainer.state))
+        print_before_and_after(of_model)
+        print_standings(standings(goals, of_model))
     if recipe.args.push_to_hub:
         trainer.push_to_hub(dataset_name=recipe.data.hub_dataset)  # saves first
     else:
@@ -79,7 +83,7 @@ def _finish(trainer: "GD2POTrainer", recipe: "Recipe", output_dir: Path) -> None
         trainer.create_model_card(model_name=output_dir.absolute().name, dataset_name=recipe.data.hub_dataset)
     if is_main:
         print(printable(f"Saved the {'adapter' if recipe.model.use_peft else 'model'} in {output_dir}"))
-        if plot_curves(history, output_dir / "curves.png"):
+        if plot_curves(history, output_dir / "curves.png", goals, standings(goals, of_model)):
             print(printable(f"Plotted the curves in {output_dir / 'curves.png'}"))
         if recipe.args.push_to_hub:
             print(f"Pushed it to the Hub as {trainer.hub_model_id}")

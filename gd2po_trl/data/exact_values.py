@@ -1,6 +1,7 @@
 """Builds a `Dataset` whose values read back exactly as they were given."""
 
 import json
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +25,8 @@ class ExactJson(Json):
         return None if example_data is None else json.loads(example_data)
 
 
-register_feature(ExactJson, "ExactJson")
+with warnings.catch_warnings(action="ignore"):  # that this function is experimental
+    register_feature(ExactJson, "ExactJson")
 
 
 def dataset_from_columns(columns: dict[str, list[Any]], source: str) -> Dataset:

@@ -1,5 +1,6 @@
 """Finds the files of a split, however a recipe names them: by path, URL, folder, list or pattern."""
 
+import glob
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,8 @@ def find_files(source: Source, split: str) -> SplitFiles | None:
     name, path = source.path, Path(source.path).expanduser()
     if name in _BUILDERS:
         return _matching(Path(source.data_dir or "."), source, split, default_suffix=f".{name}")
+    if "[" in split and source.is_one_file:
+        logger.info(f"{name} is read whole, not as {split!r}: a file has no splits. See limit and test_split_size.")
     if _is_url(name):
         if (suffix := file_format(urlsplit(name).path)) is None:
             raise UserError(f"The format of {name} is not known. It must end in one of {', '.join(SUFFIXES)}.")
@@ -71,7 +74,7 @@ def find_files(source: Source, split: str) -> SplitFiles | None:
             return None
         return _matching(path / (source.data_dir or ""), source, split, default_suffix=None)
     if "*" in name and not path.is_file():
-        return _matching(Path(), Source(name, data_files=str(path)), "train", default_suffix=None)
+        return _matching(Path(), Source(name, data_files=str(path).replace("[", "[[]")), "train", default_suffix=None)
     if path.is_file() or file_format(name) or name.startswith((".", "/", "~")):
         return SplitFiles([DataFile(path, file_format(name))])
     return None
@@ -80,7 +83,7 @@ def find_files(source: Source, split: str) -> SplitFiles | None:
 def _matching(folder: Path, source: Source, split: str, default_suffix: str | None) -> SplitFiles | None:
     if not (asked := re.fullmatch(r"(\w+)(\[[^]]*\])?", split)):  # such as "train+test"
         return None
-    base = str(folder.absolute())
+    base = glob.escape(str(folder.absolute()))
     try:
         by_split = sanitize_patterns(source.data_files) if source.data_files else get_data_patterns(base)
         # Files that are listed without a split are the one that is asked for.
@@ -88,11 +91,20 @@ def _matching(folder: Path, source: Source, split: str, default_suffix: str | No
         patterns = by_split.get("train" if is_plain_list else asked[1], [])
         names = [pattern for pattern in patterns if _is_url(pattern) and "*" not in pattern]
         if local := [pattern for pattern in patterns if pattern not in names]:
-            names += DataFilesList.from_patterns(local, base)
+            found = DataFilesList.from_patterns(local, base)
+            # Spark, for one, leaves a mark and empty parts among its shards.
+            names += [
+                n for n in found if _is_url(n) or (Path(n).name != "_SUCCESS" and Path(n).stat().st_size)
+            ] or found
     except FileNotFoundError as error:
         raise UserError(f"Cannot find split {split!r} of {source.path}: {first_line(error)}") from None
     if not names and not source.data_files:  # a split of any name, such as dev.csv
         names = [str(file) for suffix in SUFFIXES if (file := folder / f"{asked[1]}{suffix}").is_file()]
+    if not names:
+        raise UserError(
+            f"{source.path} has no files of split {asked[1]!r}, only of {[*map(str, by_split)]}. Splits go by the "
+            "words in file names, such as train and test. A pattern with * takes files of any name."
+        )
     suffixes = {name: file_format(urlsplit(name).path if _is_url(name) else name) for name in names}
     if source.data_files:
         suffixes = {name: suffix or _plain_suffix(name, default_suffix) for name, suffix in suffixes.items()}

@@ -30,7 +30,9 @@ def conflict_charts(summary: Summary) -> list[Chart]:
 
     charts = [
         chart(
-            "Which rewards fight", "The share of rollouts that one reward favours and the other disfavours.", _matrix
+            "Which rewards fight",
+            "Rollouts on which two rewards pull opposite ways (and would by chance). Orange is above chance.",
+            _matrix,
         ),
         chart(
             "How sharply", "At SNR 0 the rewards cancel; near 1, one outweighs the rest. Orange is dropped.", _histogram
@@ -46,10 +48,12 @@ def conflict_charts(summary: Summary) -> list[Chart]:
 
 def _matrix(axes: Axes, summary: Summary) -> None:
     names = summary["rewards"]
-    rates = np.array([[summary["pair_conflict_rate"][a][b] for b in names] for a in names])
-    highest = max(0.5, rates.max())
+    rates, chance = (
+        np.array([[source["pair_conflict_rate"][a][b] for b in names] for a in names])
+        for source in (summary, summary["by_chance"])
+    )
     np.fill_diagonal(rates, np.nan)
-    image = axes.imshow(rates, cmap="Oranges", vmin=0, vmax=highest, aspect="auto")
+    image = axes.imshow(rates - chance, cmap="PuOr_r", vmin=-0.5, vmax=0.5, aspect="auto")
     axes.set_xticks(range(len(names)), [label(name, 24) for name in names], rotation=20, ha="right")
     axes.set_yticks(range(len(names)), [label(name, 24) for name in names])
     axes.spines[:].set_visible(False)
@@ -57,8 +61,9 @@ def _matrix(axes: Axes, summary: Summary) -> None:
         axes.figure.colorbar(image, format=PercentFormatter(1))
         return
     for row, column in np.argwhere(~np.isnan(rates)):
-        color = "white" if rates[row, column] > 0.6 * highest else "black"
-        axes.text(column, row, f"{rates[row, column]:.0%}", ha="center", va="center", color=color)
+        color = "white" if abs(rates[row, column] - chance[row, column]) > 0.3 else "black"
+        text = f"{rates[row, column]:.0%}\n({chance[row, column]:.0%})"
+        axes.text(column, row, text, ha="center", va="center", color=color, fontsize=10 if len(names) < 5 else 7)
 
 
 def _histogram(axes: Axes, summary: Summary) -> None:
@@ -75,7 +80,7 @@ def _keep_curve(axes: Axes, summary: Summary) -> None:
     curve, kept = summary["keep_by_threshold"], summary["keep_fraction"]
     axes.plot(curve["threshold"], curve["keep_fraction"], color=BLUE, label="SNR filter")
     axes.axhline(kept["hard"], color=GREY, linestyle=":", label="Hard filter")
-    axes.plot(summary["snr_threshold"], kept["snr"], "o", color=ORANGE, label=f"τ = {summary['snr_threshold']:g}")
+    axes.plot(summary["snr_threshold"], kept["snr"], "o", color=ORANGE, label=f"τ = {summary['snr_threshold']:.2g}")
     _as_shares(axes, "τ")
 
 

@@ -1,67 +1,89 @@
 """A summary in a few plain sentences. The cut-offs are rules of thumb, which docs/diagnose.md states."""
 
+import math
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
+from scipy import stats
+
+from gd2po_trl.diagnosis.trial import Trial
+
+Summary = dict[str, Any]
+
 _RARE_CONFLICT = 0.05
+_BEYOND_CHANCE = 0.03
+_FALSE_ALARMS = 0.01  # how often unrelated rewards are said to fight
 _LOW_KEEP = 0.4
-_TARGET_KEEP = 0.5
-_STARVED = 0.5
+_TARGETS = (0.5, 0.7, 0.9)
+_STARVED = 0.4
 _MANY_FLAT = 0.3
 
 
-def findings(summary: dict[str, Any]) -> list[str]:
-    names = [name for name, weight in zip(summary["rewards"], summary["reward_weights"], strict=True) if weight]
+def findings(summary: Summary, trial: Trial) -> list[str]:
+    names = [name for name, weight in zip(trial.names, trial.weights, strict=True) if weight]
     if len(names) < 2:
         return [f"There is only one reward, {names[0]}, so nothing can conflict and the filter would drop nothing."]
-    sentences = _about_conflicts(summary, names) if summary["conflict_rate"] else ["The rewards never conflict."]
+    sentences = _about_conflicts(summary, trial) if summary["conflict_rate"] else ["The rewards never conflict."]
     if silent := [name for name in names if not summary["varies_in_groups"][name]]:
         sentences.append(f"No group varies in {' or '.join(silent)}, so no method would learn from it here.")
-    return [*sentences, *_flags_to_try(summary)]
+    if summary["flat_group_fraction"] >= _MANY_FLAT:
+        sentences.append(
+            f"{summary['flat_group_fraction']:.0%} of the groups are flat: no reward tells their rollouts apart, so "
+            "those prompts are too easy or too hard for this model."
+        )
+    return [*sentences, _about_the_filter(trial)]
 
 
-def _about_conflicts(summary: dict[str, Any], names: list[str]) -> list[str]:
-    rates, kept = summary["pair_conflict_rate"], summary["keep_fraction"]
-    first, second = max(combinations(names, 2), key=lambda pair: rates[pair[0]][pair[1]])
-    signal = {name: share for name, share in summary["signal_kept"]["snr"].items() if share is not None}
-    weakest = min(signal, key=signal.__getitem__)
-    loss = f"{weakest}, which keeps {signal[weakest]:.0%} of its signal"
+def fighting_pairs(summary: Summary) -> list[tuple[str, str]]:
+    """The pairs that pull opposite ways clearly more often than unrelated rewards would, the worst first."""
+    rates, chance = summary["pair_conflict_rate"], summary["by_chance"]
+    excess = {(a, b): rates[a][b] - chance["pair_conflict_rate"][a][b] for a, b in combinations(summary["rewards"], 2)}
+    errors = stats.norm.isf(_FALSE_ALARMS / max(len(excess), 1))
+    clear = [(a, b) for (a, b), by in excess.items() if by > max(_BEYOND_CHANCE, errors * chance["pair_error"][a][b])]
+    return sorted(clear, key=lambda pair: -excess[pair])
+
+
+def _about_conflicts(summary: Summary, trial: Trial) -> list[str]:
+    chance, kept = summary["by_chance"], summary["keep_fraction"]
+    verdict = "No two rewards pull opposite ways clearly more often than by chance."
+    for a, b in fighting_pairs(summary)[:1]:
+        verdict = (
+            f"{a} and {b} fight most: they pull opposite ways on {summary['pair_conflict_rate'][a][b]:.0%}, against "
+            f"{chance['pair_conflict_rate'][a][b]:.0%} by chance."
+        )
+    weakest, share = _weakest(trial)
+    loss = f"{weakest}, which keeps {share:.0%} of its signal"
     return [
-        f"The rewards conflict on {summary['conflict_rate']:.0%} of the rollouts. {first} and {second} fight most: "
-        f"they pull opposite ways on {rates[first][second]:.0%}.",
-        f"The SNR filter at τ = {summary['snr_threshold']:g} would keep {kept['snr']:.0%} of the rollouts, and the "
+        f"The rewards conflict on {summary['conflict_rate']:.0%} of the rollouts, where unrelated ones would on "
+        f"{chance['conflict_rate']:.0%}. {verdict}",
+        f"The SNR filter at τ = {summary['snr_threshold']:.2g} would keep {kept['snr']:.0%} of the rollouts, and the "
         f"Hard filter {kept['hard']:.0%}.",
         f"The SNR filter would starve {loss}."
-        if signal[weakest] < _STARVED
+        if share < _STARVED
         else f"It would starve no reward; the one that loses most is {loss}.",
     ]
 
 
-def _flags_to_try(summary: dict[str, Any]) -> list[str]:
-    curve, advice = summary["keep_by_threshold"], []
-    shares = [share for share in summary["signal_kept"]["snr"].values() if share is not None]
-    if summary["conflict_rate"] < _RARE_CONFLICT:
-        advice.append("With so few conflicts, expect GD²PO to train like GDPO (--conflict_filter none).")
-    elif summary["keep_fraction"]["snr"] < _LOW_KEEP:
-        points = zip(curve["threshold"], curve["keep_fraction"], strict=True)
-        highest = max(threshold for threshold, kept in points if kept >= _TARGET_KEEP)
-        advice.append(
-            f"That is little to learn from. Try --target_keep_fraction {_TARGET_KEEP}, or --snr_threshold {highest:g}, "
-            "which keeps at least half of these rollouts, and compare with --conflict_filter none."
-        )
-    elif min(shares) < _STARVED:
-        advice.append(
-            "Try a higher weight for that reward in --reward_weights or a lower --snr_threshold, and compare with "
-            "--conflict_filter none."
-        )
-    else:
-        advice.append(
-            f"Try --conflict_filter snr --snr_threshold {summary['snr_threshold']:g}, and compare with "
-            "--conflict_filter none."
-        )
-    if summary["flat_group_fraction"] >= _MANY_FLAT:
-        advice.append(
-            f"{summary['flat_group_fraction']:.0%} of the groups are flat: no reward tells their rollouts apart. "
-            "--drop_flat_groups true leaves them out of the update."
-        )
-    return advice
+def _weakest(trial: Trial) -> tuple[str, float]:
+    shares = zip(trial.names, trial.stats.signal_kept.tolist(), strict=True)
+    return min(((name, share) for name, share in shares if not math.isnan(share)), key=lambda item: item[1])
+
+
+def _about_the_filter(trial: Trial) -> str:
+    def is_sound(candidate: Trial) -> bool:
+        return candidate.stats.keep_fraction >= _LOW_KEEP and _weakest(candidate)[1] >= _STARVED
+
+    if trial.stats.conflict_rate < _RARE_CONFLICT:
+        return "With so few conflicts, expect GD²PO to train like GDPO (--conflict_filter none)."
+    if is_sound(trial):
+        return "The filter needs no change. --conflict_filter none is the baseline to compare it with."
+    for target in _TARGETS:
+        if is_sound(candidate := replace(trial, target_keep_fraction=target)):
+            share = _weakest(candidate)[1]
+            return (
+                f"Try --target_keep_fraction {target}. On these rollouts that is --snr_threshold "
+                f"{math.floor(candidate.result.snr_threshold * 1000) / 1000:g}, which keeps "
+                f"{candidate.stats.keep_fraction:.0%} of them, and {share:.0%} or more of every reward's signal."
+            )
+    return f"Try --conflict_filter none: even with {_TARGETS[-1]:.0%} of these rollouts kept, a reward is starved."

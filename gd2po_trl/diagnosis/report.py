@@ -12,13 +12,13 @@ from gd2po_trl.diagnosis.charts import conflict_charts
 from gd2po_trl.diagnosis.summary import Conflict
 
 
-def write_report(path: Path, summary: dict[str, Any], conflicts: list[Conflict]) -> None:
+def write_report(path: Path, summary: dict[str, Any], conflicts: list[Conflict], goals_block: str) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("gd2po_trl.diagnosis", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     templates.filters.update(image=_data_uri, percent="{:.0%}".format, thousands="{:,}".format)
     page = templates.get_template("report.html").render(
-        summary=summary, charts=conflict_charts(summary), conflicts=conflicts
+        summary=summary, charts=conflict_charts(summary), conflicts=conflicts, goals_block=goals_block
     )
     path.write_text(page, encoding="utf-8", errors="replace")  # a completion may end in half a character
 

@@ -1,15 +1,16 @@
 """The numbers of a conflict report. The statistics are those that the trainer logs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gd2po_trl.advantages.conflict_stats import conflict_stats, filter_uneven_groups, keep_fraction_by_threshold
+from gd2po_trl.advantages.conflict_stats import conflicts_by_chance, keep_fraction_by_threshold
 from gd2po_trl.advantages.groups import AdvantageResult
 from gd2po_trl.diagnosis.rollout_table import RolloutTable, find_column
+from gd2po_trl.diagnosis.trial import Trial
 from gd2po_trl.formats import stamped
 from gd2po_trl.messages import UserError
 from gd2po_trl.rewards.text import completion_text, content_text
@@ -30,21 +31,25 @@ class Conflict:
     completion: str | None
 
 
-def summarize(table: RolloutTable, weights: list[float], threshold: float) -> tuple[dict[str, Any], list[Conflict]]:
-    """The content of `summary.json`, and the rollouts in which the most signal cancels."""
-    all_groups = torch.from_numpy(table.groups)
-    rows = (torch.bincount(all_groups)[all_groups] > 1).nonzero()[:, 0]
+def comparable_rows(table: RolloutTable) -> Tensor:
+    """Those that are not alone in their group."""
+    groups = torch.from_numpy(table.groups)
+    rows = (torch.bincount(groups)[groups] > 1).nonzero()[:, 0]
     if not len(rows):
         raise UserError(
             f"Every row has its own {' and '.join(table.group_columns)}, so no rollouts can be compared. "
             "Name the columns that the rollouts of a prompt share with --group_by."
         )
-    rewards, groups = torch.from_numpy(table.rewards)[rows], all_groups[rows].unique(return_inverse=True)[1]
-    results = {name: filter_uneven_groups(rewards, groups, weights, name, threshold) for name in ("hard", "snr")}
-    result = results["snr"]
+    return rows
+
+
+def summarize(table: RolloutTable, rows: Tensor, trial: Trial) -> tuple[dict[str, Any], list[Conflict]]:
+    """The content of `summary.json`, and the rollouts in which the most signal cancels."""
+    result, groups = trial.result, trial.groups
     if not result.scored.any():
-        raise UserError(f"No row has a value for any of the rewards {table.reward_names}.")
-    stats = {name: conflict_stats(each, groups) for name, each in results.items()}
+        raise UserError(f"No row has a value for any of the rewards {table.reward_names} whose weight is not 0.")
+    stats = {"hard": replace(trial, conflict_filter="hard").stats, "snr": trial.stats}
+    chance = conflicts_by_chance(result, groups)
     sizes = torch.bincount(groups)
 
     def by_reward(values: Tensor) -> dict[str, float | None]:
@@ -55,14 +60,16 @@ def summarize(table: RolloutTable, weights: list[float], threshold: float) -> tu
 
     summary = {
         "rewards": table.reward_names,
-        "reward_weights": weights,
+        "reward_weights": trial.weights,
+        "reward_goals": trial.goals,
+        "reward_means": by_reward(trial.rewards.nanmean(0)),
         "group_by": table.group_columns,
         "rollouts": len(rows),
         "groups": len(sizes),
         "group_size": {"min": int(sizes.min()), "max": int(sizes.max())},
-        "rollouts_alone_in_their_group": len(all_groups) - len(rows),
+        "rollouts_alone_in_their_group": len(table.groups) - len(rows),
         "rollouts_without_a_reward": int((~result.scored).sum()),
-        "snr_threshold": threshold,
+        "snr_threshold": result.snr_threshold,
         "conflict_rate": stats["snr"].conflict_rate,
         "conflict_snr": _or_none(stats["snr"].conflict_snr),
         "keep_fraction": {name: each.keep_fraction for name, each in stats.items()},
@@ -70,6 +77,11 @@ def summarize(table: RolloutTable, weights: list[float], threshold: float) -> tu
         "pair_conflict_rate": dict(
             zip(table.reward_names, map(by_reward, stats["snr"].pair_conflict_rate), strict=True)
         ),
+        "by_chance": {
+            "conflict_rate": chance.conflict_rate,
+            "pair_conflict_rate": dict(zip(table.reward_names, map(by_reward, chance.pair_conflict_rate), strict=True)),
+            "pair_error": dict(zip(table.reward_names, map(by_reward, chance.pair_error), strict=True)),
+        },
         "signal_kept": {name: by_reward(each.signal_kept) for name, each in stats.items()},
         "varies_in_groups": by_reward(torch.stack([varying_share(column) for column in result.reward_advantages.T])),
         "snr_histogram": [int(count) for count in stats["snr"].snr_histogram],
@@ -79,7 +91,7 @@ def summarize(table: RolloutTable, weights: list[float], threshold: float) -> tu
                 result, torch.tensor(_THRESHOLDS, dtype=torch.float64)
             ).tolist(),
         },
-        "trend": None if table.steps is None else _trend(torch.from_numpy(table.steps)[rows], result),
+        "trend": None if trial.steps is None else _trend(trial.steps, result),
     }
     return stamped(summary), _worst_conflicts(table, rows, result)
 

@@ -1,9 +1,11 @@
 """A recipe's model, prompts and rewards, put together for decoding and scoring without training."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import TrainerState
 from trl import get_quantization_config
 from trl.chat_template_utils import parse_response
 
@@ -16,6 +18,7 @@ from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.data_checks import check_reward_columns
 from gd2po_trl.rewards.reward_set import RewardSet, check_rewards
 from gd2po_trl.rewards.types import Completion, RewardFunc, Rollout
+from gd2po_trl.runs.checkpoints import TRAINER_STATE
 
 _TOKENS_WITHOUT_A_LIMIT = 1024  # where max_completion_length is null
 
@@ -31,7 +34,7 @@ class RecipeRollouts:
         is_random: bool,
     ) -> None:
         args, own_model = recipe.args, recipe.model.model_name_or_path
-        funcs = check_rewards(rewards, args.reward_weights, has_environment=False)
+        funcs = check_rewards(rewards, args, has_environment=False)
         options = {"trust_remote_code": args.trust_remote_code, **recipe.model_init_kwargs}
         if quantization := get_quantization_config(recipe.model):
             options["quantization_config"] = quantization
@@ -43,6 +46,10 @@ class RecipeRollouts:
             or given.get("max_tokens")
             or args.max_completion_length
             or _TOKENS_WITHOUT_A_LIMIT
+        )
+        stored = Path(policy.name, TRAINER_STATE)  # for a reward that follows a schedule
+        self._state = (
+            TrainerState.load_from_json(stored) if stored.is_file() else TrainerState(max_steps=max(args.max_steps, 1))
         )
         self._limit = PromptLimit.for_config(policy.config, policy.tokenizer, args)
         self.rewards = RewardSet(funcs, opening=self._limit.opening_of_replies)
@@ -61,7 +68,7 @@ class RecipeRollouts:
     def score(self, rows: Sequence[dict[str, Any]], tokens: Sequence[list[int]], when: str) -> torch.Tensor:
         parts = zip(rows, self.tokenize(rows), map(self.decoder.until_stop, tokens), strict=True)
         return self.rewards.score(
-            [Rollout(row, self._completion(row, prompt, ids), ids) for row, prompt, ids in parts], when
+            [Rollout(row, self._completion(row, prompt, ids), ids) for row, prompt, ids in parts], when, self._state
         )
 
     def _completion(self, row: dict[str, Any], prompt_ids: list[int], ids: list[int]) -> Completion:

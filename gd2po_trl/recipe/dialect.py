@@ -59,9 +59,12 @@ def _yaml() -> YAML:
     return yaml
 
 
-def format_yaml(value: object) -> str:
-    text = io.StringIO()
-    _yaml().dump(value, text)
+def format_yaml(value: object, compact: bool = False) -> str:
+    """`compact` writes each innermost list or mapping on one line."""
+    text, yaml = io.StringIO(), _yaml()
+    if compact:
+        yaml.default_flow_style = None
+    yaml.dump(value, text)
     return text.getvalue()
 
 

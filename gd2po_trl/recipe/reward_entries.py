@@ -124,7 +124,11 @@ def _with_args(found: Any, args: dict[str, Any], source: str) -> Any:
 def _check_args(func: Any, args: dict[str, Any], source: str, is_strict: bool) -> None:
     """Every reward takes **kwargs, which would swallow a misspelt argument."""
     parameters = inspect.signature(func).parameters.values()
-    known = [p.name for p in parameters if p.kind is not p.VAR_KEYWORD and p.name not in ("completions", "model")]
+    known = [
+        p.name
+        for p in parameters
+        if p.kind is not p.VAR_KEYWORD and p.name not in ("completions", "completion_ids", "model")
+    ]
     for key in args:
         if key not in known and is_strict:
             raise UserError(f"The reward {source!r} has no argument {key!r}.{suggest(key, known)} It has {known}.")

@@ -1,19 +1,27 @@
-"""The plot of a finished run: each reward over the steps, and what the filter did."""
+"""The plot of a finished run: each reward over the steps with its bounds, the weights, and what the filter did."""
 
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from gd2po_trl.reporting.figures import BLUE, label, tidy
-from gd2po_trl.reporting.history import is_evaluation, reward_means
+from gd2po_trl.advantages.goals import Goal
+from gd2po_trl.reporting.figures import BLUE, GREY, label, tidy
+from gd2po_trl.reporting.history import Standing, is_evaluation, reward_means, verdict
 
 _PANELS_A_ROW = 4
 
 
-def plot_curves(log_history: list[dict[str, Any]], path: Path) -> bool:
+def plot_curves(
+    log_history: list[dict[str, Any]],
+    path: Path,
+    goals: Mapping[str, Goal] | None = None,
+    standings: Sequence[Standing] = (),
+) -> bool:
     """Returns whether there was anything to plot."""
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for entry in log_history:
@@ -22,31 +30,50 @@ def plot_curves(log_history: list[dict[str, Any]], path: Path) -> bool:
             curves.setdefault(reward, {}).setdefault(line, []).append((entry["step"], value))
     if not curves:
         return False
-    held_out = list(dict.fromkeys(line for lines in curves.values() for line in lines if line != "training"))
-    columns = min(len(curves) + 1, _PANELS_A_ROW)
-    rows = math.ceil((len(curves) + 1) / columns)
+    count = len(curves) + 1 + bool(goals)
+    rows = math.ceil(count / _PANELS_A_ROW)
+    columns = math.ceil(count / rows)
     figure = Figure(figsize=(3.3 * columns, 2.8 * rows), layout="constrained")
-    panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(curves) + 1)]
+    panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+    held_out = list(dict.fromkeys(line for lines in curves.values() for line in lines if line != "training"))
+    styles: dict[str, dict[str, Any]] = {"training": {"color": BLUE}}
+    styles |= {
+        line: {"color": f"C{index}", "marker": "o", "linestyle": "none"} for index, line in enumerate(held_out, 1)
+    }
     for axes, (reward, lines) in zip(panels, curves.items(), strict=False):
         for line, points in lines.items():
-            style: dict[str, Any] = (
-                {"color": BLUE}
-                if line == "training"
-                else {"color": f"C{held_out.index(line) + 1}", "marker": "o", "linestyle": "none"}
-            )
-            axes.plot(*zip(*points, strict=True), label=label(line), **style)
+            axes.plot(*zip(*points, strict=True), label=label(line), **styles[line])
         axes.set_title(label(reward))
-    for line, key in (("kept", "gd2po/keep_fraction"), ("in conflict", "gd2po/conflict_rate")):
-        logged = [entry for entry in log_history if key in entry]
-        panels[-1].plot([entry["step"] for entry in logged], [entry[key] for entry in logged], label=line)
-    panels[-1].set(title="rollouts", ylim=(-0.03, 1.03))
+        if goals and reward in goals and goals[reward].bounds:
+            _draw_bounds(axes, reward, goals[reward], all(each.is_met for each in standings if each.reward == reward))
+    drawn = {line.get_label(): line for axes in panels[: len(curves)] for line in axes.lines}
+    panels[0].legend(handles=list(drawn.values()), frameon=False)
+
+    if goals:
+        _draw_metrics(panels[-2], "weights", {reward: f"gd2po/weight/{reward}" for reward in curves}, log_history)
+    _draw_metrics(
+        panels[-1], "rollouts", {"kept": "gd2po/keep_fraction", "in conflict": "gd2po/conflict_rate"}, log_history
+    )
+    panels[-1].set(ylim=(-0.03, 1.03))
     panels[-1].yaxis.set_major_formatter(PercentFormatter(1))
     for axes in panels:
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         tidy(axes)
-    drawn = {line.get_label(): line for axes in panels[:-1] for line in axes.lines}
-    panels[0].legend(handles=list(drawn.values()), frameon=False)
-    panels[-1].legend(frameon=False)
     figure.savefig(path, dpi=130)
     return True
+
+
+def _draw_bounds(axes: Axes, reward: str, goal: Goal, is_met: bool) -> None:
+    for bound in goal.bounds:
+        axes.axhline(bound.level, color=GREY, linestyle="--", label="bound")
+    axes.set_title(f"{label(reward, 16)} {goal.describe_bounds()}: {verdict(is_met)}")
+
+
+def _draw_metrics(axes: Axes, title: str, keys: Mapping[str, str], log_history: list[dict[str, Any]]) -> None:
+    for key in keys.values():
+        logged = [entry for entry in log_history if key in entry]
+        axes.plot([entry["step"] for entry in logged], [entry[key] for entry in logged])
+    axes.set_title(title)
+    axes.legend(axes.lines, [label(name) for name in keys], frameon=False)

@@ -14,6 +14,12 @@ LINE_CHARTS = {
         "Weighted sum": "train/reward",
         "Spread of each reward": "^train/rewards/.+/std$",
     },
+    "Goals": {
+        "Gap to each bound (met at 0 or below)": "^train/gd2po/goal_gap/.+$",
+        "Gap to each bound, held out": "^eval/.*gd2po/goal_gap/.+$",
+        "Share of bounds met": "^(train/|eval/.*)gd2po/goals_met$",
+        "Each weight": "^train/gd2po/weight/.+$",
+    },
     "Conflicts": {
         "Rollouts in conflict": "train/gd2po/conflict_rate",
         "By pair of rewards": "^train/gd2po/pair_conflict_rate/.+$",

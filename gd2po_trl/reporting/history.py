@@ -1,10 +1,15 @@
 """Reads the entries of a trainer's log."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from transformers import TrainerState, TrainingArguments
 
+from gd2po_trl.advantages.goals import Goal
+
+_END_OF_TRAINING = 0.1  # of its steps
 _REWARD_MEAN = re.compile(r"(?:eval_(?:(.*?)_)??)?rewards/(.+)/mean")
 
 
@@ -22,3 +27,54 @@ def history_of_final_model(args: TrainingArguments, state: TrainerState) -> list
     """The log up to the step whose weights a finished run is left with."""
     best = re.search(r"checkpoint-(\d+)$", state.best_model_checkpoint or "") if args.load_best_model_at_end else None
     return [entry for entry in state.log_history if best is None or entry["step"] <= int(best[1])]
+
+
+class Standing(NamedTuple):
+    reward: str
+    bound: str
+    measured_on: str
+    value: float | None
+    is_met: bool
+
+    def cells(self) -> tuple[str, ...]:
+        value = "none" if self.value is None else f"{self.value:.4g}"
+        return self.reward, self.bound, self.measured_on, value, verdict(self.is_met)
+
+
+STANDING_HEADER = ("reward", "bound", "measured on", "value", "result")
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "missed"
+
+
+def standings(goals: Mapping[str, Goal], history: list[dict[str, Any]]) -> list[Standing]:
+    """Each bound against the last evaluation of each set, or else against the end of training."""
+    result = []
+    last_step = history[-1]["step"] if history else 0
+    for name, goal in ((name, goal) for name, goal in goals.items() if goal.bounds):
+        logged = [
+            (entry, set_name, mean)
+            for entry in history
+            for (set_name, reward), mean in reward_means(entry).items()
+            if reward == name
+        ]
+        held_out = {
+            f"held out {set_name}".strip(): (entry["step"], mean)
+            for entry, set_name, mean in logged
+            if is_evaluation(entry) and (entry["step"] or not last_step)
+        }
+        values: dict[str, float | None] = {f"{place}, step {step}": mean for place, (step, mean) in held_out.items()}
+        if not values:
+            recent = [(entry["step"], mean) for entry, _, mean in logged if not is_evaluation(entry)]
+            recent = [point for point in recent if point[0] > (1 - _END_OF_TRAINING) * last_step] or recent[-1:]
+            values = (
+                {f"training, from step {recent[0][0]}": fmean(mean for _, mean in recent)}
+                if recent
+                else {"training": None}
+            )
+        for place, value in values.items():
+            result.append(
+                Standing(name, goal.describe_bounds(), place, value, value is not None and goal.gap(value) <= 0)
+            )
+    return result

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from gd2po_trl.advantages.goals import Goal, parse_goals
 from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.recipe.files import SAVED_RECIPE
+from gd2po_trl.reporting.history import STANDING_HEADER, standings
 from gd2po_trl.rewards.reward_set import RewardSet
 
 PAPER = {
@@ -32,6 +34,8 @@ def add_method_section(
     card: Path, args: GD2POConfig, history: list[dict[str, Any]], rewards: RewardSet, weights: list[float]
 ) -> None:
     described = zip(rewards.names, rewards.origins, weights, strict=True)
+    goals = parse_goals(args.reward_goals)
+    results = [standing.cells() for standing in standings(goals, history)]
     settings = (*ESTIMATOR_FIELDS, "multi_objective_aggregation", "num_generations", "loss_type", "beta")
     final = {
         name: (value, entry["step"])
@@ -41,7 +45,11 @@ def add_method_section(
     }
     parts = [
         "### Rewards",
-        _table(["Reward", "Source", "Weight"], [(name, origin, f"{w:g}") for name, origin, w in described]),
+        _table(
+            ["Reward", "Source", "Weight"],
+            [(name, origin, _weight(goals.get(name), w)) for name, origin, w in described],
+        ),
+        *(["### Goals", _table([name.capitalize() for name in STANDING_HEADER], results)] if results else []),
         "### Conflict filter",
         f"The whole configuration is in `{SAVED_RECIPE}`.",
         _table(["Setting", "Value"], [(name, getattr(args, name)) for name in settings]),
@@ -51,6 +59,15 @@ def add_method_section(
         parts += ["### Final metrics", _table(["Metric", "Value", "Step"], rows)]
     before, heading, after = card.read_text(encoding="utf-8").partition(_TRLS_NEXT_HEADING)
     card.write_text(before + "\n\n".join([*parts, heading]) + after, encoding="utf-8")
+
+
+def _weight(goal: Goal | None, weight: float) -> str:
+    if goal is None:
+        return f"{weight:g}"
+    schedule = ", ".join(f"{value:g} at step {step}" for step, value in goal.schedule.items())
+    conditions = [f"{name} > 0" if least is None else f"{name} ≥ {least:g}" for name, least in goal.only_if.items()]
+    size = "set by its bound" if goal.bounds else schedule or f"{weight:g}"
+    return f"{size}, only if {' and '.join(conditions)}" if conditions else size
 
 
 def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:

@@ -11,8 +11,9 @@ from rich.text import Text
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.messages import printable
-from gd2po_trl.reporting.history import is_evaluation, reward_means
+from gd2po_trl.reporting.history import STANDING_HEADER, Standing, is_evaluation, reward_means, verdict
 
 _UNLIMITED_WIDTH = 400
 
@@ -38,7 +39,11 @@ class StepLines(TrainerCallback):
             return
         label = f"eval {next(iter(means))[0]}".strip() if is_evaluation(logs) else "step"
         parts = [f"{label} {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}"]
-        parts += [f"{name.removesuffix('_reward')} {value:5.2f}" for (_, name), value in means.items()]
+        goals = parse_goals(args.reward_goals)
+        for (_, name), value in means.items():
+            parts.append(f"{name.removesuffix('_reward')} {value:5.2f}")
+            if (goal := goals.get(name)) and goal.bounds:
+                parts[-1] += f" ({goal.describe_bounds()}: {verdict(goal.gap(value) <= 0)})"
         for text, key in (("conflict", "gd2po/conflict_rate"), ("kept", "gd2po/keep_fraction")):
             if key in logs:
                 parts.append(f"{text} {logs[key]:4.0%}")
@@ -67,3 +72,8 @@ def print_before_and_after(log_history: list[dict[str, Any]]) -> None:
             ["reward", f"before (step {first_step})", f"after (step {last_step})", "change"],
             [(" ".join(filter(None, key)), f"{a:.2f}", f"{b:.2f}", f"{b - a:+.2f}") for key, (_, a), (_, b) in rows],
         )
+
+
+def print_standings(standings: Sequence[Standing]) -> None:
+    if standings:
+        print_table("Goals", STANDING_HEADER, (standing.cells() for standing in standings))

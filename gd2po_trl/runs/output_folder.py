@@ -1,6 +1,7 @@
 """Keeps `output_dir` to one run: one at a time, and with no files of an earlier one among its own."""
 
 import errno
+import filecmp
 import json
 import shutil
 from collections.abc import Iterable, Iterator
@@ -36,7 +37,7 @@ _BESIDE_WEIGHTS = (
     "ref",
 )
 _RECORDS = (checkpoints.TRAINER_STATE, "completions/completions_*.parquet")
-_BESIDE_RECORDS = ("completions/eval_*.parquet", SAVED_RECIPE, "README.md", "curves.png")
+_ABOUT_THE_MODEL = (SAVED_RECIPE, "README.md", "curves.png")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
@@ -82,15 +83,19 @@ def make_room(folder: Path, checkpoint: Path | None, model: str, is_adapter: boo
     """Sets aside what does not belong to a run that starts from `checkpoint`, or afresh from `model`."""
     (folder / FINISHED).unlink(missing_ok=True)
     stored = checkpoints.list_checkpoints(folder)
+    weights = [] if _is_at(model, folder) else checkpoints.weight_files(folder)
     if checkpoint is not None and checkpoint.resolve().parent == folder.resolve():
         later = [path for path in stored if checkpoints.step_of(path) > checkpoints.saved_step(checkpoint)]
-        _set_aside(folder, later, f"checkpoints from after {checkpoint.name}")
+        if not all((checkpoint / w.name).is_file() and filecmp.cmp(w, checkpoint / w.name) for w in weights):
+            later += [*weights, *_matching(folder, [*_BESIDE_WEIGHTS, checkpoints.TRAINER_STATE, *_ABOUT_THE_MODEL])]
+        _set_aside(folder, later, f"results other than those of {checkpoint.name}")
         return
     if is_adapter and any(_is_at(model, path) for path in stored):
         raise UserError(f"{model} is the adapter's base model, and must stay where it is. Choose another output_dir.")
-    weights = [] if _is_at(model, folder) else checkpoints.weight_files(folder)
     if found := [*stored, *weights, *_matching(folder, _RECORDS)]:
-        found += _matching(folder, [*_BESIDE_RECORDS, *(_BESIDE_WEIGHTS if weights else ())])
+        found += _matching(
+            folder, ["completions/eval_*.parquet", *_ABOUT_THE_MODEL, *(_BESIDE_WEIGHTS if weights else ())]
+        )
         advice = " resume_from_checkpoint goes on with a run instead." if stored and checkpoint is None else ""
         _set_aside(folder, found, "an earlier run", advice)
 

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, Self
 from urllib.parse import quote
 
 import pyarrow
@@ -24,6 +26,24 @@ class RunFolder:
     weights: list[float] | None = None
     snr_threshold: float | None = None
     held_out_files: int = 0
+    target_keep_fraction: float | None = None
+    goals: dict[str, Any] = field(default_factory=dict)
+    logged_weights: dict[str, float] = field(default_factory=dict)  # with goals: the mean over the run
+
+    @classmethod
+    def with_settings(
+        cls, files: list[Path], names: list[str] | None, settings: Mapping[str, Any], **more: Any
+    ) -> Self:
+        goals = settings.get("reward_goals") or {}
+        return cls(
+            files,
+            reward_names=names,
+            weights=settings.get("reward_weights"),
+            snr_threshold=settings.get("snr_threshold"),
+            target_keep_fraction=settings.get("target_keep_fraction"),
+            goals={str(name): goal for name, goal in (json.loads(goals) if isinstance(goals, str) else goals).items()},
+            **more,
+        )
 
 
 def completions_file(run: Path, step: int, evaluation: str | None = None) -> Path:
@@ -59,13 +79,14 @@ def read_run_folder(folder: Path) -> RunFolder:
         raise UserError(f"{logs} has no training rollouts: evaluations have overwritten them. Name one of its files.")
     logged = _logged_reward_names(history)
     names = [name for name in pyarrow.parquet.read_schema(usable[0]).names if name in logged]  # in the weights' order
-    return RunFolder(
+    weights = {name: [entry[key] for entry in history if (key := f"gd2po/weight/{name}") in entry] for name in names}
+    return RunFolder.with_settings(
         usable,
-        len(files) - len(distinct),
         names or None,
-        settings.get("reward_weights"),
-        settings.get("snr_threshold"),
-        len(distinct) - len(training),
+        settings,
+        repeated_files=len(files) - len(distinct),
+        held_out_files=len(distinct) - len(training),
+        logged_weights={name: fmean(values) for name, values in weights.items() if values},
     )
 
 

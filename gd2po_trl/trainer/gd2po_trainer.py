@@ -42,6 +42,7 @@ from gd2po_trl.trainer.resuming import Checkpointer
 from gd2po_trl.trainer.saving import saving_whole_model
 from gd2po_trl.trainer.scoped import replaced
 from gd2po_trl.trainer.speed_ups import STEPS_OF_THE_UPDATE, choose_speed_ups
+from gd2po_trl.trainer.steering import Steering
 from gd2po_trl.trainer.stopping import sigterm
 
 
@@ -76,7 +77,7 @@ class GD2POTrainer(GRPOTrainer):
     ) -> None:
         args, has_environment = preflight.resolve_config(args, model), environment_factory is not None
         args._claim()
-        funcs = check_rewards(reward_funcs, args.reward_weights, has_environment)
+        funcs = check_rewards(reward_funcs, args, has_environment)
         data_checks = preflight.DataChecks(args, funcs, has_environment, has_rollout_func=rollout_func is not None)
         data_checks.check_columns(train_dataset, eval_dataset)
         self._prompt_limit = PromptLimit.for_model(model, processing_class, args, tools, can_cut=rollout_func is None)
@@ -105,6 +106,7 @@ class GD2POTrainer(GRPOTrainer):
         )
         self.reward_funcs: list[RewardFunc] = self._reward_set.funcs
         self.reward_func_names: list[str] = self._reward_set.names
+        self._steering = Steering(self)
         self._reward_watch = RewardWatch()
         self._conflict_log = ConflictLog(args)
         self._table = CompletionsTable(self)
@@ -114,6 +116,8 @@ class GD2POTrainer(GRPOTrainer):
             "wandb": wandb_run.WandbRun(args),
             "conflict_log": self._conflict_log,
             "reward_watch": self._reward_watch,
+            "goals": self._steering.controller,
+            "goal_watch": self._steering.watch,
         }
         self._checkpointer = Checkpointer(self, self._reward_set, stateful, data_checks.fingerprint)
         self._publisher = Publisher(self)
@@ -138,7 +142,7 @@ class GD2POTrainer(GRPOTrainer):
 
         Args:
             rewards: (N, M) in float64, in consecutive groups of `num_generations`. NaN is a missing reward.
-            reward_weights: (M,) in float64.
+            reward_weights: (M,) in float64. These two are as `reward_goals` has gated and set them.
             lengths: (N,) tokens that count in the loss.
 
         Returns:
@@ -175,6 +179,7 @@ class GD2POTrainer(GRPOTrainer):
         completion_ids_list: list[list[int]],
     ) -> Tensor:
         self._reward_set.adopt(self.reward_funcs, self.reward_func_names)
+        self._steering.begin_batch()
         call_rewards = partial(super()._calculate_rewards, inputs, prompts, completions, completion_ids_list)
         when = f"step {self.state.global_step + 1}" if self.model.training else "evaluation"
         rewards = self._reward_set.score_with(call_rewards, prompts, when, self.args.process_index * len(prompts))
@@ -183,15 +188,19 @@ class GD2POTrainer(GRPOTrainer):
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
         batch = super()._generate_and_score_completions(inputs)
-        rewards, weights = self._rewards, self.reward_weights.detach().cpu().double()
         size = self.num_generations if self.model.training else self.num_generations_eval
         lengths = self.accelerator.gather(loss_mask(batch).sum(1)).cpu()  # (N,)
-        returned = self.compute_advantages(rewards, num_generations=size, reward_weights=weights, lengths=lengths)
+        rewards, weights = self._steering.for_estimator(self._rewards, size, self._metrics[self._mode])
+        returned: AdvantageResult | Tensor = torch.zeros(
+            len(rewards)
+        )  # where every bound is met, and nothing maximized
+        if weights.any() or not self._steering.goals:
+            returned = self.compute_advantages(rewards, num_generations=size, reward_weights=weights, lengths=lengths)
         result = as_result(returned, rewards, size, weights)
 
         # Plain GRPO keeps TRL's own numbers, which differ from ours by their rounding alone.
         is_overridden = getattr(self.compute_advantages, "__func__", None) is not GD2POTrainer.compute_advantages
-        if is_overridden or not is_plain_grpo(self.args):
+        if is_overridden or self._steering.goals or not is_plain_grpo(self.args):
             self._replace_advantages(batch, result)
         report = self._conflict_log.record(result, size, self.reward_func_names, self._mode)
         for name, value in report.metrics.items():
@@ -199,7 +208,7 @@ class GD2POTrainer(GRPOTrainer):
         for name, values in report.columns.items():
             self._logs["extra"][name].extend(values)
         if self.model.training:
-            self._reward_watch.observe(self.reward_func_names, weights, rewards, result)
+            self._reward_watch.observe(self.reward_func_names, self.reward_weights, self._rewards, result)
             if not self._is_vlm:
                 self._passes.note_order(batch)
         return batch
@@ -297,10 +306,15 @@ class GD2POTrainer(GRPOTrainer):
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
         with self._table.evaluating(metric_key_prefix):  # with several sets, transformers comes here again for each
-            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+            metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        if isinstance(sets := self.eval_dataset if eval_dataset is None else eval_dataset, dict):
+            joint = self._steering.over_all_sets(metrics, [f"{metric_key_prefix}_{name}" for name in sets])
+            metrics |= {f"{metric_key_prefix}_{name}": value for name, value in joint.items()}
+        return metrics
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         mode = self._mode
+        self._steering.add_metrics(self._metrics[mode], is_evaluation=mode == "eval")
         set_prefix = "" if mode == "train" else f"{self._table.evaluation or 'eval'}_".removeprefix("eval_")
         if set_prefix:  # TRL would log every evaluation set under the same keys
             self._metrics[mode] = defaultdict(list, {set_prefix + k: v for k, v in self._metrics[mode].items()})

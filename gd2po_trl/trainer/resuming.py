@@ -1,5 +1,6 @@
 """Checkpoints from which a run goes on exactly as if it had never stopped."""
 
+import copy
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -36,6 +37,7 @@ class Checkpointer:
         self._trainer, self._args, self._rewards, self._data = trainer, trainer.args, rewards, data
         self._position = DataPosition(trainer)
         self._parts = {**parts, "data_position": self._position}
+        self._at_the_start = copy.deepcopy({name: part.state_dict() for name, part in parts.items() if name != "wandb"})
         self._saved_step: int | None = None
         self._described: dict[str, Any] = {}
         self.sampler: Sampler[int] | None = None  # of the training data, unless that is streamed
@@ -117,6 +119,8 @@ class Checkpointer:
         """Takes the place in the data that transformers has worked out, and returns the true one."""
         self._position.move_to(epochs_done, batches_done)
         self._saved_step, changed = None, []
+        for name, state in self._at_the_start.items():  # for a second call of `train`
+            self._parts[name].load_state_dict(copy.deepcopy(state))
         if checkpoint is not None:
             changed = self._restore(Path(checkpoint))
         # Now, so that what a callback changes in the course of a run counts as no difference.

@@ -27,12 +27,29 @@ BATCH_FIELDS = (
 )
 # The optimizer's saved state holds these, and overrides what a resumed run is given.
 _OPTIMIZER_FIELDS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-_OTHER_FIELDS = ("optim", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm", "seed")
+_OTHER_FIELDS = (
+    "optim",
+    "lr_scheduler_type",
+    "lr_scheduler_kwargs",
+    "warmup_steps",
+    "max_grad_norm",
+    "seed",
+    "metric_for_best_model",
+)
 _LEAVES_TRAINING_ALONE = re.compile(
     r"log_.*|num_completions_to_print|vllm_(server|gpu|group|enable).*|model_init_kwargs|trust_remote_code|"
     r"skip_dropped_rollouts|share_prompts|generation_batch_size"
 )
-_SHAPE_OF_ADAPTER = ("peft_type", "r", "rank_pattern", "use_dora", "target_modules")
+_SHAPE_OF_ADAPTER = (
+    "peft_type",
+    "r",
+    "rank_pattern",
+    "lora_alpha",
+    "alpha_pattern",
+    "use_rslora",
+    "use_dora",
+    "target_modules",
+)
 _SHAPE_OF_MODEL = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
 
 
@@ -42,6 +59,8 @@ def describe_run(trainer: GRPOTrainer, rewards: RewardSet, data: str | None) -> 
     given = {**trainer.args.to_dict(), "world_size": trainer.args.world_size}
     of_method = [name for name in given if name not in general and not _LEAVES_TRAINING_ALONE.fullmatch(name)]
     origins = dict(zip(rewards.names, rewards.origins, strict=True))
+    # With goals, the trainer's own change from step to step.
+    weights = trainer.args.reward_weights or [] if trainer.args.reward_goals else trainer.reward_weights.tolist()
     settings = {
         "model": redact(trainer.model.config.name_or_path),
         "training data": data,
@@ -49,7 +68,7 @@ def describe_run(trainer: GRPOTrainer, rewards: RewardSet, data: str | None) -> 
         "rewards": [f"{name}: {origin}" for name, origin in origins.items()],
         **{f"the digest of the args of {name}": digest(origin.plain_args) for name, origin in origins.items()},
         **{name: given[name] for name in (*of_method, *BATCH_FIELDS, *_OPTIMIZER_FIELDS, *_OTHER_FIELDS)},
-        "reward_weights": [float(f"{weight:.7g}") for weight in trainer.reward_weights.tolist()],
+        "reward_weights": [float(f"{weight:.7g}") for weight in weights],
     }
     return json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
 
@@ -71,7 +90,16 @@ def reconcile(trainer: GRPOTrainer, folder: Path, before: dict[str, Any], now: d
         setattr(trainer.args, name, before[name])
         if trainer.recipe is not None:
             trainer.recipe = {**trainer.recipe, name: before[name]}
+    if "metric_for_best_model" not in before or {"metric_for_best_model", "reward_goals"} & {*changed}:
+        _rescore_best(trainer, has_other_goals="reward_goals" in changed)
     return changed
+
+
+def _rescore_best(trainer: GRPOTrainer, has_other_goals: bool) -> None:
+    """The best checkpoint so far may have been chosen by another measure, with which new scores do not compare."""
+    state, key = trainer.state, f"eval_{str(trainer.args.metric_for_best_model).removeprefix('eval_')}"
+    scores = [entry[key] for entry in state.log_history if entry["step"] == state.best_global_step and key in entry]
+    state.best_metric = scores[-1] if scores and not has_other_goals else None
 
 
 def _from_scheduler(trainer: GRPOTrainer, folder: Path) -> dict[str, float]:

@@ -105,3 +105,16 @@ def test_verls_layout_after_a_trip_through_pandas():
 
 def test_sharegpt():
     assert column("prompt", "sharegpt.jsonl") == [[{"role": "user", "content": "hi"}]] * 2
+
+
+@pytest.mark.parametrize("name", ["set [v2]", "set [v2]/*"])
+def test_shards_as_spark_leaves_them_in_a_folder_of_any_name(name):
+    Path("set [v2]").mkdir()
+    for file, content in {"part-0.jsonl": '{"prompt": "a"}', "part-1.jsonl": "", "_SUCCESS": ""}.items():
+        Path("set [v2]", file).write_text(content)
+    assert column("prompt", name) == ["a"]
+
+
+def test_a_folder_without_the_split_says_how_splits_are_found():
+    with pytest.raises(UserError, match=r"no files of split 'test', only of \['train'\]"):
+        column("prompt", Source("shards", split="test"))

@@ -1,5 +1,4 @@
 import json
-import random
 import statistics
 from html.parser import HTMLParser
 from pathlib import Path
@@ -23,17 +22,6 @@ CSV = TABLE.to_csv(index=False)
 GERMAN = TABLE.to_csv(index=False, sep=";", decimal=",")
 
 
-@pytest.fixture
-def diagnose(gd2po):
-    def run(source, *flags, content=None, fails=False):
-        if content is not None:
-            Path(source).write_bytes(content if isinstance(content, bytes) else content.encode())
-        output = gd2po("diagnose", source, *flags, "--output_dir", "report", fails=fails)
-        return output if fails else json.loads(Path("report/summary.json").read_text()) | {"printed": output}
-
-    return run
-
-
 def test_the_summary_of_shuffled_uneven_groups(diagnose):
     table = TABLE.assign(advantage=0.5, row_id=range(10), reward=TABLE.right + TABLE.brief, note="text")
     summary = diagnose("a.csv", "--snr_threshold", 0.07, content=table.sample(frac=1, random_state=0).to_csv())
@@ -41,7 +29,7 @@ def test_the_summary_of_shuffled_uneven_groups(diagnose):
     assert (summary["conflict_rate"], summary["keep_fraction"]) == (0.4, {"hard": 0.6, "snr": 0.7})
     assert summary["keep_by_threshold"]["keep_fraction"][:3] == pytest.approx([1, 0.8, 0.6])
     assert "Not taken as rewards: unnamed_1, advantage, row_id, reward" in summary["printed"]
-    assert "right and brief fight most" in summary["printed"] and summary["format_version"] == 1
+    assert "No two rewards pull opposite ways clearly more" in summary["printed"] and summary["format_version"] == 1
 
 
 @pytest.mark.parametrize(
@@ -94,15 +82,6 @@ def test_empty_cells_steps_and_flags(diagnose):
 )
 def test_mistakes(diagnose, content, flags, message):
     assert message in diagnose("a.csv", *flags, content=content, fails=True)
-
-
-def test_advice_for_many_rewards_and_a_starved_one(diagnose):
-    rng = random.Random(0)
-    rows = [{"group": row // 4, **{f"r{n}": rng.gauss(0, 1) for n in range(6)}} for row in range(2000)]
-    summary = diagnose("a.json", content=json.dumps(rows))
-    assert "would starve" in summary["printed"] and "--target_keep_fraction 0.5" in summary["printed"]
-    suggested = summary["printed"].split("--snr_threshold ")[1].split(",")[0]
-    assert 0.5 <= diagnose("a.json", "--snr_threshold", suggested)["keep_fraction"]["snr"] < 0.58
 
 
 def test_text_stays_text_and_the_page_fetches_nothing(diagnose):

@@ -111,3 +111,14 @@ def test_a_think_block_that_the_template_opens_counts(gd2po, opening, expected):
     assert f"tool_format {expected:5.2f}  think_length {expected:5.2f}" in gd2po("train", "--config", recipe)
     gd2po("eval", "rewards", "--config", recipe, "--output_dir", "eval")
     assert json.loads(Path("eval/metrics.json").read_text())["sets"]["all"]["sum"]["mean"] == 2 * expected
+
+
+def test_a_reward_on_a_schedule_gets_the_models_own_step(gd2po, model):
+    source = "\ndef progress(prompts, trainer_state, **_):\n"
+    source += "    return [trainer_state.global_step / trainer_state.max_steps] * len(prompts)\n"
+    options = {"reward_funcs": ["my_rewards.py:progress"], "eval_datasets": {"all": "prompts.jsonl"}}
+    recipe = processes.write_recipe(model, source, save_strategy="steps", save_steps=1, **options)
+    gd2po("train", "--config", recipe)
+    for folder, expected in ((model, 0), ("out/checkpoint-1", 0.5)):
+        gd2po("eval", "rewards", "--config", recipe, "--model", folder, "--output_dir", f"eval{expected}")
+        assert json.loads(Path(f"eval{expected}/metrics.json").read_text())["sets"]["all"]["sum"]["mean"] == expected

@@ -58,7 +58,18 @@ def small_overrides(name, model):
             )
             entry["model"] = classifiers.save_classifier(Path(entry["name"]), max_position_embeddings=2048, **labels)
         changes["reward_funcs"] = recipe["reward_funcs"]
-    if name != "quickstart":
+    if name == "reasoning":
+        Path("data.json").write_text(
+            json.dumps([{"question": f"{n} + 1?", "answer": f"#### {n + 1}"} for n in range(8)])
+        )
+        changes |= {
+            "dataset_name": "data.json",
+            "dataset_config": None,
+            "test_split_size": 2,
+            "per_device_eval_batch_size": 4,
+            "per_device_train_batch_size": 32,
+        }
+    elif name != "quickstart":
         changes |= {
             "dataset_name": "data.parquet",
             "eval_datasets": dict.fromkeys(recipe["eval_datasets"], "data.parquet"),
@@ -106,3 +117,8 @@ def test_accelerate_knows_every_key_of_its_files(name):
 
     path = processes.ROOT / f"configs/accelerate/{name}.yaml"
     assert yaml.safe_load(path.read_text()).keys() <= dataclasses.asdict(load_config_from_file(str(path))).keys()
+
+
+def test_the_small_safety_recipes_differ_in_the_floor():
+    plain, floored = (read_recipe_file(find_recipe(f"safety/{name}")) for name in ("small", "small_floor"))
+    assert [key for key in floored if plain.get(key) != floored[key]] == ["reward_goals", "output_dir"]

@@ -2,7 +2,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.reporting.curves import plot_curves
+from gd2po_trl.reporting.history import standings
 from tests.support import processes
 
 
@@ -38,3 +40,14 @@ def test_an_evaluation_set_has_one_colour_in_every_panel(monkeypatch):
     plot_curves(history, Path("curves.png"))
     colours = {(line.get_label(), line.get_color()) for axes in figures[0].axes[:2] for line in axes.lines}
     assert colours == {("held out a", "C1"), ("held out b", "C2")}
+
+
+def test_the_plot_shows_each_bound_and_the_weights(monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    history = [{"step": step, "rewards/x/mean": step, "gd2po/weight/x": -step} for step in (1, 2)]
+    goals = parse_goals({"x": {"at_most": 1.5}})
+    plot_curves(history, Path("curves.png"), goals, standings(goals, history))
+    reward, weights, _ = figures[0].axes
+    assert (reward.get_title(), list(reward.lines[-1].get_ydata())) == ("x ≤ 1.5: missed", [1.5, 1.5])
+    assert (weights.get_title(), list(weights.lines[0].get_ydata())) == ("weights", [-1, -2])

@@ -37,6 +37,8 @@ def folder(model, tmp_path_factory):
             env={"JUDGE_TOKEN": "env-secret-value"},
             model_init_kwargs={"token": "kwargs-secret-value"},
             reward_funcs=["my_rewards.py:letters", with_key],
+            reward_goals={"letters": {"at_least": 3.5}},
+            target_keep_fraction=0,
         )
         places = {f"WANDB_{name}": str(folder) for name in ("DIR", "CACHE_DIR", "DATA_DIR", "CONFIG_DIR")}
         for steps in (2, 3):
@@ -88,7 +90,14 @@ def test_no_secret_reaches_wandb(folder):
 def test_the_dashboard_builds_and_charts_only_keys_of_a_real_run(folder):
     keys = {key for row in wandb_files.history(run_files(folder)[0]) for key in row}
     workspace = dashboard.build_workspace("entity", "project")
-    assert [section.name for section in workspace.sections] == ["Rewards", "Conflicts", "Filtering", "Speed", "Samples"]
+    assert [section.name for section in workspace.sections] == [
+        "Rewards",
+        "Goals",
+        "Conflicts",
+        "Filtering",
+        "Speed",
+        "Samples",
+    ]
     for panel in (panel for section in workspace.sections for panel in section.panels):
         saved = panel._to_model().model_dump_json()
         if hasattr(panel, "table_name"):

@@ -39,9 +39,19 @@ def test_going_back_to_a_checkpoint_sets_the_later_ones_aside(model):
     assert names("out/earlier_runs/1") == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
 
 
+def test_a_final_model_that_no_checkpoint_holds_is_not_overwritten(model):
+    sampling(model).train()
+    (longer := sampling(model, max_steps=4, save_strategy="no")).train(True)
+    longer.save_model()
+    saved = Path("out/model.safetensors").read_bytes()
+    sampling(model, max_steps=3).train(True)
+    assert Path("out/earlier_runs/1/model.safetensors").read_bytes() == saved
+
+
 def test_a_full_fine_tune_after_lora_loads_as_itself(gd2po, model):
     recipe = processes.write_recipe(model)
     gd2po("train", "--config", recipe, "--use_peft")
+    assert "holds an adapter" in gd2po("train", "--config", recipe, "--model_name_or_path", "out", fails=True)
     gd2po("train", "--config", recipe)
     loaded = AutoModelForCausalLM.from_pretrained("out").state_dict()
     torch.testing.assert_close(loaded, load_file("out/model.safetensors"))
@@ -130,6 +140,7 @@ def test_a_full_disk_is_named_and_the_older_checkpoint_stays(model, file):
     [
         (None, {}, "holds all weights, and this run trains an adapter"),
         ({}, None, "holds an adapter, and this run trains all weights"),
+        ({}, {"lora_alpha": 99}, "has lora_alpha = 8"),
         ({}, {"r": 2}, "has r = 8, and this run's has 2"),
         ({}, {"target_modules": ["k_proj"]}, "target_modules"),
     ],

@@ -20,6 +20,7 @@ SCENARIOS = {
     "one_process_all_dropped": ((MIXED, AGREEING, OPPOSED, OPPOSED), 4, {}),
     "unequal_work_lora": ((AGREEING, AGREEING, AGREEING, OPPOSED, MIXED, OPPOSED), 4, {"lora": True}),
     "kl_and_two_iterations": ((MIXED, AGREEING, OPPOSED, MIXED), 4, {"beta": 0.1, "num_iterations": 2}),
+    "goals": ((MIXED, AGREEING, MIXED), 2, {"reward_goals": {"second": {"at_most": 0.3, "only_if": "first"}}}),
 }
 
 
@@ -40,7 +41,9 @@ def run_scenario(name, model, folder, processes, **changes):
     if hasattr(trainer.model, "peft_config"):
         _set_adapter(trainer.model)
     if trainer.is_deepspeed_enabled:  # as without zero3_save_16bit_model, which only checkpoints may go by
-        trainer.accelerator.deepspeed_config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = False
+        trainer.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"][
+            "stage3_gather_16bit_weights_on_model_save"
+        ] = False
     trainer.train()
     trainer.save_model()
     if trainer.is_world_process_zero():
@@ -81,3 +84,6 @@ if __name__ == "__main__":
     for scenario in SCENARIOS:
         run_scenario(scenario, model, Path(folder), int(os.environ["WORLD_SIZE"]))
     run_reward_model(model, classifier, Path(folder))
+    if torch.distributed.is_initialized():  # or gloo's threads may abort the exit
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()

@@ -84,6 +84,7 @@ def test_sigterm_on_one_process_saves_and_the_run_resumes_exactly(model, backend
         max_steps=8,
         per_device_train_batch_size=4,
         steps_per_generation=2,
+        reward_goals={"signalling": {"at_most": 5}},
         beta=0.5,
         sync_ref_model=True,
         ref_model_sync_steps=2,

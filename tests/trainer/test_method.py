@@ -205,6 +205,7 @@ def test_an_environment_with_a_tool_and_a_reward(model):
         trainer_options=extras,
         gradient_accumulation_steps=1,
         max_completion_length=200,
+        reward_goals={"Counter": {"weight": 1}},
     )
     assert list(trainer._logs["rewards"]["Counter"]) == [1, 20, 0, 0]
     own_tokens = [len(ids) + 5 * (row < 2) for row, ids in enumerate(written[0])]

@@ -35,6 +35,8 @@ EVALUATING_AND_SAVING = [
 ]
 FURTHER_STATE = [
     {"lr_scheduler_type": "linear"},
+    {"reward_goals": {"total": {"at_most": 5}, "parity": {"weight": {0: 1, 5: 2}}}},
+    {"reward_goals": {"total": {"at_least": 4, "at_most": 5, "only_if": "parity"}}, "conflict_filter": "none"},
     {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 2},
     {"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef": 0.1},
     {"adapter": True, "log_completions": True, "num_completions_to_print": 0},

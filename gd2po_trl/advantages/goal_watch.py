@@ -1,0 +1,161 @@
+"""Warns once when a bound is out of reach, or when one reward is being given up for another."""
+
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gd2po_trl.advantages.controller import CAP, GoalController
+from gd2po_trl.advantages.goals import Bound
+from gd2po_trl.messages import logger
+
+BATCHES_AT_CAP = 20
+BATCHES_WITHOUT_PROGRESS = 150  # a weight takes some 450 batches to reach the cap, which is more than many runs have
+_WINDOW = 5  # batches
+_PROGRESS = 0.95  # a gap has shrunk when it is under this share of the smallest before
+_FALL = 0.5  # of the spread that the reward had at its best
+_ERRORS = 7  # the highest and the lowest window of a long run lie some 6 standard errors apart by chance
+_SATURATED = 0.25  # of the largest spread that the reward has had
+
+
+@dataclass
+class _Course:
+    """Of one reward. All values are signed so that more is better."""
+
+    recent: list[list[float]] = field(default_factory=list)  # mean, std and count of the last batches
+    best: float | None = None  # of the means over a window
+    spread_at_best: float = 0.0
+    widest: float = 0.0
+    batches: int = 0
+    squared_jumps: float = 0.0
+
+    def add(self, values: Tensor) -> None:
+        self.batches += 1
+        self.squared_jumps += (float(values.mean()) - self.recent[-1][0]) ** 2 if self.recent else 0
+        self.recent = [*self.recent, [float(values.mean()), float(values.std()), len(values)]][-_WINDOW:]
+        self.widest = max(self.widest, self.spread)
+        if len(self.recent) == _WINDOW and (self.best is None or self.mean > self.best):
+            self.best, self.spread_at_best = self.mean, self.spread
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(mean for mean, _, _ in self.recent)
+
+    @property
+    def spread(self) -> float:
+        return statistics.fmean(std for _, std, _ in self.recent)
+
+    @property
+    def has_fallen(self) -> bool:
+        # The rollouts of a prompt are alike, so chance is also measured by how one batch differs from the next.
+        noise = max(
+            max(self.spread, self.spread_at_best) / math.sqrt(sum(count for _, _, count in self.recent)),
+            math.sqrt(self.squared_jumps / (2 * self.batches * _WINDOW)),
+        )
+        return self.best is not None and self.best - self.mean > max(_FALL * self.spread_at_best, _ERRORS * noise)
+
+    @property
+    def is_saturated(self) -> bool:
+        return (
+            self.best is not None
+            and self.spread < _SATURATED * self.widest
+            and self.best - self.mean <= 0.1 * self.widest
+        )
+
+
+@dataclass
+class _Pursuit:
+    """Of one bound."""
+
+    best_gap: float
+    smallest_lately: float
+    at_cap: int = 0
+    without_progress: int = 0
+
+    def add(self, gap: float, is_at_cap: bool) -> None:
+        self.best_gap = min(self.best_gap, gap)
+        self.at_cap = self.at_cap + 1 if is_at_cap and gap > 0 else 0
+        self.without_progress += 1
+        if gap <= 0 or self.smallest_lately <= 0 or gap < _PROGRESS * self.smallest_lately:
+            self.smallest_lately, self.without_progress = gap, 0
+
+
+class GoalWatch:
+    def __init__(self, controller: GoalController) -> None:
+        self._controller = controller
+        self._courses: dict[str, _Course] = {}
+        self._pursuits: dict[str, _Pursuit] = {}
+        self._said: set[str] = set()
+
+    def observe(self, rewards: Tensor, maximized_weights: Sequence[float]) -> None:
+        """Call after the controller's update, with the ungated rewards."""
+        signs = {}
+        for name, column, weight in zip(self._controller.names, rewards.T, maximized_weights, strict=True):
+            if len(values := column[~column.isnan()]) < 2:
+                continue
+            for bound in goal.bounds if (goal := self._controller.goals.get(name)) else ():
+                self._watch_bound(name, bound, float(values.mean()))
+            if weight:
+                signs[name] = 1 if weight > 0 else -1
+                self._course(name, signs[name]).add(values * signs[name])
+        self._watch_trade(signs)
+
+    def _course(self, name: str, sign: int) -> _Course:
+        return self._courses.setdefault(f"{sign:+d} {name}", _Course())
+
+    def _watch_bound(self, name: str, bound: Bound, mean: float) -> None:
+        key, gap = f"{name} {bound.key} {bound.level}", bound.gap(mean)
+        pursuit, pull = (
+            self._pursuits.setdefault(key, _Pursuit(gap, gap)),
+            self._controller.multipliers[name, bound.key].pull,
+        )
+        pursuit.add(gap, pull >= CAP)
+        if pursuit.at_cap >= BATCHES_AT_CAP:
+            sign = f"its weight has been at the cap for {BATCHES_AT_CAP} generation batches"
+        elif pursuit.without_progress >= BATCHES_WITHOUT_PROGRESS:
+            sign = f"{BATCHES_WITHOUT_PROGRESS} generation batches have brought it no nearer"
+        else:
+            return
+        best = bound.level - bound.direction * pursuit.best_gap
+        self._say_once(
+            key,
+            f"The bound {bound.key} {bound.level:g} on {name!r} seems out of reach: {sign}, and the best batch had "
+            f"{best:.4g}. At {pull:.0f} times their weight, it is crowding out the other rewards. Loosen it.",
+        )
+
+    def _watch_trade(self, signs: dict[str, int]) -> None:
+        courses = {name: self._course(name, sign) for name, sign in signs.items()}
+        for name, course in courses.items():
+            winner = next((other for other in courses if other != name and courses[other].is_saturated), None)
+            if winner is None or course.best is None or not course.has_fallen:
+                continue
+            best, now = signs[name] * course.best, signs[name] * course.mean
+            level = float(f"{best:.3g}")
+            goal = f"{{{json.dumps(name, ensure_ascii=False)}: {{{Bound(signs[name], level).key}: {level!r}}}}}"
+            self._say_once(
+                name,
+                f"Reward {name!r} has gone from {best:.3g} at its best to {now:.3g}, while {winner!r} has saturated at "
+                f"{signs[winner] * courses[winner].mean:.3g}: the model gives up one for the other. To stop that, "
+                f"train with reward_goals: {goal}",
+            )
+
+    def _say_once(self, subject: str, warning: str) -> None:
+        if subject not in self._said:
+            self._said.add(subject)
+            logger.warning(warning)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "courses": {key: asdict(course) for key, course in self._courses.items()},
+            "pursuits": {key: asdict(pursuit) for key, pursuit in self._pursuits.items()},
+            "said": sorted(self._said),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._courses = {key: _Course(**course) for key, course in state["courses"].items()}
+        self._pursuits = {key: _Pursuit(**pursuit) for key, pursuit in state["pursuits"].items()}
+        self._said = set(state["said"])

@@ -1,0 +1,122 @@
+"""What `reward_goals` says, read and checked. Goals are this project's addition to the method."""
+
+import graphlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import NamedTuple
+
+from gd2po_trl.messages import UserError, excerpt, suggest
+
+KEPT_UNDER_A_BOUND = 0.5
+_KEYS = ("at_least", "at_most", "only_if", "weight")
+_EXAMPLE = "{format: {at_least: 0.95}}"
+_FLOAT32_RESOLUTION = 2.0**-23
+
+
+class Bound(NamedTuple):
+    direction: int  # +1 for at_least, −1 for at_most
+    level: float
+
+    def gap(self, mean: float) -> float:
+        """In the reward's units, and positive while it is missed. The rounding of float32 rewards is no gap."""
+        gap = self.direction * (self.level - mean)
+        return 0.0 if abs(gap) <= _FLOAT32_RESOLUTION * abs(self.level) else gap
+
+    @property
+    def key(self) -> str:
+        return "at_least" if self.direction > 0 else "at_most"
+
+
+@dataclass(frozen=True)
+class Goal:
+    bounds: tuple[Bound, ...] = ()
+    only_if: Mapping[str, float | None] = field(default_factory=dict)  # the least value; None for "above 0"
+    weight: float | None = None
+    schedule: Mapping[int, float] = field(default_factory=dict)  # by optimizer step, in order
+
+    def gap(self, mean: float) -> float:
+        return max(bound.gap(mean) for bound in self.bounds)
+
+    def describe_bounds(self) -> str:
+        if len(self.bounds) == 2:
+            return f"{self.bounds[0].level:g} to {self.bounds[1].level:g}"
+        return "".join(f"{'≥' if bound.direction > 0 else '≤'} {bound.level:g}" for bound in self.bounds)
+
+
+def parse_goals(given: object) -> dict[str, Goal]:
+    """Each reward's goal, with a reward after those that its condition names."""
+    if not isinstance(given, Mapping | None):
+        raise UserError(f"reward_goals must be a mapping such as {_EXAMPLE}, not {excerpt(given)}.")
+    goals = {str(name): _parse_goal(f"reward_goals of {str(name)!r}", entry) for name, entry in (given or {}).items()}
+    try:
+        order = graphlib.TopologicalSorter({name: goal.only_if for name, goal in goals.items()}).static_order()
+        ranks = {name: rank for rank, name in enumerate(order)}
+    except graphlib.CycleError as error:
+        circle = " only if ".join(reversed(error.args[1]))
+        raise UserError(f"reward_goals: a condition depends on itself, in a circle: {circle}.") from None
+    return dict(sorted(goals.items(), key=lambda item: ranks[item[0]] if item[1].only_if else -1))
+
+
+def check_reward_names(goals: Mapping[str, Goal], names: Sequence[str]) -> None:
+    for name in (*goals, *(other for goal in goals.values() for other in goal.only_if)):
+        if name not in names:
+            raise UserError(
+                f"reward_goals names {name!r}, which is no reward.{suggest(name, names)} The rewards: {list(names)}."
+            )
+
+
+def keep_fraction_under(goals: Mapping[str, Goal], conflict_filter: str, given: float | None) -> float | None:
+    """A bound is a trade-off that the user has asked for, and a fixed τ drops exactly the rollouts that make it."""
+    has_bound = any(goal.bounds for goal in goals.values())
+    return KEPT_UNDER_A_BOUND if has_bound and conflict_filter == "snr" and given is None else given
+
+
+def _parse_goal(where: str, entry: object) -> Goal:
+    if not isinstance(entry, Mapping):
+        raise UserError(f"{where} must be a mapping with some of {_KEYS}, as in {_EXAMPLE}; not {excerpt(entry)}.")
+    for key in entry:
+        if key not in _KEYS:
+            nearest = {"min": "at_least", "max": "at_most", "floor": "at_least", "ceiling": "at_most"}.get(key, key)
+            raise UserError(f"{where}: unknown key {excerpt(key)}.{suggest(nearest, _KEYS)} The keys: {_KEYS}.")
+    sides = (("at_least", 1), ("at_most", -1))
+    bounds = tuple(Bound(direction, _number(entry[key], f"{where}: {key}")) for key, direction in sides if key in entry)
+    if len(bounds) == 2 and bounds[0].level > bounds[1].level:
+        raise UserError(f"{where}: at_least {bounds[0].level:g} is above at_most {bounds[1].level:g}.")
+    only_if = _parse_condition(entry["only_if"], where) if "only_if" in entry else {}
+    if not isinstance(entry.get("weight"), Mapping):
+        return Goal(bounds, only_if, _number(entry["weight"], f"{where}: weight") if "weight" in entry else None)
+    if bounds:
+        raise UserError(f"{where}: a schedule cannot go with a bound, under which the trainer sets the weight.")
+    return Goal(only_if=only_if, schedule=_parse_schedule(entry["weight"], where))
+
+
+def _parse_condition(condition: object, where: str) -> dict[str, float | None]:
+    if isinstance(condition, Mapping) and condition:
+        return {str(name): _number(least, f"{where}: only_if of {name!r}") for name, least in condition.items()}
+    names = list(condition) if isinstance(condition, list | tuple) else [condition]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UserError(
+            f"{where}: only_if must name a reward, or map rewards to their least values; not {excerpt(condition)}."
+        )
+    return dict.fromkeys(map(str, names))
+
+
+def _parse_schedule(points: Mapping[object, object], where: str) -> dict[int, float]:
+    steps = [str(step) for step in points]  # JSON has only text for keys
+    if (
+        not steps
+        or not all(step.isdecimal() and len(step) < 16 for step in steps)
+        or len({*map(int, steps)}) < len(steps)
+    ):
+        raise UserError(
+            f"{where}: a schedule maps distinct optimizer steps, from 0, to weights; not {excerpt(points)}."
+        )
+    weights = (_number(weight, f"{where}: the weight at step {step}") for step, weight in points.items())
+    return dict(sorted(zip(map(int, steps), weights, strict=True)))
+
+
+def _number(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e38:  # type: ignore[operator]
+        raise UserError(f"{what} must be a finite number, not {excerpt(value)}.")
+    return float(value)

@@ -1,0 +1,79 @@
+"""Proposes `reward_goals` from logged rollouts, and says what they would do on those rollouts."""
+
+import re
+from typing import Any
+
+from torch import Tensor
+
+from gd2po_trl.advantages.goals import parse_goals
+from gd2po_trl.diagnosis.findings import Summary, fighting_pairs
+from gd2po_trl.diagnosis.trial import Trial
+
+_NAMES_A_MAIN_REWARD = re.compile(r"correct|acc(uracy)?(\b|_)|success|solved|right|helpful|useful", re.IGNORECASE)
+_NAMES_A_LENGTH = re.compile(r"tokens|length", re.IGNORECASE)
+_HIGH_FLOOR = 0.95
+
+
+def starting_goals(summary: Summary, trial: Trial) -> tuple[dict[str, Any], list[str]]:
+    """The goals, which are the trial's own where it has some, and sentences about them."""
+    latest = {name: column[~column.isnan()] for name, column in zip(trial.names, trial.latest.T, strict=True)}
+    if trial.goals:
+        return dict(trial.goals), [*_standing(trial.goals, latest), "These are the goals that were applied:"]
+    weights = {
+        name: weight for name, weight in zip(trial.names, trial.weights, strict=True) if weight and len(latest[name])
+    }
+    if len(weights) < 2:
+        return {}, []
+    main = max(
+        weights,
+        key=lambda n: (bool(_NAMES_A_MAIN_REWARD.search(n)), not _is_cost(n, weights[n], latest[n]), abs(weights[n])),
+    )
+    rivals = {name for pair in fighting_pairs(summary) if main in pair for name in pair}
+    goals: dict[str, Any] = {}
+    for name, weight in weights.items():
+        values = latest[name]
+        if name == main:
+            continue
+        if _is_cost(name, weight, values):
+            goals[name] = {"at_most": _rounded(float(values.mean()))}
+        elif _is_binary(values):
+            goals[name] = {
+                "at_least": max(_HIGH_FLOOR if values.mean() >= 0.5 else 0.5, _rounded(float(values.mean())))
+            }
+        elif name in rivals and _is_binary(latest[main]) and weights[main] > 0:
+            goals[name] = {"only_if": main}
+        else:
+            goals[name] = {"at_least": _rounded(float(values.mean()))}
+    before, after = trial.stats, trial.with_goals(goals).stats
+    return goals, [
+        f"Goals to start from, which maximize {main}; set the levels to what you need. Under them "
+        f"{after.conflict_rate:.0%} of these rollouts would conflict (now {before.conflict_rate:.0%}), and the SNR "
+        f"filter would keep {after.keep_fraction:.0%} (now {before.keep_fraction:.0%}).",
+        *_standing(goals, latest),
+    ]
+
+
+def _standing(goals: Any, latest: dict[str, Tensor]) -> list[str]:
+    means = {
+        name: (goal, float(latest[name].mean()))
+        for name, goal in parse_goals(goals).items()
+        if goal.bounds and len(latest[name])
+    }
+    return [
+        f"{name} is at {mean:.4g}, and so {'meets' if goal.gap(mean) <= 0 else 'misses'} {goal.describe_bounds()}."
+        for name, (goal, mean) in means.items()
+    ]
+
+
+def _is_cost(name: str, weight: float, values: Tensor) -> bool:
+    is_count = bool((values == values.round()).all() and values.min() >= 0 and values.max() > 1)
+    return weight < 0 or (is_count and bool(_NAMES_A_LENGTH.search(name)))
+
+
+def _is_binary(values: Tensor) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
+
+
+def _rounded(value: float) -> float:
+    rounded = float(f"{value:.3g}")
+    return int(rounded) if rounded.is_integer() and abs(rounded) < 1e15 else rounded

@@ -1,0 +1,100 @@
+import itertools
+import json
+import random
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from gd2po_trl import compute_advantages
+from gd2po_trl.advantages.conflict_stats import conflict_stats, conflicts_by_chance
+from tests.support import processes
+
+
+def table(make_row, count=2000, seed=0):
+    rng = random.Random(seed)
+    return json.dumps([{"group": row // 4, **make_row(rng)} for row in range(count)])
+
+
+def printed_goals(summary):
+    return yaml.safe_load(summary["printed"][summary["printed"].rindex("\nreward_goals:") :])["reward_goals"]
+
+
+def test_chance_is_the_mean_over_every_way_to_deal_the_rewards_out():
+    first, second, groups = [1.0, 0, 0, 2], [0.0, 5, 1, 2], torch.zeros(4, dtype=torch.long)
+    results = [compute_advantages(torch.tensor([first, dealt]).T, 4) for dealt in itertools.permutations(second)]
+    rates = [conflict_stats(result, groups).conflict_rate for result in results]
+    chance = conflicts_by_chance(results[0], groups)
+    assert [chance.conflict_rate, float(chance.pair_conflict_rate[0, 1])] == pytest.approx(
+        [statistics.fmean(rates)] * 2
+    )
+    assert float(chance.pair_error[0, 1]) == pytest.approx(statistics.pstdev(rates))
+
+
+@pytest.mark.parametrize(("count", "seed"), [(40, 0), (200, 1), (2000, 2)])
+def test_unrelated_rewards_do_not_fight(diagnose, count, seed):
+    summary = diagnose("a.json", content=table(lambda rng: {f"r{n}": rng.gauss(0, 1) for n in range(4)}, count, seed))
+    assert "fight" not in summary["printed"] and summary["by_chance"]["conflict_rate"] == pytest.approx(0.87, abs=0.03)
+
+
+def test_advice_for_many_rewards_and_a_starved_one_does_what_it_says(diagnose):
+    summary = diagnose("a.json", content=table(lambda rng: {f"r{n}": rng.gauss(0, 1) for n in range(6)}))
+    assert "would starve" in summary["printed"] and "--target_keep_fraction 0.5" in summary["printed"]
+    suggested = summary["printed"].split("--snr_threshold ")[1].split(",")[0]
+    after = diagnose("a.json", "--snr_threshold", suggested)
+    assert 0.5 <= after["keep_fraction"]["snr"] < 0.58 and "would starve no reward" in after["printed"]
+    assert "reward_weights" not in summary["printed"]
+
+
+def test_flat_groups_are_explained_and_not_dropped(diagnose):
+    printed = diagnose("a.json", content=table(lambda rng: {name: rng.random() < 0.05 for name in "ab"}))["printed"]
+    assert "of the groups are flat" in printed and "drop_flat_groups" not in printed
+
+
+def test_it_ends_with_goals_that_do_what_it_says(diagnose):
+    def row(rng):
+        correct = rng.random() < 0.5
+        return {
+            "style: x": rng.gauss(0, 1) - 2 * correct,
+            "correct": correct,
+            "format": rng.random() < 0.7,
+            "tokens": rng.randint(500, 700),
+        }
+
+    summary = diagnose("a.json", content=table(row))
+    assert "style: x and correct fight most" in summary["printed"]
+    expected = {
+        "style: x": {"only_if": "correct"},
+        "format": {"at_least": 0.95},
+        "tokens": {"at_most": pytest.approx(600, abs=5)},
+    }
+    assert printed_goals(summary) == summary["suggested_goals"] == expected
+    after = diagnose("a.json", "--reward_goals", json.dumps(summary["suggested_goals"]))
+    assert f"Under them {after['conflict_rate']:.0%} of these" in summary["printed"]
+    assert f"would keep {after['keep_fraction']['snr']:.0%} (now" in summary["printed"]
+    assert after["pair_conflict_rate"]["style: x"]["correct"] < summary["pair_conflict_rate"]["style: x"]["correct"] / 2
+    assert "reward_goals:" in Path("report/report.html").read_text(encoding="utf-8")
+    assert "Did you mean 'format'" in diagnose("a.json", "--reward_goals", "{formt: {weight: 2}}", fails=True)
+
+
+def test_a_runs_and_a_recipes_goals_are_applied(gd2po, diagnose, model):
+    goals = {"small": {"at_most": -5, "only_if": {"letters": 3}}}
+    recipe = processes.write_recipe(
+        model,
+        reward_goals=goals,
+        log_completions=True,
+        num_completions_to_print=0,
+        max_steps=1,
+        per_device_train_batch_size=32,
+    )
+    gd2po("train", "--config", recipe)
+    logged, summary = json.loads(Path("out/trainer_state.json").read_text())["log_history"][0], diagnose("out")
+    assert summary["reward_weights"] == pytest.approx([1, -5.1]) and printed_goals(summary) == goals
+    reported = (summary["conflict_rate"], summary["keep_fraction"]["snr"], summary["snr_threshold"])
+    assert reported == pytest.approx(
+        tuple(logged[f"gd2po/{n}"] for n in ("conflict_rate", "keep_fraction", "snr_threshold"))
+    )
+    assert diagnose("--config", recipe)["reward_weights"] == pytest.approx([1, -5.1])
+    assert diagnose("out", "--rewards", "small")["reward_goals"] == {}
