@@ -29,6 +29,14 @@ def rare_letters(prompt: str, text: str) -> float:
     return sum(letter in "fg" for letter in text)
 
 
+def count_of_a(prompt: str, text: str) -> float:
+    return text.count("a")
+
+
+def count_of_h(prompt: str, text: str) -> float:
+    return text.count("h")
+
+
 # The first reward of each is maximized.
 TASKS: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
     "A floor": ((plan.coverage, plan.brevity), {"brevity": {"at_least": 0.6}}),
@@ -40,6 +48,15 @@ TASKS: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
             "opens_with_h": {"at_least": 0.7},
             "rare_letters": {"at_least": 1},
             "ascending": {"at_least": 0.5},
+        },
+    ),
+    "Four costly bounds": (
+        (plan.coverage, letters, count_of_a, count_of_h, rare_letters),
+        {
+            "letters": {"at_most": 6},
+            "count_of_a": {"at_most": 0.5},
+            "count_of_h": {"at_least": 1.5},
+            "rare_letters": {"at_least": 2},
         },
     ),
 }
@@ -56,12 +73,13 @@ def run(folder: Path, task: str, seed: int, weight: float | None) -> Result:
 def describe(task: str, result: Result) -> str:
     rewards, goals = TASKS[task]
     means = {name: fmean(values[-LAST_STEPS:]) for name, values in result["rewards"].items()}
-    bounds = [
-        f"{name} {means[name]:.3f} ({goal.describe_bounds()}, {means[name] / goal.bounds[0].level - 1:+.1%})"
-        for name, goal in parse_goals(goals).items()
-    ]
+    bounds = []
+    for name, goal in parse_goals(goals).items():
+        weights = [weight for weight in result["weights"][name][-LAST_STEPS:] if weight is not None]
+        pull = f", weight {fmean(weights):.2f}" if weights else ""
+        bounds.append(f"{name} {goal.describe_bounds()}: {means[name] / goal.bounds[0].level - 1:+.1%}{pull}")
     main = rewards[0].__name__
-    return f"{main} {means[main]:.3f} | {', '.join(bounds)} | {result['kept']:.0%}"
+    return f"{main} {means[main]:.3f} | {'; '.join(bounds)} | {result['kept']:.0%}"
 
 
 if __name__ == "__main__":

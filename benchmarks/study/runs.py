@@ -127,6 +127,7 @@ def _result(trainer: GD2POTrainer, seconds: list[float], score: Callable[[dict[s
         "scores": [score(entry) for entry in steps],
         "conflict_rates": [entry["gd2po/conflict_rate"] for entry in steps],
         "rewards": {name: [entry[f"rewards/{name}/mean"] for entry in steps] for name in trainer.reward_func_names},
+        "weights": {name: [entry.get(f"gd2po/weight/{name}") for entry in steps] for name in trainer.reward_func_names},
         "seconds": seconds,
         "kept": sum(entry["gd2po/keep_fraction"] for entry in steps) / len(steps),
     }
