@@ -31,7 +31,11 @@ def goal_score(controller: GoalController, reward_weights: Tensor, sets: Sequenc
             shortfall += sum(gaps) / ((multiplier and multiplier.scale) or 1.0)
     if shortfall:
         return -shortfall
-    # At a schedule's end, so that the scores of different steps compare.
-    weights = dict(zip(controller.names, controller.maximized_weights(math.inf, reward_weights).tolist(), strict=True))
-    total = statistics.fmean(sum(weights[name] * mean for name, mean in means.items()) for means in sets)
+    total = weighted_total(controller, reward_weights, sets)
     return 1 + total / (1 + abs(total))
+
+
+def weighted_total(controller: GoalController, reward_weights: Tensor, sets: Sequence[Means]) -> float:
+    """Of the maximized rewards, averaged over the sets. Each schedule is at its end, so that steps compare."""
+    weights = dict(zip(controller.names, controller.maximized_weights(math.inf, reward_weights).tolist(), strict=True))
+    return statistics.fmean(sum(weights[name] * mean for name, mean in means.items()) for means in sets)

@@ -36,7 +36,8 @@ def run(options: argparse.Namespace) -> None:
     from gd2po_trl.diagnosis.starting_goals import starting_goals
     from gd2po_trl.diagnosis.summary import comparable_rows, summarize
 
-    table = read_rollouts(source.files, options.rewards or source.reward_names, options.group_by, options.decimal)
+    named, with_goals = options.rewards or source.reward_names, given_goals or source.goals
+    table = read_rollouts(source.files, named, options.group_by, options.decimal, surely_rewards=with_goals)
     rows = comparable_rows(table)
     trial = _trial(table, rows, source, options, given_goals)
     summary, conflicts = summarize(table, rows, trial)
@@ -109,6 +110,7 @@ def _trial(
             t for t in (options.snr_threshold, source.snr_threshold, DEFAULTS.snr_threshold) if t is not None
         ),
         target_keep_fraction=0 if is_fixed else source.target_keep_fraction,
+        flags_for_snr=source.flags_for_snr,
     )
     if not goals or options.reward_weights:
         return trial

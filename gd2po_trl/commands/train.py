@@ -83,7 +83,7 @@ def _finish(trainer: "GD2POTrainer", recipe: "Recipe", output_dir: Path) -> None
         trainer.create_model_card(model_name=output_dir.absolute().name, dataset_name=recipe.data.hub_dataset)
     if is_main:
         print(printable(f"Saved the {'adapter' if recipe.model.use_peft else 'model'} in {output_dir}"))
-        if plot_curves(history, output_dir / "curves.png", goals, standings(goals, of_model)):
+        if plot_curves(history, output_dir / "curves.png", goals, standings(goals, of_model), of_model[-1]["step"]):
             print(printable(f"Plotted the curves in {output_dir / 'curves.png'}"))
         if recipe.args.push_to_hub:
             print(f"Pushed it to the Hub as {trainer.hub_model_id}")

@@ -30,7 +30,7 @@ def findings(summary: Summary, trial: Trial) -> list[str]:
     if summary["flat_group_fraction"] >= _MANY_FLAT:
         sentences.append(
             f"{summary['flat_group_fraction']:.0%} of the groups are flat: no reward tells their rollouts apart, so "
-            "those prompts are too easy or too hard for this model."
+            "those prompts are too easy or too hard, or the model has settled on one reply."
         )
     return [*sentences, _about_the_filter(trial)]
 
@@ -82,7 +82,7 @@ def _about_the_filter(trial: Trial) -> str:
         if is_sound(candidate := replace(trial, target_keep_fraction=target)):
             share = _weakest(candidate)[1]
             return (
-                f"Try --target_keep_fraction {target}. On these rollouts that is --snr_threshold "
+                f"Try {trial.flags_for_snr}--target_keep_fraction {target}. On these rollouts that is --snr_threshold "
                 f"{math.floor(candidate.result.snr_threshold * 1000) / 1000:g}, which keeps "
                 f"{candidate.stats.keep_fraction:.0%} of them, and {share:.0%} or more of every reward's signal."
             )

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -21,7 +21,7 @@ _ROWS_SAMPLED = 2000  # to tell columns of text from those of numbers
 _NOT_REWARDS = re.compile(
     r"advantages?|kept|keep|snr|(global_)?step|epoch|group|prompt|completion|input|output|response|seed|rank|row|rollout|sample|#|no\.?|"
     r"(.*_)?(id|idx|index)|unnamed.*|__index_level.*|(completion|prompt|response)_(length|tokens)|num_tokens|"
-    r"time(stamp)?|ground_truth|gts|answer|solution"
+    r"time(stamp)?|data_source|ground_truth|gts|answer|solution"
 )
 _SUMS = ("reward", "total", "total_reward", "reward_total", "sum")
 
@@ -65,7 +65,11 @@ class RolloutTable:
 
 
 def read_rollouts(
-    files: list[Path], reward_columns: Sequence[str] | None, group_by: Sequence[str] | None, decimal: str | None
+    files: list[Path],
+    reward_columns: Sequence[str] | None,
+    group_by: Sequence[str] | None,
+    decimal: str | None,
+    surely_rewards: Collection[str] = (),
 ) -> RolloutTable:
     hints = {"group", "group_id", "prompt", "input", *map(column_key, [*(group_by or []), *(reward_columns or [])])}
     table = RolloutTable(files, hints)
@@ -77,7 +81,8 @@ def read_rollouts(
     table.group_columns = _group_columns(columns, group_by, step, source)
     chosen = [_required_column(columns, name, source) for name in reward_columns or []]
     texts = {name for name in columns if not _may_be_numeric([row.get(name) for row in sample])}
-    known = {name for name in columns if _NOT_REWARDS.fullmatch(column_key(name))} | set(table.group_columns)
+    known = {name for name in columns if _NOT_REWARDS.fullmatch(column_key(name))} - {*surely_rewards}
+    known |= set(table.group_columns)
     cells: dict[str, list[Any]] = {name: [] for name in chosen or (n for n in columns if n not in texts | known)}
     step_cells, keys, seen = [], [], set(columns)
 

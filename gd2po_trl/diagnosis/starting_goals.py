@@ -1,6 +1,7 @@
 """Proposes `reward_goals` from logged rollouts, and says what they would do on those rollouts."""
 
 import re
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
 from torch import Tensor
@@ -11,12 +12,15 @@ from gd2po_trl.diagnosis.trial import Trial
 
 _NAMES_A_MAIN_REWARD = re.compile(r"correct|acc(uracy)?(\b|_)|success|solved|right|helpful|useful", re.IGNORECASE)
 _NAMES_A_LENGTH = re.compile(r"tokens|length", re.IGNORECASE)
+_NAMES_A_COST = re.compile(
+    r"(?<![a-z])(?<!non_)(?<!no_)(cost|latency|seconds|toxic|error|unsafe|harm(?!less)|violation)", re.I
+)
 _HIGH_FLOOR = 0.95
 
 
 def starting_goals(summary: Summary, trial: Trial) -> tuple[dict[str, Any], list[str]]:
     """The goals, which are the trial's own where it has some, and sentences about them."""
-    latest = {name: column[~column.isnan()] for name, column in zip(trial.names, trial.latest.T, strict=True)}
+    latest = _by_name(trial, trial.latest)
     if trial.goals:
         return dict(trial.goals), [*_standing(trial.goals, latest), "These are the goals that were applied:"]
     weights = {
@@ -29,26 +33,33 @@ def starting_goals(summary: Summary, trial: Trial) -> tuple[dict[str, Any], list
         key=lambda n: (bool(_NAMES_A_MAIN_REWARD.search(n)), not _is_cost(n, weights[n], latest[n]), abs(weights[n])),
     )
     rivals = {name for pair in fighting_pairs(summary) if main in pair for name in pair}
+    notes, levels = [], latest
+    if (peak := trial.peak_before_a_fall(main)) is not None:
+        levels = _by_name(trial, peak)
+        notes.append(
+            f"{main} went from {float(levels[main].mean()):.3g} at its best to {float(latest[main].mean()):.3g}. "
+            "The levels below are those of that time."
+        )
     goals: dict[str, Any] = {}
     for name, weight in weights.items():
-        values = latest[name]
+        values = levels[name] if len(levels[name]) else latest[name]
         if name == main:
             continue
         if _is_cost(name, weight, values):
-            goals[name] = {"at_most": _rounded(float(values.mean()))}
-        elif _is_binary(values):
-            goals[name] = {
-                "at_least": max(_HIGH_FLOOR if values.mean() >= 0.5 else 0.5, _rounded(float(values.mean())))
-            }
+            goals[name] = {"at_most": _rounded(float(values.mean()), ROUND_CEILING)}
+        elif _is_binary(values) and peak is None:
+            goals[name] = {"at_least": _HIGH_FLOOR if values.mean() >= 0.5 else 0.5}
         elif name in rivals and _is_binary(latest[main]) and weights[main] > 0:
             goals[name] = {"only_if": main}
         else:
-            goals[name] = {"at_least": _rounded(float(values.mean()))}
+            goals[name] = {"at_least": _rounded(float(values.mean()), ROUND_FLOOR)}
     before, after = trial.stats, trial.with_goals(goals).stats
     return goals, [
+        *notes,
         f"Goals to start from, which maximize {main}; set the levels to what you need. Under them "
         f"{after.conflict_rate:.0%} of these rollouts would conflict (now {before.conflict_rate:.0%}), and the SNR "
         f"filter would keep {after.keep_fraction:.0%} (now {before.keep_fraction:.0%}).",
+        "A floor takes more to be better, and a ceiling less. A negative --reward_weights entry marks a cost.",
         *_standing(goals, latest),
     ]
 
@@ -67,13 +78,21 @@ def _standing(goals: Any, latest: dict[str, Tensor]) -> list[str]:
 
 def _is_cost(name: str, weight: float, values: Tensor) -> bool:
     is_count = bool((values == values.round()).all() and values.min() >= 0 and values.max() > 1)
-    return weight < 0 or (is_count and bool(_NAMES_A_LENGTH.search(name)))
+    return (
+        weight < 0
+        or (bool(_NAMES_A_COST.search(name)) and bool(values.min() >= 0))
+        or (is_count and bool(_NAMES_A_LENGTH.search(name)))
+    )
 
 
 def _is_binary(values: Tensor) -> bool:
     return bool(((values == 0) | (values == 1)).all())
 
 
-def _rounded(value: float) -> float:
-    rounded = float(f"{value:.3g}")
+def _rounded(value: float, towards_met: str) -> float:
+    rounded = float(Context(prec=3, rounding=towards_met).create_decimal(f"{value:.7g}"))
     return int(rounded) if rounded.is_integer() and abs(rounded) < 1e15 else rounded
+
+
+def _by_name(trial: Trial, rewards: Tensor) -> dict[str, Tensor]:
+    return {name: column[~column.isnan()] for name, column in zip(trial.names, rewards.T, strict=True)}

@@ -1,5 +1,6 @@
 """The logged rollouts under given settings, so that the report and each of its suggestions are computed alike."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +14,8 @@ from gd2po_trl.advantages.controller import GoalController
 from gd2po_trl.advantages.goals import keep_fraction_under, parse_goals
 from gd2po_trl.advantages.groups import AdvantageResult, highest_threshold
 
+_PARTS = 10
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -25,6 +28,7 @@ class Trial:
     snr_threshold: float  # the highest; `target_keep_fraction` lowers it
     target_keep_fraction: float | None
     conflict_filter: str = "snr"
+    flags_for_snr: str = ""  # what a run with another method needs beside any advice on the filter
 
     @cached_property
     def result(self) -> AdvantageResult:
@@ -48,6 +52,21 @@ class Trial:
             return self.rewards
         first, last = (extreme(self.steps[~self.steps.isnan()]) for extreme in (torch.min, torch.max))
         return self.rewards[self.steps >= last - (last - first) / 4]
+
+    def peak_before_a_fall(self, name: str) -> Tensor | None:
+        """The rewards of the tenth of the steps in which `name` was best, where it has clearly fallen since."""
+        index = self.names.index(name)
+        if self.steps is None or len(distinct := self.steps[~self.steps.isnan()].unique()) < _PARTS:
+            return None
+        sign, part = (
+            math.copysign(1, self.weights[index]),
+            torch.searchsorted(distinct, self.steps) * _PARTS // len(distinct),
+        )
+        parts = [self.rewards[part == number] for number in range(_PARTS)]
+        peak = max(parts, key=lambda rows: float((sign * rows[:, index]).nanmean().nan_to_num(-math.inf)))
+        values = peak[:, index][~peak[:, index].isnan()]
+        fall = sign * (values.mean() - self.latest[:, index].nanmean())
+        return peak if len(values) > 1 and fall > values.std() * max(0.5, 6 / math.sqrt(len(values))) else None
 
     def with_goals(self, goals: Mapping[str, Any]) -> "Trial":
         """With the weights that the controller would give these rollouts as its first batch."""

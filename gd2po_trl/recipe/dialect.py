@@ -50,6 +50,8 @@ class _Representer(SafeRepresenter):
 
 
 _Representer.add_representer(str, _Representer.represent_str)
+# A config from Python may hold an enum, a path or a dtype.
+_Representer.add_multi_representer(object, lambda self, data: self.represent_str(str(getattr(data, "value", data))))
 
 
 def _yaml() -> YAML:

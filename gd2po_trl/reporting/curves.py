@@ -21,6 +21,7 @@ def plot_curves(
     path: Path,
     goals: Mapping[str, Goal] | None = None,
     standings: Sequence[Standing] = (),
+    saved_step: int | None = None,
 ) -> bool:
     """Returns whether there was anything to plot."""
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
@@ -45,6 +46,8 @@ def plot_curves(
         for line, points in lines.items():
             axes.plot(*zip(*points, strict=True), label=label(line), **styles[line])
         axes.set_title(label(reward))
+        if saved_step is not None and saved_step < log_history[-1]["step"]:
+            axes.axvline(saved_step, color=GREY, linestyle=":", label="saved model")
         if goals and reward in goals and goals[reward].bounds:
             _draw_bounds(axes, reward, goals[reward], all(each.is_met for each in standings if each.reward == reward))
     drawn = {line.get_label(): line for axes in panels[: len(curves)] for line in axes.lines}

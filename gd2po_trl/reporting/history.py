@@ -66,15 +66,17 @@ def standings(goals: Mapping[str, Goal], history: list[dict[str, Any]]) -> list[
         }
         values: dict[str, float | None] = {f"{place}, step {step}": mean for place, (step, mean) in held_out.items()}
         if not values:
-            recent = [(entry["step"], mean) for entry, _, mean in logged if not is_evaluation(entry)]
-            recent = [point for point in recent if point[0] > (1 - _END_OF_TRAINING) * last_step] or recent[-1:]
-            values = (
-                {f"training, from step {recent[0][0]}": fmean(mean for _, mean in recent)}
-                if recent
-                else {"training": None}
-            )
+            values = _end_of_training([(e["step"], mean) for e, _, mean in logged if not is_evaluation(e)], last_step)
         for place, value in values.items():
             result.append(
                 Standing(name, goal.describe_bounds(), place, value, value is not None and goal.gap(value) <= 0)
             )
     return result
+
+
+def _end_of_training(points: list[tuple[int, float]], last_step: int) -> dict[str, float | None]:
+    recent = [mean for step, mean in points if step > (1 - _END_OF_TRAINING) * last_step] or [m for _, m in points[-1:]]
+    if not recent:
+        return {"training": None}
+    before = points[-len(recent) - 1][0] if len(points) > len(recent) else 0  # an entry is a mean since the one before
+    return {f"training, from step {before + 1}": fmean(recent)}

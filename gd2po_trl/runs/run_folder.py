@@ -17,6 +17,8 @@ from gd2po_trl.messages import UserError, first_line
 from gd2po_trl.recipe.files import SAVED_RECIPE, read_recipe_file
 from gd2po_trl.runs.checkpoints import MANIFEST, TRAINER_STATE
 
+_SNR = {"conflict_filter": "snr", "multi_objective_aggregation": "normalize_then_sum"}
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -27,6 +29,7 @@ class RunFolder:
     snr_threshold: float | None = None
     held_out_files: int = 0
     target_keep_fraction: float | None = None
+    flags_for_snr: str = ""
     goals: dict[str, Any] = field(default_factory=dict)
     logged_weights: dict[str, float] = field(default_factory=dict)  # with goals: the mean over the run
 
@@ -42,6 +45,9 @@ class RunFolder:
             snr_threshold=settings.get("snr_threshold"),
             target_keep_fraction=settings.get("target_keep_fraction"),
             goals={str(name): goal for name, goal in (json.loads(goals) if isinstance(goals, str) else goals).items()},
+            flags_for_snr="".join(
+                f"--{key} {value} " for key, value in _SNR.items() if settings.get(key, value) != value
+            ),
             **more,
         )
 

@@ -25,7 +25,6 @@ from gd2po_trl.messages import logger
 from gd2po_trl.packing.batches import Batch, loss_mask
 from gd2po_trl.packing.planning import MemoryModel
 from gd2po_trl.packing.prefill import generate_with_shared_prefill
-from gd2po_trl.recipe.files import save_recipe
 from gd2po_trl.reporting import model_card, wandb_run
 from gd2po_trl.reporting.conflict_log import ConflictLog
 from gd2po_trl.reporting.history import history_of_final_model
@@ -277,8 +276,10 @@ class GD2POTrainer(GRPOTrainer):
     ) -> tuple[int, int]:
         guess = super()._init_training_state(max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial)
         position = self._checkpointer.start(resume_from_checkpoint, *guess)
-        if self.recipe is not None and self.args.should_save:
-            save_recipe(self.recipe, Path(self.args.output_dir))
+        if self._checkpointer.has_another_measure:
+            self._steering.rank_checkpoints_anew()
+        if self.args.should_save and (self.recipe or self.log_completions):  # diagnose reads its goals and weights
+            self._publisher.save_recipe()
         if resume_from_checkpoint is not None and self.state.global_step >= max_steps:
             logger.info(f"Step {self.state.global_step} is the last one, so there is nothing left to train.")
             return epochs, 0  # or transformers would take one more step
@@ -305,16 +306,15 @@ class GD2POTrainer(GRPOTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
-        with self._table.evaluating(metric_key_prefix):  # with several sets, transformers comes here again for each
-            metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
-        if isinstance(sets := self.eval_dataset if eval_dataset is None else eval_dataset, dict):
-            joint = self._steering.over_all_sets(metrics, [f"{metric_key_prefix}_{name}" for name in sets])
-            metrics |= {f"{metric_key_prefix}_{name}": value for name, value in joint.items()}
-        return metrics
+        if self._table.evaluation is None:  # with several sets, transformers comes here again for each
+            sets = self.eval_dataset if eval_dataset is None else eval_dataset
+            self._steering.expect_sets(len(sets) if isinstance(sets, dict) and metric_key_prefix == "eval" else 0)
+        with self._table.evaluating(metric_key_prefix):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         mode = self._mode
-        self._steering.add_metrics(self._metrics[mode], is_evaluation=mode == "eval")
+        logs.update(self._steering.add_metrics(self._metrics[mode], is_held_out=mode == "eval"))
         set_prefix = "" if mode == "train" else f"{self._table.evaluation or 'eval'}_".removeprefix("eval_")
         if set_prefix:  # TRL would log every evaluation set under the same keys
             self._metrics[mode] = defaultdict(list, {set_prefix + k: v for k, v in self._metrics[mode].items()})

@@ -118,9 +118,12 @@ class Publisher:
     def _uploader(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(max_workers=1)  # one, so that commits arrive in order
 
+    def save_recipe(self) -> None:
+        save_recipe(self._trainer.recipe or self._recipe_from_args(), Path(self._args.output_dir))
+
     def files(self, model_folder: Path) -> dict[str, Path]:
         output_dir = Path(self._args.output_dir)
-        save_recipe(self._trainer.recipe or self._recipe_from_args(), output_dir)
+        self.save_recipe()
         files = {path.relative_to(model_folder).as_posix(): path for path in self._model_files(model_folder)}
         return {**files, **{name: output_dir / name for name in ("README.md", SAVED_RECIPE)}}
 

@@ -42,6 +42,7 @@ class Checkpointer:
         self._described: dict[str, Any] = {}
         self.sampler: Sampler[int] | None = None  # of the training data, unless that is streamed
         self.is_saving = False
+        self.has_another_measure = False  # of the best model, than the checkpoint that was resumed
         trainer.add_callback(self._position)
 
     def prepare(self, request: str | bool | None) -> str | None:
@@ -118,7 +119,7 @@ class Checkpointer:
     def start(self, checkpoint: str | None, epochs_done: int, batches_done: int) -> tuple[int, int]:
         """Takes the place in the data that transformers has worked out, and returns the true one."""
         self._position.move_to(epochs_done, batches_done)
-        self._saved_step, changed = None, []
+        self._saved_step, self.has_another_measure, changed = None, False, []
         for name, state in self._at_the_start.items():  # for a second call of `train`
             self._parts[name].load_state_dict(copy.deepcopy(state))
         if checkpoint is not None:
@@ -139,6 +140,8 @@ class Checkpointer:
         manifest = checkpoints.read_manifest(folder) or {}
         now = run_settings.describe_run(trainer, self._rewards, self._data)
         changed = run_settings.reconcile(trainer, folder, manifest.get("settings", {}), now)
+        measures = ("metric_for_best_model", "reward_goals")
+        self.has_another_measure = any(manifest.get("settings", {}).get(name) != now[name] for name in measures)
         if checkpoints.is_model_only(folder):
             logger.warning(
                 f"{folder.name} was saved with save_only_model, so the optimizer, the learning rate's schedule and the "

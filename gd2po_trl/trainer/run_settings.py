@@ -90,16 +90,7 @@ def reconcile(trainer: GRPOTrainer, folder: Path, before: dict[str, Any], now: d
         setattr(trainer.args, name, before[name])
         if trainer.recipe is not None:
             trainer.recipe = {**trainer.recipe, name: before[name]}
-    if "metric_for_best_model" not in before or {"metric_for_best_model", "reward_goals"} & {*changed}:
-        _rescore_best(trainer, has_other_goals="reward_goals" in changed)
     return changed
-
-
-def _rescore_best(trainer: GRPOTrainer, has_other_goals: bool) -> None:
-    """The best checkpoint so far may have been chosen by another measure, with which new scores do not compare."""
-    state, key = trainer.state, f"eval_{str(trainer.args.metric_for_best_model).removeprefix('eval_')}"
-    scores = [entry[key] for entry in state.log_history if entry["step"] == state.best_global_step and key in entry]
-    state.best_metric = scores[-1] if scores and not has_other_goals else None
 
 
 def _from_scheduler(trainer: GRPOTrainer, folder: Path) -> dict[str, float]:

@@ -1,8 +1,8 @@
 """Holds a trainer to its `reward_goals`."""
 
 import math
-import statistics
-from collections.abc import Mapping, MutableMapping
+from collections.abc import MutableMapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from trl import GRPOTrainer
 from gd2po_trl.advantages.controller import GoalController
 from gd2po_trl.advantages.goal_watch import GoalWatch
 from gd2po_trl.advantages.grpo import on_common_scale
-from gd2po_trl.advantages.standing import goal_metrics, goal_score
+from gd2po_trl.advantages.standing import goal_metrics, goal_score, weighted_total
 from gd2po_trl.config import is_plain_grpo
-from gd2po_trl.reporting.history import reward_means
+from gd2po_trl.reporting.history import is_evaluation, reward_means
+from gd2po_trl.runs.checkpoints import list_checkpoints, step_of
 
 
 class Steering:
@@ -27,6 +28,8 @@ class Steering:
         for name, goal in self.goals.items():
             if goal.weight is not None:
                 trainer.reward_weights[trainer.reward_func_names.index(name)] = goal.weight
+        self._sets_to_come = 0
+        self._sets_so_far: list[dict[str, float]] = []
         self.begin_batch()
 
     def begin_batch(self) -> None:
@@ -55,22 +58,56 @@ class Steering:
             gated = on_common_scale(gated, group_size, weights, bounded)
         return gated, weights
 
-    def add_metrics(self, metrics: MutableMapping[str, list[float]], is_evaluation: bool) -> None:
-        """From the means that are about to be logged, so that a gap always agrees with its reward's figure."""
+    def add_metrics(self, metrics: MutableMapping[str, list[float]], is_held_out: bool) -> dict[str, float]:
+        """From the means that are about to be logged, so that a gap always agrees with its reward's figure.
+
+        Returns `eval_goals` or `eval_reward` over all evaluation sets, with the last of them.
+        """
         present = {key: [value for value in values if not math.isnan(value)] for key, values in metrics.items()}
-        logged = reward_means({key: sum(values) / len(values) for key, values in present.items() if values})
-        means = {name: mean for (_, name), mean in logged.items() if name in self.controller.names}
+        logs = {key: sum(values) / len(values) for key, values in present.items() if values}
+        means = self._means_by_set([logs]).get("", {})
         if self.goals and means:
             metrics.update({key: [value] for key, value in goal_metrics(self.goals, means).items()})
-            if is_evaluation:
-                metrics["goals"] = [goal_score(self.controller, self._trainer.reward_weights, [means])]
+            if is_held_out:
+                metrics["goals"] = [self._score("goals", [means])]
+        if not (is_held_out and self._sets_to_come):
+            return {}
+        self._sets_to_come -= 1
+        self._sets_so_far.append(means)
+        name = "goals" if self.goals and self._best_by != "reward" else "reward"
+        return {} if self._sets_to_come else {f"eval_{name}": self._score(name, self._sets_so_far)}
 
-    def over_all_sets(self, metrics: Mapping[str, float], prefixes: list[str]) -> dict[str, float]:
-        """`reward` and `goals` of several evaluation sets together, for choosing the best checkpoint."""
-        totals = [total for prefix in prefixes if (total := metrics.get(f"{prefix}_reward")) is not None]
-        keys = [{name: f"{prefix}_rewards/{name}/mean" for name in self.controller.names} for prefix in prefixes]
-        sets = [{name: metrics[key] for name, key in each.items() if metrics.get(key) is not None} for each in keys]
-        joint = {"reward": statistics.fmean(totals)} if totals else {}
-        return joint | (
-            {"goals": goal_score(self.controller, self._trainer.reward_weights, sets)} if self.goals else {}
-        )
+    def expect_sets(self, count: int) -> None:
+        self._sets_to_come, self._sets_so_far = count, []
+
+    def rank_checkpoints_anew(self) -> None:
+        """The best one so far may have been chosen by another measure, with which new scores do not compare."""
+        state, args, scores = self._trainer.state, self._trainer.args, {}
+        for folder in list_checkpoints(Path(state.best_model_checkpoint).parent) if state.best_model_checkpoint else []:
+            entries = [
+                entry for entry in state.log_history if entry["step"] == step_of(folder) and is_evaluation(entry)
+            ]
+            if self._best_by in ("goals", "reward") and (sets := self._means_by_set(entries)):
+                scores[folder] = self._score(self._best_by, list(sets.values()))
+            elif logged := [entry[key] for entry in entries if entry.get(key := f"eval_{self._best_by}") is not None]:
+                scores[folder] = logged[-1]
+        best = (max if args.greater_is_better else min)(reversed(scores), key=scores.__getitem__, default=None)
+        state.best_metric = None if best is None else scores[best]
+        if best is not None:
+            state.best_model_checkpoint, state.best_global_step = str(best), step_of(best)
+
+    @property
+    def _best_by(self) -> str:
+        return str(self._trainer.args.metric_for_best_model).removeprefix("eval_")
+
+    def _means_by_set(self, entries: list[dict[str, float]]) -> dict[str, dict[str, float]]:
+        sets: dict[str, dict[str, float]] = {}
+        for (set_name, name), mean in (item for entry in entries for item in reward_means(entry).items()):
+            if name in self.controller.names:
+                sets.setdefault(set_name, {})[name] = mean
+        return sets
+
+    def _score(self, measure: str, sets: list[dict[str, float]]) -> float:
+        if measure == "goals":
+            return goal_score(self.controller, self._trainer.reward_weights, sets)
+        return weighted_total(self.controller, self._trainer.reward_weights, sets)

@@ -10,7 +10,8 @@ import yaml
 
 from gd2po_trl import compute_advantages
 from gd2po_trl.advantages.conflict_stats import conflict_stats, conflicts_by_chance
-from tests.support import processes
+from gd2po_trl.rewards import completion_length
+from tests.support import processes, runs
 
 
 def table(make_row, count=2000, seed=0):
@@ -45,7 +46,7 @@ def test_advice_for_many_rewards_and_a_starved_one_does_what_it_says(diagnose):
     suggested = summary["printed"].split("--snr_threshold ")[1].split(",")[0]
     after = diagnose("a.json", "--snr_threshold", suggested)
     assert 0.5 <= after["keep_fraction"]["snr"] < 0.58 and "would starve no reward" in after["printed"]
-    assert "reward_weights" not in summary["printed"]
+    assert "higher weight" not in summary["printed"]
 
 
 def test_flat_groups_are_explained_and_not_dropped(diagnose):
@@ -98,3 +99,40 @@ def test_a_runs_and_a_recipes_goals_are_applied(gd2po, diagnose, model):
     )
     assert diagnose("--config", recipe)["reward_weights"] == pytest.approx([1, -5.1])
     assert diagnose("out", "--rewards", "small")["reward_goals"] == {}
+
+
+def test_costs_get_ceilings_that_are_met_now(diagnose):
+    def row(rng):
+        return {
+            "harmless": rng.random(),
+            "unsafe": rng.random() < 0.05,
+            "latency": rng.random(),
+            "format": 1,
+            "acc": rng.random(),
+        }
+
+    summary = diagnose("a.json", content=table(row))
+    kinds = {name: next(iter(goal)) for name, goal in printed_goals(summary).items()}
+    assert kinds == {"harmless": "at_least", "unsafe": "at_most", "latency": "at_most", "format": "at_least"}
+    assert "misses" not in summary["printed"]
+
+
+def test_goals_for_a_collapsed_run_go_back_to_before_the_fall(diagnose):
+    rng, rows = random.Random(0), []
+    for row in range(4000):
+        brevity = min(1, 0.4 + row / 4000 + rng.gauss(0, 0.1))
+        rows.append({"step": row // 100, "group": row // 4, "coverage": 1 - brevity, "brevity": brevity})
+    summary = diagnose("a.json", content=json.dumps(rows))
+    assert (
+        printed_goals(summary) == {"brevity": {"at_least": pytest.approx(0.45, abs=0.02)}}
+        and "at its best" in summary["printed"]
+    )
+
+
+def test_a_python_run_without_a_checkpoint_still_tells_its_goals_and_its_method(diagnose, model):
+    options = {"conflict_filter": "none", "log_completions": True, "num_completions_to_print": 0}
+    goals = {"completion_length": {"at_most": 5}}
+    runs.train(model, [runs.OPPOSED] * 4, [runs.first, runs.second, completion_length], reward_goals=goals, **options)
+    summary = diagnose("out", "--snr_threshold", 1)
+    assert summary["rewards"] == ["first", "second", "completion_length"] and summary["reward_goals"] == goals
+    assert "Try --conflict_filter snr --target_keep_fraction" in summary["printed"]

@@ -51,3 +51,9 @@ def test_the_plot_shows_each_bound_and_the_weights(monkeypatch):
     reward, weights, _ = figures[0].axes
     assert (reward.get_title(), list(reward.lines[-1].get_ydata())) == ("x ≤ 1.5: missed", [1.5, 1.5])
     assert (weights.get_title(), list(weights.lines[0].get_ydata())) == ("weights", [-1, -2])
+
+
+def test_a_verdict_on_training_names_the_steps_that_were_averaged():
+    history = [{"step": step, "rewards/x/mean": step} for step in (10, 20)]
+    (standing,) = standings(parse_goals({"x": {"at_least": 20}}), history)
+    assert standing.cells() == ("x", "≥ 20", "training, from step 11", "20", "met")

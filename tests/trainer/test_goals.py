@@ -9,7 +9,7 @@ import pytest
 import torch
 import trl.trainer.grpo_trainer
 import yaml
-from transformers import HfArgumentParser, TrainerCallback
+from transformers import EarlyStoppingCallback, HfArgumentParser, TrainerCallback
 
 from benchmarks.study import plan
 from benchmarks.study.runs import train_toy
@@ -136,6 +136,29 @@ def test_the_best_checkpoint_follows_the_goals(model, named_sets, goals, best):
         model, rewards=[gain, cost], trainer_options=extras, reward_goals=goals, load_best_model_at_end=True, **options
     )
     assert trainer.state.best_model_checkpoint == f"out/checkpoint-{best}"
+
+
+def test_other_goals_rank_the_stored_checkpoints_anew_and_early_stopping_sees_all_sets(model):
+    def cost(completions, trainer_state, **_):
+        return [trainer_state.global_step] * len(completions)
+
+    def make(goal, **options):
+        extras = {"eval_dataset": {"x": runs.dataset(), "y": runs.dataset()}, "callbacks": [EarlyStoppingCallback(2)]}
+        options |= {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+        goals = {"cost": goal}
+        return runs.make(
+            model,
+            rewards=[runs.first, cost],
+            trainer_options=extras,
+            reward_goals=goals,
+            load_best_model_at_end=True,
+            **options,
+        )
+
+    (first := make({"at_most": 1}, max_steps=9)).train()
+    assert (first.state.global_step, first.state.best_global_step, len(runs.logged(first, "eval_goals"))) == (3, 1, 3)
+    (second := make({"at_least": 2, "at_most": 2.5}, max_steps=4)).train(True)
+    assert second.state.best_model_checkpoint == "out/checkpoint-2"
 
 
 def test_a_best_checkpoint_chosen_by_loss_is_measured_anew(model):
