@@ -29,6 +29,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.advantages
 	$(BIN)/python -m benchmarks.rewards
 	$(BIN)/python -m benchmarks.diagnose
+	$(BIN)/python -m benchmarks.slow_rewards
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 

@@ -21,7 +21,7 @@ class UserError(_Redacted, ValueError):
 
 
 class RewardError(_Redacted, RuntimeError):
-    """The user's reward code raised. The command line prints that code's traceback."""
+    """The user's own code raised, such as a reward. The command line prints that code's traceback."""
 
 
 def is_main_process() -> bool:
@@ -37,9 +37,9 @@ logger = logging.getLogger("gd2po_trl")
 logger.addFilter(_is_said)
 
 
-def suggest(word: object, known: Iterable[str]) -> str:
+def suggest(word: object, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that names the known word nearest to `word`, or nothing when none is near."""
-    nearest = difflib.get_close_matches(str(word)[:200], list(known), n=1)
+    nearest = difflib.get_close_matches(str(word)[:200], list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

@@ -6,7 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
 
 from gd2po_trl.messages import UserError, first_line, safe_cause
 
@@ -51,6 +58,12 @@ def load_config(name: str, **options: Any) -> PreTrainedConfig:
 def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
     with loading("tokenizer of", name):
         return AutoTokenizer.from_pretrained(name, **options)
+
+
+def load_processor(name: str, **options: Any) -> PreTrainedTokenizerBase | ProcessorMixin:
+    """The tokenizer, or the processor of a model that has one."""
+    with loading("tokenizer of", name):
+        return AutoProcessor.from_pretrained(name, **options)
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -7,7 +7,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import judge_server, tiny
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the tests run side by side
 
@@ -31,6 +31,13 @@ def warned(caplog):
         for record in caplog.records
         if record.name == "gd2po_trl" and record.levelno >= logging.WARNING and text in record.getMessage()
     ]
+
+
+@pytest.fixture
+def server():
+    """A judge's server."""
+    with judge_server.serve() as running:
+        yield running
 
 
 @pytest.fixture

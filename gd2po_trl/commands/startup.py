@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from gd2po_trl.credentials import redact_command_line, remember_secrets
 from gd2po_trl.messages import UserError, logger
+from gd2po_trl.recipe.dialect import parse_yaml
 from gd2po_trl.recipe.files import apply_environment, find_recipe, read_recipe_file
+from gd2po_trl.recipe.older_keys import OLDER_KEYS, translate
+from gd2po_trl.recipe.values import split_flags
 
 if TYPE_CHECKING:
     from gd2po_trl.recipe.settings import Recipe
@@ -21,15 +24,19 @@ _GLIBC_TRIM_THRESHOLD, _GLIBC_MMAP_THRESHOLD = -1, -3
 def load_recipe(name: str | None, overrides: list[str], **fixed: Any) -> "Recipe":
     """`fixed` values replace the file's, and `overrides` replace both."""
     path = find_recipe(name) if name else None
-    values = read_recipe_file(path) if path else {}
+    values, flags = read_recipe_file(path) if path else {}, split_flags(overrides)
+    older = {key: parse_yaml(" ".join(flags.pop(key)) or "true", f"--{key}") for key in OLDER_KEYS if key in flags}
+    values, from_flags = translate(values), translate(older)
+    if "env" in from_flags and isinstance(values.get("env"), dict):
+        from_flags["env"] = values["env"] | from_flags["env"]
+    values |= from_flags
     apply_environment(values.get("env"))
     sys.argv[:] = redact_command_line(sys.argv)  # wandb records the command line
 
     # Only now, since these libraries read the environment as they load.
     from gd2po_trl.recipe.settings import build_recipe
-    from gd2po_trl.recipe.values import split_flags
 
-    recipe = build_recipe({**values, **fixed}, split_flags(overrides), path)
+    recipe = build_recipe({**values, **fixed}, flags, path)
     remember_secrets(recipe.values)
     if not recipe.model.model_name_or_path:
         raise UserError("There is no model: give --config with a recipe, or set model_name_or_path.")

@@ -1,11 +1,15 @@
 """Builds a recipe's rewards and trainer."""
 
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 from trl import get_peft_config, get_quantization_config
 
+from gd2po_trl import user_code
 from gd2po_trl.data.splits import Data
 from gd2po_trl.messages import UserError, first_line, safe_cause
+from gd2po_trl.pretrained import hub_options, load_processor
 from gd2po_trl.recipe.reward_entries import RewardEntry, load_rewards
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.types import RewardFunc
@@ -25,7 +29,7 @@ def build_rewards(recipe: Recipe) -> list[RewardFunc]:
 def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, Data]) -> GD2POTrainer:
     if recipe.args.use_vllm and find_spec("vllm") is None:
         raise UserError("use_vllm is on, but vLLM is not installed. Install the vllm extra, or pass --use_vllm false.")
-    rewards = build_rewards(recipe)
+    rewards, agent = build_rewards(recipe), recipe.agent
     recipe.args.model_init_kwargs = recipe.model_init_kwargs
     # A lone set without a name of the user's keeps TRL's metric names.
     is_named = recipe.data.eval_datasets and evaluation
@@ -38,8 +42,24 @@ def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, D
             eval_dataset=evaluation if is_named else evaluation.get("test"),
             quantization_config=get_quantization_config(recipe.model),
             peft_config=get_peft_config(recipe.model),
+            processing_class=_with_chat_template(recipe) if agent.chat_template else None,
+            tools=[user_code.find(tool, recipe.folder, "tool") for tool in agent.tools or []] or None,
+            environment_factory=_environments(agent.environment_factory, recipe.folder),
         )
     except UserError:
         raise
     except (ValueError, OSError, ImportError, NotImplementedError) as error:  # how TRL and PEFT refuse a setting
         raise UserError(first_line(error)) from safe_cause(error)
+
+
+def _with_chat_template(recipe: Recipe) -> Any:
+    where = hub_options(recipe.model_init_kwargs, recipe.args.trust_remote_code)
+    processor = load_processor(recipe.model.model_name_or_path, truncation_side="left", padding_side="left", **where)
+    processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = recipe.agent.chat_template
+    return processor
+
+
+def _environments(given: str | dict[str, str] | None, folder: Path) -> Any:
+    if isinstance(given, dict):
+        return {name: user_code.find(source, folder, "environment") for name, source in given.items()}
+    return user_code.find(given, folder, "environment") if given else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow
-from datasets import Dataset, DatasetInfo, Features, Json
+from datasets import Dataset, DatasetInfo, Features, Json, concatenate_datasets
 from datasets.features.features import register_feature
 
 from gd2po_trl.messages import UserError
@@ -64,3 +64,13 @@ def _is_uniform(values: list[Any]) -> bool:
         same_keys = all(type(key) is str for key in first) and all(other.keys() == first.keys() for other in others)
         return bool(first) and same_keys and all(_is_uniform([value[key] for value in present]) for key in first)
     return len(kinds) <= 1
+
+
+def with_columns(dataset: Dataset, columns: dict[str, list[Any]], source: str) -> Dataset:
+    if not columns:
+        return dataset
+    added, others = (
+        dataset_from_columns(columns, source),
+        [name for name in dataset.column_names if name not in columns],
+    )
+    return concatenate_datasets([added, dataset.select_columns(others)], axis=1) if others else added

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, IterableDataset, concatenate_datasets
+from datasets import Dataset, IterableDataset
 
 from gd2po_trl.data.delimited import column_key
-from gd2po_trl.data.exact_values import dataset_from_columns
+from gd2po_trl.data.exact_values import with_columns
 from gd2po_trl.data.stored_values import parse_cell
 from gd2po_trl.messages import UserError, excerpt, suggest
 
@@ -28,6 +29,8 @@ class PromptOptions:
     column: str | None = None
     as_chat: bool = False
     system_prompt: str | None = None
+    preprocess: str | None = None
+    folder: Path = Path()  # where its file is looked for, after the working directory
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,7 @@ def to_prompt_layout(
     names = [
         name for name in rows[0] if any(new[name] is not old.get(name) for new, old in zip(rows, given, strict=True))
     ]
-    if not names:
-        return dataset
-    added = dataset_from_columns({name: [row[name] for row in rows] for name in names}, source)
-    kept = [name for name in columns if name not in names]
-    return concatenate_datasets([added, dataset.select_columns(kept)], axis=1) if kept else added
+    return with_columns(dataset, {name: [row[name] for row in rows] for name in names}, source)
 
 
 def _detect(columns: list[str], options: PromptOptions, source: str) -> _Layout:

@@ -18,7 +18,7 @@ _BUILDERS = ("csv", "json", "parquet")  # as in `load_dataset("csv", data_files=
 
 @dataclass
 class Source:
-    """An entry of `datasets` or `eval_datasets`: TRL's fields, and `limit`."""
+    """An entry of `datasets` or `eval_datasets`: TRL's fields, and the last three of ours."""
 
     path: str
     name: str | None = None
@@ -28,6 +28,8 @@ class Source:
     columns: list[str] | None = None
     fraction: float | None = None
     limit: int | None = None
+    data_source: str | None = None
+    preprocess: str | None = None
 
     @property
     def is_one_file(self) -> bool:

@@ -1,17 +1,19 @@
 """Loads one source of prompts: a Hub id, a URL, a local file or folder, or the built-in task."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import datasets
 from datasets import Dataset, IterableDataset
 
+from gd2po_trl import user_code
 from gd2po_trl.credentials import redact_urls
 from gd2po_trl.data import quickstart
 from gd2po_trl.data.delimited import column_key
 from gd2po_trl.data.exact_values import dataset_from_columns
+from gd2po_trl.data.preprocessing import preprocessed, with_constants
 from gd2po_trl.data.prompt_formats import PROMPT_SOURCES, PromptOptions, to_prompt_layout
 from gd2po_trl.data.source_files import Source, SplitFiles, find_files, is_saved_dataset
 from gd2po_trl.data.tables import read_rows
@@ -38,7 +40,7 @@ def load_source(
     split, label = source.split or split, redact_urls(source.path)
     if source.limit is not None and source.limit < 1:
         raise UserError(f"The limit of {label} must be 1 or more, not {source.limit}.")
-    places = None
+    places: Sequence[str] | None = None
     if source.path == quickstart.NAME:
         if split not in ("train", "test"):
             raise UserError(f"{label} has the splits 'train' and 'test', not {split!r}.")
@@ -53,7 +55,11 @@ def load_source(
         dataset = dataset.select_columns(source.columns)
     if source.limit is not None:
         dataset = dataset.take(min(source.limit, len(dataset)) if isinstance(dataset, Dataset) else source.limit)
+    if preprocess := source.preprocess or options.preprocess:
+        dataset, places = preprocessed(dataset, user_code.find(preprocess, options.folder, "preprocess"), label, places)
     dataset = to_prompt_layout(dataset, options, label, places)
+    if source.data_source is not None:
+        dataset = with_constants(dataset, {"data_source": source.data_source})
     return dataset.to_iterable_dataset() if streaming and isinstance(dataset, Dataset) else dataset
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from datasets import Dataset, IterableDataset, concatenate_datasets
 
 from gd2po_trl.data.exact_values import dataset_from_columns
+from gd2po_trl.data.preprocessing import with_gaps_of
 from gd2po_trl.data.prompt_formats import PromptOptions
 from gd2po_trl.data.source_files import Source
 from gd2po_trl.data.sources import load_source
@@ -42,6 +43,11 @@ class DataSettings:
     )
     system_prompt: str | None = field(default=None, metadata={"help": "Added to each prompt that has none."})
 
+    preprocess: str | None = field(
+        default=None, metadata={"help": "file.py:function, from a row to its new columns, or to None to drop it."}
+    )
+    folder: Path = field(default=Path(), init=False)  # of the recipe
+
     @property
     def hub_dataset(self) -> str | None:
         """`dataset_name`, where it is a Hub id that a model card can link to."""
@@ -52,13 +58,13 @@ class DataSettings:
 
     @property
     def prompt_options(self) -> PromptOptions:
-        return PromptOptions(self.prompt_column, self.chat_prompts, self.system_prompt)
+        return PromptOptions(self.prompt_column, self.chat_prompts, self.system_prompt, self.preprocess, self.folder)
 
 
 def load_splits(settings: DataSettings, train: bool, evaluation: bool) -> tuple[Data | None, dict[str, Data]]:
     """The training data and the evaluation sets by name, each where asked for."""
     holds_out = settings.test_split_size is not None
-    training = _load_training(settings) if train or (evaluation and holds_out) else None
+    training = _load_training(settings) if train or (evaluation and (holds_out or len(settings.datasets) > 1)) else None
     sets: dict[str, Data] = {}
     if training is not None and holds_out:
         training, sets["test"] = _hold_out(training, settings)
@@ -76,7 +82,7 @@ def load_splits(settings: DataSettings, train: bool, evaluation: bool) -> tuple[
         sets = {
             name: data.take(min(most, len(data)) if isinstance(data, Dataset) else most) for name, data in sets.items()
         }
-    return training, sets
+    return training, {name: with_gaps_of(training, data) for name, data in sets.items()}
 
 
 def _load_training(settings: DataSettings) -> Data:

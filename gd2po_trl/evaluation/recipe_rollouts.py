@@ -14,9 +14,11 @@ from gd2po_trl.data.splits import Data
 from gd2po_trl.data.token_counts import tokenize_prompts
 from gd2po_trl.evaluation.decoding import Decoder, Sampling
 from gd2po_trl.evaluation.policy import Policy
+from gd2po_trl.messages import UserError
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.data_checks import check_reward_columns
-from gd2po_trl.rewards.reward_set import RewardSet, check_rewards
+from gd2po_trl.rewards.given import check_rewards
+from gd2po_trl.rewards.reward_set import RewardSet
 from gd2po_trl.rewards.types import Completion, RewardFunc, Rollout
 from gd2po_trl.runs.checkpoints import TRAINER_STATE
 
@@ -34,6 +36,10 @@ class RecipeRollouts:
         is_random: bool,
     ) -> None:
         args, own_model = recipe.args, recipe.model.model_name_or_path
+        if recipe.agent.tools or recipe.agent.environment_factory:
+            raise UserError(
+                "This command runs no tools or environments. Evaluate in training, and diagnose the run's folder."
+            )
         funcs = check_rewards(rewards, args, has_environment=False)
         options = {"trust_remote_code": args.trust_remote_code, **recipe.model_init_kwargs}
         if quantization := get_quantization_config(recipe.model):
@@ -51,6 +57,8 @@ class RecipeRollouts:
         self._state = (
             TrainerState.load_from_json(stored) if stored.is_file() else TrainerState(max_steps=max(args.max_steps, 1))
         )
+        if recipe.agent.chat_template:
+            policy.tokenizer.chat_template = recipe.agent.chat_template
         self._limit = PromptLimit.for_config(policy.config, policy.tokenizer, args)
         self.rewards = RewardSet(funcs, opening=self._limit.opening_of_replies)
 

@@ -13,7 +13,7 @@ from gd2po_trl.credentials import redacted_places
 from gd2po_trl.data.splits import DataSettings
 from gd2po_trl.messages import UserError, first_line, logger, safe_cause
 from gd2po_trl.recipe.reward_entries import RewardEntry
-from gd2po_trl.recipe.values import check_known, from_words, typed
+from gd2po_trl.recipe.values import describe_unknown, from_words, typed
 
 
 @dataclass
@@ -26,7 +26,20 @@ class RewardSettings:
     )
 
 
-_PARTS = (GD2POConfig, ModelConfig, DataSettings, RewardSettings)
+@dataclass
+class AgentSettings:
+    """How the model is prompted, and what it can act on."""
+
+    chat_template: str | None = field(default=None, metadata={"help": "A Jinja template, in place of the tokenizer's."})
+    tools: list[str] | None = field(
+        default=None, metadata={"help": "Functions that the model may call, as file.py:name."}
+    )
+    environment_factory: str | dict[str, str] | None = field(
+        default=None, metadata={"help": "file.py:Class, or several by the names in the data's `environment` column."}
+    )
+
+
+_PARTS = (GD2POConfig, ModelConfig, DataSettings, RewardSettings, AgentSettings)
 _FIELDS = {field.name: field for part in _PARTS for field in dataclasses.fields(part) if field.init}
 _UNUSED_TRL_KEY = "ignore_bias_buffers"  # valid in TRL's own script, which does not read it either
 
@@ -37,6 +50,7 @@ class Recipe:
     model: ModelConfig
     data: DataSettings
     rewards: RewardSettings
+    agent: AgentSettings
     values: dict[str, Any]  # as given, with GD²PO's own defaults written out
     folder: Path  # where its reward files are looked for, after the working directory
 
@@ -54,13 +68,17 @@ class Recipe:
 def build_recipe(from_file: dict[str, Any], flags: dict[str, list[str]], path: Path | None) -> Recipe:
     values = dict(from_file)
     environment = values.pop("env", None)
-    for key in values:
-        check_known(key, [*_FIELDS, "env", _UNUSED_TRL_KEY], f"in {path}")
-    for key, words in flags.items():
-        if key not in _FIELDS and key.removeprefix("no_") in _FIELDS and not words:
-            key, words = key.removeprefix("no_"), ["false"]
-        check_known(key, _FIELDS, "on the command line")
-        values[key] = from_words(_FIELDS[key], words)
+    switched_off = [
+        key for key, words in flags.items() if key not in _FIELDS and key.removeprefix("no_") in _FIELDS and not words
+    ]
+    flags = {
+        **{key.removeprefix("no_"): ["false"] for key in switched_off},
+        **{k: w for k, w in flags.items() if k not in switched_off},
+    }
+    unknown = describe_unknown(values, [*_FIELDS, "env", _UNUSED_TRL_KEY], f"in {path}")
+    if unknown := unknown + describe_unknown(flags, _FIELDS, "on the command line"):
+        raise UserError("\n".join(unknown))
+    values |= {key: from_words(_FIELDS[key], words) for key, words in flags.items()}
     if values.pop(_UNUSED_TRL_KEY, False):
         logger.warning(f"{_UNUSED_TRL_KEY} is ignored, as in TRL's own GRPO script.")
     if place := next(redacted_places(values), None):
@@ -69,13 +87,14 @@ def build_recipe(from_file: dict[str, Any], flags: dict[str, list[str]], path: P
         )
 
     checked = {key: typed(_FIELDS[key], value) for key, value in values.items()}
-    args, model, data, rewards = (_build(part, checked) for part in _PARTS)
+    args, model, data, rewards, agent = (_build(part, checked) for part in _PARTS)
     if model.dtype not in (dtypes := _FIELDS["dtype"].metadata["choices"]):
         raise UserError(f"dtype must be one of {dtypes}, not {model.dtype!r}.")
     plain = {key: values[key] if _has_entries(value) else value for key, value in checked.items()}
     defaults = {option.name: option.default for option in own_fields() if option.name not in plain}
     resolved = {**({"env": environment} if environment else {}), **plain, **defaults}
-    return Recipe(args, model, data, rewards, resolved, path.parent if path else Path())
+    data.folder = path.parent if path else Path()
+    return Recipe(args, model, data, rewards, agent, resolved, data.folder)
 
 
 def _has_entries(value: Any) -> bool:
@@ -96,7 +115,12 @@ def _build(part: Any, values: dict[str, Any]) -> Any:
 
 def describe_settings() -> str:
     """The keys that are ours or that we extend, for `--help`."""
-    own = [*dataclasses.fields(RewardSettings), *dataclasses.fields(DataSettings), *own_fields()]
+    own = [
+        *dataclasses.fields(RewardSettings),
+        *dataclasses.fields(AgentSettings),
+        *dataclasses.fields(DataSettings),
+        *own_fields(),
+    ]
     lines = []
     for option in own:
         if "help" in option.metadata:

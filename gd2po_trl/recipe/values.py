@@ -4,7 +4,7 @@ import dataclasses
 import re
 import types
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import pydantic
@@ -15,6 +15,7 @@ from gd2po_trl.recipe.dialect import Spelt, parse_yaml
 
 Field = dataclasses.Field[Any]
 
+_MOST_NAMED = 50
 _STRICT_KEYS = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 _ALSO_TAKE_BOOLEANS = ("resume_from_checkpoint", "scale_rewards", "include_num_input_tokens_seen")
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
@@ -35,11 +36,12 @@ def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
     return flags
 
 
-def check_known(key: object, known: Iterable[str], where: str) -> None:
-    known = list(known)
-    if key not in known:
-        name = re.sub(r"=.*", "=…", str(key), flags=re.DOTALL)  # a line of a .env file
-        raise UserError(f"Unknown key {excerpt(name)} {where}.{suggest(key, known)}")
+def describe_unknown(keys: Iterable[object], known: Collection[str], where: str) -> list[str]:
+    def shown(key: object) -> str:
+        return excerpt(re.sub(r"=.*", "=…", str(key), flags=re.DOTALL))  # it may be a line of a .env file
+
+    unknown = [key for key in keys if key not in known]
+    return [f"Unknown key {shown(key)} {where}.{suggest(key, known, cutoff=0.8)}" for key in unknown[:_MOST_NAMED]]
 
 
 def from_words(field: Field, words: list[str]) -> Any:

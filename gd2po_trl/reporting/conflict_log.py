@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +15,7 @@ from gd2po_trl.reporting import wandb_run
 
 class BatchReport(NamedTuple):
     metrics: dict[str, float]
-    columns: dict[str, list[float]]  # one value a rollout
+    columns: dict[str, list[Any]]  # one value a rollout
 
 
 class ConflictLog:

@@ -11,6 +11,8 @@ LINE_CHARTS = {
     "Rewards": {
         "Each reward": "^train/rewards/.+/mean$",
         "Each reward, held out": "^eval/.*rewards/.+/mean$",
+        "By source of the data": "^train/sources/.+/rewards/.+$",
+        "Share of calls that failed": "^train/rewards/.+/failed$",
         "Weighted sum": "train/reward",
         "Spread of each reward": "^train/rewards/.+/std$",
     },

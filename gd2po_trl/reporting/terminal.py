@@ -1,5 +1,6 @@
 """A run in the terminal: a progress bar, one line a step, and tables in which text stays text."""
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.messages import printable
 from gd2po_trl.reporting.history import STANDING_HEADER, Standing, is_evaluation, reward_means, verdict
 
+_FAILED = re.compile(r"(^|_)rewards/.+/failed$")
 _UNLIMITED_WIDTH = 400
 
 
@@ -44,6 +46,12 @@ class StepLines(TrainerCallback):
             parts.append(f"{name.removesuffix('_reward')} {value:5.2f}")
             if (goal := goals.get(name)) and goal.bounds:
                 parts[-1] += f" ({goal.describe_bounds()}: {verdict(goal.gap(value) <= 0)})"
+        failed = {
+            key.split("rewards/", 1)[1].removesuffix("/failed"): share
+            for key, share in logs.items()
+            if _FAILED.search(key) and share
+        }
+        parts += [f"{name} failed {share:.0%}" for name, share in failed.items()]
         for text, key in (("conflict", "gd2po/conflict_rate"), ("kept", "gd2po/keep_fraction")):
             if key in logs:
                 parts.append(f"{text} {logs[key]:4.0%}")

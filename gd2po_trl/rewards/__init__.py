@@ -1,4 +1,4 @@
-"""Rewards with TRL's signature: the paper's three for tool calling, the length, and reward models."""
+"""What goes into `reward_funcs`: entries with options, judges, reward models, and the built-in functions."""
 
 from typing import TYPE_CHECKING
 
@@ -7,7 +7,19 @@ from gd2po_trl.rewards.length import completion_length
 from gd2po_trl.rewards.tool_calling import think_length_reward, tool_correctness_reward, tool_format_reward
 
 if TYPE_CHECKING:
+    from gd2po_trl.rewards.judge import Judge
     from gd2po_trl.rewards.model import RewardModel
+    from gd2po_trl.rewards.reward import Reward
 
-__all__ = ["RewardModel", "completion_length", "think_length_reward", "tool_correctness_reward", "tool_format_reward"]
-__getattr__ = on_first_use(__name__, RewardModel="model")  # the other rewards need no torch
+__all__ = [
+    "Judge",
+    "Reward",
+    "RewardModel",
+    "completion_length",
+    "think_length_reward",
+    "tool_correctness_reward",
+    "tool_format_reward",
+]
+__getattr__ = on_first_use(
+    __name__, Judge="judge", Reward="reward", RewardModel="model"
+)  # the other rewards need no torch

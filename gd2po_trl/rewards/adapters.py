@@ -5,8 +5,7 @@ They are classes so that they pickle. Around an async function each returns an a
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,10 +14,7 @@ from trl.trainer.utils import get_callable_name
 
 from gd2po_trl.credentials import redact
 from gd2po_trl.messages import UserError, excerpt, suggest
-from gd2po_trl.rewards.text import completion_text
-from gd2po_trl.rewards.types import Completion, RewardFunc
-
-_VERL_COLUMNS = ("data_source", "ground_truth", "extra_info")
+from gd2po_trl.rewards.types import RewardFunc
 
 
 @dataclass(frozen=True)
@@ -80,55 +76,6 @@ def takes_any_keyword(func: RewardFunc) -> bool:
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in inspect.signature(func).parameters.values())
 
 
-def is_verl_function(func: RewardFunc) -> bool:
-    return "solution_str" in inspect.signature(func).parameters
-
-
-@dataclass
-class VerlReward:
-    """A reward from verl's `compute_score(data_source, solution_str, ground_truth, extra_info)`.
-
-    Where that returns a dict, the reward is its "score", as in verl, unless `takes_all_scores`.
-    """
-
-    compute_score: RewardFunc
-    takes_all_scores: bool
-    is_async: bool
-
-    def __call__(self, completions: Sequence[Completion], **columns: Any) -> Any:
-        parameters = inspect.signature(self.compute_score).parameters
-        takes_any = takes_any_keyword(self.compute_score)
-        wanted = [name for name in _VERL_COLUMNS if name in parameters or takes_any]
-        rows = [
-            {"solution_str": completion_text(text), **{n: columns[n][row] if n in columns else None for n in wanted}}
-            for row, text in enumerate(completions)
-        ]
-        return self._score_together(rows) if self.is_async else [self._score(*item) for item in enumerate(rows)]
-
-    def _score(self, row: int, arguments: dict[str, Any]) -> Any:
-        with _noting_row(row):
-            return self._chosen(self.compute_score(**arguments))
-
-    async def _score_together(self, rows: list[dict[str, Any]]) -> list[Any]:
-        async def score(row: int, arguments: dict[str, Any]) -> Any:
-            with _noting_row(row):
-                return self._chosen(await self.compute_score(**arguments))
-
-        return await asyncio.gather(*(score(*item) for item in enumerate(rows)))
-
-    def _chosen(self, result: Any) -> Any:
-        return _pick(result, "score") if isinstance(result, Mapping) and not self.takes_all_scores else result
-
-
-@contextmanager
-def _noting_row(row: int) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"for row {row} of this process's batch")
-        raise
-
-
 class OnceABatch(Adapter):
     """Lets several rewards share one call."""
 
@@ -138,7 +85,7 @@ class OnceABatch(Adapter):
     def __call__(self, **kwargs: Any) -> Any:
         if self._completions is not kwargs["completions"]:  # TRL hands each reward the same list
             output = self.__wrapped__(**kwargs)
-            self._output = asyncio.ensure_future(output) if inspect.isawaitable(output) else output
+            self._output = asyncio.ensure_future(output) if inspect.isawaitable(output) else reusable(output)
             self._completions = kwargs["completions"]
         return self._output
 
@@ -147,30 +94,67 @@ class OnceABatch(Adapter):
 
 
 class ScoreByKey(Adapter):
-    """One score of a function that gives a dict for each rollout, or a dict of lists."""
+    """One of the scores of a function that gives several."""
 
-    def __init__(self, func: RewardFunc, key: str) -> None:
+    def __init__(self, func: RewardFunc, key: str, keys: Sequence[str]) -> None:
         super().__init__(func)
-        self._key = key
+        self._key, self._keys = key, keys
 
     def __call__(self, **kwargs: Any) -> Any:
-        output = self.__wrapped__(**kwargs)
-        return _afterwards(output, self._column) if inspect.isawaitable(output) else self._column(output)
+        output, column = self.__wrapped__(**kwargs), partial(self._column, len(kwargs["completions"]))
+        return _afterwards(output, column) if inspect.isawaitable(output) else column(output)
 
-    def _column(self, output: Any) -> Any:
-        if isinstance(output, Mapping) or not isinstance(output, Sequence):
-            return _pick(output, self._key)
-        return [None if scores is None else _pick(scores, self._key) for scores in output]
+    def _column(self, count: int, output: Any) -> Any:
+        return [pick(scores, self._key, self._keys) for scores in by_rollout(output, self._keys, count)]
 
 
 async def _afterwards(output: Awaitable[Any], finish: Callable[[Any], Any]) -> Any:
     return finish(await output)
 
 
-def _pick(scores: Any, key: str) -> Any:
+def by_rollout(output: Any, keys: Sequence[str] | None, count: int) -> list[Any]:
+    """One result for each rollout. With `keys`, `output` may also be a dict or a tuple of whole columns."""
+    if keys and (
+        isinstance(output, Mapping)
+        or (isinstance(output, tuple) and all(isinstance(c, list) or getattr(c, "ndim", 0) for c in output))
+    ):
+        columns = [by_rollout(pick(output, key, keys), None, count) for key in keys]
+        return [dict(zip(keys, scores, strict=True)) for scores in zip(*columns, strict=True)]
+    if not is_list(output) or len(results := list(output)) != count:
+        raise UserError(f"it must return a list of {count}, one for each completion, not {excerpt(output)}.")
+    return results
+
+
+def reusable(output: Any) -> Any:
+    return list(output) if isinstance(output, Iterator) else output
+
+
+def is_list(output: Any) -> bool:
+    return (
+        isinstance(output, Iterable)
+        and not isinstance(output, str | bytes | Mapping | set)
+        and getattr(output, "ndim", 1) != 0
+    )
+
+
+def pick(scores: Any, key: str, keys: Sequence[str]) -> Any:
+    """From a dict by name, or from a tuple by the place in `keys`."""
+    if scores is None:
+        return None
+    if isinstance(scores, tuple | list) and len(scores) >= len(keys):
+        return scores[keys.index(key)]
     if not isinstance(scores, Mapping):
-        raise UserError(f"`keys` needs a dict of scores, but the function gave {excerpt(scores)}.")
+        raise UserError(
+            f"`keys` needs a dict of scores or a tuple of {len(keys)}, but the function gave {excerpt(scores)}."
+        )
     if key not in scores:
         found = [str(name) for name in scores]
         raise UserError(f"its scores have no {key!r}, only {found}.{suggest(key, found)} `keys` chooses among them.")
     return scores[key]
+
+
+def layers(func: Any) -> Iterator[Any]:
+    """`func`, and in turn what each of our own wrappers holds. A user's wrapper may change what it wraps."""
+    yield func
+    while issubclass(type(func), Adapter):
+        yield (func := func.__wrapped__)

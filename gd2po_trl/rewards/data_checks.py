@@ -1,29 +1,31 @@
 """Checks that the data has what the rewards will read."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import torch
 from datasets import Dataset, IterableDataset
 from trl.trainer.utils import get_callable_name
 
-from gd2po_trl.messages import UserError, suggest
-from gd2po_trl.rewards.adapters import Adapter
-from gd2po_trl.rewards.guard import Guarded
+from gd2po_trl.messages import UserError, excerpt, logger, suggest
+from gd2po_trl.rewards.adapters import layers
+from gd2po_trl.rewards.calls import matching_rows
+from gd2po_trl.rewards.judge import JudgeCall
+from gd2po_trl.rewards.runner import Runner
 from gd2po_trl.rewards.tool_calling import tool_correctness_reward, tool_format_reward, true_calls
 from gd2po_trl.rewards.types import RewardFunc
 
 FROM_TRAINER = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+TRAINING_DATA = "training data"
 _STREAMED_ROWS_CHECKED = 100
 
 
 def _signature(func: RewardFunc) -> inspect.Signature:
     """Of what is really called. A user's wrapper may fill in or hide arguments of the function that it names."""
-    while isinstance(func, Adapter | Guarded):
-        func = func.__wrapped__
-    return inspect.signature(func, follow_wrapped=False)
+    return inspect.signature([*layers(func)][-1], follow_wrapped=False)
 
 
 def required_arguments(func: RewardFunc) -> list[str]:
@@ -47,15 +49,52 @@ def check_reward_columns(
     functions = [func for func in funcs if not isinstance(func, str | torch.nn.Module)]
     for func in functions if columns_are_complete else []:
         _check_takes_everything(func, [*FROM_TRAINER, *(set(columns) - {"prompt", "completion"})])
-        for name in required_arguments(func):
+        if not _applies(func, dataset, columns, label):
+            continue
+        for name in [*required_arguments(func), *(n for f in layers(func) if type(f) is JudgeCall for n in f.reads)]:
             if name not in FROM_TRAINER and (name not in columns or name in ("prompt", "completion")):
                 raise UserError(
                     f"Reward {get_callable_name(func)!r} takes {name!r}, which is neither one of {FROM_TRAINER} nor "
                     f"a further column of the {label}. Its columns: {list(columns)}."
                     + suggest(name, {*columns, *FROM_TRAINER} - {name})
                 )
-    if "ground_truth" in columns and any(map(_reads_tool_calls, functions)):
-        _check_ground_truths(dataset, label)
+    for func in filter(_reads_tool_calls, functions) if "ground_truth" in columns else ():
+        _check_ground_truths(dataset, _when(func), label)
+
+
+def _when(func: RewardFunc) -> Mapping[str, Sequence[Any]]:
+    return next((layer.options.when for layer in layers(func) if type(layer) is Runner), {})
+
+
+def _applies(func: RewardFunc, dataset: Dataset | IterableDataset, columns: Sequence[str], label: str) -> bool:
+    """Whether some row is known to match the reward's `when`. In the training data, one has to."""
+    if not (when := _when(func)):
+        return True
+    cells, count = _cells(dataset, [name for name in when if name in columns])
+    if (found := bool(matching_rows(when, cells, count))) or label != TRAINING_DATA:
+        return found
+    if absent := [name for name in when if name not in columns]:
+        if not isinstance(dataset, Dataset) and dataset.column_names is None:  # a later row may have it
+            return False
+        raise UserError(
+            f"Reward {get_callable_name(func)!r} has a `when` on {absent[0]!r}, which is no column of the {label}. Its "
+            f"columns: {list(columns)}.{suggest(absent[0], columns)}"
+        )
+    if count == getattr(dataset, "num_rows", None):
+        seen = {name: sorted(set(map(str, values)))[:20] for name, values in cells.items()}
+        logger.warning(
+            f"Reward {get_callable_name(func)!r} applies to no row: its `when` is {dict(when)}, and the {label} has "
+            f"{excerpt(seen, 400)}."
+        )
+    return False
+
+
+def _cells(dataset: Dataset | IterableDataset, names: list[str]) -> tuple[dict[str, list[Any]], int]:
+    """Whole columns, or their first rows where the data is made as it is read."""
+    if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
+        return dataset.select_columns(names)[:] if names else {}, len(dataset)
+    rows = list(islice(dataset, _STREAMED_ROWS_CHECKED))
+    return {name: [row.get(name) for row in rows] for name in names}, len(rows)
 
 
 def _check_takes_everything(func: RewardFunc, given: Sequence[str]) -> None:
@@ -71,19 +110,19 @@ def _check_takes_everything(func: RewardFunc, given: Sequence[str]) -> None:
 
 
 def _reads_tool_calls(func: RewardFunc) -> bool:
-    while isinstance(func, partial | Adapter | Guarded):
-        func = func.func if isinstance(func, partial) else func.__wrapped__
+    func = [*layers(func)][-1]
+    while isinstance(func, partial):
+        func = func.func
     return func is tool_correctness_reward or func is tool_format_reward
 
 
-def _check_ground_truths(dataset: Dataset | IterableDataset, label: str) -> None:
-    if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
-        truths = dataset["ground_truth"]
-    else:
-        truths = [row["ground_truth"] for row in islice(dataset, _STREAMED_ROWS_CHECKED)]
-    for number, truth in enumerate(truths, start=1):
+def _check_ground_truths(dataset: Dataset | IterableDataset, when: Mapping[str, Sequence[Any]], label: str) -> None:
+    cells, count = _cells(
+        dataset, [name for name in dict.fromkeys(["ground_truth", *when]) if name in next(iter(dataset))]
+    )
+    for row in matching_rows(when, cells, count):
         try:
-            if truth is not None:
+            if (truth := cells["ground_truth"][row]) is not None:
                 true_calls(truth)
         except UserError as error:
-            raise UserError(f"Row {number} of the {label}: {error}") from None
+            raise UserError(f"Row {row + 1} of the {label}: {error}") from None

@@ -4,24 +4,29 @@ import asyncio
 import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm.auto import trange
 from transformers import TrainerState
-from trl.trainer.utils import get_callable_name, get_config_model_id
+from trl.trainer.utils import get_callable_name, start_event_loop_in_daemon
 
-from gd2po_trl.advantages.estimator import check_weights
-from gd2po_trl.advantages.goals import Goal, check_reward_names, parse_goals
-from gd2po_trl.config import GD2POConfig
-from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.rewards.adapters import Origin
-from gd2po_trl.rewards.guard import BatchGuard, Guarded, guarded
+from gd2po_trl.rewards.adapters import Origin, layers
+from gd2po_trl.rewards.calls import Outcome
+from gd2po_trl.rewards.failures import FailureWatch
+from gd2po_trl.rewards.guard import BatchGuard
+from gd2po_trl.rewards.guarded import AsyncGuarded, Guarded, guarded
+from gd2po_trl.rewards.runner import Runner
 from gd2po_trl.rewards.types import Prompt, RewardFunc, Rollout, as_columns
 
 TABLE_COLUMNS = ("step", "prompt", "completion", "advantage", "kept", "snr", "group")
 _ROLLOUTS_A_CALL = 64
+
+
+class Scored(NamedTuple):
+    rewards: Tensor  # (N, M) of all processes, with NaN for a missing one
+    failed: dict[str, float]  # the share of its rollouts, for each reward whose failures count as missing
 
 
 class RewardSet:
@@ -30,6 +35,9 @@ class RewardSet:
     def __init__(self, funcs: Sequence[RewardFunc], names: Sequence[str] | None = None, opening: str = "") -> None:
         """`opening` is what the chat template has written of each reply."""
         self._guard = BatchGuard(opening)
+        self._failures = FailureWatch()
+        self._own_loop: asyncio.AbstractEventLoop | None = None
+        self.has_failed = False
         self.names = distinct_names(names or [get_callable_name(func) for func in funcs])
         self.funcs = list(funcs)
         self.adopt(self.funcs, self.names)
@@ -47,76 +55,62 @@ class RewardSet:
         return [Origin.of(func.__wrapped__ if isinstance(func, Guarded) else func) for func in self.funcs]
 
     def score_with(
-        self, call_rewards: Callable[[], Tensor], prompts: Sequence[Prompt], when: str, first_rollout: int = 0
-    ) -> Tensor:
-        """What `call_rewards` makes of `funcs`: the (N, M) rewards of all processes, with NaN for a missing one."""
-        with self._guard.watching(prompts, when, first_rollout):
+        self,
+        call_rewards: Callable[[], Tensor],
+        prompts: Sequence[Prompt],
+        when: str,
+        loop: asyncio.AbstractEventLoop | None,
+        first_rollout: int = 0,
+        is_training: bool = False,
+    ) -> Scored:
+        """What `call_rewards` makes of `funcs`. The async ones start on `loop` as soon as it calls any."""
+        async_rewards = [func for func in self.funcs if isinstance(func, AsyncGuarded)]
+        self.has_failed = False
+        with self._guard.watching(prompts, when, first_rollout), self._guard.overlapping(async_rewards, loop):
             rewards = call_rewards()
+            self.has_failed = True  # on every process alike, unless this gets to its end
             self._guard.raise_on_every_process(rewards, self.names)
-        return rewards
+        tallies = {name: runner.tally for name, runner in self._runners() if runner.options.on_error == "missing"}
+        failed = self._failures.observe(tallies, when, is_training)
+        self.has_failed = False
+        return Scored(rewards, failed)
 
     def score(self, rollouts: Sequence[Rollout], when: str, state: TrainerState | None = None) -> Tensor:
         """(N, M), where there is no trainer to call the rewards. They get the arguments that one would give them."""
-        with asyncio.Runner() as runner:  # one loop for all calls, since a reward may keep a client that is bound to it
+        if self._own_loop is None:  # one for all calls, since a reward may keep a client that is bound to it
+            _, self._own_loop, is_ready = start_event_loop_in_daemon(name="gd2po-rewards")
+            is_ready.wait()
+        try:
             starts = trange(0, len(rollouts), _ROLLOUTS_A_CALL, desc="Scoring", leave=False)
-            parts = [self._score_part(rollouts[at : at + _ROLLOUTS_A_CALL], when, state, runner) for at in starts]
+            parts = [self._score_part(rollouts[at : at + _ROLLOUTS_A_CALL], when, state) for at in starts]
+        finally:
+            self.end_workers()
         return torch.cat(parts).double()
 
-    def _score_part(
-        self, rollouts: Sequence[Rollout], when: str, state: TrainerState | None, runner: asyncio.Runner
-    ) -> Tensor:
-        arguments: dict[str, Any] = {
-            **as_columns(rollouts),
-            "trainer_state": state or TrainerState(),
-            "log_extra": lambda column, values: None,
-            "log_metric": lambda name, value: None,
-        }
+    def end_workers(self) -> None:
+        for _, runner in self._runners():
+            runner.close()
+
+    def _score_part(self, rollouts: Sequence[Rollout], when: str, state: TrainerState | None) -> Tensor:
+        arguments = {**as_columns(rollouts), "trainer_state": state or TrainerState(), **Outcome().hooks}
+
+        def finished(output: Any) -> Any:
+            assert self._own_loop is not None
+            return (
+                asyncio.run_coroutine_threadsafe(output, self._own_loop).result()
+                if inspect.iscoroutine(output)
+                else output
+            )
 
         def call_rewards() -> Tensor:
-            outputs = [func(**arguments) for func in self.funcs]
-            outputs = [runner.run(output) if inspect.iscoroutine(output) else output for output in outputs]
+            outputs = map(finished, [func(**arguments) for func in self.funcs])
             return torch.tensor([[torch.nan if score is None else score for score in output] for output in outputs]).T
 
-        return self.score_with(call_rewards, arguments["prompts"], when)
+        return self.score_with(call_rewards, arguments["prompts"], when, self._own_loop).rewards
 
-
-def check_rewards(reward_funcs: object, args: GD2POConfig, has_environment: bool) -> list[Any]:
-    """The rewards as a list of our own, since TRL changes the one that it is given."""
-    if reward_funcs is None:
-        reward_funcs = []
-    funcs: list[Any] = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
-    for func in funcs:
-        if not callable(func) and not isinstance(func, str):
-            raise UserError(f"A reward must be a function, a model or a model's name, not {excerpt(func)}.")
-    if not funcs and not has_environment:
-        raise UserError("There is no reward: set reward_funcs.")
-    goals, names = parse_goals(args.reward_goals), distinct_names([*map(_trls_name, funcs)])
-    if not has_environment:  # whose name is known only once the trainer has built one
-        check_reward_names(goals, names)
-    weights = [1.0] * len(funcs) if args.reward_weights is None else args.reward_weights
-    try:
-        given = torch.tensor(weights, dtype=torch.float64)
-        if given.shape == (len(funcs),):
-            given = torch.tensor([_largest_weight(goals.get(n), w) for n, w in zip(names, given.tolist(), strict=True)])
-        # An environment may add a reward of weight 1, and then the others may all be 0.
-        check_weights(torch.cat([given, torch.ones(int(has_environment))]), len(funcs) + has_environment)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UserError(
-            f"reward_weights = {excerpt(args.reward_weights)}{' with reward_goals' * bool(goals)}: {error}"
-        ) from None
-    return funcs
-
-
-def _trls_name(func: RewardFunc | str) -> str:
-    if isinstance(func, torch.nn.Module):
-        return get_config_model_id(func.config).split("/")[-1]
-    return func.split("/")[-1] if isinstance(func, str) else get_callable_name(func)
-
-
-def _largest_weight(goal: Goal | None, given: float) -> float:
-    if goal is None or not (goal.bounds or goal.schedule):
-        return given if goal is None or goal.weight is None else goal.weight
-    return max(map(abs, goal.schedule.values()), default=1.0)
+    def _runners(self) -> list[tuple[str, Runner]]:
+        named = zip(self.names, self.funcs, strict=True)
+        return [(name, layer) for name, func in named for layer in layers(func) if type(layer) is Runner]
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

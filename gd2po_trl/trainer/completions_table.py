@@ -28,6 +28,20 @@ class CompletionsTable:
             yield
 
     @contextmanager
+    def adding_rows(self, count: int) -> Iterator[None]:
+        """A reward may log a column for some batches only. TRL would leave it short, or with older rows' values."""
+        logs = self._trainer._logs
+        columns, rows_before = logs["extra"], len(logs["prompt"])
+        added = logs["extra"] = copy.deepcopy(self._empty_logs["extra"])
+        try:
+            yield
+        finally:
+            logs["extra"] = columns
+        for name in dict.fromkeys([*columns, *added]):
+            gap = [] if name in columns else [None] * rows_before
+            columns[name].extend([*gap, *(list(added[name])[-count:] or [None] * count)])
+
+    @contextmanager
     def logging(self) -> Iterator[None]:
         """Around TRL's `log`, which writes the file and the trackers' table."""
         trainer = self._trainer

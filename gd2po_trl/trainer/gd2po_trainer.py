@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from peft import PeftConfig
 from torch import Tensor
 from transformers import PreTrainedModel, TrainerCallback
@@ -21,18 +22,22 @@ from gd2po_trl.advantages.watch import RewardWatch
 from gd2po_trl.config import GD2POConfig, estimator_options, is_plain_grpo
 from gd2po_trl.data.prompt_length import Processor, PromptLimit
 from gd2po_trl.data.splits import Data
-from gd2po_trl.messages import logger
+from gd2po_trl.messages import RewardError, UserError, logger
 from gd2po_trl.packing.batches import Batch, loss_mask
 from gd2po_trl.packing.planning import MemoryModel
 from gd2po_trl.packing.prefill import generate_with_shared_prefill
 from gd2po_trl.reporting import model_card, wandb_run
+from gd2po_trl.reporting.by_source import SourceLog
 from gd2po_trl.reporting.conflict_log import ConflictLog
 from gd2po_trl.reporting.history import history_of_final_model
-from gd2po_trl.rewards.reward_set import RewardSet, check_rewards
+from gd2po_trl.rewards.given import check_rewards
+from gd2po_trl.rewards.reward import Reward
+from gd2po_trl.rewards.reward_set import RewardSet
 from gd2po_trl.rewards.types import Completion, Prompt, RewardFunc
 from gd2po_trl.runs import checkpoints, output_folder
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.completions_table import CompletionsTable
+from gd2po_trl.trainer.environment_rewards import add_environment_rewards
 from gd2po_trl.trainer.estimation import as_result
 from gd2po_trl.trainer.packed_scoring import PackedScorer
 from gd2po_trl.trainer.passes import Passes
@@ -60,7 +65,7 @@ class GD2POTrainer(GRPOTrainer):
     def __init__(
         self,
         model: str | PreTrainedModel,
-        reward_funcs: RewardFunc | str | Sequence[RewardFunc | str] | None = None,
+        reward_funcs: RewardFunc | Reward | str | Sequence[RewardFunc | Reward | str] | None = None,
         args: GD2POConfig | None = None,
         train_dataset: Data | None = None,
         eval_dataset: preflight.EvalData = None,
@@ -78,28 +83,34 @@ class GD2POTrainer(GRPOTrainer):
         args._claim()
         funcs = check_rewards(reward_funcs, args, has_environment)
         data_checks = preflight.DataChecks(args, funcs, has_environment, has_rollout_func=rollout_func is not None)
+        eval_dataset = preflight.with_gaps_filled(train_dataset, eval_dataset)
         data_checks.check_columns(train_dataset, eval_dataset)
         self._prompt_limit = PromptLimit.for_model(model, processing_class, args, tools, can_cut=rollout_func is None)
         train_dataset, eval_dataset = data_checks.fit_prompts(train_dataset, eval_dataset, self._prompt_limit)
         if args.push_to_hub and args.process_index == 0:
             check_hub_access(args)
 
-        super().__init__(
-            model,
-            reward_funcs=funcs,
-            args=args,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            reward_processing_classes=reward_processing_classes,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            quantization_config=quantization_config,
-            peft_config=peft_config,
-            tools=tools,
-            rollout_func=rollout_func,
-            environment_factory=environment_factory,
-        )
+        count = len(funcs)
+        # TRL takes no weights for an environment's rewards.
+        with replaced(args, reward_weights=None) if has_environment else nullcontext():
+            super().__init__(
+                model,
+                reward_funcs=funcs,
+                args=args,
+                train_dataset=train_dataset,
+                eval_dataset=eval_dataset,
+                processing_class=processing_class,
+                reward_processing_classes=reward_processing_classes,
+                callbacks=callbacks,
+                optimizers=optimizers,
+                quantization_config=quantization_config,
+                peft_config=peft_config,
+                tools=tools,
+                rollout_func=rollout_func,
+                environment_factory=environment_factory,
+            )
+        if has_environment:
+            add_environment_rewards(self, count)
         self._reward_set: RewardSet = RewardSet(
             self.reward_funcs, self.reward_func_names, self._prompt_limit.opening_of_replies
         )
@@ -108,6 +119,7 @@ class GD2POTrainer(GRPOTrainer):
         self._steering = Steering(self)
         self._reward_watch = RewardWatch()
         self._conflict_log = ConflictLog(args)
+        self._source_log = SourceLog()
         self._table = CompletionsTable(self)
         self._choose_speed_ups()
 
@@ -181,12 +193,24 @@ class GD2POTrainer(GRPOTrainer):
         self._steering.begin_batch()
         call_rewards = partial(super()._calculate_rewards, inputs, prompts, completions, completion_ids_list)
         when = f"step {self.state.global_step + 1}" if self.model.training else "evaluation"
-        rewards = self._reward_set.score_with(call_rewards, prompts, when, self.args.process_index * len(prompts))
+        loop, first_rollout = getattr(self, "async_loop", None), self.args.process_index * len(prompts)
+        rewards, failed = self._reward_set.score_with(
+            call_rewards, prompts, when, loop, first_rollout, self.model.training
+        )
+        for name, share in failed.items():
+            self._metrics[self._mode][f"rewards/{name}/failed"].append(share)
         self._rewards = rewards.detach().cpu().double()  # (N, M), of all processes
         return rewards
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
-        batch = super()._generate_and_score_completions(inputs)
+        with self._table.adding_rows(len(inputs) * self.accelerator.num_processes):
+            batch = super()._generate_and_score_completions(inputs)
+            self._estimate(batch, inputs)
+        if self.model.training and not self._is_vlm:
+            self._passes.note_order(batch)
+        return batch
+
+    def _estimate(self, batch: Batch, inputs: list[dict[str, Any]]) -> None:
         size = self.num_generations if self.model.training else self.num_generations_eval
         lengths = self.accelerator.gather(loss_mask(batch).sum(1)).cpu()  # (N,)
         rewards, weights = self._steering.for_estimator(self._rewards, size, self._metrics[self._mode])
@@ -202,15 +226,15 @@ class GD2POTrainer(GRPOTrainer):
         if is_overridden or self._steering.goals or not is_plain_grpo(self.args):
             self._replace_advantages(batch, result)
         report = self._conflict_log.record(result, size, self.reward_func_names, self._mode)
+        if any(sources := gather_object([row.get("data_source") for row in inputs])):
+            report.metrics.update(self._source_log.metrics(sources, self._rewards, result, self.reward_func_names))
+            report.columns["data_source"] = sources
         for name, value in report.metrics.items():
             self._metrics[self._mode][name].append(value)
         for name, values in report.columns.items():
             self._logs["extra"][name].extend(values)
         if self.model.training:
             self._reward_watch.observe(self.reward_func_names, self.reward_weights, self._rewards, result)
-            if not self._is_vlm:
-                self._passes.note_order(batch)
-        return batch
 
     def _replace_advantages(self, batch: Batch, result: AdvantageResult) -> None:
         local = result.advantages.reshape(self.accelerator.num_processes, -1)[self.accelerator.process_index]
@@ -265,7 +289,15 @@ class GD2POTrainer(GRPOTrainer):
         if vars(self).keys() & STEPS_OF_THE_UPDATE:  # set on this object since it was built
             self._choose_speed_ups()
         with output_folder.claimed(Path(self.args.output_dir)), sigterm.listening():
-            return super().train(self._checkpointer.prepare(request), *args, **kwargs)
+            try:
+                return super().train(self._checkpointer.prepare(request), *args, **kwargs)
+            except (RewardError, UserError):
+                if self._reward_set.has_failed:
+                    self._checkpointer.save_last_step()
+                raise
+            finally:
+                self._reward_set.has_failed = False
+                self._reward_set.end_workers()
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         self._checkpointer.sampler = super()._get_train_sampler(*args, **kwargs)
@@ -289,7 +321,13 @@ class GD2POTrainer(GRPOTrainer):
         self, tr_loss: Tensor, grad_norm: Any, model: torch.nn.Module, trial: Any, *args: Any, **kwargs: Any
     ) -> None:
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        self._checkpointer.mark_boundary()
         self._checkpointer.stop_if_asked(model, trial)
+
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
+        if not skip_scheduler:  # as it is for `eval_on_start`, before which there is no step to lose
+            self._checkpointer.mark_boundary(before_evaluation=True)
+        return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
@@ -309,7 +347,9 @@ class GD2POTrainer(GRPOTrainer):
         if self._table.evaluation is None:  # with several sets, transformers comes here again for each
             sets = self.eval_dataset if eval_dataset is None else eval_dataset
             self._steering.expect_sets(len(sets) if isinstance(sets, dict) and metric_key_prefix == "eval" else 0)
-        with self._table.evaluating(metric_key_prefix):
+        with self._table.evaluating(metric_key_prefix), ExitStack() as afterwards:
+            if not self.is_in_train:
+                afterwards.callback(self._reward_set.end_workers)
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from trl import GRPOTrainer
 
 from gd2po_trl.config import GD2POConfig
+from gd2po_trl.data.preprocessing import with_gaps_of
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.splits import Data
 from gd2po_trl.formats import digest
@@ -34,6 +35,12 @@ def resolve_config(args: object, model: str | PreTrainedModel) -> GD2POConfig:
             f"args must be a GD2POConfig, not a {type(args).__name__}. It takes all of GRPOConfig's fields."
         )
     return args
+
+
+def with_gaps_filled(train_dataset: Data | None, eval_dataset: EvalData) -> EvalData:
+    if isinstance(eval_dataset, dict):
+        return {name: with_gaps_of(train_dataset, data) for name, data in eval_dataset.items()}
+    return with_gaps_of(train_dataset, eval_dataset)
 
 
 @dataclass

@@ -20,8 +20,10 @@ from gd2po_trl.runs import checkpoints, output_folder
 from gd2po_trl.runs.checkpoints import Stateful
 from gd2po_trl.trainer import run_settings
 from gd2po_trl.trainer.data_position import DataPosition
+from gd2po_trl.trainer.owed_evaluation import OwedEvaluation
 from gd2po_trl.trainer.reference_model import load_reference, save_reference
 from gd2po_trl.trainer.scoped import replaced
+from gd2po_trl.trainer.step_boundary import StepBoundary
 from gd2po_trl.trainer.stopping import EXIT_STATUS, sigterm
 
 # The stored rollouts carry reference log-probabilities only where `beta` was above 0.
@@ -36,7 +38,9 @@ class Checkpointer:
     ) -> None:
         self._trainer, self._args, self._rewards, self._data = trainer, trainer.args, rewards, data
         self._position = DataPosition(trainer)
-        self._parts = {**parts, "data_position": self._position}
+        self._owed = OwedEvaluation(trainer)
+        self._parts = {**parts, "data_position": self._position, "owes_an_evaluation": self._owed}
+        self._boundary: StepBoundary | None = None
         self._at_the_start = copy.deepcopy({name: part.state_dict() for name, part in parts.items() if name != "wandb"})
         self._saved_step: int | None = None
         self._described: dict[str, Any] = {}
@@ -44,6 +48,7 @@ class Checkpointer:
         self.is_saving = False
         self.has_another_measure = False  # of the best model, than the checkpoint that was resumed
         trainer.add_callback(self._position)
+        trainer.add_callback(self._owed)
 
     def prepare(self, request: str | bool | None) -> str | None:
         """The checkpoint to start from, once it is known to fit and the folder holds no other run."""
@@ -99,15 +104,39 @@ class Checkpointer:
             states = {name: part.state_dict() for name, part in self._parts.items()}
             checkpoints.mark_complete(folder, {"micro_step": trainer._step, "settings": self._described, **states})
 
+    def mark_boundary(self, before_evaluation: bool = False) -> None:
+        """Call between steps, wherever a checkpoint would let the run go on exactly."""
+        self._owed.is_owed = before_evaluation
+        self._boundary = StepBoundary(
+            self._trainer, {name: part for name, part in self._parts.items() if name != "wandb"}
+        )
+
+    def save_last_step(self) -> None:
+        """After a reward has failed, on every process."""
+        trainer, step = self._trainer, self._trainer.state.global_step
+        if self._boundary is not None and self._saved_step != step:
+            self._boundary.restore()
+            self._save_now(trainer.model_wrapped, None)
+        trainer._finish_current_push()
+        trainer.accelerator.wait_for_everyone()
+        if self._saved_step == step:
+            logger.warning(
+                f"Step {step} is saved in {self._args.output_dir}. resume_from_checkpoint: true goes on from there."
+            )
+
+    def _save_now(self, model: torch.nn.Module, trial: Any) -> None:
+        trainer, args = self._trainer, self._args
+        with replaced(args, save_only_model=args.save_only_model and not self._needs_its_own_files):
+            trainer._save_checkpoint(model, trial)
+        trainer.control = trainer.callback_handler.on_save(args, trainer.state, trainer.control)
+
     def stop_if_asked(self, model: torch.nn.Module, trial: Any) -> None:
         """Call once a step has been logged, evaluated and saved as planned, so that a resumed run misses nothing."""
         trainer, args = self._trainer, self._args
         if self._position.epoch_is_ending or not sigterm.is_requested(trainer.accelerator):
             return  # the end of the epoch comes here again
         if self._saved_step != trainer.state.global_step:
-            with replaced(args, save_only_model=args.save_only_model and not self._needs_its_own_files):
-                trainer._save_checkpoint(model, trial)
-            trainer.control = trainer.callback_handler.on_save(args, trainer.state, trainer.control)
+            self._save_now(model, trial)
         if trainer.control.should_training_stop:  # there is nothing to come back to, so the run may as well finish
             return
         trainer._finish_current_push()
@@ -122,8 +151,10 @@ class Checkpointer:
         self._saved_step, self.has_another_measure, changed = None, False, []
         for name, state in self._at_the_start.items():  # for a second call of `train`
             self._parts[name].load_state_dict(copy.deepcopy(state))
+        self._boundary, self._owed.is_owed, self._owed.checkpoint = None, False, checkpoint
         if checkpoint is not None:
             changed = self._restore(Path(checkpoint))
+            self._saved_step = self._trainer.state.global_step if self._is_own(Path(checkpoint)) else None
         # Now, so that what a callback changes in the course of a run counts as no difference.
         self._described = run_settings.describe_run(self._trainer, self._rewards, self._data)
         is_as_it_was = not self._args.ignore_data_skip and not set(changed) & {*run_settings.BATCH_FIELDS}
@@ -150,7 +181,7 @@ class Checkpointer:
         if args.sync_ref_model:
             load_reference(trainer.ref_model, folder, args.process_index)
         # In another folder, a run branches off, and the charts of the one that it comes from must stay as they are.
-        is_a_branch = folder.resolve().parent != Path(args.output_dir).resolve()
+        is_a_branch = not self._is_own(folder)
         for name, part in self._parts.items():
             if manifest.get(name) is not None and not (name == "wandb" and is_a_branch):
                 part.load_state_dict(manifest[name])
@@ -171,6 +202,9 @@ class Checkpointer:
             logger.warning(
                 f"{folder.name} lies inside a generation batch whose rollouts it lacks: they are sampled anew."
             )
+
+    def _is_own(self, checkpoint: Path) -> bool:
+        return checkpoint.resolve().parent == Path(self._args.output_dir).resolve()
 
     def _is_inside_a_batch(self, micro_step: int) -> bool:
         return micro_step % (self._args.steps_per_generation * self._trainer.num_iterations) != 0

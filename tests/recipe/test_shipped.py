@@ -1,4 +1,4 @@
-"""Every shipped recipe runs, with only its models, data, sizes and vLLM overridden."""
+"""Every shipped recipe runs, with only its models, data, sizes and vLLM overridden. math_and_code has its own."""
 
 import dataclasses
 import json
@@ -79,7 +79,10 @@ def small_overrides(name, model):
 
 @pytest.mark.parametrize(
     ("name", "method"),
-    [*((name, "snr") for name in shipped_recipes()), *((PAPERS[0], m) for m in ("hard", "gdpo", "grpo"))],
+    [
+        *((name, "snr") for name in shipped_recipes() if name != "math_and_code"),
+        *((PAPERS[0], m) for m in ("hard", "gdpo", "grpo")),
+    ],
 )
 def test_runs_a_step(gd2po, model, warned, name, method):
     gd2po("train", "--config", name, *small_overrides(name, model), *METHODS[method])

@@ -23,7 +23,7 @@ def folder(model, tmp_path_factory):
     """Holds a run of two steps, and its resumption for a third."""
     folder = tmp_path_factory.mktemp("wandb")
     with contextlib.chdir(folder):
-        with_key = {"func": "my_rewards.py:small", "args": {"api_key": "args-secret-value"}}
+        with_key = {"func": "my_rewards.py:small", "args": {"api_key": "args-secret-value"}, "on_error": "missing"}
         recipe = processes.write_recipe(
             model,
             report_to="wandb",
@@ -39,6 +39,7 @@ def folder(model, tmp_path_factory):
             reward_funcs=["my_rewards.py:letters", with_key],
             reward_goals={"letters": {"at_least": 3.5}},
             target_keep_fraction=0,
+            datasets=[{"path": "prompts.jsonl", "data_source": "own"}],
         )
         places = {f"WANDB_{name}": str(folder) for name in ("DIR", "CACHE_DIR", "DATA_DIR", "CONFIG_DIR")}
         for steps in (2, 3):

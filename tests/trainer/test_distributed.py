@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from gd2po_trl.rewards import RewardModel
+from gd2po_trl.runs.checkpoints import defect
 from tests.support import classifiers, processes, runs
 from tests.support.distributed_worker import SCENARIOS, run_scenario
 
@@ -56,11 +57,12 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
 
 
 def test_a_reward_that_fails_on_one_process_ends_the_job(model):
-    failing = "\ndef judge(completions, **kwargs):\n    import os\n"
-    failing += "    return [1 / (1 - int(os.environ['RANK']))] * len(completions)\n"
+    failing = "\ndef judge(completions, trainer_state, **kwargs):\n    import os\n"
+    failing += "    return [1 / (1 - int(os.environ['RANK']) * trainer_state.global_step)] * len(completions)\n"
     recipe = processes.write_recipe(model, failing, reward_funcs=["my_rewards.py:judge"])
     output = processes.launch("ddp", processes.ROOT / "train.py", "--config", recipe, status=None)
-    assert "gd2po: error: Reward 'judge' raised ZeroDivisionError at step 1" in output
+    assert "gd2po: error: Reward 'judge' raised ZeroDivisionError at step 2" in output
+    assert "Step 1 is saved" in output and defect(Path("out/checkpoint-1"), 2) is None
     assert 'my_rewards.py", line' in output
 
 

@@ -33,11 +33,16 @@ METHODS = {
         "trial",
     ],
     "_maybe_log_save_evaluate": ["tr_loss", "grad_norm", "model", "trial"],
+    "_evaluate": ["trial", "ignore_keys_for_eval", "skip_scheduler"],
     "_save_checkpoint": ["model", "trial"],
     "_push_from_checkpoint": ["checkpoint_folder"],
     "_finish_current_push": [],
 }
-CALLED = {"_get_output_dir": ["trial"], "save_model": ["output_dir", "_internal_call"]}
+CALLED = {
+    "_get_output_dir": ["trial"],
+    "_load_rng_state": ["checkpoint"],
+    "save_model": ["output_dir", "_internal_call"],
+}
 ATTRIBUTES = [
     "_buffered_inputs",
     "_step",
@@ -50,9 +55,11 @@ ATTRIBUTES = [
     "_name",
     "_tag_names",
 ]
-# Private names of other objects, each with a test below.
+# Private names of other objects, each with a test below or in test_environments.py.
 OTHERS = [
     "_setup_devices",
+    "_environment_pool",
+    "_tr_loss",
     "_attn_implementation",
     "_shared_state",
     "_hf_deepspeed_config_weak_ref",
@@ -91,6 +98,9 @@ def test_private_state_has_the_expected_shape(model):
     trainer.train()
     keys = {"prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "advantages", "num_items_in_batch"}
     assert [set(batch) for batch in trainer._buffered_inputs] == [keys] * 4, f"The batches have changed. {ADVICE}"
+    assert trainer._tr_loss.dim() == 0 and hasattr(
+        runs.make(model, use_adaptive_entropy=True, entropy_target=1.0), "_last_world_entropy"
+    ), ADVICE
     assert trainer._step == 4, f"_step no longer counts micro-batches. {ADVICE}"
     assert {"advantages", "extra"} <= trainer._logs.keys(), f"The completions table has changed. {ADVICE}"
 

@@ -12,6 +12,8 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from gd2po_trl import GD2POTrainer
+from gd2po_trl.messages import RewardError
+from gd2po_trl.runs.checkpoints import resolve_checkpoint
 from tests.support import processes, runs
 from tests.support.runs import sampling
 
@@ -150,3 +152,35 @@ def test_save_only_model_resumes_with_a_warning(model, warned):
         assert len(recorder.gradients) == 2 and len(warned("saved with save_only_model")) == count
         Path("out/checkpoint-1/gd2po_checkpoint.json").write_text(Path("manifest.json").read_text())
     assert json.loads(Path("manifest.json").read_text())["complete"]
+
+
+@pytest.mark.parametrize("options", matrix()[::2], ids=range(6))
+def test_a_reward_that_fails_at_every_step_and_evaluation_costs_nothing(model, options):
+    seen = set()
+
+    def total(prompts, trainer_state, **columns):
+        moment = (trainer_state.global_step, prompts[0])
+        if fails and moment not in seen and trainer_state.global_step:
+            seen.add(moment)
+            raise ConnectionError(random.random())
+        return runs.total(**columns)
+
+    def make(**more):
+        extras = {
+            "max_steps": 4,
+            "resume_from_checkpoint": True,
+            "eval_dataset": Dataset.from_dict({"prompt": ["held out"]}),
+        }
+        return sampling(model, rewards=[runs.parity, total], **extras | options | {"eval_on_start": False} | more)
+
+    fails = False
+    (unbroken := make(output_dir="unbroken")).train()
+    fails = True
+    for _ in range(20):
+        try:
+            (trainer := make()).train()
+            break
+        except RewardError:
+            assert resolve_checkpoint(True, "out", 1) == f"out/checkpoint-{trainer.state.global_step}"
+    runs.assert_same_weights(runs.weights(trainer), runs.weights(unbroken), trainer.args.device.type == "cuda")
+    assert len(seen) >= 3 and evaluations(trainer) == pytest.approx(evaluations(unbroken))

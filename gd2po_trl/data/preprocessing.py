@@ -1,0 +1,70 @@
+"""Changes the rows of a data set: by a user's function, or by columns that are the same throughout."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from datasets import Dataset, IterableDataset, Value
+
+from gd2po_trl.data.exact_values import with_columns
+from gd2po_trl.messages import RewardError, UserError, excerpt, logger
+
+Preprocess = Callable[[dict[str, Any]], Any]
+_DROPPED = "gd2po_dropped"
+
+
+def preprocessed(
+    dataset: Dataset | IterableDataset, preprocess: Preprocess, source: str, places: Sequence[str] | None
+) -> tuple[Dataset | IterableDataset, Sequence[str] | None]:
+    """With the columns that `preprocess` returns for each row, and without the rows for which it returns None."""
+
+    def changes(row: dict[str, Any], index: int) -> Mapping[str, Any] | None:
+        place = f"{source}, {places[index] if places else f'row {index + 1}'}"
+        try:
+            result = preprocess(dict(row))
+        except Exception as error:
+            raise RewardError(f"{place}: preprocess raised {type(error).__name__}: {error}") from error
+        if not isinstance(result, Mapping | None):
+            raise UserError(f"{place}: preprocess must return a dict of columns, or None; not {excerpt(result)}.")
+        return result
+
+    if isinstance(dataset, IterableDataset):
+        marked = dataset.map(
+            lambda row, index: {_DROPPED: (new := changes(row, index)) is None, **(new or {})}, with_indices=True
+        )
+        return marked.filter(lambda row: not row[_DROPPED]).remove_columns(_DROPPED), None
+    kept = {index: new for index, row in enumerate(dataset) if (new := changes(row, index)) is not None}
+    if not kept:
+        raise UserError(f"preprocess returned None for every row of {source}. It has to return the new columns.")
+    if len(kept) < len(dataset):
+        logger.info(f"preprocess has dropped {len(dataset) - len(kept):,} of the {len(dataset):,} rows of {source}.")
+        dataset = dataset.select(kept)
+    names = dict.fromkeys(name for new in kept.values() for name in new)
+    before = {name: dataset[name][:] if name in dataset.column_names else [None] * len(kept) for name in names}
+    columns = {
+        name: [new.get(name, old) for new, old in zip(kept.values(), before[name], strict=True)] for name in names
+    }
+    return with_columns(dataset, columns, source), [places[index] if places else f"row {index + 1}" for index in kept]
+
+
+def with_constants(dataset: Dataset | IterableDataset, values: Mapping[str, str | None]) -> Dataset | IterableDataset:
+    if not values:
+        return dataset
+    if isinstance(dataset, Dataset):
+        return with_columns(dataset, {name: [value] * len(dataset) for name, value in values.items()}, "the data")
+    features = dataset.features and type(dataset.features)(
+        {**dataset.features, **{name: Value("string") for name in values}}
+    )
+    return dataset.map(lambda _: dict(values), features=features)
+
+
+def with_gaps_of(training: Any, dataset: Any) -> Any:
+    """`dataset` with None for each column that it lacks and that is None in some of `training`, as in a mixture."""
+    if not isinstance(training, Dataset | IterableDataset) or not isinstance(dataset, Dataset | IterableDataset):
+        return dataset
+    if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
+        return dataset
+    own = next(iter(dataset), None)
+    lacking = [name for name in training.column_names or () if own and name not in own and name != "prompt"]
+    if isinstance(training, Dataset):  # of a stream, nobody can tell
+        lacking = [name for name in lacking if training.data.column(name).null_count]
+    return with_constants(dataset, dict.fromkeys(lacking))

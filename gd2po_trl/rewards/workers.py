@@ -1,0 +1,89 @@
+"""Calls a plain function in worker processes, where a timeout can end it and all that it has started."""
+
+import asyncio
+import copy
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+from pebble import ProcessExpired, ProcessPool
+
+from gd2po_trl.rewards.calls import Outcome, call_with_notes
+from gd2po_trl.rewards.types import RewardFunc
+
+_ORPHAN_CHECK_SECONDS = 0.5
+# A forked worker starts at once, shares the trainer's memory, and can run a lambda. Elsewhere, forking is not safe.
+_CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+_in_worker: dict[str, Any] = {}
+
+
+class Workers:
+    """At most `count` calls may be under way, each in its own `slot` from 0 to `count` − 1."""
+
+    def __init__(self, func: RewardFunc, count: int) -> None:
+        self._busy = _CONTEXT.RawArray("q", count)  # the process of each slot's last call
+        self._pool = ProcessPool(count, initializer=_set_up, initargs=[func, self._busy], context=_CONTEXT)
+
+    async def call(self, kwargs: dict[str, Any], slot: int, timeout: float | None) -> Outcome:
+        state = copy.copy(kwargs["trainer_state"])
+        state.log_history = state.log_history[-1:]  # all of it would be sent with every call
+        self._busy[slot] = 0
+        future = self._pool.schedule(_call, [{**kwargs, "trainer_state": state}, slot], timeout=timeout)
+        try:
+            return await asyncio.wrap_future(future)
+        except (TimeoutError, ProcessExpired) as error:
+            if isinstance(error, ProcessExpired) or error.args == ("Task timeout", timeout):  # not the reward's own
+                _end_group(self._busy[slot])
+                if isinstance(error, TimeoutError):
+                    raise TimeoutError(f"no result within its timeout of {timeout:g} s") from None
+                raise RuntimeError(f"its worker process died, with status {error.exitcode}") from None
+            raise
+
+    def close(self) -> None:
+        self._pool.stop()
+        self._pool.join()
+
+
+def _end_group(leader: int) -> None:
+    if leader and hasattr(os, "killpg"):
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
+
+
+def _set_up(func: RewardFunc, busy: Any) -> None:
+    _in_worker.update(func=func, busy=busy, pid=os.getpid())
+    if hasattr(os, "setsid"):
+        os.setsid()
+    signal.signal(signal.SIGTERM, _exit_with_descendants)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # its threads are not forked, and it would wait for them
+    threading.Thread(target=_exit_when_orphaned, args=[os.getppid()], daemon=True).start()
+
+
+def _call(kwargs: dict[str, Any], slot: int) -> Outcome:
+    _in_worker["busy"][slot] = os.getpid()
+    try:
+        return call_with_notes(_in_worker["func"], kwargs)
+    except SystemExit as error:  # graded code may call exit()
+        raise RuntimeError(f"it exited, with status {error.code}") from error
+
+
+def _exit_with_descendants(*_: object) -> None:
+    for process in psutil.Process().children(recursive=True):  # also those in a session of their own
+        with suppress(psutil.Error):
+            process.kill()
+    if os.getpid() == _in_worker["pid"]:  # not a child that has inherited this handler
+        _end_group(os.getpid())
+    os._exit(1)
+
+
+def _exit_when_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_ORPHAN_CHECK_SECONDS)
+    _exit_with_descendants()

@@ -1,0 +1,77 @@
+"""Finds a user's function or class, given as `file.py:name` or `package.module.name`."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gd2po_trl.messages import RewardError, UserError, suggest
+
+
+def is_reference(source: str) -> bool:
+    return bool(_split(source)[0]) and not source.endswith(".py")
+
+
+def find(source: str, folder: Path, what: str) -> Callable[..., Any]:
+    """`folder` is searched after the working directory. `what` names the thing in a message."""
+    if not is_reference(source):
+        raise UserError(f"The {what} {source!r} must be given as file.py:name or package.module.name.")
+    location, name = _split(source)
+    try:
+        is_file = location.endswith(".py")
+        module = _import_file(_locate(location, folder, what)) if is_file else _import(location, folder, what)
+    except UserError:
+        raise
+    except Exception as error:
+        raise RewardError(f"Importing {location} raised {type(error).__name__}: {error}") from error
+    found = getattr(module, name, None)
+    if not callable(found):
+        functions = [key for key, value in vars(module).items() if callable(value)]
+        raise UserError(f"{location} has no function {name!r}.{suggest(name, functions)}")
+    return found
+
+
+def _split(source: str) -> tuple[str, str]:
+    location, _, name = source.rpartition(":" if ":" in source else ".")
+    return location, name
+
+
+def _locate(file: str, folder: Path, what: str) -> Path:
+    for path in (Path(file).expanduser(), folder / file):
+        if path.is_file():
+            return path.resolve()
+    raise UserError(f"There is no {what} file {file}, in the working directory or beside the recipe.")
+
+
+@cache
+def _import_file(path: Path) -> Any:
+    # Its folder goes last, for its own imports: a file named like a library must still get the library.
+    sys.path[:] = [*(place for place in sys.path if Path(place).resolve() != path.parent), str(path.parent)]
+    name = path.stem
+    while name in sys.modules or _is_found_elsewhere(name, path):
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _is_found_elsewhere(name: str, path: Path) -> bool:
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    return spec is not None and Path(spec.origin or "").resolve() != path
+
+
+def _import(name: str, folder: Path, what: str) -> Any:
+    if name.startswith("."):
+        raise UserError(f"The {what} module {name!r} must be an absolute import path, or a file given as file.py:name.")
+    sys.path[:0] = [place for place in (str(Path.cwd()), str(folder.resolve())) if place not in sys.path]
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and lacks one of its own imports
+        raise UserError(f"There is no module {name!r} to take a {what} from.") from None
