@@ -66,6 +66,8 @@ class RewardSet:
         """What `call_rewards` makes of `funcs`. The async ones start on `loop` as soon as it calls any."""
         async_rewards = [func for func in self.funcs if isinstance(func, AsyncGuarded)]
         self.has_failed = False
+        for _, runner in self._runners():
+            runner.start_workers()
         with self._guard.watching(prompts, when, first_rollout), self._guard.overlapping(async_rewards, loop):
             rewards = call_rewards()
             self.has_failed = True  # on every process alike, unless this gets to its end

@@ -1,6 +1,7 @@
 """Calls a reward as its entry says: on some rows, many at once, within a time, again, or with failures as missing."""
 
 import asyncio
+import copy
 import inspect
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -14,7 +15,9 @@ from gd2po_trl.rewards.adapters import Adapter, by_rollout, pick
 from gd2po_trl.rewards.calls import Outcome, call_with_notes, for_rows, log_outcomes, matching_rows
 from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.rewards.verl import noting_row
-from gd2po_trl.rewards.workers import Workers
+from gd2po_trl.rewards.workers import Host, Workers
+
+Parts = list[tuple[list[int], Outcome | Exception]]  # each call's rows, and how it ended
 
 MOST_AT_ONCE = 1024
 _FLOAT32_MAX = 3.4e38
@@ -67,7 +70,8 @@ class Runner(Adapter):
         self.options, self.tally, self._keys = options, Tally(), keys
         self._is_pooled = not func_is_async and bool(options.concurrency or options.timeout)
         self.is_async = func_is_async or self._is_pooled
-        self._workers: Workers | None = None
+        self._host: Host | None = None
+        self._workers: Workers | None = None  # only in the host
 
     def __call__(self, **kwargs: Any) -> Any:
         rows = matching_rows(self.options.when, kwargs, len(kwargs["completions"]))
@@ -76,14 +80,18 @@ class Runner(Adapter):
             return self._run_at_once(kwargs, rows)
         return self._joined(kwargs, [(rows, self._run_here(kwargs, rows))] if rows else [])
 
+    def start_workers(self) -> None:
+        """Call between batches, while nothing else runs."""
+        if self._is_pooled and self._host is None:
+            self._host = Host(self._call_in_host)
+
     def close(self) -> None:
-        """Ends the worker processes. The next batch starts new ones."""
-        if self._workers is not None:
-            self._workers.close()
-            self._workers = None
+        if self._host is not None:
+            self._host.close()
+            self._host = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_workers": None}
+        return {**vars(self), "_host": None, "_workers": None}
 
     def _run_here(self, kwargs: dict[str, Any], rows: list[int]) -> Outcome | Exception:
         def attempt() -> Outcome:
@@ -95,11 +103,24 @@ class Runner(Adapter):
             return self._tolerated(error)
 
     async def _run_at_once(self, kwargs: dict[str, Any], rows: list[int]) -> list[Any]:
+        if not (self._is_pooled and rows):
+            return self._joined(kwargs, await self._call_all(kwargs, rows))
+        sent = for_rows(kwargs, range(len(kwargs["completions"])))
+        if "environments" not in inspect.signature(self.__wrapped__).parameters:
+            sent.pop("environments", None)  # they rarely pickle
+        if state := copy.copy(sent.get("trainer_state")):
+            state.log_history, sent["trainer_state"] = state.log_history[-1:], state  # or all goes with every call
+        self.start_workers()
+        assert self._host is not None
+        return self._joined(kwargs, await self._host.run(sent, rows))
+
+    def _call_in_host(self, kwargs: dict[str, Any], rows: list[int]) -> Parts:
+        return asyncio.run(self._call_all(kwargs, rows))
+
+    async def _call_all(self, kwargs: dict[str, Any], rows: list[int]) -> Parts:
         slots: asyncio.Queue[int] = asyncio.Queue()
         for slot in range(self.options.concurrency or 1):
             slots.put_nowait(slot)
-        if self._is_pooled and "environments" not in inspect.signature(self.__wrapped__).parameters:
-            kwargs = {name: value for name, value in kwargs.items() if name != "environments"}  # they rarely pickle
         parts = [[row] for row in rows] if self.options.concurrency else [rows] * bool(rows)
         # A judge tells which calls are the same.
         identify = getattr(self.__wrapped__, "identify_call", None)
@@ -111,7 +132,7 @@ class Runner(Adapter):
         finally:
             for task in tasks.values():
                 task.cancel()
-        return self._joined(kwargs, [(part, tasks[name].result()) for part, name in zip(parts, names, strict=True)])
+        return [(part, tasks[name].result()) for part, name in zip(parts, names, strict=True)]
 
     async def _run(self, kwargs: dict[str, Any], rows: list[int], slots: asyncio.Queue[int]) -> Outcome | Exception:
         slot = await slots.get()
@@ -161,7 +182,7 @@ class Runner(Adapter):
             raise error
         return error
 
-    def _joined(self, kwargs: dict[str, Any], parts: Sequence[tuple[list[int], Outcome | Exception]]) -> list[Any]:
+    def _joined(self, kwargs: dict[str, Any], parts: Parts) -> list[Any]:
         results: list[Any] = [None] * len(kwargs["completions"])
         for rows, outcome in parts:
             if isinstance(outcome, Exception):

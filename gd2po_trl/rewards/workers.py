@@ -1,13 +1,13 @@
 """Calls a plain function in worker processes, where a timeout can end it and all that it has started."""
 
 import asyncio
-import copy
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +23,25 @@ _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" el
 _in_worker: dict[str, Any] = {}
 
 
+class Host:
+    """A process that holds `job` and the workers that it starts.
+
+    Forking is safe only while no other thread is at work: a copy of a pipe or of a held lock can block either side for
+    ever. Workers are replaced in mid-batch, so they are forked from here, and this from the trainer between batches.
+    """
+
+    def __init__(self, job: Callable[..., Any]) -> None:
+        self._pool = ProcessPool(1, initializer=_set_up, initargs=[job, None], context=_CONTEXT)
+        self._pool.schedule(os.getpid).result()
+
+    async def run(self, *args: Any) -> Any:
+        return await asyncio.wrap_future(self._pool.schedule(_run_job, args))
+
+    def close(self) -> None:
+        self._pool.stop()
+        self._pool.join()
+
+
 class Workers:
     """At most `count` calls may be under way, each in its own `slot` from 0 to `count` − 1."""
 
@@ -31,10 +50,8 @@ class Workers:
         self._pool = ProcessPool(count, initializer=_set_up, initargs=[func, self._busy], context=_CONTEXT)
 
     async def call(self, kwargs: dict[str, Any], slot: int, timeout: float | None) -> Outcome:
-        state = copy.copy(kwargs["trainer_state"])
-        state.log_history = state.log_history[-1:]  # all of it would be sent with every call
         self._busy[slot] = 0
-        future = self._pool.schedule(_call, [{**kwargs, "trainer_state": state}, slot], timeout=timeout)
+        future = self._pool.schedule(_call, [kwargs, slot], timeout=timeout)
         try:
             return await asyncio.wrap_future(future)
         except (TimeoutError, ProcessExpired) as error:
@@ -44,10 +61,6 @@ class Workers:
                     raise TimeoutError(f"no result within its timeout of {timeout:g} s") from None
                 raise RuntimeError(f"its worker process died, with status {error.exitcode}") from None
             raise
-
-    def close(self) -> None:
-        self._pool.stop()
-        self._pool.join()
 
 
 def _end_group(leader: int) -> None:
@@ -64,6 +77,10 @@ def _set_up(func: RewardFunc, busy: Any) -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its threads are not forked, and it would wait for them
     threading.Thread(target=_exit_when_orphaned, args=[os.getppid()], daemon=True).start()
+
+
+def _run_job(*args: Any) -> Any:
+    return _in_worker["func"](*args)
 
 
 def _call(kwargs: dict[str, Any], slot: int) -> Outcome:

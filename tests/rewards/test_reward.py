@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
@@ -149,9 +150,11 @@ import os, pathlib
 from gd2po_trl.rewards import Reward
 from tests.support.scoring import score
 
+TRAINER = os.getpid()
+
 def killing(**_):
     pathlib.Path(str(os.getpid())).touch()
-    os.kill(os.getppid(), 9)
+    os.kill(TRAINER, 9)
     while True: pass
 
 score(Reward(killing, concurrency=2), ["a"])
@@ -208,6 +211,29 @@ def test_all_kinds_overlap_in_training_and_plain_functions_have_a_main_thread(mo
     trainer = runs.train(model, rewards=[plain, Reward(plain, "pooled", timeout=99), waiting], max_steps=2)
     assert runs.logged(trainer, "reward") == [4, 4] and survivors(before) == []
     assert score(reward_set(plain, Reward(plain, "pooled", timeout=99), waiting), ["a"])["waiting"] == [2]
+
+
+def test_workers_that_are_replaced_in_mid_batch_hold_none_of_a_plain_rewards_pipes():
+    opened, replaced = multiprocessing.Event(), multiprocessing.Event()
+
+    def crashing(completions, **_):
+        if completions == ["a"]:
+            opened.wait(60)
+            os._exit(1)
+        replaced.set()
+        return [1]
+
+    def piping(completions, **_):
+        reading, writing = os.pipe()
+        opened.set()
+        replaced.wait(60)
+        os.close(writing)
+        has_ended = bool(select.select([reading], [], [], 0)[0])
+        os.close(reading)
+        return [has_ended] * len(completions)
+
+    rewards = reward_set(Reward(crashing, concurrency=1, on_error="missing"), piping)
+    assert score(rewards, ["a", "b"]) == {"crashing": [None, 1], "piping": [1, 1]}
 
 
 def mixture():
