@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -86,6 +87,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if overrides and options.module != "train" and not getattr(options, "config", None):
         options.parser.error(f"unrecognized arguments: {' '.join(redact_command_line(overrides))}")
     options.overrides = overrides
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log file in a narrow encoding must not end a run at its first ≥
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler, level = logging.StreamHandler(), logger.level
     handler.setFormatter(_Formatter())
     logger.addHandler(handler)

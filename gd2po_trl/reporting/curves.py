@@ -14,6 +14,7 @@ from gd2po_trl.reporting.figures import BLUE, GREY, label, tidy
 from gd2po_trl.reporting.history import Standing, is_evaluation, reward_means, verdict
 
 _PANELS_A_ROW = 4
+_LEGEND: dict[str, Any] = {"fontsize": "small", "edgecolor": "none"}
 
 
 def plot_curves(
@@ -51,7 +52,7 @@ def plot_curves(
         if goals and reward in goals and goals[reward].bounds:
             _draw_bounds(axes, reward, goals[reward], all(each.is_met for each in standings if each.reward == reward))
     drawn = {line.get_label(): line for axes in panels[: len(curves)] for line in axes.lines}
-    panels[0].legend(handles=list(drawn.values()), frameon=False)
+    panels[0].legend(handles=list(drawn.values()), **_LEGEND)
 
     if goals:
         _draw_metrics(panels[-2], "weights", {reward: f"gd2po/weight/{reward}" for reward in curves}, log_history)
@@ -71,7 +72,7 @@ def plot_curves(
 def _draw_bounds(axes: Axes, reward: str, goal: Goal, is_met: bool) -> None:
     for bound in goal.bounds:
         axes.axhline(bound.level, color=GREY, linestyle="--", label="bound")
-    axes.set_title(f"{label(reward, 16)} {goal.describe_bounds()}: {verdict(is_met)}")
+    axes.set_title(f"{label(reward)}\n{goal.describe_bounds()}: {verdict(is_met)}")
 
 
 def _draw_metrics(axes: Axes, title: str, keys: Mapping[str, str], log_history: list[dict[str, Any]]) -> None:
@@ -79,4 +80,4 @@ def _draw_metrics(axes: Axes, title: str, keys: Mapping[str, str], log_history: 
         logged = [entry for entry in log_history if key in entry]
         axes.plot([entry["step"] for entry in logged], [entry[key] for entry in logged])
     axes.set_title(title)
-    axes.legend(axes.lines, [label(name) for name in keys], frameon=False)
+    axes.legend(axes.lines, [label(name) for name in keys], **_LEGEND)

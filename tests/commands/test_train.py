@@ -1,9 +1,11 @@
+import io
 import re
 from pathlib import Path
 
 import pytest
 from peft import AutoPeftModelForCausalLM
 
+from gd2po_trl.commands.main import main
 from tests.support import processes
 
 
@@ -69,3 +71,10 @@ def test_an_error_in_the_users_reward_shows_its_traceback(gd2po, model):
     )
     error = gd2po("train", "--config", recipe, fails=True)
     assert "return {}['lost']" in error and error.endswith("Reward 'broken' raised KeyError at step 1: 'lost'\n")
+
+
+def test_an_ascii_log_does_not_end_the_run(model, monkeypatch):
+    monkeypatch.setattr("sys.stdout", log := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["train", "--config", processes.write_recipe(model, reward_goals={"letters": {"at_least": 99}})]) == 0
+    log.flush()
+    assert rb"(\u2265 99: missed)" in log.buffer.getvalue()

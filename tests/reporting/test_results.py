@@ -49,7 +49,7 @@ def test_the_plot_shows_each_bound_and_the_weights(monkeypatch):
     goals = parse_goals({"x": {"at_most": 1.5}})
     plot_curves(history, Path("curves.png"), goals, standings(goals, history))
     reward, weights, _ = figures[0].axes
-    assert (reward.get_title(), list(reward.lines[-1].get_ydata())) == ("x ≤ 1.5: missed", [1.5, 1.5])
+    assert (reward.get_title(), list(reward.lines[-1].get_ydata())) == ("x\n≤ 1.5: missed", [1.5, 1.5])
     assert (weights.get_title(), list(weights.lines[0].get_ydata())) == ("weights", [-1, -2])
 
 
