@@ -64,9 +64,11 @@ class Trial:
         )
         parts = [self.rewards[part == number] for number in range(_PARTS)]
         peak = max(parts, key=lambda rows: float((sign * rows[:, index]).nanmean().nan_to_num(-math.inf)))
-        values = peak[:, index][~peak[:, index].isnan()]
-        fall = sign * (values.mean() - self.latest[:, index].nanmean())
-        return peak if len(values) > 1 and fall > values.std() * max(0.5, 6 / math.sqrt(len(values))) else None
+        column = self.rewards[:, index]
+        fall = sign * (peak[:, index].nanmean() - self.latest[:, index].nanmean())
+        # The rollouts of a prompt are alike, so chance goes by the number of groups.
+        groups = len(peak) * (int(self.groups.max()) + 1) / len(self.rewards)
+        return peak if fall > column[~column.isnan()].std() * max(0.5, 4 / math.sqrt(groups)) else None
 
     def with_goals(self, goals: Mapping[str, Any]) -> "Trial":
         """With the weights that the controller would give these rollouts as its first batch."""

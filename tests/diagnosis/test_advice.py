@@ -136,3 +136,9 @@ def test_a_python_run_without_a_checkpoint_still_tells_its_goals_and_its_method(
     summary = diagnose("out", "--snr_threshold", 1)
     assert summary["rewards"] == ["first", "second", "completion_length"] and summary["reward_goals"] == goals
     assert "Try --conflict_filter snr --target_keep_fraction" in summary["printed"]
+
+
+def test_one_lucky_step_is_no_peak_to_fall_from(diagnose):
+    rng = random.Random(0)
+    rows = [{"step": n // 16, "group": n // 4, "acc": n // 16 == 9 or n % 4 > 0, "b": rng.random()} for n in range(224)]
+    assert "at its best" not in diagnose("a.json", content=json.dumps(rows))["printed"]
