@@ -75,9 +75,11 @@ class RecipeRollouts:
 
     def score(self, rows: Sequence[dict[str, Any]], tokens: Sequence[list[int]], when: str) -> torch.Tensor:
         parts = zip(rows, self.tokenize(rows), map(self.decoder.until_stop, tokens), strict=True)
-        return self.rewards.score(
+        scores = self.rewards.score(
             [Rollout(row, self._completion(row, prompt, ids), ids) for row, prompt, ids in parts], when, self._state
         )
+        self.rewards.failures.check_all_have_answered()
+        return scores
 
     def _completion(self, row: dict[str, Any], prompt_ids: list[int], ids: list[int]) -> Completion:
         tokenizer = self.decoder.tokenizer

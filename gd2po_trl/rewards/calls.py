@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gd2po_trl.rewards.adapters import reusable
+from gd2po_trl.rewards.exits import exits_as_errors
 from gd2po_trl.rewards.types import RewardFunc
 
 _HOOKS = ("log_extra", "log_metric")
@@ -28,7 +29,8 @@ class Outcome:
 
 def call_with_notes(func: RewardFunc, kwargs: dict[str, Any]) -> Outcome:
     outcome = Outcome()
-    outcome.output = reusable(func(**kwargs | outcome.hooks))
+    with exits_as_errors():
+        outcome.output = reusable(func(**kwargs | outcome.hooks))
     return outcome
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 from accelerate.utils import gather_object
 
@@ -9,12 +10,29 @@ from gd2po_trl.messages import RewardError, logger
 from gd2po_trl.rewards.runner import Tally
 
 PATIENCE = 3  # generation batches in a row
+_CALLS_THAT_TELL = 8  # fewer may all fail by chance
 
 
 class FailureWatch:
     def __init__(self) -> None:
         self._streaks: Counter[str] = Counter()
         self._said: set[str] = set()
+        self._totals: dict[str, Tally] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Or each restart during an outage would train on more batches without the reward."""
+        return dict(self._streaks)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._streaks = Counter(state)
+
+    def check_all_have_answered(self) -> None:
+        """For a report, which would take a reward that is out of order for one that has nothing to say."""
+        for name, total in self._totals.items():
+            if total.failed == total.asked >= _CALLS_THAT_TELL:
+                raise RewardError(
+                    f"Reward {name!r} has failed for all {total.asked} rollouts. The cause: {total.cause}"
+                )
 
     def observe(self, own_tallies: Mapping[str, Tally], when: str, is_training: bool) -> dict[str, float]:
         """The failed share of each reward's rollouts, over all processes. All of them have to call."""
@@ -26,6 +44,8 @@ class FailureWatch:
                 continue
             failed = sum(tally.failed for tally in tallies)
             shares[name], cause = failed / asked, next((tally.cause for tally in tallies if tally.cause), "")
+            total = self._totals.get(name, Tally())
+            self._totals[name] = Tally(total.asked + asked, total.failed + failed, cause)
             if failed and name not in self._said:
                 self._said.add(name)
                 logger.warning(

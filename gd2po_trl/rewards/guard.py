@@ -13,6 +13,7 @@ from trl.trainer.utils import redact_secrets
 
 from gd2po_trl.messages import RewardError, UserError, excerpt
 from gd2po_trl.rewards.adapters import is_list
+from gd2po_trl.rewards.exits import task_without_exit
 from gd2po_trl.rewards.runner import GivenUp
 from gd2po_trl.rewards.text import content_text
 from gd2po_trl.rewards.types import Prompt, Scores
@@ -34,6 +35,8 @@ class BatchGuard:
     @contextmanager
     def overlapping(self, async_rewards: Sequence[Any], loop: asyncio.AbstractEventLoop | None) -> Iterator[None]:
         self._waiting, self._loop = async_rewards if loop else (), loop
+        if loop and loop.get_task_factory() is None:
+            loop.set_task_factory(task_without_exit)
         try:
             yield
         finally:

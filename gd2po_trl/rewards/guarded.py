@@ -6,6 +6,7 @@ from typing import Any
 from trl.trainer.utils import get_callable_name, is_async_callable
 
 from gd2po_trl.rewards.adapters import Adapter, takes_any_keyword
+from gd2po_trl.rewards.exits import exits_as_errors
 from gd2po_trl.rewards.guard import BatchGuard
 from gd2po_trl.rewards.types import RewardFunc, Scores
 
@@ -24,7 +25,8 @@ class Guarded(Adapter):
             return self.__wrapped__(*args, **kwargs)
         self._guard.start_async_rewards(kwargs)
         try:
-            return self._guard.checked(self.__wrapped__(*args, **self._with_opening(kwargs)), self._reward_name)
+            with exits_as_errors():
+                return self._guard.checked(self.__wrapped__(*args, **self._with_opening(kwargs)), self._reward_name)
         except Exception as error:
             return self._guard.hold_back(error, self._reward_name)
 
@@ -70,7 +72,9 @@ class AsyncGuarded(Guarded):
 
     async def run(self, *args: Any, **kwargs: Any) -> Scores:
         try:
-            return self._guard.checked(await self.__wrapped__(*args, **self._with_opening(kwargs)), self._reward_name)
+            with exits_as_errors(asyncio.current_task()):
+                output = await self.__wrapped__(*args, **self._with_opening(kwargs))
+                return self._guard.checked(output, self._reward_name)
         except Exception as error:
             return self._guard.hold_back(error, self._reward_name)
 

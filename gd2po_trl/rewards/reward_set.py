@@ -35,7 +35,7 @@ class RewardSet:
     def __init__(self, funcs: Sequence[RewardFunc], names: Sequence[str] | None = None, opening: str = "") -> None:
         """`opening` is what the chat template has written of each reply."""
         self._guard = BatchGuard(opening)
-        self._failures = FailureWatch()
+        self.failures = FailureWatch()
         self._own_loop: asyncio.AbstractEventLoop | None = None
         self.has_failed = False
         self.names = distinct_names(names or [get_callable_name(func) for func in funcs])
@@ -73,7 +73,7 @@ class RewardSet:
             self.has_failed = True  # on every process alike, unless this gets to its end
             self._guard.raise_on_every_process(rewards, self.names)
         tallies = {name: runner.tally for name, runner in self._runners() if runner.options.on_error == "missing"}
-        failed = self._failures.observe(tallies, when, is_training)
+        failed = self.failures.observe(tallies, when, is_training)
         self.has_failed = False
         return Scored(rewards, failed)
 

@@ -13,6 +13,7 @@ import tenacity
 from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.rewards.adapters import Adapter, by_rollout, pick
 from gd2po_trl.rewards.calls import Outcome, call_with_notes, for_rows, log_outcomes, matching_rows
+from gd2po_trl.rewards.exits import exits_as_errors
 from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.rewards.verl import noting_row
 from gd2po_trl.rewards.workers import Host, Workers
@@ -152,7 +153,8 @@ class Runner(Adapter):
         else:
             try:
                 async with asyncio.timeout(timeout) as deadline:
-                    outcome.output = await self.__wrapped__(**kwargs | outcome.hooks)
+                    with exits_as_errors(asyncio.current_task()):
+                        outcome.output = await self.__wrapped__(**kwargs | outcome.hooks)
             except TimeoutError:
                 if deadline.expired():
                     raise TimeoutError(f"no result within its timeout of {timeout:g} s") from None

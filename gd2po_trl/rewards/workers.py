@@ -85,10 +85,7 @@ def _run_job(*args: Any) -> Any:
 
 def _call(kwargs: dict[str, Any], slot: int) -> Outcome:
     _in_worker["busy"][slot] = os.getpid()
-    try:
-        return call_with_notes(_in_worker["func"], kwargs)
-    except SystemExit as error:  # graded code may call exit()
-        raise RuntimeError(f"it exited, with status {error.code}") from error
+    return call_with_notes(_in_worker["func"], kwargs)
 
 
 def _exit_with_descendants(*_: object) -> None:

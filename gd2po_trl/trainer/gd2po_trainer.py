@@ -127,6 +127,7 @@ class GD2POTrainer(GRPOTrainer):
             "wandb": wandb_run.WandbRun(args),
             "conflict_log": self._conflict_log,
             "reward_watch": self._reward_watch,
+            "reward_failures": self._reward_set.failures,
             "goals": self._steering.controller,
             "goal_watch": self._steering.watch,
         }

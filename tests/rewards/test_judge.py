@@ -175,13 +175,17 @@ def test_training_logs_its_costs_and_its_reasoning_and_saves_no_key(gd2po, model
 
 
 def test_an_outage_stops_the_run_instead_of_training_on_the_rest(model, server):
-    trainer = runs.sampling(
-        model,
-        rewards=[runs.total, Judge(MODEL, {"clear": "?"}, base_url=server.url, retries=0)],
-        max_steps=9,
-        save_strategy="no",
-    )
+    def make():
+        judge = Judge(MODEL, {"clear": "?"}, base_url=server.url, retries=0)
+        return runs.sampling(model, rewards=[runs.total, judge], max_steps=4, save_strategy="no")
+
+    trainer, too_early, in_time, answer = make(), make(), make(), server.answer
     server.answer = lambda _: 500
     with pytest.raises(RewardError, match=r"'judge_clear' has failed for over half .* 3 generation batches.*try later"):
         trainer.train()
     assert runs.logged(trainer, "rewards/judge_clear/failed") == [1, 1] and Path("out/checkpoint-2").is_dir()
+    with pytest.raises(RewardError, match="in a row, at step 3"):
+        too_early.train(True)
+    server.answer = answer
+    in_time.train(True)
+    assert runs.logged(in_time, "rewards/judge_clear/failed") == [1, 1, 0, 0]
