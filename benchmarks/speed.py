@@ -16,6 +16,7 @@ from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks import families
 from benchmarks.workloads import Workload, build_workloads
 from gd2po_trl import GD2POConfig, GD2POTrainer
 from gd2po_trl.commands.startup import cpu_has_fast_bfloat16
@@ -30,15 +31,19 @@ class FairGRPOTrainer(GRPOTrainer):
     """TRL with its head on the completion tokens only, which is what it does on a GPU."""
 
     def _get_per_token_logps_and_entropies(
-        self, model: Any, input_ids: Any, attention_mask: Any, logits_to_keep: int, **_: Any
-    ) -> tuple[Any, Any, None]:
+        self, model: Any, input_ids: Any, attention_mask: Any, logits_to_keep: int, batch_size: Any = None, **given: Any
+    ) -> tuple[Any, Any, Any]:
         def keep_completion(_module: Any, _args: Any, output: Any) -> None:
             output.last_hidden_state = output.last_hidden_state[:, -logits_to_keep - 1 : -1]
 
-        labels = input_ids.masked_fill(attention_mask == 0, -100)[:, -logits_to_keep:]
+        options = {"fused_lm_head": True} | ({"output_router_logits": True} if given.get("compute_aux_loss") else {})
+        outputs = []
         with model.get_base_model().base_model.register_forward_hook(keep_completion), self.accelerator.autocast():
-            output = model(input_ids=input_ids, attention_mask=attention_mask, shift_labels=labels, fused_lm_head=True)
-        return output.log_probs, output.entropy, None
+            for ids, mask in zip(*(x.split(batch_size or len(x)) for x in (input_ids, attention_mask)), strict=True):
+                labels = ids.masked_fill(mask == 0, -100)[:, -logits_to_keep:]
+                outputs.append(model(input_ids=ids, attention_mask=mask, shift_labels=labels, **options))
+        log_probs, entropy = (torch.cat([getattr(each, name) for each in outputs]) for name in ("log_probs", "entropy"))
+        return log_probs, entropy, outputs[0].aux_loss  # the update comes one micro-batch at a time
 
 
 ARMS = {"plain": GRPOTrainer, "fair": FairGRPOTrainer, "ours": GD2POTrainer}
@@ -61,11 +66,14 @@ class Meter(TrainerCallback):
         self.seconds.append(time.perf_counter() - self._start)
 
 
-def load_model(options: argparse.Namespace) -> Any:
-    if not options.random_weights:
-        return AutoModelForCausalLM.from_pretrained(options.model, dtype=DTYPE)
+def load_model(work: Workload, tokenizer: Any, options: argparse.Namespace) -> tuple[Any, Any]:
+    if not options.random_weights and not work.family:
+        return AutoModelForCausalLM.from_pretrained(options.model, dtype=DTYPE), tokenizer
+    torch.manual_seed(0)
     with torch.device("cuda" if ON_GPU else "cpu"):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=DTYPE)
+        if work.family:
+            return families.build(work.family, tokenizer, DTYPE)
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=DTYPE), tokenizer
 
 
 def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[float, int, float]:
@@ -73,12 +81,15 @@ def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[floa
     tokenizer, (first, second) = AutoTokenizer.from_pretrained(options.model), work.rewards()
     prompts = Dataset.from_dict({"prompt": tokenizer.batch_decode(work.prompts[:: work.group_size])})
     fixed = {"prompt_ids": work.prompts, "completion_ids": work.completions, "logprobs": None}
+    model, processor = load_model(work, tokenizer, options)
+    own = {"token_budget": options.token_budget or work.token_budget} if arm == "ours" else {}
+    size = options.batch_size
     with tempfile.TemporaryDirectory() as folder:
         args = (GD2POConfig if arm == "ours" else GRPOConfig)(
             output_dir=folder,
             num_generations=work.group_size,
-            per_device_train_batch_size=4,
-            gradient_accumulation_steps=len(work.prompts) // 4,
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=len(work.prompts) // size,
             max_steps=STEPS,
             max_completion_length=256 if work.completions else work.generated_tokens,
             generation_kwargs={"min_new_tokens": work.generated_tokens},
@@ -90,18 +101,21 @@ def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[floa
             save_strategy="no",
             disable_tqdm=True,
             dataloader_pin_memory=False,
+            **work.settings | own,
         )
         meter = Meter()
         trainer = ARMS[arm](
-            load_model(options),
+            model,
             [lambda **_: first, lambda **_: second],
             args,
             prompts,
-            processing_class=tokenizer,
+            processing_class=processor,
             peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
             callbacks=[meter],
             rollout_func=(lambda *_: fixed) if work.completions else None,
         )
+        if arm == "ours":  # the check at start-up is no part of a step
+            meter.on_train_begin = lambda *_, **__: trainer._speed_ups.choose() and None
         trainer.remove_callback(PrinterCallback)
         trainer.model.get_input_embeddings().register_forward_pre_hook(meter.count)
         trainer.train()
@@ -128,7 +142,9 @@ def main() -> None:
     parser.add_argument("--alpaca", help="a file of Alpaca prompts; default: made-up prompts of its lengths")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the prompts of a step")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=["rlla", "alpaca", "step", "nothing", "g16"])
+    parser.add_argument("--batch_size", type=int, default=4, help="per_device_train_batch_size, for every arm")
+    parser.add_argument("--token_budget", type=int, help="for ours")
+    parser.add_argument("--only", nargs="+", metavar="WORK", help="keys of build_workloads, such as rlla or moe")
     options = parser.parse_args()
     workloads = build_workloads(
         AutoTokenizer.from_pretrained(options.model), options.rlla, options.alpaca, options.scale
@@ -136,12 +152,16 @@ def main() -> None:
 
     device = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
     print(f"{options.model} in {DTYPE} on {device}, torch {torch.__version__}; median (range) of {options.repeats}\n")
-    print("| Work | Arm | Seconds | Ours is | Tokens in the update | Of the least | Peak GB |\n" + "| --- " * 7 + "|")
+    print(
+        "| Work | Arm | Seconds | Ours is | Tokens in the update | Of the prefix tree | Peak GB |\n"
+        + "| --- " * 7
+        + "|"
+    )
     for name in options.only or workloads:
         work = workloads[name]
-        # On a GPU the two baselines do the same work. On a CPU plain TRL takes minutes, so it runs on less.
-        arms = ["plain", "ours"] if ON_GPU else list(ARMS) if name in ("rlla", "step") else ["fair", "ours"]
-        rounds = [{arm: measure_apart(arm, work, options) for arm in arms} for _ in range(options.repeats)]
+        arms = ["plain", "ours"] if ON_GPU else [*work.baselines, "ours"]  # on a GPU both baselines do the same work
+        orders = [arms[:: (-1) ** repeat] for repeat in range(options.repeats)]
+        rounds = [{arm: measure_apart(arm, work, options) for arm in order} for order in orders]
         ours = statistics.median(each["ours"][0] for each in rounds)
         for arm in arms:
             seconds, tokens, peaks = zip(*(each[arm] for each in rounds), strict=True)

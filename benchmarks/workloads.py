@@ -1,7 +1,8 @@
 """The fixed work that each arm of the speed benchmark is given."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 from gd2po_trl.data.prompt_formats import PromptOptions
@@ -20,6 +21,11 @@ class Workload:
     group_size: int = 4
     drops_half: bool = True
     generated_tokens: int = 100
+    family: str | None = None  # of families.py; otherwise the benchmark's model
+    settings: dict[str, Any] = field(default_factory=dict)  # for every arm
+    token_budget: int | None = None
+    baselines: tuple[str, ...] = ("fair",)
+    skips: bool = True  # false where the loss needs the dropped rollouts too
 
     def rewards(self) -> tuple[list[float], list[float]]:
         """Two rewards a rollout. They conflict on every second one, so that every prompt stays live."""
@@ -27,10 +33,17 @@ class Workload:
         return first, [float(row % 4 in (0, 3)) for row in range(len(first))] if self.drops_half else first
 
     def least_tokens(self) -> int:
-        """Each live prompt once, and the live completions."""
-        live = [row for row, (a, b) in enumerate(zip(*self.rewards(), strict=True)) if a == b]
-        lengths = [len(self.completions[row]) if self.completions else self.generated_tokens for row in live]
-        return sum(map(len, {tuple(self.prompts[row]) for row in live})) + sum(lengths)
+        """The nodes of the prefix tree of the rollouts that carry a gradient."""
+        nodes: set[int] = set()
+        for row, (a, b) in enumerate(zip(*self.rewards(), strict=True)):
+            if a == b or not self.skips:
+                completion = self.completions[row] if self.completions else [-row - 2] * self.generated_tokens
+                nodes.update(accumulate([*self.prompts[row], *completion], lambda *path: hash(path)))
+        return len(nodes)
+
+
+def read_prompts(tokenizer: Any, path: str) -> list[list[int]]:
+    return tokenize_prompts(tokenizer, list(load_source(Source(path), "test", PromptOptions())["prompt"]))
 
 
 def build_workloads(tokenizer: Any, rlla: str | None, alpaca: str | None, scale: int) -> dict[str, Workload]:
@@ -43,9 +56,8 @@ def build_workloads(tokenizer: Any, rlla: str | None, alpaca: str | None, scale:
         """From the middle of the data by length, or made up at about those lengths where there is no file."""
         if path is None:
             return [tokens(*lengths) for _ in range(count)]
-        rows = list(load_source(Source(path), "test", PromptOptions())["prompt"])
-        by_length = sorted(tokenize_prompts(tokenizer, rows), key=len)
-        middle = by_length[len(rows) // 4 : -len(rows) // 4]
+        by_length = sorted(read_prompts(tokenizer, path), key=len)
+        middle = by_length[len(by_length) // 4 : -len(by_length) // 4]
         return [middle[(2 * index + 1) * len(middle) // (2 * count)] for index in range(count)]
 
     def repeated(distinct: list[list[int]], size: int = 4) -> list[list[int]]:
@@ -56,10 +68,28 @@ def build_workloads(tokenizer: Any, rlla: str | None, alpaca: str | None, scale:
 
     long, short = prompts(rlla, 2 * scale, (700, 950)), prompts(alpaca, 4 * scale, (40, 60))
     distinct = [tokens(128, 128) for _ in range(8 * scale)]
+    update = Workload("Update, RLLA", repeated(long), completions(8 * scale, 80, 120))
+    system, large = tokens(600, 600), {"family": "dense", "token_budget": 16_384}
+    questions = repeated([system + prompt for prompt in short])
+    # A fallback scores as TRL does, so on a CPU it shares the quirk that the fair baseline lacks.
+    fallback = {"completions": completions(16 * scale, 32, 256), "skips": False, "baselines": ("plain",)}
     return {
-        "rlla": Workload("Update, RLLA prompts", repeated(long), completions(8 * scale, 80, 120)),
-        "alpaca": Workload("Update, Alpaca prompts", repeated(short), completions(16 * scale, 32, 256)),
-        "step": Workload("Whole step, RLLA prompts", repeated(long), None),
-        "nothing": Workload("Nothing to skip or share", distinct, completions(8 * scale, 96, 96), drops_half=False),
-        "g16": Workload("Update, RLLA, G = 16", repeated(long[::2], 16), completions(16 * scale, 80, 120), 16),
+        "rlla": replace(update, baselines=("plain", "fair")),
+        "alpaca": Workload("Update, Alpaca", repeated(short), completions(16 * scale, 32, 256)),
+        "step": replace(update, title="Whole step, RLLA", completions=None),
+        "kl": replace(update, title="RLLA, beta above 0", family="dense", settings={"beta": 0.04}, skips=False),
+        "moe": replace(update, title="RLLA, MoE", family="moe", settings={"router_aux_loss_coef": 0.0}),
+        "moe_aux": replace(update, title="RLLA, MoE with its auxiliary loss", family="moe", skips=False),
+        "hybrid": replace(update, title="RLLA, hybrid", family="hybrid"),
+        "multimodal": replace(update, title="RLLA, multimodal on text", family="multimodal"),
+        "g16": Workload("RLLA, G = 16", repeated(long[::2], 16), completions(16 * scale, 80, 120), 16, **large),
+        "system": Workload("A system prompt of 600 tokens", questions, completions(16 * scale, 80, 120), **large),
+        "nothing": Workload(
+            "Nothing to skip or share", distinct, completions(8 * scale, 96, 96), drops_half=False, family="dense"
+        ),
+        "refused": Workload("Fallback: gpt-oss", repeated(short), family="refused", **fallback),
+        "neftune": Workload(
+            "Fallback: NEFTune", repeated(short), family="dense", settings={"neftune_noise_alpha": 5}, **fallback
+        ),
+        "wide": Workload("Fallback: past a long RoPE", repeated(short), family="long_rope", **fallback),
     }

@@ -36,6 +36,7 @@ _POSITIVE_COUNTS = (
     "gradient_accumulation_steps",
     "per_device_train_batch_size",
     "per_device_eval_batch_size",
+    "token_budget",
 )
 
 
@@ -77,7 +78,10 @@ class GD2POConfig(GRPOConfig):
     skip_dropped_rollouts: bool = _option(
         True, "Leave rollouts with advantage 0 out of the update, where the gradient stays the same."
     )
-    share_prompts: bool = _option(True, "Compute each group's prompt once, and no padding.")
+    share_prompts: bool = _option(True, "Compute what rollouts begin with in common once, and no padding.")
+    token_budget: int | None = _option(
+        None, "The most tokens in one pass. By default, what fits the memory of one padded micro-batch."
+    )
     multi_objective_aggregation: str = _option(
         "normalize_then_sum", "'sum_then_normalize', with conflict_filter 'none', is plain GRPO."
     )

@@ -74,3 +74,16 @@ def context_length(config: PreTrainedConfig) -> int | None:
     if length and rope.get("rope_type") in ("yarn", "linear", "dynamic"):  # these stretch the trained length
         return max(length, int(rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)))
     return length
+
+
+def steady_rotary_length(config: PreTrainedConfig) -> int | None:
+    """Past this length, a dynamic or long RoPE changes with the longest sequence of a pass."""
+    text_config = config.get_text_config()
+    given = getattr(text_config, "rope_parameters", None) or {}
+    by_layer_type = [each for each in given.values() if isinstance(each, dict)]
+    lengths = [
+        rope["original_max_position_embeddings"] if kind == "longrope" else text_config.max_position_embeddings
+        for rope in (given, *by_layer_type)
+        if (kind := rope.get("rope_type", "")) == "longrope" or "dynamic" in kind
+    ]
+    return min(lengths, default=None)

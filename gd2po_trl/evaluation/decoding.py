@@ -16,8 +16,9 @@ from trl.trainer.utils import pad
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.evaluation.policy import Policy
 from gd2po_trl.messages import UserError
-from gd2po_trl.packing.architectures import can_share_prefill
-from gd2po_trl.packing.prefill import PLAIN_GENERATION_KWARGS, generate_with_shared_prefill
+from gd2po_trl.packing.check import check_packing
+from gd2po_trl.packing.forward import without_adapter_wrapper
+from gd2po_trl.packing.prefill import PLAIN_GENERATION_KWARGS, SharedPrefill
 from gd2po_trl.pretrained import context_length, hub_options
 
 _VLLM_PROMPTS_A_CALL = 512  # vLLM batches by itself; this is how often completions reach the disk
@@ -106,6 +107,10 @@ class Decoder:
             (model.get_base_model() if self.policy.adapter else model).generation_config = GenerationConfig()
         return model
 
+    @cached_property
+    def _prefill(self) -> SharedPrefill:
+        return SharedPrefill(check_packing(self._model, without_adapter_wrapper(self._model), self._model.device))
+
     @torch.no_grad()
     def _decode_with_transformers(self, prompts: list[list[int]], budgets: list[int]) -> list[list[int]]:
         model, sampling = self._model, self.sampling
@@ -119,8 +124,8 @@ class Decoder:
         defaults = model.generation_config
         is_plain = sampling.options.keys() <= PLAIN_GENERATION_KWARGS and not defaults.cache_implementation
         with torch.autocast(model.device.type, sampling.autocast, enabled=sampling.autocast is not None):
-            if is_plain and (defaults.num_beams or 1) == 1 and can_share_prefill(self.config):
-                output = generate_with_shared_prefill(model, model.generate, ids, mask, generation_config=config)
+            if is_plain and (defaults.num_beams or 1) == 1:
+                output = self._prefill.generate(model, model.generate, ids, mask, config)
             else:
                 output = model.generate(input_ids=ids, attention_mask=mask, generation_config=config)
         completions = zip(output[:, ids.size(1) :].tolist(), budgets, strict=True)

@@ -1,1 +1,1 @@
-"""The exact speed-ups: skip rollouts that carry no gradient, and compute each prompt once."""
+"""The exact speed-ups: skip rollouts that carry no gradient, and compute each common prefix once."""

@@ -12,6 +12,7 @@ Batch = dict[str, Any]
 # How each loss type normalizes: by the rows of its micro-batch, or by a count that spans the generation batch.
 _MEAN_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
 _MEAN_OVER_GENERATION_BATCH = ("dapo", "cispo", "vespo")
+_OF_IMAGES = ("num_images", "pixel_values", "token_type_ids", "mm_token_type_ids")
 _BY_TOKEN = (
     "completion_ids",
     "completion_mask",
@@ -28,8 +29,13 @@ def loss_mask(batch: Batch) -> Tensor:
     return batch["completion_mask"] * batch.get("tool_mask", 1)
 
 
+def has_images(batch: Batch) -> bool:
+    """Also of the arguments with which TRL scores a batch."""
+    return any(batch.get(key) is not None for key in _OF_IMAGES)
+
+
 def join(batches: Sequence[Batch]) -> Batch:
-    """The rows of all `batches`, padded on the right to the widest."""
+    """The rows of all `batches`, padded to the widest: prompts on the left, the rest on the right."""
     joined = dict(batches[0])
     for key, value in joined.items():
         parts = [batch[key] for batch in batches]
@@ -38,7 +44,8 @@ def join(batches: Sequence[Batch]) -> Batch:
         elif isinstance(value, Tensor) and value.dim():
             even = all(part.shape[1:] == value.shape[1:] for part in parts)
             filler = -1 if key == "sampling_mask" else 0
-            joined[key] = torch.cat(parts) if even else pad([row for part in parts for row in part], filler)
+            side = "left" if key in ("prompt_ids", "prompt_mask") else "right"
+            joined[key] = torch.cat(parts) if even else pad([row for part in parts for row in part], filler, side)
     return joined
 
 

@@ -1,49 +1,40 @@
-"""Runs a packed row through a model and TRL's fused head, and hands the scores back in the padded shape."""
+"""Runs a packed row through a model, whatever attention it was loaded with."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from transformers import PreTrainedModel
 
+from gd2po_trl.packing.attention import PACKED_ATTENTION
 from gd2po_trl.packing.layout import PackedLayout
-from gd2po_trl.packing.planning import Row
+from gd2po_trl.packing.recurrence import recurrence_along_paths
+from gd2po_trl.scoped import replaced
 
 
-def score_packed(
-    model: torch.nn.Module,
-    backbone: torch.nn.Module,
-    input_ids: Tensor,  # (B, T)
-    rows: Sequence[Row],
-    completion_width: int,
-    sampling_mask: Tensor | None,  # (B, completion_width, K)
-) -> tuple[Tensor, Tensor | None]:
-    """The log-probabilities and entropies of the completion tokens, each (B, completion_width) and 0 on padding."""
-    width = input_ids.size(1)
-    prompt_width = width - completion_width
-    layout = PackedLayout(rows, prompt_width, width, input_ids.device)
-    target_rows, target_columns = layout.targets // width, layout.targets % width - prompt_width
-    tokens = input_ids.flatten()
-    inputs = {
-        "input_ids": tokens[layout.sources][None],
-        "attention_mask": torch.ones_like(layout.sources)[None],
-        # TRL passes no positions, so left padding counts. With absolute position embeddings that changes the result.
-        "position_ids": (layout.sources % width)[None],
-        "shift_labels": tokens[layout.targets][None],
+def without_adapter_wrapper(model: torch.nn.Module) -> PreTrainedModel:
+    """The model inside PEFT's wrapper. Its layers still hold the adapter."""
+    bare: Any = model
+    return bare.get_base_model() if hasattr(bare, "get_base_model") else bare
+
+
+@contextmanager
+def reading_packed_rows(model: PreTrainedModel) -> Iterator[None]:
+    """Meanwhile the language model inside `model` takes only what `packed_inputs` gives."""
+    decoder = model.get_decoder()
+    configs = (model.config.get_text_config(), getattr(decoder, "config", model.config).get_text_config())
+    with ExitStack() as stack:
+        for config in configs:
+            stack.enter_context(replaced(config, _attn_implementation=PACKED_ATTENTION))
+        stack.enter_context(recurrence_along_paths(decoder))
+        yield
+
+
+def packed_inputs(layout: PackedLayout) -> dict[str, Any]:
+    return {
+        "input_ids": layout.tokens[None],
+        "attention_mask": torch.ones_like(layout.tokens)[None],  # or transformers would read the positions as packing
+        "position_ids": layout.positions[None],
+        "packed_layout": layout,
     }
-    if sampling_mask is not None:
-        inputs["support_ids"] = sampling_mask[target_rows, target_columns][None]
-
-    def keep_predictors(_module: Any, _args: Any, output: Any) -> Any:
-        hidden = output.last_hidden_state
-        output.last_hidden_state = hidden.index_select(1, layout.predictors.to(hidden.device))
-        return output
-
-    with backbone.register_forward_hook(keep_predictors):
-        outputs = model(**inputs, fused_lm_head=True, packed_layout=layout)
-
-    def padded(scores: Tensor) -> Tensor:
-        empty = scores.new_zeros(len(rows), completion_width)
-        return empty.index_put((target_rows.to(scores.device), target_columns.to(scores.device)), scores[0])
-
-    return padded(outputs.log_probs), None if outputs.entropy is None else padded(outputs.entropy)

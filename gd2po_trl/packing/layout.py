@@ -1,84 +1,95 @@
-"""Lays the rollouts of a pass out in one row without padding: each prompt, then its completions."""
+"""Lays sequences out in one row without padding, as a prefix tree: tokens that several begin with stand once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import accumulate, groupby
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gd2po_trl.packing.planning import Row
+
+class Branch(NamedTuple):
+    tokens: np.ndarray  # the whole sequence
+    shared: int  # how many of them it takes from the branch before it
+    first_position: int = 0
 
 
-class Segment(NamedTuple):
+class Chain(NamedTuple):
+    """The tokens that one sequence adds to the row. They attend to its whole path."""
+
     length: int
-    prompt: int | None  # the segment that this one also attends to
+    path: np.ndarray  # the place in the row of each of the sequence's tokens
 
-
-class PackedLayout:
-    """Where each token of a padded (B, T) batch goes. Built on the host once a pass, so no layer waits for it.
-
-    A completion's last token predicts nothing and is left out. A row without completion tokens is left out whole.
-    """
-
-    def __init__(self, rows: Sequence[Row], prompt_width: int, width: int, device: torch.device) -> None:
-        self.device = device
-        self.segments: list[Segment] = []
-        self.masks: dict[tuple[object, ...], Tensor] = {}  # shared by the layers; see attention.py
-        sources, predictors, targets = [], [], []
-        offset = 0
-        wanted = [(index, row) for index, row in enumerate(rows) if row.completion_length]
-        # Every process must run the model even so.
-        wanted = wanted or [(0, Row(prompt=0, prompt_length=1, completion_length=1))]
-        for _, grouped in groupby(wanted, key=lambda item: item[1].prompt):
-            members = list(grouped)
-            first_index, first = members[0]
-            prompt_end = first_index * width + prompt_width
-            sources.append(torch.arange(prompt_end - first.prompt_length, prompt_end))
-            offset += first.prompt_length
-            last_of_prompt = torch.tensor([offset - 1])
-            for index, row in members:
-                tokens = torch.arange(row.completion_length) + index * width + prompt_width
-                sources.append(tokens[:-1])
-                targets.append(tokens)
-                predictors += [last_of_prompt, torch.arange(offset, offset + len(tokens) - 1)]
-                offset += len(tokens) - 1
-            self._add_segments(first.prompt_length, [row.completion_length - 1 for _, row in members])
-
-        self.sources = torch.cat(sources).to(device)  # (S,) flat place in the batch of each packed token
-        self.targets = torch.cat(targets).to(device)  # (C,) flat place in the batch of each completion token
-        self.predictors = torch.cat(predictors).to(device)  # (C,) the packed token that predicts it
-
-    def _add_segments(self, prompt_length: int, completion_lengths: list[int]) -> None:
-        lengths = [length for length in completion_lengths if length]
-        if len(lengths) <= 1:  # nothing to share: one ordinary causal sequence
-            self.segments.append(Segment(prompt_length + sum(lengths), None))
-            return
-        prompt = len(self.segments)
-        self.segments += [Segment(prompt_length, None), *(Segment(length, prompt) for length in lengths)]
-
-    @cached_property
-    def ragged(self) -> "RaggedIndex":
-        """The same layout as a variable-length attention kernel takes it."""
-        starts = [0, *accumulate(segment.length for segment in self.segments)]
-        spans = [torch.arange(starts[i], starts[i + 1]) for i in range(len(self.segments))]
-        keys = [
-            span if segment.prompt is None else torch.cat([spans[segment.prompt], span])
-            for span, segment in zip(spans, self.segments, strict=True)
-        ]
-        return RaggedIndex(
-            keys=torch.cat(keys).to(self.device),
-            query_starts=torch.tensor(starts, dtype=torch.int32).to(self.device),
-            key_starts=torch.tensor([0, *accumulate(map(len, keys))], dtype=torch.int32).to(self.device),
-            longest_query=max(map(len, spans)),
-            longest_key=max(map(len, keys)),
-        )
+    @property
+    def shared(self) -> int:
+        return len(self.path) - self.length
 
 
 class RaggedIndex(NamedTuple):
-    keys: Tensor  # the packed tokens that each segment attends to, one segment after another
     query_starts: Tensor
     key_starts: Tensor
     longest_query: int
     longest_key: int
+
+
+class PackedLayout:
+    """Built on the host once a pass, so that no layer waits for it."""
+
+    def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
+        self.device, self.size = device, 0
+        self.paths: list[np.ndarray] = []  # one a branch
+        self.chains: list[Chain] = []
+        self.memo: dict[tuple[object, ...], Any] = {}  # what the first layer works out for the others
+        self.witness: Callable[..., None] | None = None  # is shown each call of attention
+        path = np.zeros(0, dtype=np.int64)
+        for branch in branches:
+            length = len(branch.tokens) - branch.shared
+            path = np.concatenate([path[: branch.shared], np.arange(self.size, self.size + length)])
+            self.size += length
+            self.paths.append(path)
+            if length:
+                self.chains.append(Chain(length, path))
+        self.tokens = self.tensor([branch.tokens[branch.shared :] for branch in branches])  # (S,)
+        self.positions = self.tensor([np.arange(b.shared, len(b.tokens)) + b.first_position for b in branches])  # (S,)
+
+    @classmethod
+    def of(
+        cls, sequences: Sequence[np.ndarray], device: torch.device, first_positions: Sequence[int] | None = None
+    ) -> "PackedLayout":
+        """The whole prefix tree, with `paths` in the order of `sequences`. Tokens at unlike positions stay apart."""
+        firsts = first_positions or [0] * len(sequences)
+        # Once they are sorted, a sequence shares no more with any earlier one than with its neighbour.
+        order = sorted(range(len(sequences)), key=lambda row: (firsts[row], sequences[row].tobytes()))
+        branches: list[Branch] = []
+        for row in order:
+            follows = branches and branches[-1].first_position == firsts[row]
+            shared = _common_length(branches[-1].tokens, sequences[row]) if follows else 0
+            branches.append(Branch(sequences[row], shared, firsts[row]))
+        layout = cls(branches, device)
+        layout.paths = [layout.paths[place] for place in np.argsort(order)]
+        return layout
+
+    def tensor(self, parts: Sequence[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(parts)).to(self.device)
+
+    @cached_property
+    def keys(self) -> Tensor | None:
+        """The chains' paths, end to end. None where that is the row itself."""
+        return self.tensor([chain.path for chain in self.chains]) if any(c.shared for c in self.chains) else None
+
+    @cached_property
+    def ragged(self) -> RaggedIndex:
+        """The chains as a variable-length attention kernel takes them."""
+        queries, keys = [chain.length for chain in self.chains], [len(chain.path) for chain in self.chains]
+        query_starts, key_starts = (
+            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(self.device) for lengths in (queries, keys)
+        )
+        return RaggedIndex(query_starts, key_starts, max(queries), max(keys))
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length

@@ -1,107 +1,94 @@
-"""Decides how many micro-batches one forward pass takes. Plain Python, and the same on every process."""
+"""Decides which rollouts each process computes in each pass. Plain Python, and the same on every process."""
 
+import heapq
+import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import zip_longest
 
-import torch
-from torch import Tensor
-from transformers import PreTrainedConfig
+from gd2po_trl.packing.loads import Capacity, Load, Place, Row
 
-# A layer's activations for one token, in hidden sizes; a rough figure for gated-MLP transformers.
-_LAYER_ACTIVATIONS = 40
-_HEAD_TILE_WIDTH = 32768  # TRL's head scores this much of the vocabulary at a time
-_MARGIN = 0.85  # the share of the padded micro-batch's memory that a pass may fill, since the costs are estimates
+Plan = list[list[list[Place]]]  # by pass and then by process, the rows to compute. Every process runs every pass.
+
+_CANDIDATES = 8  # so many of the emptiest passes are tried for a group, since it may share a prefix with one
 
 
-class Row(NamedTuple):
-    prompt: int  # equal for neighbours that have the same prompt
-    prompt_length: int
-    completion_length: int
-    live: bool = True
+def plan_packed(rows_by_process: Sequence[Sequence[Row]], capacity: Capacity, tied: bool, may_move: bool) -> Plan:
+    """As few passes as fit, of about equal size. Groups stay whole where they fit; `tied` micro-batches always do."""
+    split = _micro_batches if tied else _groups
+    units = [split(process, rows, capacity) for process, rows in enumerate(rows_by_process)]
+    best = _fewest_passes(units, 1, capacity)
+    if may_move and len(units) > 1:
+        moved = _fewest_passes([[unit for own in units for unit in own]], len(units), capacity)
+        best = min(best, moved, key=lambda passes: sum(max(load.tokens for load in loads) for loads in passes))
+    return [[load.places for load in loads] for loads in best]
 
 
-def describe_rows(prompt_ids: Tensor, prompt_mask: Tensor, completion_mask: Tensor, live: Tensor | None) -> list[Row]:
-    changes = ((prompt_ids[1:] != prompt_ids[:-1]) | (prompt_mask[1:] != prompt_mask[:-1])).any(1)
-    prompts = torch.cat([changes.new_zeros(1), changes]).cumsum(0)
-    flags = torch.ones_like(prompts) if live is None else live.long()
-    table = torch.stack([prompts, prompt_mask.sum(1), completion_mask.sum(1), flags], dim=1).tolist()
-    return [Row(prompt, before, after, bool(flag)) for prompt, before, after, flag in table]
+def _groups(process: int, rows: Sequence[Row], capacity: Capacity) -> list[Load]:
+    parts_by_prompt: dict[int, list[Load]] = defaultdict(lambda: [Load()])
+    for index, row in enumerate(rows):
+        if row.live:
+            parts, load = parts_by_prompt[row.prompt], Load.of((process, index), row)
+            if not capacity.fits(parts[-1], load):
+                parts.append(Load())
+            parts[-1].add(load)
+    return [part for parts in parts_by_prompt.values() for part in parts]
 
 
-def count_tokens(rows: Sequence[Row], shared: bool) -> int:
-    """The real tokens of `rows`, with each prompt counted once when `shared`."""
-    prompts = {row.prompt if shared else index: row.prompt_length for index, row in enumerate(rows)}
-    return sum(prompts.values()) + sum(row.completion_length for row in rows)
+def _micro_batches(process: int, rows: Sequence[Row], capacity: Capacity) -> list[Load]:
+    loads = [Load.of((process, index), row) for index, row in enumerate(rows)]
+    size = capacity.micro_batch_size
+    return [Load.of_all(loads[start : start + size]) for start in range(0, len(loads), size)]
 
 
-@dataclass(frozen=True)
-class MemoryModel:
-    """Rough bytes that a pass holds for each token that it computes, attends to, and scores."""
-
-    computed: int
-    attended: int
-    scored: int
-    shared: bool
-
-    @classmethod
-    def for_model(
-        cls, config: PreTrainedConfig, device: torch.device, checkpointing: bool, shared: bool
-    ) -> "MemoryModel":
-        width, layers = 2 * getattr(config, "hidden_size", 1024), getattr(config, "num_hidden_layers", 24)
-        open_layers = 1 if checkpointing else layers
-        return cls(
-            computed=width * (layers + _LAYER_ACTIVATIONS * open_layers),
-            attended=4 * width * open_layers,  # keys, values and their gradients
-            scored=min(config.vocab_size, _HEAD_TILE_WIDTH) * (2 if device.type == "cuda" else 16),
-            shared=shared,
-        )
-
-    def padded(self, rows: Sequence[Row], count: int) -> int:
-        """For `count` rows, each padded to the longest prompt and the longest completion of `rows`."""
-        prompt = max((row.prompt_length for row in rows), default=0)
-        completion = max((row.completion_length for row in rows), default=0)
-        return count * ((self.computed + self.attended) * (prompt + completion) + self.scored * completion)
-
-    def fits(self, rows: Sequence[Row], whole_batch: Sequence[Row], micro_batch_size: int) -> bool:
-        """Whether the live ones of `rows` need no more than the largest padded micro-batch of `whole_batch`."""
-        live = [row for row in rows if row.live]
-        if not self.shared:
-            return len(live) <= micro_batch_size
-        needed = (
-            self.computed * count_tokens(live, shared=True)
-            + self.attended * count_tokens(live, shared=False)
-            + self.scored * sum(row.completion_length for row in live)
-        )
-        return needed <= _MARGIN * self.padded(whole_batch, micro_batch_size)
+def _fewest_passes(pools: list[list[Load]], processes_a_pool: int, capacity: Capacity) -> list[list[Load]]:
+    least = max(min(capacity.passes_for(Load(), Load.of_all(pool)), len(pool)) for pool in pools)
+    count = max(math.ceil(least / processes_a_pool), 1)
+    while True:
+        spread = [_spread(pool, count * processes_a_pool, capacity) for pool in pools]
+        if all(spread):
+            # The loads are sorted, so those that run side by side are alike.
+            starts = range(0, count * processes_a_pool, processes_a_pool)
+            return [[load for loads in spread for load in loads[at : at + processes_a_pool]] for at in starts]
+        count += 1 + count // 16
 
 
-def end_of_pass(
-    rows_by_process: Sequence[Sequence[Row]], start: int, limit: int, size: int, memory: MemoryModel
-) -> int:
-    """The row at which the pass that begins at `start` ends: after one or more micro-batches of `size`, by `limit`.
-
-    A pass grows while it fits on every process, and then ends where it cuts through no group, if it can.
-    """
-    stop, last_clean_stop = min(start + size, limit), None
-    while stop < limit:
-        if not any(_cuts_a_group(rows, start, stop, limit) for rows in rows_by_process):
-            last_clean_stop = stop
-        further = min(stop + size, limit)
-        if not all(_can_grow(rows, start, stop, further, size, memory) for rows in rows_by_process):
-            return last_clean_stop or stop
-        stop = further
-    return stop
+def _spread(units: list[Load], count: int, capacity: Capacity) -> list[Load]:
+    """`count` loads, largest first, or none if the units do not fit. Each in turn goes where it ends lowest."""
+    loads = [Load() for _ in range(count)]
+    emptiest = [(0, index) for index in range(count)]
+    for unit in sorted(units, key=lambda unit: -unit.tokens):
+        tried = [heapq.heappop(emptiest)[1] for _ in range(min(_CANDIDATES, count))]
+        roomy = [index for index in tried if capacity.fits(loads[index], unit)]
+        if not roomy:
+            return []
+        loads[min(roomy, key=lambda index: loads[index].tokens_with(unit))].add(unit)
+        for index in tried:
+            heapq.heappush(emptiest, (loads[index].tokens, index))
+    return sorted(loads, key=lambda load: -load.tokens)
 
 
-def _can_grow(rows: Sequence[Row], start: int, stop: int, further: int, size: int, memory: MemoryModel) -> bool:
-    # Joining a stretch that has nothing to compute costs nothing, however large the other one is.
-    if not any(row.live for row in rows[start:stop]) or not any(row.live for row in rows[stop:further]):
-        return True
-    return memory.fits(rows[start:further], rows, size)
+def plan_padded(rows_by_process: Sequence[Sequence[Row]], capacity: Capacity, prompt_widths: Sequence[int]) -> Plan:
+    """The live rows by length, as in TRL, so that each pass has little padding."""
+    passes_by_process = []
+    for process, (rows, prompt_width) in enumerate(zip(rows_by_process, prompt_widths, strict=True)):
+        passes: list[list[Place]] = [[]]
+        for index in _by_length(rows):
+            if rows[index].live:
+                width = prompt_width + rows[index].completion_length
+                room = capacity.token_budget // width if capacity.token_budget else capacity.micro_batch_size
+                if len(passes[-1]) >= max(room, 1):
+                    passes.append([])
+                passes[-1].append((process, index))
+        passes_by_process.append(passes)
+    return [list(side_by_side) for side_by_side in zip_longest(*passes_by_process, fillvalue=[])]
 
 
-def _cuts_a_group(rows: Sequence[Row], start: int, stop: int, limit: int) -> bool:
-    before = next((row for row in reversed(rows[start:stop]) if row.live), None)
-    after = next((row for row in rows[stop:limit] if row.live), None)
-    return before is not None and after is not None and before.prompt == after.prompt
+def micro_batches_of(rows: Sequence[Row], size: int, by_length: bool) -> list[list[int]]:
+    """For a loss that depends on which rollouts share a micro-batch."""
+    order = _by_length(rows) if by_length else list(range(len(rows)))
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def _by_length(rows: Sequence[Row]) -> list[int]:
+    return sorted(range(len(rows)), key=lambda index: rows[index].completion_length)

@@ -1,11 +1,21 @@
-"""Generation that reads each distinct prompt once, through transformers' own `generate` and cache."""
+"""Generation that reads each common prefix of its prompts once, through transformers' own `generate` and cache."""
 
+import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from gd2po_trl.messages import first_line, logger
+from gd2po_trl.packing.check import Verdict, errors_by_token, probe_tokens, rounding_tolerance, without_training
+from gd2po_trl.packing.forward import packed_inputs, reading_packed_rows, without_adapter_wrapper
+from gd2po_trl.packing.layout import PackedLayout
+from gd2po_trl.pretrained import steady_rotary_length
 
 # Those that leave the cache an ordinary one, with one row a prompt.
 PLAIN_GENERATION_KWARGS = {
@@ -24,18 +34,111 @@ PLAIN_GENERATION_KWARGS = {
     "bad_words_ids",
     "no_repeat_ngram_size",
 }
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # a processor gives them for text too, as zeros
+
+_Fill = Callable[[torch.nn.Module, Tensor, Tensor], DynamicCache | None]
 
 
-def generate_with_shared_prefill(
-    model: PreTrainedModel, generate: Callable[..., Tensor], input_ids: Tensor, attention_mask: Tensor, **kwargs: Any
-) -> Tensor:
-    """`generate`, given a cache of all but the last token of each left-padded prompt."""
-    distinct, copies = torch.cat([input_ids, attention_mask], dim=1).unique(dim=0, return_inverse=True)
-    if len(distinct) < len(input_ids) and input_ids.size(1) > 1:
-        ids, mask = (part[:, :-1] for part in distinct.chunk(2, dim=1))
-        cache = DynamicCache(config=model.config)
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
-        model(input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1)
-        cache.reorder_cache(copies)
-        kwargs["cache"] = cache
-    return generate(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
+class SharedPrefill:
+    """Stands in for `generate`. At first it tries on the model itself which way of sharing leaves its logits alone."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self._verdict = verdict
+        self._fill: _Fill | None = None
+        self._is_tried = False
+
+    def generate(
+        self,
+        model: torch.nn.Module,
+        generate: Callable[..., Any],
+        input_ids: Tensor,  # (B, T), padded on the left
+        attention_mask: Tensor,
+        generation_config: GenerationConfig,
+        **others: Any,
+    ) -> Any:
+        if not self._is_tried:
+            self._fill, self._is_tried = self._choose(model, generate, input_ids.device, generation_config), True
+        is_text = all(name in _TOKEN_TYPES and not value.any() for name, value in others.items())
+        longest = steady_rotary_length(without_adapter_wrapper(model).config) or input_ids.size(1)
+        if self._fill and is_text and 2 < input_ids.size(1) <= longest:
+            others = _prefilled(self._fill, model, input_ids, attention_mask) or others
+        return generate(
+            input_ids=input_ids, attention_mask=attention_mask, generation_config=generation_config, **others
+        )
+
+    def _choose(
+        self, model: torch.nn.Module, generate: Callable[..., Any], device: torch.device, config: GenerationConfig
+    ) -> _Fill | None:
+        bare = without_adapter_wrapper(model)
+        ids = torch.from_numpy(probe_tokens(bare, 9)).to(device).repeat(3, 1)
+        ids[2] = ids[2].roll(2)
+        mask = torch.ones_like(ids)
+        mask[2, :2] = 0
+        config = copy.deepcopy(config)
+        config.update(max_new_tokens=1, min_new_tokens=None, output_logits=True, return_dict_in_generate=True)
+        first_logits = partial(generate, input_ids=ids, attention_mask=mask, generation_config=config)
+        try:
+            with (
+                without_training(model),
+                torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+            ):
+                fill, problem = self._fill_for(bare), "the model's logits come out differently"
+                if fill is None:
+                    problem = "the config has a sliding window, which the cache follows and attention may not"
+                elif errors_by_token(
+                    first_logits(**_prefilled(fill, model, ids, mask)).logits[0], first_logits().logits[0]
+                ).max() <= rounding_tolerance(bare):
+                    return fill
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model with a cache of its own may fail on ours in any way
+            problem = f"the model fails on a filled cache ({type(error).__name__}: {first_line(error)[:120]})"
+        logger.warning(f"Prompt sharing in generation is off: {problem}. use_vllm shares prompts by itself.")
+        return None
+
+    def _fill_for(self, bare: PreTrainedModel) -> _Fill | None:
+        kinds = {type(layer) for layer in DynamicCache(config=bare.config).layers}
+        if DynamicSlidingWindowLayer in kinds and not self._verdict.has_windows:
+            return None
+        holds_only_keys = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        return _fill_from_tree if holds_only_keys and not self._verdict.problem else _fill_from_distinct_prompts
+
+
+def _prefilled(fill: _Fill, model: torch.nn.Module, ids: Tensor, mask: Tensor) -> dict[str, Any]:
+    """Arguments for `generate`, with a cache of all but the last token of each prompt."""
+    cache = fill(model, ids[:, :-1], mask[:, :-1])
+    # Given a cache, a model for images would add to the positions what its last images left behind.
+    return {} if cache is None else {"cache": cache, "position_ids": _positions(mask)}
+
+
+def _positions(mask: Tensor) -> Tensor:
+    return (mask.cumsum(1) - 1).clamp(min=0)
+
+
+def _fill_from_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> DynamicCache | None:
+    prompts = [row[kept] for row, kept in zip(ids.cpu().numpy(), mask.bool().cpu().numpy(), strict=True)]
+    if not any(map(len, prompts)):
+        return None
+    bare, layout = without_adapter_wrapper(model), PackedLayout.of(prompts, ids.device)
+    packed, cache = DynamicCache(), DynamicCache(config=bare.config)
+    with reading_packed_rows(bare):
+        model(**packed_inputs(layout), cache=packed, use_cache=True, logits_to_keep=1)
+    places = layout.tensor([np.pad(path, (ids.size(1) - len(path), 0))[None] for path in layout.paths])  # (B, T)
+    for index, layer in enumerate(packed.layers):
+        keys, values = (x[0][:, places.to(x.device)].transpose(0, 1) for x in (layer.keys, layer.values))
+        cache.update(keys, values, index)
+        layer.keys = layer.values = None
+    return cache
+
+
+def _fill_from_distinct_prompts(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> DynamicCache | None:
+    distinct, copies = torch.cat([ids, mask], dim=1).unique(dim=0, return_inverse=True)
+    if len(distinct) == len(ids):
+        return None
+    ids, mask = distinct.chunk(2, dim=1)
+    cache = DynamicCache(config=without_adapter_wrapper(model).config)
+    model(
+        input_ids=ids, attention_mask=mask, position_ids=_positions(mask), cache=cache, use_cache=True, logits_to_keep=1
+    )
+    cache.reorder_cache(copies)
+    return cache

@@ -13,7 +13,7 @@ from trl.trainer.utils import print_prompt_completions_sample
 from gd2po_trl.messages import printable
 from gd2po_trl.runs import output_folder
 from gd2po_trl.runs.run_folder import completions_file
-from gd2po_trl.trainer.scoped import replaced
+from gd2po_trl.scoped import replaced
 
 
 class CompletionsTable:

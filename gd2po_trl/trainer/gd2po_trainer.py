@@ -24,8 +24,6 @@ from gd2po_trl.data.prompt_length import Processor, PromptLimit
 from gd2po_trl.data.splits import Data
 from gd2po_trl.messages import RewardError, UserError, logger
 from gd2po_trl.packing.batches import Batch, loss_mask
-from gd2po_trl.packing.planning import MemoryModel
-from gd2po_trl.packing.prefill import generate_with_shared_prefill
 from gd2po_trl.reporting import model_card, wandb_run
 from gd2po_trl.reporting.by_source import SourceLog
 from gd2po_trl.reporting.conflict_log import ConflictLog
@@ -35,17 +33,16 @@ from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.reward_set import RewardSet
 from gd2po_trl.rewards.types import Completion, Prompt, RewardFunc
 from gd2po_trl.runs import checkpoints, output_folder
-from gd2po_trl.trainer import preflight
+from gd2po_trl.scoped import replaced
+from gd2po_trl.trainer import fsdp, packed_scoring, preflight
 from gd2po_trl.trainer.completions_table import CompletionsTable
 from gd2po_trl.trainer.environment_rewards import add_environment_rewards
 from gd2po_trl.trainer.estimation import as_result
-from gd2po_trl.trainer.packed_scoring import PackedScorer
 from gd2po_trl.trainer.passes import Passes
 from gd2po_trl.trainer.publishing import Publisher, check_hub_access
 from gd2po_trl.trainer.resuming import Checkpointer
 from gd2po_trl.trainer.saving import saving_whole_model
-from gd2po_trl.trainer.scoped import replaced
-from gd2po_trl.trainer.speed_ups import STEPS_OF_THE_UPDATE, choose_speed_ups
+from gd2po_trl.trainer.speed_ups import SpeedUps
 from gd2po_trl.trainer.steering import Steering
 from gd2po_trl.trainer.stopping import sigterm
 
@@ -109,6 +106,7 @@ class GD2POTrainer(GRPOTrainer):
                 rollout_func=rollout_func,
                 environment_factory=environment_factory,
             )
+        fsdp.check_torch_version(self)
         if has_environment:
             add_environment_rewards(self, count)
         self._reward_set: RewardSet = RewardSet(
@@ -121,7 +119,8 @@ class GD2POTrainer(GRPOTrainer):
         self._conflict_log = ConflictLog(args)
         self._source_log = SourceLog()
         self._table = CompletionsTable(self)
-        self._choose_speed_ups()
+        self._speed_ups = SpeedUps(self)
+        self._passes = Passes(self, self._speed_ups)
 
         stateful: dict[str, checkpoints.Stateful] = {
             "wandb": wandb_run.WandbRun(args),
@@ -134,15 +133,6 @@ class GD2POTrainer(GRPOTrainer):
         self._checkpointer = Checkpointer(self, self._reward_set, stateful, data_checks.fingerprint)
         self._publisher = Publisher(self)
         preflight.warn_about_settings(self)
-
-    def _choose_speed_ups(self) -> None:
-        self._speed_ups = choose_speed_ups(self)
-        text_config = self.model.config.get_text_config()
-        memory = MemoryModel.for_model(
-            text_config, self.args.device, self.args.activation_checkpointing, self._speed_ups.share
-        )
-        self._passes = Passes(self, self._speed_ups, memory)
-        self._packed_scorer = PackedScorer(self.accelerator, memory)
 
     def compute_advantages(
         self, rewards: Tensor, num_generations: int, reward_weights: Tensor, lengths: Tensor
@@ -207,7 +197,7 @@ class GD2POTrainer(GRPOTrainer):
         with self._table.adding_rows(len(inputs) * self.accelerator.num_processes):
             batch = super()._generate_and_score_completions(inputs)
             self._estimate(batch, inputs)
-        if self.model.training and not self._is_vlm:
+        if self.model.training:
             self._passes.note_order(batch)
         return batch
 
@@ -247,11 +237,16 @@ class GD2POTrainer(GRPOTrainer):
         # When it normalizes each reward, TRL takes this share from the batch's std instead of the groups'.
         self._metrics[self._mode]["frac_reward_zero_std"][-1] = float(result.flat.double().mean())
 
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        self._speed_ups.choose()  # its check runs the model, which must come before the resharding
+        fsdp.reshard(self.model)
+        return super()._generate(*args, **kwargs)
+
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._speed_ups.prefill:
+        if not (prefill := self._speed_ups.choose().prefill):
             return super()._generate_single_turn(*args, **kwargs)
         model = self.accelerator.unwrap_model(self.model_wrapped)
-        with replaced(model, generate=partial(generate_with_shared_prefill, model, model.generate)):
+        with replaced(model, generate=partial(prefill.generate, model, model.generate)):
             return super()._generate_single_turn(*args, **kwargs)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any) -> Tensor:
@@ -260,10 +255,10 @@ class GD2POTrainer(GRPOTrainer):
 
     def _prepare_inputs(self, generation_batch: Any) -> Batch:
         inputs = super()._prepare_inputs(generation_batch)
-        return self._passes.rows_for(inputs) if self.model.training and not self._is_vlm else inputs
+        return self._passes.rows_for(inputs) if self.model.training else inputs
 
     def compute_loss(self, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
-        return self._passes.loss(inputs, partial(super().compute_loss, model, inputs, *args, **kwargs))
+        return self._passes.loss(model, partial(super().compute_loss, model, inputs, *args, **kwargs))
 
     def _get_per_token_logps_and_entropies(
         self,
@@ -275,20 +270,25 @@ class GD2POTrainer(GRPOTrainer):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         given = (model, input_ids, attention_mask, logits_to_keep, batch_size)
+        speed_ups, in_update = self._speed_ups, torch.is_grad_enabled()
+        leaves_to_trl = speed_ups.leaves_to_trl if in_update else speed_ups.any_process_leaves_to_trl
         with ExitStack() as this_call:
             # Activation checkpointing runs the layers again in the backward pass, so the packed attention has to stay
             # until that ends, and only `training_step` tells when it does.
-            scope = self._passes.until_backward_ends if torch.is_grad_enabled() else this_call
-            if not self._speed_ups.share or scope is None:
+            scope = self._passes.until_backward_ends if in_update else this_call
+            if scope is None or not speed_ups.choose().share or leaves_to_trl(kwargs, input_ids.size(1)):
                 return super()._get_per_token_logps_and_entropies(*given, **kwargs)
-            log_probs, entropies = self._packed_scorer.score(*given, kwargs.get("sampling_mask"), scope)
-        return log_probs, entropies if kwargs.get("compute_entropy") else None, None
+            aux_rows = (self._passes.micro_batch_size or len(input_ids)) if kwargs.get("compute_aux_loss") else None
+            scores = packed_scoring.score(self, speed_ups, *given, kwargs.get("sampling_mask"), aux_rows, scope)
+        if in_update:
+            self._passes.note_shared(scores.tokens_shared)
+        return scores.log_probs, scores.entropies if kwargs.get("compute_entropy") else None, scores.aux_loss
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         preflight.check_something_trains(self.model)
-        if vars(self).keys() & STEPS_OF_THE_UPDATE:  # set on this object since it was built
-            self._choose_speed_ups()
+        self._speed_ups.forget()  # training may patch the model, and a method may have been set since an evaluation
+        self._passes = Passes(self, self._speed_ups)
         with output_folder.claimed(Path(self.args.output_dir)), sigterm.listening():
             try:
                 return super().train(self._checkpointer.prepare(request), *args, **kwargs)

@@ -1,52 +1,59 @@
-"""Scores the tokens of a padded batch in packed passes, with each prompt once."""
+"""Scores the tokens of a padded batch in packed passes."""
 
 from contextlib import ExitStack
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import gather_object, is_peft_model
+from accelerate.utils import gather_object
 from torch import Tensor
+from trl import GRPOTrainer
 
-from gd2po_trl.packing.attention import PACKED_ATTENTION
-from gd2po_trl.packing.forward import score_packed
-from gd2po_trl.packing.planning import MemoryModel, Row, describe_rows, end_of_pass
-from gd2po_trl.trainer.scoped import replaced
+from gd2po_trl.packing.forward import reading_packed_rows, without_adapter_wrapper
+from gd2po_trl.packing.loads import Capacity, Rollout, describe, unpadded
+from gd2po_trl.packing.planning import plan_packed
+from gd2po_trl.packing.scoring import Scores, score_packed
+from gd2po_trl.trainer.speed_ups import SpeedUps
 
 
-class PackedScorer:
-    def __init__(self, accelerator: Accelerator, memory: MemoryModel) -> None:
-        self._accelerator, self._memory = accelerator, memory
+def score(
+    trainer: GRPOTrainer,
+    speed_ups: SpeedUps,
+    model: torch.nn.Module,
+    input_ids: Tensor,  # (B, T)
+    attention_mask: Tensor,  # (B, T)
+    completion_width: int,
+    batch_size: int | None,
+    sampling_mask: Tensor | None,
+    rows_per_aux_loss: int | None,
+    scope: ExitStack,
+) -> Scores:
+    """The model reads packed rows until `scope` ends."""
+    bare = without_adapter_wrapper(trainer.accelerator.unwrap_model(model))
+    keep_positions = input_ids.size(1) > speed_ups.choose().free_positions
+    rollouts = unpadded(input_ids, attention_mask, completion_width, keep_positions)
+    # The update's passes come planned, and an auxiliary loss is taken over all that is given.
+    is_one_pass = torch.is_grad_enabled() or rows_per_aux_loss or not (batch_size or trainer.args.token_budget)
+    scope.enter_context(reading_packed_rows(bare))
 
-    def score(
-        self,
-        model: torch.nn.Module,
-        input_ids: Tensor,  # (B, T)
-        attention_mask: Tensor,  # (B, T)
-        completion_width: int,
-        batch_size: int | None,
-        sampling_mask: Tensor | None,
-        scope: ExitStack,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Log-probabilities and entropies, each (B, completion_width). Attention is packed until `scope` ends."""
-        unwrapped = self._accelerator.unwrap_model(model)
-        backbone = (unwrapped.get_base_model() if is_peft_model(unwrapped) else unwrapped).base_model
-        prompts, completions = slice(None, -completion_width), slice(-completion_width, None)
-        rows = describe_rows(input_ids[:, prompts], attention_mask[:, prompts], attention_mask[:, completions], None)
-        scope.enter_context(replaced(backbone.config, _attn_implementation=PACKED_ATTENTION))
-        scores = []
-        with self._accelerator.autocast():
-            for part in self._split_into_passes(rows, batch_size):
-                support = None if sampling_mask is None else sampling_mask[part]
-                scores.append(score_packed(model, backbone, input_ids[part], rows[part], completion_width, support))
-        entropies = [entropy for _, entropy in scores if entropy is not None]
-        return torch.cat([log_probs for log_probs, _ in scores]), torch.cat(entropies) if entropies else None
+    def run(rows: list[int]) -> Scores:
+        support = None if sampling_mask is None or not rows else sampling_mask[rows]
+        chosen = [rollouts[row] for row in rows] or [rollouts[0]._replace(completion=rollouts[0].completion[:0])]
+        with trainer.accelerator.autocast():
+            return score_packed(model, bare, chosen, completion_width, input_ids.device, support, rows_per_aux_loss)
 
-    def _split_into_passes(self, rows: list[Row], batch_size: int | None) -> list[slice]:
-        if batch_size is None:
-            return [slice(None)]
-        rows_by_process, parts, start = gather_object([rows]), [], 0
-        while start < len(rows):
-            stop = end_of_pass(rows_by_process, start, len(rows), batch_size, self._memory)
-            parts.append(slice(start, stop))
-            start = stop
-        return parts
+    if is_one_pass:
+        return run(list(range(len(rollouts))))
+    passes = _plan(trainer, speed_ups, rollouts, batch_size or len(rollouts))
+    scored = [scores for rows, scores in zip(passes, [run(rows) for rows in passes], strict=True) if rows]
+    order = torch.tensor([row for rows in passes for row in rows]).argsort()
+    entropies = [scores.entropies for scores in scored if scores.entropies is not None]
+    log_probs = torch.cat([scores.log_probs for scores in scored])[order]
+    return Scores(log_probs, torch.cat(entropies)[order] if entropies else None, None, 0)
+
+
+def _plan(trainer: GRPOTrainer, speed_ups: SpeedUps, rollouts: list[Rollout], batch_size: int) -> list[list[int]]:
+    rows_by_process = gather_object([describe(rollouts)])
+    all_rows = [row for rows in rows_by_process for row in rows]
+    batch_size = min(batch_size, *map(len, rows_by_process))
+    capacity = Capacity(speed_ups.memory, all_rows, batch_size, trainer.args.token_budget)
+    plan = plan_packed(rows_by_process, capacity, tied=False, may_move=False)
+    return [[row for _, row in places[trainer.accelerator.process_index]] for places in plan]

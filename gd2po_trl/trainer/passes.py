@@ -1,46 +1,36 @@
-"""Which rows each micro-step of the update computes."""
+"""Runs the planned passes of an optimizer step within transformers' micro-steps."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor
+from transformers import Trainer
 from trl import GRPOTrainer
 from trl.trainer.utils import permute_sequence_dict, split_tensor_dict
 
 from gd2po_trl.packing import batches
 from gd2po_trl.packing.batches import Batch
-from gd2po_trl.packing.planning import MemoryModel, Row, count_tokens, describe_rows, end_of_pass
-from gd2po_trl.trainer.scoped import replaced
+from gd2po_trl.scoped import replaced
 from gd2po_trl.trainer.speed_ups import SpeedUps
+from gd2po_trl.trainer.step_plan import Pass, plan_step, tokens_in, width_of
 
 _ORDER = "sampled_order"
 
 
-@dataclass
-class _Pass:
-    """The micro-batches that one forward and backward pass stands for."""
-
-    start: int
-    stop: int
-    scale: float | Tensor = 1.0
-    live_counts: Sequence[int] = ()  # of each process
-
-
 class Passes:
-    """Gathers the live rows of one or more micro-batches into a pass, which runs in place of the last of them."""
+    """The passes take the last micro-steps, since the very last one syncs the gradients. The others compute nothing."""
 
-    def __init__(self, trainer: GRPOTrainer, speed_ups: SpeedUps, memory: MemoryModel) -> None:
-        self._trainer, self._speed_ups, self._memory = trainer, speed_ups, memory
-        self._described: list[Batch] | None = None
-        self._rows_by_process: list[list[Row]] = []
-        self._pass: _Pass | None = None
-        self._tokens_computed = self._tokens_sampled = 0
+    def __init__(self, trainer: GRPOTrainer, speed_ups: SpeedUps) -> None:
+        self._trainer, self._speed_ups = trainer, speed_ups
+        self._by_micro_step: deque[list[Pass]] = deque()
+        self._due: list[Pass] | None = None
+        self._micro_steps_done = 0  # of this optimizer step
+        self._tokens_sampled = self._tokens_computed = 0
         self.until_backward_ends: ExitStack | None = None
+        self.micro_batch_size: int | None = None  # while a pass runs
 
     @contextmanager
     def micro_step(self) -> Iterator[None]:
@@ -48,92 +38,98 @@ class Passes:
             with ExitStack() as self.until_backward_ends:
                 yield
         finally:
-            self.until_backward_ends = None
+            self.until_backward_ends = self._due = None
+        self._micro_steps_done += 1
+        if self._trainer.accelerator.sync_gradients:
+            self._micro_steps_done = 0
+            self._log_tokens_saved()
 
     def note_order(self, batch: Batch) -> None:
         """Call before TRL shuffles a generation batch."""
-        batch[_ORDER] = torch.arange(len(batch["advantages"]))
+        if not self._speed_ups.any_process_leaves_to_trl(batch, width_of(batch)):
+            batch[_ORDER] = torch.arange(len(batch["advantages"]))
+
+    def note_shared(self, tokens: int) -> None:
+        self._tokens_computed -= tokens
 
     def rows_for(self, micro_batch: Batch) -> Batch:
-        """What to compute in place of TRL's `micro_batch`: nothing, where a later micro-step ends the pass."""
+        """What to compute in place of TRL's `micro_batch`, which may be nothing."""
         trainer = self._trainer
         if _ORDER in micro_batch:
             # Rows go back into their groups with the switches off too, so that those change the speed and nothing else.
             shuffled = batches.join(trainer._buffered_inputs)
             grouped = permute_sequence_dict(shuffled, shuffled.pop(_ORDER).argsort())
             trainer._buffered_inputs = split_tensor_dict(grouped, trainer.args.steps_per_generation)
-            self._pass = None
+            self._by_micro_step.clear()
         slot = trainer._step % trainer.args.steps_per_generation
-        if self.until_backward_ends is None:  # not called by `training_step`, so no later call will end a pass
+        if self.until_backward_ends is None:  # not called by `training_step`, so no later call will run a pass
             return trainer._buffered_inputs[slot]
-        if self._pass is None:
-            self._pass = _Pass(slot, self._last_slot_of_pass(slot) + 1)
-        if slot + 1 < self._pass.stop and not trainer.accelerator.sync_gradients:
-            return {}
-        self._pass.stop = slot + 1
-        return self._rows_of_pass(self._pass)
+        if not self._by_micro_step:
+            self._plan_from(slot)
+        self._due = self._by_micro_step.popleft()
+        return self._due[-1].rows if self._due else {}
 
-    def loss(self, rows: Batch, trls_loss: Callable[[], Tensor]) -> Tensor:
-        """The sum of TRL's losses on the micro-batches that `rows` stand for."""
+    def _plan_from(self, slot: int) -> None:
+        """Up to the end of the optimizer step or of the generation batch, whichever comes first."""
         trainer = self._trainer
-        if self._pass is None:
+        left = max(trainer.current_gradient_accumulation_steps - self._micro_steps_done, 1)
+        micro_batches = trainer._buffered_inputs[slot : slot + left]
+        self._tokens_sampled += sum(map(tokens_in, micro_batches))
+        if self._speed_ups.any_process_leaves_to_trl(micro_batches[0], max(map(width_of, trainer._buffered_inputs))):
+            passes = [Pass(rows, [len(rows["advantages"])], tokens_in(rows)) for rows in micro_batches]
+        else:
+            passes = plan_step(trainer, self._speed_ups, micro_batches)
+        surplus = len(passes) - len(micro_batches)
+        if surplus > 0:
+            self._by_micro_step.extend([passes[: surplus + 1], *([each] for each in passes[surplus + 1 :])])
+        else:
+            self._by_micro_step.extend([*([] for _ in range(-surplus)), *([each] for each in passes)])
+
+    def loss(self, model: torch.nn.Module, trls_loss: Callable[[], Tensor]) -> Tensor:
+        """This micro-step's part of the step's loss."""
+        trainer, due = self._trainer, self._due
+        if due is None or self.until_backward_ends is None:
             return trls_loss()
-        assert self.until_backward_ends is not None
-        if not rows:
+        self._due = None
+        if not due:
             # DeepSpeed fails on a backward pass that reaches no weight.
             self.until_backward_ends.enter_context(replaced(trainer.accelerator, backward=lambda *_, **__: None))
             return torch.zeros((), device=trainer.args.device)
-        current, self._pass = self._pass, None
+        *earlier, current = due
+        done = sum(self._run_ahead(model, each) for each in earlier)
+        self._tokens_computed += current.tokens
+        size = len(trainer._buffered_inputs[0]["advantages"])
         with ExitStack() as stack:
-            if not any(current.live_counts):  # a placeholder measures nothing
+            stack.enter_context(replaced(self, micro_batch_size=size))
+            if not any(current.row_counts):  # a placeholder measures nothing
                 stack.enter_context(replaced(trainer, _metrics={"train": defaultdict(list)}))
-            if len(set(current.live_counts)) > 1:
-                gather = partial(_gather_uneven_rows, trainer.accelerator.gather, max(current.live_counts))
+            if len(set(current.row_counts)) > 1:
+                gather = partial(_gather_uneven_rows, trainer.accelerator.gather, max(current.row_counts))
                 stack.enter_context(replaced(trainer.accelerator, gather=gather))
-            return trls_loss() * current.scale
+            if trainer.aux_loss_enabled and (count := len(current.rows["advantages"]) // size) != 1:
+                # TRL gets the mean of the micro-batches' auxiliary losses, which it logs, and must add their sum.
+                coefficient = trainer.router_aux_loss_coef * count / current.scale
+                stack.enter_context(replaced(trainer, router_aux_loss_coef=coefficient))
+            return trls_loss() * current.scale + done
 
-    def _all_rows(self) -> list[list[Row]]:
-        """The rows of the generation batch on each process. All plan alike from these, as collectives require."""
-        if self._described is not (buffered := self._trainer._buffered_inputs):
-            self._described, batch = buffered, batches.join(buffered)
-            has_gradient = (batch["advantages"].view(len(batch["advantages"]), -1) * batches.loss_mask(batch)).any(1)
-            live = has_gradient if self._speed_ups.skip else None
-            rows = describe_rows(batch["prompt_ids"], batch["prompt_mask"], batch["completion_mask"], live)
-            self._rows_by_process = gather_object([rows])
-        return self._rows_by_process
+    def _run_ahead(self, model: torch.nn.Module, extra: Pass) -> Tensor:
+        """A small `token_budget` makes more passes than there are micro-steps. These end no optimizer step."""
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        syncs, accelerator.sync_gradients = accelerator.sync_gradients, False
+        try:
+            with ExitStack() as scope, replaced(self, _due=[extra], until_backward_ends=scope):
+                scope.enter_context(replaced(trainer, _prepare_inputs=lambda rows: rows))
+                return Trainer.training_step(trainer, model, extra.rows)
+        finally:
+            accelerator.sync_gradients = syncs
 
-    @property
-    def _micro_batch_size(self) -> int:
-        return len(self._trainer._buffered_inputs[0]["advantages"])
-
-    def _last_slot_of_pass(self, slot: int) -> int:
-        if not self._speed_ups.merge:
-            return slot
-        args, size = self._trainer.args, self._micro_batch_size
-        left_in_step = args.gradient_accumulation_steps - self._trainer._step % args.gradient_accumulation_steps
-        limit = min(args.steps_per_generation, slot + left_in_step)
-        return end_of_pass(self._all_rows(), slot * size, limit * size, size, self._memory) // size - 1
-
-    def _rows_of_pass(self, current: _Pass) -> Batch:
-        trainer, size = self._trainer, self._micro_batch_size
-        rows_by_process = [rows[current.start * size : current.stop * size] for rows in self._all_rows()]
-        self._log_tokens_saved(rows_by_process)
-        whole = batches.join(trainer._buffered_inputs[current.start : current.stop])
-        live = [index for index, row in enumerate(rows_by_process[trainer.accelerator.process_index]) if row.live]
-        computed = batches.take(whole, live, trainer.pad_to_multiple_of) if live else batches.placeholder(whole)
-        if self._speed_ups.skip or self._speed_ups.merge:
-            current.scale = batches.loss_scale(trainer.loss_type, computed, whole, size)
-        current.live_counts = [sum(row.live for row in rows) for rows in rows_by_process]
-        return computed
-
-    def _log_tokens_saved(self, rows_by_process: list[list[Row]]) -> None:
-        for rows in rows_by_process:
-            self._tokens_sampled += count_tokens(rows, shared=False)
-            self._tokens_computed += count_tokens([row for row in rows if row.live], self._speed_ups.share)
-        if self._trainer.accelerator.sync_gradients:
-            saved = 1 - self._tokens_computed / self._tokens_sampled
-            self._trainer._metrics["train"]["gd2po/tokens_saved"].append(saved)
-            self._tokens_computed = self._tokens_sampled = 0
+    def _log_tokens_saved(self) -> None:
+        trainer = self._trainer
+        own = torch.tensor([self._tokens_computed, self._tokens_sampled], device=trainer.args.device)
+        computed, sampled = trainer.accelerator.reduce(own, "sum").tolist()
+        if sampled:
+            trainer._metrics["train"]["gd2po/tokens_saved"].append(1 - computed / sampled)
+        self._tokens_computed = self._tokens_sampled = 0
 
 
 def _gather_uneven_rows(gather: Callable[[Tensor], Tensor], most_rows: int, values: Tensor) -> Tensor:

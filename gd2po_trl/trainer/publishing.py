@@ -17,7 +17,7 @@ from gd2po_trl.config import GD2POConfig, own_fields
 from gd2po_trl.messages import UserError, first_line, logger
 from gd2po_trl.recipe.files import SAVED_RECIPE, save_recipe
 from gd2po_trl.runs import checkpoints, hub
-from gd2po_trl.trainer.scoped import replaced
+from gd2po_trl.scoped import replaced
 
 _LAST = "last-checkpoint"
 

@@ -18,11 +18,11 @@ from gd2po_trl.messages import UserError, logger
 from gd2po_trl.rewards.reward_set import RewardSet
 from gd2po_trl.runs import checkpoints, output_folder
 from gd2po_trl.runs.checkpoints import Stateful
+from gd2po_trl.scoped import replaced
 from gd2po_trl.trainer import run_settings
 from gd2po_trl.trainer.data_position import DataPosition
 from gd2po_trl.trainer.owed_evaluation import OwedEvaluation
 from gd2po_trl.trainer.reference_model import load_reference, save_reference
-from gd2po_trl.trainer.scoped import replaced
 from gd2po_trl.trainer.step_boundary import StepBoundary
 from gd2po_trl.trainer.stopping import EXIT_STATUS, sigterm
 

@@ -9,7 +9,7 @@ from trl import GRPOTrainer
 
 from gd2po_trl.messages import UserError
 from gd2po_trl.runs import checkpoints, output_folder
-from gd2po_trl.trainer.scoped import replaced
+from gd2po_trl.scoped import replaced
 
 
 @contextmanager

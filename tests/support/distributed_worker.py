@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import torch
+from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
@@ -20,6 +21,7 @@ SCENARIOS = {
     "one_process_all_dropped": ((MIXED, AGREEING, OPPOSED, OPPOSED), 4, {}),
     "unequal_work_lora": ((AGREEING, AGREEING, AGREEING, OPPOSED, MIXED, OPPOSED), 4, {"lora": True}),
     "kl_and_two_iterations": ((MIXED, AGREEING, OPPOSED, MIXED), 4, {"beta": 0.1, "num_iterations": 2}),
+    "small_budget": ((MIXED, AGREEING, OPPOSED, OPPOSED), 8, {"token_budget": 20, "loss_type": "grpo"}),
     "goals": ((MIXED, AGREEING, MIXED), 2, {"reward_goals": {"second": {"at_most": 0.3, "only_if": "first"}}}),
 }
 
@@ -44,10 +46,12 @@ def run_scenario(name, model, folder, processes, **changes):
         trainer.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"][
             "stage3_gather_16bit_weights_on_model_save"
         ] = False
-    trainer.train()
+    tokens = sum(width for (_, width), in_update in runs.count_passes(trainer) if in_update)
+    tokens_by_process = gather_object([tokens])
     trainer.save_model()
     if trainer.is_world_process_zero():
         record = {"advantages": list(trainer._logs["advantages"]), "history": trainer.state.log_history}
+        record["tokens_by_process"] = tokens_by_process
         (folder / name / "record.json").write_text(json.dumps(record))
 
 

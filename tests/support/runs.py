@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
@@ -16,6 +17,7 @@ AGREEING = ([1, 0, 0, 0], [0.5, 0.1, 0.2, 0.2])
 OPPOSED = ([1, 0, 1, 0], [0, 1, 0, 1])  # all conflict
 FLAT = ([1, 1, 1, 1], [0.3, 0.3, 0.3, 0.3])
 GROUPS = (MIXED, AGREEING, OPPOSED, MIXED)
+OFF = {"skip_dropped_rollouts": False, "share_prompts": False}
 
 
 def dataset(groups=GROUPS):
@@ -53,7 +55,7 @@ def fixed_rollouts(lengths=None, with_tool_mask=False, truncate=False):
             ids = [rng.randrange(3, tiny.VOCABULARY) for _ in range(length)]
             completions.append(ids if truncate and member == 2 else [*ids[:-1], tiny.END])
             masks.append([int(place not in (1, 2)) for place in range(length)])
-        output = {"prompt_ids": trainer.processing_class(prompts)["input_ids"], "completion_ids": completions}
+        output = {"prompt_ids": trainer._tokenizer(prompts)["input_ids"], "completion_ids": completions}
         return output | {"logprobs": None, "member": members} | ({"env_mask": masks} if with_tool_mask else {})
 
     return rollout
@@ -91,12 +93,36 @@ class Recorder(TrainerCallback):
         self.gradients = []
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        self.gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]).cpu())
+        self.gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]).cpu())
 
 
 def make(model, groups=GROUPS, rewards=(first, second), trainer_class=GD2POTrainer, trainer_options=None, **changes):
     options = {"train_dataset": dataset(groups), "rollout_func": fixed_rollouts()} | (trainer_options or {})
     return trainer_class(model, list(rewards), config(**changes), **options)
+
+
+def count_passes(trainer):
+    """Trains. The shape of each input of the embeddings after the check at start-up, and whether it is the update's."""
+    passes = []
+    trainer.model.get_input_embeddings().register_forward_pre_hook(
+        lambda layer, inputs: (
+            passes.append((tuple(inputs[0].shape), torch.is_grad_enabled())) if layer.training else None
+        )
+    )
+    trainer.train()
+    return passes
+
+
+def assert_same_training(model, switches=None, tolerance=1e-4, **options):
+    options = {"max_steps": 2} | options
+    start = weights(make(model, **options | OFF))
+    slow, fast = train(model, **options | OFF), train(model, **options | (switches or {}))
+    assert len(fast.gradients) == len(slow.gradients) == options["max_steps"]
+    assert relative_error(torch.cat(fast.gradients), torch.cat(slow.gradients)) < tolerance
+    assert relative_error(weights(fast) - start, weights(slow) - start) < tolerance
+    assert logged(fast, "loss") == pytest.approx(logged(slow, "loss"), abs=1e-4, rel=1e-4)
+    fast.slow = slow
+    return fast
 
 
 def train(model, *args, **options):

@@ -49,6 +49,10 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
             assert {key: ours[key] for key in keys} == pytest.approx({key: theirs[key] for key in keys}, abs=1e-4), name
         torch.testing.assert_close(saved_weights(tmp_path / name), saved_weights(alone / name), atol=1e-5, rtol=0)
 
+    # All the live rollouts were sampled on the first process.
+    tokens = json.loads((tmp_path / "one_process_all_dropped" / "record.json").read_text())["tokens_by_process"]
+    assert min(tokens) > 0.4 * max(tokens)
+
     trained = AutoModelForCausalLM.from_pretrained(tmp_path / "group_spans_processes")
     assert not trained.lm_head.weight.allclose(AutoModelForCausalLM.from_pretrained(model).lm_head.weight, atol=1e-3)
     scored = json.loads((tmp_path / "reward_model.json").read_text())

@@ -2,41 +2,13 @@
 
 import pytest
 import torch
+from trl import GRPOTrainer
 
-from gd2po_trl.packing.architectures import PACKABLE_MODEL_TYPES
-from tests.support import runs, tiny
-from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
+from tests.support import runs
+from tests.support.runs import AGREEING, FLAT, MIXED, OFF, OPPOSED, assert_same_training
 
-OFF = {"skip_dropped_rollouts": False, "share_prompts": False}
 LOSS_TYPES = ["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
-# Windows shorter than the prompts, so that they matter.
-SHAPES = {
-    "mistral": {"sliding_window": 6},
-    "gemma3_text": {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-}
 LONG_GROUP = ([1, 0] * 8, [1, 0, 0, 1, 1, 0, 1, 1] * 2)
-
-
-def assert_same_training(model, switches=None, tolerance=1e-4, **options):
-    options = {"max_steps": 2} | options
-    start = runs.weights(runs.make(model, **options | OFF))
-    slow, fast = runs.train(model, **options | OFF), runs.train(model, **options | (switches or {}))
-    assert len(fast.gradients) == len(slow.gradients) == options["max_steps"]
-    assert runs.relative_error(torch.cat(fast.gradients), torch.cat(slow.gradients)) < tolerance
-    assert runs.relative_error(runs.weights(fast) - start, runs.weights(slow) - start) < tolerance
-    assert runs.logged(fast, "loss") == pytest.approx(runs.logged(slow, "loss"), abs=1e-4, rel=1e-4)
-    return fast
-
-
-@pytest.mark.parametrize("model_type", PACKABLE_MODEL_TYPES)
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_each_architecture(tmp_path, warned, model_type, attention):
-    model = tiny.save_model(tmp_path / "model", model_type, **SHAPES.get(model_type, {}))
-    fast = assert_same_training(model, model_init_kwargs={"attn_implementation": attention})
-    assert warned() == [] and runs.logged(fast, "gd2po/tokens_saved")[0] > 0.6
-    assert fast.model.config._attn_implementation == attention
 
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
@@ -101,29 +73,46 @@ def test_entropy_is_that_of_the_computed_rollouts(model):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "shape", "options", "reasons"),
+    "options",
     [
-        ("mixtral", {"num_local_experts": 3, "router_aux_loss_coef": 0.1}, {}, ["MoE auxiliary loss", "is a mixtral"]),
-        ("olmo2", {}, {}, ["is a olmo2"]),
-        (
-            "gemma3_text",
-            {"attn_logit_softcapping": 5.0},
-            {"model_init_kwargs": {"attn_implementation": "eager"}},
-            ["caps its attention logits"],
-        ),
-        ("llama", {}, {"neftune_noise_alpha": 5}, ["NEFTune", "NEFTune"]),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, {}, ["rotary"] * 2),
+        {"token_budget": 1},
+        {"token_budget": 30, "loss_type": "grpo", "beta": 0.3},
+        {"token_budget": 30, "per_device_train_batch_size": 16, "gradient_accumulation_steps": 1},
+        {"token_budget": 10_000, "loss_type": "dr_grpo"},
+        {"token_budget": 50, "share_prompts": False, "loss_type": "grpo"},
+        {"token_budget": 10_000, "share_prompts": False, "skip_dropped_rollouts": False, "loss_type": "grpo"},
     ],
+    ids=str,
 )
-def test_falls_back_and_says_why_once(tmp_path, warned, model_type, shape, options, reasons):
-    assert_same_training(tiny.save_model(tmp_path / "model", model_type, **shape), **options)
-    assert len(warned()) == len(reasons) and all(reason in line for reason, line in zip(reasons, warned(), strict=True))
+def test_a_token_budget_changes_no_gradient(model, options):
+    switches = {key: options.pop(key) for key in ("token_budget", *OFF) if key in options}
+    assert_same_training(model, switches, **options)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="the variable-length kernel needs a GPU")
-@pytest.mark.parametrize("model_type", PACKABLE_MODEL_TYPES)
-def test_the_gpu_kernel_in_bfloat16_is_as_exact_as_sdpa(tmp_path, warned, model_type):
-    model = tiny.save_model(tmp_path / "model", model_type, **SHAPES.get(model_type, {}))
-    exact, slow, fast = (runs.train(model, **o).gradients[0] for o in (OFF, OFF | {"bf16": True}, {"bf16": True}))
-    assert warned() == []
-    assert runs.relative_error(fast, exact) < 2 * runs.relative_error(slow, exact) < 0.2
+@pytest.mark.parametrize("switches", [{}, OFF, {"token_budget": 25}], ids=str)
+def test_the_gradient_is_trls_own(model, switches):
+    """The other tests compare with the switches off, which still goes through our planner."""
+    plain = {
+        "multi_objective_aggregation": "sum_then_normalize",
+        "conflict_filter": "none",
+        "beta": 0.3,
+        "max_steps": 2,
+    }
+    ours, theirs = runs.train(model, **plain | switches), runs.train(model, trainer_class=GRPOTrainer, **plain)
+    assert runs.relative_error(torch.cat(ours.gradients), torch.cat(theirs.gradients)) < 1e-4
+
+
+def test_a_short_last_step_of_an_epoch_shifts_no_later_pass(model):
+    sizes = {"steps_per_generation": 2, "gradient_accumulation_steps": 3, "max_steps": 5}
+    assert_same_training(model, groups=(MIXED, AGREEING, MIXED, AGREEING), **sizes)
+
+
+def test_completions_that_begin_alike_share_those_tokens_too(model):
+    def rollout(prompts, trainer):
+        output = runs.fixed_rollouts()(prompts, trainer)
+        return output | {"completion_ids": [[5, 6, 7, 2], [5, 6, 8, 9, 2], [5, 6, 7, 2], [5, 2]] * 4}
+
+    options = {"groups": [AGREEING] * 4, "trainer_options": {"rollout_func": rollout}}
+    assert_same_training(model, **options)
+    prompts = len("prompt ") + sum(len(prompt) - len("prompt ") for prompt in runs.dataset()["prompt"])
+    assert runs.count_passes(runs.make(model, token_budget=999, **options)) == [((1, prompts + 4 * 5), True)]

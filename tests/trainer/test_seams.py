@@ -20,6 +20,7 @@ from tests.support import runs
 METHODS = {
     "_calculate_rewards": ["inputs", "prompts", "completions", "completion_ids_list"],
     "_generate_and_score_completions": ["inputs"],
+    "_generate": [],
     "_generate_single_turn": [],
     "_tokenize_prompts": ["prompts"],
     "_prepare_inputs": ["generation_batch"],
@@ -119,7 +120,10 @@ def test_every_private_name_of_a_library_is_listed(model):
                 defined.add(name or getattr(node, "id", None))
     theirs = runs.make(model, trainer_class=GRPOTrainer)
     foreign = {name for folder, name in used if name not in defined or (folder == "trainer" and hasattr(theirs, name))}
-    assert foreign - {"_asdict", "_exit", "_SubParsersAction"} - {*METHODS, *CALLED, *ATTRIBUTES, *OTHERS} == set()
+    assert (
+        foreign - {"_asdict", "_replace", "_exit", "_SubParsersAction"} - {*METHODS, *CALLED, *ATTRIBUTES, *OTHERS}
+        == set()
+    )
     assert {"_step", "_get_output_dir", "_shared_state"} <= foreign
 
 

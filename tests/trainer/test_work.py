@@ -1,22 +1,11 @@
 """How many tokens pass through the model."""
 
 import pytest
-import torch
 from datasets import Dataset
 from trl import GRPOTrainer
 
-from tests.support import runs, tiny
-from tests.support.runs import AGREEING, MIXED, OPPOSED
-
-
-def count_passes(trainer):
-    """The shape of each input that reaches the embeddings, and whether it was in the update."""
-    passes = []
-    trainer.model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, inputs: passes.append((tuple(inputs[0].shape), torch.is_grad_enabled()))
-    )
-    trainer.train()
-    return passes
+from tests.support import families, runs
+from tests.support.runs import AGREEING, MIXED, OPPOSED, count_passes
 
 
 @pytest.mark.parametrize("micro_batch", [2, 4, 16])
@@ -33,14 +22,50 @@ def test_each_live_prompt_and_completion_is_computed_once(model, micro_batch):
     assert runs.logged(trainer, "gd2po/tokens_saved") == pytest.approx([1 - (300 + 8 * 5) / (16 * 105)])
 
 
+def with_system_prompt(groups):
+    data = runs.dataset(groups).map(
+        lambda row, index: {"prompt": "s" * 200 + str(index) * (9 + index)}, with_indices=True
+    )
+    return {"train_dataset": data, "rollout_func": runs.fixed_rollouts([5] * 16)}
+
+
+def test_a_system_prompt_is_computed_once_for_prompts_of_any_length(model):
+    trainer = runs.make(model, trainer_options=with_system_prompt([AGREEING] * 4), token_budget=1000)
+    assert [shape for shape, _ in count_passes(trainer)] == [(1, 200 + 9 + 10 + 11 + 12 + 16 * 4)]
+
+
+@pytest.mark.parametrize("switches", [{}, runs.OFF])
+def test_no_pass_exceeds_the_token_budget(model, switches):
+    extras = with_system_prompt([AGREEING] * 4) | {"eval_dataset": runs.dataset()}
+    budget = 500 if switches else 230
+    trainer = runs.make(
+        model, trainer_options=extras, token_budget=budget, num_iterations=1 if switches else 2, **switches
+    )
+    sizes = [rows * width for (rows, width), _ in count_passes(trainer)]
+    assert len(sizes) >= 8 and 200 < min(sizes) <= max(sizes) <= budget
+
+
+def test_a_budget_that_the_loss_cannot_follow_gets_a_warning(model, warned):
+    runs.train(model, token_budget=20, loss_type="bnpo")
+    assert len(warned("token_budget does not resize micro-batches: bnpo")) == 1
+
+
 @pytest.mark.parametrize(
-    ("model_type", "shape", "lora"),
-    [("llama", {}, False), ("qwen3", {}, True), ("gpt2", {}, False), ("mistral", {"sliding_window": 6}, False)],
+    ("family", "lora", "prefill"),
+    [
+        ("llama", False, (1, 18)),  # "a longer promp" and "twic"
+        ("qwen3", True, (1, 18)),
+        ("gpt2", False, (1, 18)),
+        ("mistral", False, (1, 18)),
+        ("gemma3", False, (1, 18)),
+        ("gemma4_text", False, (1, 18)),
+        ("qwen3_5_text", False, (3, 14)),  # a recurrent state is not kept by token, so whole prompts are shared
+        ("gpt_oss", False, (3, 14)),
+    ],
 )
-@pytest.mark.parametrize("sampled", [False, True])
-def test_generation_prefills_each_prompt_once_and_gives_trls_tokens(tmp_path, model_type, shape, lora, sampled):
-    model = tiny.save_model(tmp_path / "model", model_type, **shape)
-    data = Dataset.from_dict({"prompt": ["a", "a longer prompt", "twice", "twice"]})
+def test_generation_prefills_each_prefix_once_and_gives_trls_tokens(tmp_path, warned, family, lora, prefill):
+    model = families.save(tmp_path / "model", family)
+    data = Dataset.from_dict({"prompt": ["a l", "a longer prompt", "twice", "twice"]})
     completions = []
 
     def record(completion_ids, **_):
@@ -48,9 +73,13 @@ def test_generation_prefills_each_prompt_once_and_gives_trls_tokens(tmp_path, mo
         return [0] * len(completion_ids)
 
     extras = {"train_dataset": data, "rollout_func": None, "peft_config": runs.lora() if lora else None}
-    options = {"rewards": [record], "trainer_options": extras, "generation_kwargs": {"do_sample": sampled}}
-    options |= {"max_completion_length": 10, "pad_to_multiple_of": None}
+    options = {"rewards": [record], "trainer_options": extras, "max_completion_length": 10}
     ours = count_passes(runs.make(model, **options))
     theirs = count_passes(runs.make(model, trainer_class=GRPOTrainer, **options))
-    assert completions[0] == completions[1]
-    assert [shape for shape, _ in ours[:2]] == [(3, 14), (16, 1)] and theirs[0][0] == (16, 15)
+    assert completions[0] == completions[1] and warned("generation") == []
+    assert [shape for shape, _ in ours[:2]] == [prefill, (16, 1)] and theirs[0][0] == (16, 15)
+
+
+def test_generation_shares_nothing_where_the_cache_has_a_window_that_attention_has_not(tmp_path, warned):
+    runs.sampling(families.save(tmp_path / "model", "llama", sliding_window=4), max_steps=1).train()
+    assert len(warned("Prompt sharing in generation is off: the config has a sliding window")) == 1

@@ -1,0 +1,91 @@
+"""Scores completions in one packed pass through TRL's fused head, and hands the scores back in the padded shape."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func  # the one that TRL's head calls
+
+from gd2po_trl.packing.forward import packed_inputs
+from gd2po_trl.packing.layout import PackedLayout
+from gd2po_trl.packing.loads import Rollout
+
+
+class Scores(NamedTuple):
+    log_probs: Tensor  # (B, completion_width), 0 on padding
+    entropies: Tensor | None
+    aux_loss: Tensor | None  # the mean over the micro-batches
+    tokens_shared: int
+
+
+def score_packed(
+    model: torch.nn.Module,
+    bare: PreTrainedModel,
+    rollouts: Sequence[Rollout],
+    completion_width: int,
+    device: torch.device,
+    sampling_mask: Tensor | None = None,  # (B, completion_width, K)
+    rows_per_aux_loss: int | None = None,
+) -> Scores:
+    """`bare` is `model` without its wrappers. Call it within `reading_packed_rows`."""
+    # A completion's last token predicts nothing, so only the auxiliary loss needs it.
+    end = None if rows_per_aux_loss else -1
+    rows = [row for row, rollout in enumerate(rollouts) if len(rollout.completion) or rows_per_aux_loss]
+    if not rows:  # every process must run the model even so
+        two = np.repeat(rollouts[0].prompt[-1:], 2)
+        idle = score_packed(model, bare, [Rollout(two, two[:1], 0)], 1, device)
+        zeros = (0 * idle.log_probs).expand(len(rollouts), completion_width)
+        return Scores(zeros, None if idle.entropies is None else zeros, None, 0)
+    kept = [rollouts[row] for row in rows]
+    sequences = [np.concatenate([rollout.prompt, rollout.completion])[:end] for rollout in kept]
+    layout = PackedLayout.of(sequences, device, [rollout.first_position for rollout in kept])
+
+    predictors = [path[len(r.prompt) - 1 :][: len(r.completion)] for path, r in zip(layout.paths, kept, strict=True)]
+    pairs = np.stack([np.concatenate(predictors), np.concatenate([rollout.completion for rollout in kept])])
+    target_rows = layout.tensor([np.full(len(rollouts[row].completion), row) for row in rows])
+    target_columns = layout.tensor([np.arange(len(rollout.completion)) for rollout in kept])
+    inputs, copies = packed_inputs(layout), np.arange(pairs.shape[1])
+    if not len(copies):  # the head needs a token
+        pairs = np.zeros((2, 1), dtype=np.int64)
+    elif sampling_mask is None:  # completions that begin alike are scored once, too
+        pairs, copies = np.unique(pairs, axis=1, return_inverse=True)
+    else:
+        inputs["support_ids"] = sampling_mask[target_rows, target_columns][None]
+    places, labels, copied = (layout.tensor([index.ravel()]) for index in (*pairs, copies))
+    if rows_per_aux_loss:
+        inputs["output_router_logits"] = True
+    router_logits: list[Tensor] = []
+
+    def keep_predictors(_module: Any, _args: Any, output: Any) -> Any:
+        hidden = output.last_hidden_state
+        output.last_hidden_state = hidden.index_select(1, places.to(hidden.device))
+        router_logits.extend(getattr(output, "router_logits", None) or ())
+        return output
+
+    with bare.base_model.register_forward_hook(keep_predictors):
+        outputs = model(**inputs, shift_labels=labels[None], fused_lm_head=True)
+
+    def padded(scores: Tensor) -> Tensor:
+        targets = (target_rows.to(scores.device), target_columns.to(scores.device))
+        return scores.new_zeros(len(rollouts), completion_width).index_put(targets, scores[0, copied.to(scores.device)])
+
+    aux_loss = outputs.aux_loss if rows_per_aux_loss else None
+    if rows_per_aux_loss and router_logits:
+        top_k = bare.config.get_text_config().num_experts_per_tok
+        aux_loss = _mean_aux_loss(tuple(router_logits), top_k, layout, rows_per_aux_loss)
+    entropies = None if outputs.entropy is None else padded(outputs.entropy)
+    return Scores(padded(outputs.log_probs), entropies, aux_loss, sum(map(len, sequences)) - layout.size)
+
+
+def _mean_aux_loss(router_logits: tuple[Tensor, ...], top_k: int, layout: PackedLayout, size: int) -> Tensor:
+    """The loss is not linear, so each micro-batch has its own. A shared token counts once for each of its rollouts."""
+    losses = []
+    for start in range(0, len(layout.paths), size):
+        counts = np.bincount(np.concatenate(layout.paths[start : start + size]), minlength=layout.size)
+        losses.append(
+            load_balancing_loss_func(router_logits, router_logits[0].size(-1), top_k, layout.tensor([counts]))
+        )
+    return torch.stack(losses).mean()
