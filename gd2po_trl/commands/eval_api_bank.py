@@ -11,6 +11,7 @@ from gd2po_trl.data.token_counts import opening_of_replies, tokenize_prompts
 from gd2po_trl.evaluation import api_bank, completion_store
 from gd2po_trl.evaluation.decoding import Decoder
 from gd2po_trl.evaluation.policy import Policy
+from gd2po_trl.evaluation.with_vllm import EngineSettings
 from gd2po_trl.formats import digest
 from gd2po_trl.messages import logger
 from gd2po_trl.pretrained import context_length
@@ -52,7 +53,9 @@ def _decode(
     is_slow_in_half = not torch.accelerator.is_available() and not cpu_has_fast_bfloat16()
     dtype = "float32" if options.dtype == "auto" and is_slow_in_half else options.dtype
     loading = {"dtype": dtype, "trust_remote_code": options.trust_remote_code}
-    decoder = Decoder(Policy(options.model, loading), options.batch_size, options.use_vllm)
+    decoder = Decoder(
+        Policy(options.model, loading), options.batch_size, EngineSettings() if options.use_vllm else None
+    )
     context = min(api_bank.CONTEXT_TOKENS, context_length(decoder.config) or api_bank.CONTEXT_TOKENS)
     prompts = tokenize_prompts(decoder.tokenizer, [question.messages for question in wanted.values()])
     requests = [

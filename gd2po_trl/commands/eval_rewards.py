@@ -9,7 +9,9 @@ from gd2po_trl.messages import logger
 
 
 def run(options: argparse.Namespace) -> None:
-    recipe = load_recipe(options.config, options.overrides, use_vllm=False)
+    # With the correction on, TRL refuses some sampling settings, though only training needs it.
+    fixed = {"use_vllm": options.use_vllm, "vllm_importance_sampling_correction": False}
+    recipe = load_recipe(options.config, options.overrides, **fixed)
 
     from gd2po_trl.commands.wiring import build_rewards
     from gd2po_trl.data.splits import load_splits
@@ -19,9 +21,7 @@ def run(options: argparse.Namespace) -> None:
 
     _, datasets = load_splits(recipe.data, train=False, evaluation=True)
     folder = make_output_dir(options.output_dir)
-    rollouts = RecipeRollouts(
-        recipe, build_rewards(recipe), options.model, options.batch_size, options.use_vllm, is_random=False
-    )
+    rollouts = RecipeRollouts(recipe, build_rewards(recipe), options.model, options.batch_size, is_random=False)
     sets = {name: list(rollouts.usable(data, f"evaluation set {name!r}")) for name, data in datasets.items()}
     prompts = {name: rollouts.tokenize(rows) for name, rows in sets.items()}
     chosen = {name: _choose_rows(name, prompts[name], options) for name in sets}

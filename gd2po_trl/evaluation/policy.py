@@ -13,6 +13,8 @@ from trl.trainer.utils import create_model_from_path
 from gd2po_trl.messages import UserError
 from gd2po_trl.pretrained import hub_options, load_config, load_tokenizer, loading
 
+_PLACEMENT = ("device_map", "quantization_config")  # with these, transformers chooses the device
+
 
 class Policy:
     """Reads the tokenizer and the config at once, and the weights only when asked.
@@ -37,23 +39,25 @@ class Policy:
         except UserError:  # an adapter need not bring one
             self.tokenizer = load_tokenizer(self.base, **hub_options(self.options, False))
 
-    def load(self) -> PreTrainedModel | PeftModel:
+    def load(self, for_merging: bool = False) -> PreTrainedModel | PeftModel:
+        """`for_merging` leaves the model on the CPU, and unquantized."""
+        options = {key: value for key, value in self.options.items() if not (for_merging and key in _PLACEMENT)}
         # TRL trains the class that the config names. An adapter from elsewhere may be for its language model alone.
         for architecture in (None, AutoModelForCausalLM) if self.config.architectures else (AutoModelForCausalLM,):
             with loading("model", self.name):
-                model = create_model_from_path(self.base, architecture, **{"device_map": None, **self.options})
-                if self.adapter and (model := self._with_adapter(model)) is None:
+                model = create_model_from_path(self.base, architecture, **{"device_map": None, **options})
+                if self.adapter and (model := self._with_adapter(model, "cpu" if for_merging else None)) is None:
                     continue
-            if "device_map" not in self.options and "quantization_config" not in self.options:
+            if not for_merging and options.keys().isdisjoint(_PLACEMENT):
                 model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
             return model.eval()
         raise UserError(f"The weights of the adapter {self.name!r} do not fit the layers of its base {self.base!r}.")
 
-    def _with_adapter(self, model: PreTrainedModel) -> PeftModel | None:
+    def _with_adapter(self, model: PreTrainedModel, device: str | None) -> PeftModel | None:
         """None where some of it would stay untrained, of which PEFT only warns."""
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
             try:
-                return PeftModel.from_pretrained(model, self.name, **self._where)
+                return PeftModel.from_pretrained(model, self.name, torch_device=device, **self._where)
             except (UserWarning, NoMatchingPeftModuleError):
                 return None

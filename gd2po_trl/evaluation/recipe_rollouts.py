@@ -12,8 +12,10 @@ from trl.chat_template_utils import parse_response
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.splits import Data
 from gd2po_trl.data.token_counts import tokenize_prompts
-from gd2po_trl.evaluation.decoding import Decoder, Sampling
+from gd2po_trl.evaluation.decoding import Decoder
 from gd2po_trl.evaluation.policy import Policy
+from gd2po_trl.evaluation.sampling_options import Sampling
+from gd2po_trl.evaluation.with_vllm import EngineSettings
 from gd2po_trl.messages import UserError
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.data_checks import check_reward_columns
@@ -32,7 +34,6 @@ class RecipeRollouts:
         rewards: list[RewardFunc],
         model: str | None,
         batch_size: int,
-        use_vllm: bool,
         is_random: bool,
     ) -> None:
         args, own_model = recipe.args, recipe.model.model_name_or_path
@@ -45,7 +46,8 @@ class RecipeRollouts:
         if quantization := get_quantization_config(recipe.model):
             options["quantization_config"] = quantization
         policy = Policy(model or own_model, options, revision_of=own_model)
-        self.decoder = Decoder(policy, batch_size, use_vllm, Sampling.of_training(args, is_random), is_chat=False)
+        vllm = EngineSettings.of_recipe(recipe) if args.use_vllm else None
+        self.decoder = Decoder(policy, batch_size, vllm, Sampling.of_training(args, is_random), is_chat=False)
         given = args.generation_kwargs or {}
         self.budget = (
             given.get("max_new_tokens")

@@ -21,9 +21,7 @@ def sample_rollouts(recipe: Recipe, rewards: list[RewardFunc], num_prompts: int,
     args, size = recipe.args, recipe.args.num_generations
     training, _ = load_splits(recipe.data, train=True, evaluation=False)
     assert training is not None
-    rollouts = RecipeRollouts(
-        recipe, rewards, None, size * max(1, _ROLLOUTS_A_BATCH // size), args.use_vllm, is_random=True
-    )
+    rollouts = RecipeRollouts(recipe, rewards, None, size * max(1, _ROLLOUTS_A_BATCH // size), is_random=True)
     prompts = list(islice(rollouts.usable(training, "training data").shuffle(seed=args.seed), num_prompts))
     rows = [row for row in prompts for _ in range(size)]
     set_seed(args.seed)

@@ -1,0 +1,67 @@
+"""Batched decoding with transformers' `generate`."""
+
+from collections.abc import Iterator
+
+import torch
+from accelerate.utils import release_memory
+from peft import PeftModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from trl.trainer.utils import pad
+
+from gd2po_trl.evaluation.policy import Policy
+from gd2po_trl.evaluation.sampling_options import Sampling
+from gd2po_trl.packing.architectures import can_share_prefill
+from gd2po_trl.packing.prefill import PLAIN_GENERATION_KWARGS, generate_with_shared_prefill
+from gd2po_trl.pretrained import context_length
+
+
+def decode_with_transformers(
+    policy: Policy, sampling: Sampling, stops: list[int], prompts: list[list[int]], budgets: list[int], batch_size: int
+) -> Iterator[list[int]]:
+    """The new tokens of each prompt, padded after its stop. The longest prompt must come first."""
+    model = policy.load()
+    if not sampling.follows_the_model:  # its own config may hold a repetition penalty, for one
+        (model.get_base_model() if policy.adapter else model).generation_config = GenerationConfig()
+    pad_id = stops[0] if policy.tokenizer.pad_token_id is None else policy.tokenizer.pad_token_id
+    options = {"pad_token_id": pad_id, "eos_token_id": stops, "do_sample": sampling.is_random}
+    if (image_token := getattr(policy.config, "image_token_id", None)) is not None and sampling.follows_the_model:
+        options["suppress_tokens"] = [image_token]
+    for rows in _batches(policy.config, prompts, budgets, batch_size):
+        config = GenerationConfig(**options | sampling.options, max_new_tokens=max(budgets[row] for row in rows))
+        completions = _generate(model, policy.config, sampling, [prompts[row] for row in rows], pad_id, config)
+        yield from (tokens[: budgets[row]] for row, tokens in zip(rows, completions, strict=True))
+    del model
+    release_memory()
+
+
+def _batches(config: PreTrainedConfig, prompts: list[list[int]], budgets: list[int], size: int) -> Iterator[list[int]]:
+    # A row that has used its budget runs on with its batch, which a table of positions does not allow.
+    ceiling = None if hasattr(config.get_text_config(), "rope_parameters") else context_length(config)
+    batch: list[int] = []
+    for row, budget in enumerate(budgets):
+        if len(batch) == size or (batch and ceiling and len(prompts[batch[0]]) + budget > ceiling):
+            yield batch
+            batch = []
+        batch.append(row)
+    yield batch
+
+
+@torch.no_grad()
+def _generate(
+    model: PreTrainedModel | PeftModel,
+    model_config: PreTrainedConfig,
+    sampling: Sampling,
+    prompts: list[list[int]],
+    pad_id: int,
+    config: GenerationConfig,
+) -> list[list[int]]:
+    rows = [torch.tensor(ids, device=model.device) for ids in prompts]
+    ids, mask = pad(rows, pad_id, "left"), pad([torch.ones_like(row) for row in rows], 0, "left")
+    defaults = model.generation_config
+    is_plain = sampling.options.keys() <= PLAIN_GENERATION_KWARGS and not defaults.cache_implementation
+    with torch.autocast(model.device.type, sampling.autocast, enabled=sampling.autocast is not None):
+        if is_plain and (defaults.num_beams or 1) == 1 and can_share_prefill(model_config):
+            output = generate_with_shared_prefill(model, model.generate, ids, mask, generation_config=config)
+        else:
+            output = model.generate(input_ids=ids, attention_mask=mask, generation_config=config)
+    return output[:, ids.size(1) :].tolist()
