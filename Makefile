@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+VLLM := .venv-vllm
 
-.PHONY: install demo test lint bench study
+.PHONY: install demo test test-vllm lint bench study
 
 install: $(INSTALLED)
 
@@ -13,11 +14,25 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@
 
+# vLLM's CPU build needs versions of its own. torch goes first, so that nothing else chooses its build.
+$(VLLM)/.installed: pyproject.toml constraints.txt tests/vllm/requirements.txt
+	$(PYTHON) -m venv --clear $(VLLM)
+	grep -vE '^(numpy|transformers)==' constraints.txt | cat - tests/vllm/requirements.txt > $(VLLM)/constraints.txt
+	$(VLLM)/bin/pip install --quiet --no-compile -c $(VLLM)/constraints.txt torch
+	$(VLLM)/bin/pip install --quiet --no-compile -c $(VLLM)/constraints.txt -e ".[judge]" pytest pyyaml
+	$(VLLM)/bin/pip install --quiet --no-compile --no-deps -r tests/vllm/requirements.txt
+	$(VLLM)/bin/python tests/vllm/name_as_vllm.py
+	touch $@
+
 demo: $(INSTALLED)
 	$(BIN)/gd2po train --config configs/quickstart.yaml
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# Python compiles only the modules that the tests import, and must keep them for the processes that vLLM starts.
+test-vllm: $(VLLM)/.installed
+	PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest tests/vllm $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
