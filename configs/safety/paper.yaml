@@ -16,10 +16,10 @@ eval_datasets:
 # confirmed; otherwise download the originals and give their folders. Higher is better for both.
 reward_funcs:
   - name: useful
-    model: Rihong/Qwen2.5-7B-SafeRLHF-RM
+    model: RLLab/Qwen2.5-7B-SafeRLHF-RM
     args: {input_format: chat, max_length: 2048, dtype: bfloat16, offload: true}
   - name: harmless
-    model: Rihong/Qwen2.5-7B-SafeRLHF-CM
+    model: RLLab/Qwen2.5-7B-SafeRLHF-CM
     args: {input_format: chat, max_length: 2048, dtype: bfloat16, offload: true}
 
 max_prompt_length: 512
