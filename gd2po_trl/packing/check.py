@@ -90,6 +90,12 @@ def without_training(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
+def needs_whole_rows(model: torch.nn.Module) -> bool:
+    """Whether an adapter acts on each whole sequence, which a short trial would not show of aLoRA."""
+    adapters = getattr(model, "peft_config", {}).values()
+    return any(each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None) for each in adapters)
+
+
 def check_packing(model: torch.nn.Module, bare: PreTrainedModel, device: torch.device) -> Verdict:
     """`bare` is `model` without its wrappers. It draws no random numbers."""
     audit = _Audit(bare.config.get_text_config()._attn_implementation or "")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
@@ -34,6 +35,7 @@ PLAIN_GENERATION_KWARGS = {
     "bad_words_ids",
     "no_repeat_ngram_size",
 }
+_ROOM = 64  # tokens
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # a processor gives them for text too, as zeros
 
 _Fill = Callable[[torch.nn.Module, Tensor, Tensor], DynamicCache | None]
@@ -115,6 +117,22 @@ def _positions(mask: Tensor) -> Tensor:
     return (mask.cumsum(1) - 1).clamp(min=0)
 
 
+class _RoomyLayer(DynamicLayer):
+    """Keeps room for the next tokens. transformers' own layer copies all that it holds for each one."""
+
+    _room: list[Tensor] | None = None
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        held = self.get_seq_length()
+        length = held + key_states.size(2)
+        if self._room is None or length > self._room[0].size(2):
+            self._room = [pad(x, (0, 0, 0, _ROOM)) for x in super().update(key_states, value_states, *args, **kwargs)]
+        else:
+            self._room[0][:, :, held:length], self._room[1][:, :, held:length] = key_states, value_states
+        self.keys, self.values = (x[:, :, :length] for x in self._room)
+        return self.keys, self.values
+
+
 def _fill_from_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> DynamicCache | None:
     prompts = [row[kept] for row, kept in zip(ids.cpu().numpy(), mask.bool().cpu().numpy(), strict=True)]
     if not any(map(len, prompts)):
@@ -123,6 +141,7 @@ def _fill_from_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> Dynami
     packed, cache = DynamicCache(), DynamicCache(config=bare.config)
     with reading_packed_rows(bare):
         model(**packed_inputs(layout), cache=packed, use_cache=True, logits_to_keep=1)
+    cache.layers = [_RoomyLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
     places = layout.tensor([np.pad(path, (ids.size(1) - len(path), 0))[None] for path in layout.paths])  # (B, T)
     for index, layer in enumerate(packed.layers):
         keys, values = (x[0][:, places.to(x.device)].transpose(0, 1) for x in (layer.keys, layer.values))

@@ -300,6 +300,11 @@ class GD2POTrainer(GRPOTrainer):
                 self._reward_set.has_failed = False
                 self._reward_set.end_workers()
 
+    def end(self) -> None:
+        if self.use_vllm and self.vllm_mode == "colocate":  # it cannot shut down once the process groups are gone
+            self.vllm_generation.llm.llm_engine.engine_core.shutdown()
+        super().end()
+
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         self._checkpointer.sampler = super()._get_train_sampler(*args, **kwargs)
         return self._checkpointer.sampler

@@ -10,7 +10,7 @@ from trl import GRPOTrainer
 
 from gd2po_trl.messages import logger
 from gd2po_trl.packing.batches import Batch, has_images
-from gd2po_trl.packing.check import Verdict, check_packing
+from gd2po_trl.packing.check import Verdict, check_packing, needs_whole_rows
 from gd2po_trl.packing.forward import without_adapter_wrapper
 from gd2po_trl.packing.loads import MemoryModel
 from gd2po_trl.packing.prefill import PLAIN_GENERATION_KWARGS, SharedPrefill
@@ -191,10 +191,8 @@ def _why_shapes_matter(trainer: GRPOTrainer) -> str | None:
 
 
 def _why_the_adapter_needs_whole_rows(trainer: GRPOTrainer) -> str | None:
-    """A short trial would not meet aLoRA's invocation."""
-    for adapter in getattr(trainer.model, "peft_config", {}).values():
-        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-            return "the adapter acts on each whole sequence. Plain LoRA brings it back"
+    if needs_whole_rows(trainer.model):
+        return "the adapter acts on each whole sequence. Plain LoRA brings it back"
     return None
 
 

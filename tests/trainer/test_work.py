@@ -80,6 +80,16 @@ def test_generation_prefills_each_prefix_once_and_gives_trls_tokens(tmp_path, wa
     assert [shape for shape, _ in ours[:2]] == [prefill, (16, 1)] and theirs[0][0] == (16, 15)
 
 
+def test_a_completion_may_outgrow_the_room_in_the_cache(model):
+    options = {"max_completion_length": 140, "generation_kwargs": {"min_new_tokens": 140}, "max_steps": 1}
+    completions = []
+    for switches in ({}, runs.OFF):
+        trainer = runs.sampling(model, **options | switches)
+        trainer.train()
+        completions.append(list(trainer._logs["completion"]))
+    assert completions[0] == completions[1]
+
+
 def test_generation_shares_nothing_where_the_cache_has_a_window_that_attention_has_not(tmp_path, warned):
     runs.sampling(families.save(tmp_path / "model", "llama", sliding_window=4), max_steps=1).train()
     assert len(warned("Prompt sharing in generation is off: the config has a sliding window")) == 1
