@@ -3,12 +3,24 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gd2po_trl.messages import RewardError, UserError, suggest
+
+_imported: dict[str, Path] = {}  # by the module's name
+
+
+def imported_files() -> dict[str, Path]:
+    return dict(_imported)
+
+
+def import_files(files: Mapping[str, Path]) -> None:
+    """In a spawned process, so that what another has pickled from these files can be found under the same names."""
+    for name, path in files.items():
+        if name not in sys.modules:
+            _import_as(name, path)
 
 
 def is_reference(source: str) -> bool:
@@ -46,17 +58,23 @@ def _locate(file: str, folder: Path, what: str) -> Path:
     raise UserError(f"There is no {what} file {file}, in the working directory or beside the recipe.")
 
 
-@cache
 def _import_file(path: Path) -> Any:
+    if known := next((name for name in _imported if _imported[name] == path and name in sys.modules), None):
+        return sys.modules[known]
     # Its folder goes last, for its own imports: a file named like a library must still get the library.
     sys.path[:] = [*(place for place in sys.path if Path(place).resolve() != path.parent), str(path.parent)]
     name = path.stem
     while name in sys.modules or _is_found_elsewhere(name, path):
         name += "_"
+    return _import_as(name, path)
+
+
+def _import_as(name: str, path: Path) -> Any:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    _imported[name] = path
     return module
 
 

@@ -63,7 +63,7 @@ def _find(path: Path) -> "RunFolder":
 
 def _sample(options: argparse.Namespace, folder: Path) -> "RunFolder":
     goals = [] if options.reward_goals is None else ["--reward_goals", options.reward_goals]
-    recipe = load_recipe(options.config, [*options.overrides, *goals])
+    recipe = load_recipe(options.config, [*options.overrides, *goals], trains=False)
 
     from gd2po_trl.commands.wiring import build_rewards
     from gd2po_trl.evaluation.sampling import sample_rollouts

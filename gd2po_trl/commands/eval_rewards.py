@@ -11,7 +11,7 @@ from gd2po_trl.messages import logger
 def run(options: argparse.Namespace) -> None:
     # With the correction on, TRL refuses some sampling settings, though only training needs it.
     fixed = {"use_vllm": options.use_vllm, "vllm_importance_sampling_correction": False}
-    recipe = load_recipe(options.config, options.overrides, **fixed)
+    recipe = load_recipe(options.config, options.overrides, trains=False, **fixed)
 
     from gd2po_trl.commands.wiring import build_rewards
     from gd2po_trl.data.splits import load_splits

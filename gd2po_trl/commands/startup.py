@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _GLIBC_TRIM_THRESHOLD, _GLIBC_MMAP_THRESHOLD = -1, -3
 
 
-def load_recipe(name: str | None, overrides: list[str], **fixed: Any) -> "Recipe":
+def load_recipe(name: str | None, overrides: list[str], trains: bool = True, **fixed: Any) -> "Recipe":
     """`fixed` values replace the file's, and `overrides` replace both."""
     path = find_recipe(name) if name else None
     values, flags = read_recipe_file(path) if path else {}, split_flags(overrides)
@@ -36,7 +36,7 @@ def load_recipe(name: str | None, overrides: list[str], **fixed: Any) -> "Recipe
     # Only now, since these libraries read the environment as they load.
     from gd2po_trl.recipe.settings import build_recipe
 
-    recipe = build_recipe({**values, **fixed}, flags, path)
+    recipe = build_recipe({**values, **fixed}, flags, path, trains)
     remember_secrets(recipe.values)
     if not recipe.model.model_name_or_path:
         raise UserError("There is no model: give --config with a recipe, or set model_name_or_path.")

@@ -13,7 +13,7 @@ from gd2po_trl.recipe.files import shipped_recipes
 
 if TYPE_CHECKING:
     from gd2po_trl.recipe.settings import Recipe
-    from gd2po_trl.trainer import GD2POTrainer
+    from gd2po_trl.trainer.shared_overrides import SharedOverrides
 
 
 def run(options: argparse.Namespace) -> None:
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
     trainer.end()
 
 
-def _set_up(recipe: "Recipe") -> tuple["GD2POTrainer", str | None]:
+def _set_up(recipe: "Recipe") -> tuple["SharedOverrides", str | None]:
     from transformers import PrinterCallback, ProgressCallback
 
     from gd2po_trl.commands.wiring import build_trainer
@@ -65,7 +65,7 @@ def _set_up(recipe: "Recipe") -> tuple["GD2POTrainer", str | None]:
     return trainer, checkpoint
 
 
-def _finish(trainer: "GD2POTrainer", recipe: "Recipe", output_dir: Path) -> None:
+def _finish(trainer: "SharedOverrides", recipe: "Recipe", output_dir: Path) -> None:
     from gd2po_trl.reporting.curves import plot_curves
     from gd2po_trl.reporting.history import history_of_final_model, standings
     from gd2po_trl.reporting.terminal import print_before_and_after, print_standings

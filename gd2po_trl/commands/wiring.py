@@ -7,6 +7,7 @@ from typing import Any
 from trl import get_peft_config, get_quantization_config
 
 from gd2po_trl import user_code
+from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.data.splits import Data
 from gd2po_trl.messages import UserError, first_line, safe_cause
 from gd2po_trl.pretrained import hub_options, load_processor
@@ -14,6 +15,7 @@ from gd2po_trl.recipe.reward_entries import RewardEntry, load_rewards
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.trainer import GD2POTrainer
+from gd2po_trl.trainer.shared_overrides import SharedOverrides
 
 
 def build_rewards(recipe: Recipe) -> list[RewardFunc]:
@@ -26,26 +28,27 @@ def build_rewards(recipe: Recipe) -> list[RewardFunc]:
     return load_rewards(recipe.rewards.reward_funcs, first, recipe.folder)
 
 
-def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, Data]) -> GD2POTrainer:
-    if recipe.args.use_vllm and find_spec("vllm") is None:
+def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, Data]) -> SharedOverrides:
+    if getattr(recipe.args, "use_vllm", False) and find_spec("vllm") is None:
         raise UserError("use_vllm is on, but vLLM is not installed. Install the vllm extra, or pass --use_vllm false.")
     rewards, agent = build_rewards(recipe), recipe.agent
     recipe.args.model_init_kwargs = recipe.model_init_kwargs
     # A lone set without a name of the user's keeps TRL's metric names.
     is_named = recipe.data.eval_datasets and evaluation
     try:
-        return GD2POTrainer(
-            recipe.model.model_name_or_path,
-            rewards,
-            recipe.args,
-            train_dataset=training,
-            eval_dataset=evaluation if is_named else evaluation.get("test"),
-            quantization_config=get_quantization_config(recipe.model),
-            peft_config=get_peft_config(recipe.model),
-            processing_class=_with_chat_template(recipe) if agent.chat_template else None,
-            tools=[user_code.find(tool, recipe.folder, "tool") for tool in agent.tools or []] or None,
-            environment_factory=_environments(agent.environment_factory, recipe.folder),
-        )
+        given = (recipe.model.model_name_or_path, rewards, recipe.args, training)
+        options = {
+            "peft_config": get_peft_config(recipe.model),
+            "processing_class": _with_chat_template(recipe) if agent.chat_template else None,
+            "tools": [user_code.find(tool, recipe.folder, "tool") for tool in agent.tools or []] or None,
+            "environment_factory": _environments(agent.environment_factory, recipe.folder),
+        }
+        if isinstance(recipe.args, AsyncGD2POConfig):
+            from gd2po_trl.trainer.asynchronous.async_trainer import AsyncGD2POTrainer
+
+            return AsyncGD2POTrainer(*given, **options)
+        held_out = evaluation if is_named else evaluation.get("test")
+        return GD2POTrainer(*given, held_out, quantization_config=get_quantization_config(recipe.model), **options)
     except UserError:
         raise
     except (ValueError, OSError, ImportError, NotImplementedError) as error:  # how TRL and PEFT refuse a setting

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-from gd2po_trl.config import GD2POConfig
 from gd2po_trl.data.token_counts import LengthCheck, opening_of_replies, tokenize_prompts
 from gd2po_trl.main_process import on_main_process
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.pretrained import context_length, hub_options, load_config, load_tokenizer
+from gd2po_trl.shared_config import SharedConfig
 
 Processor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
@@ -31,26 +31,31 @@ class PromptLimit:
         cls,
         model: str | PreTrainedModel,
         processing_class: Processor | None,
-        args: GD2POConfig,
+        args: SharedConfig,
         tools: list[Any] | None,
         can_cut: bool,
+        served_length: int | None = None,
     ) -> "PromptLimit":
         options = hub_options(args.model_init_kwargs, args.trust_remote_code)
         config = load_config(model, **options) if isinstance(model, str) else model.config
         if processing_class is None:
             processing_class = load_tokenizer(model if isinstance(model, str) else config.name_or_path, **options)
-        return cls.for_config(config, processing_class, args, tools, can_cut)
+        return cls.for_config(config, processing_class, args, tools, can_cut, served_length)
 
     @classmethod
     def for_config(
         cls,
         config: PreTrainedConfig,
         processing_class: Processor,
-        args: GD2POConfig,
+        args: SharedConfig,
         tools: list[Any] | None = None,
         can_cut: bool = True,
+        served_length: int | None = None,
     ) -> "PromptLimit":
-        contexts = [context_length(config), args.vllm_max_model_length if args.use_vllm else None]
+        contexts = [
+            context_length(config),
+            args.vllm_max_model_length if getattr(args, "use_vllm", False) else served_length,
+        ]
         context = min((length for length in contexts if length), default=None)
         return cls(
             tokenizer=getattr(processing_class, "tokenizer", processing_class),
@@ -132,7 +137,7 @@ class PromptLimit:
         return False
 
 
-def _longest_prompt(args: GD2POConfig, context: int | None) -> int | None:
+def _longest_prompt(args: SharedConfig, context: int | None) -> int | None:
     if context is None:
         return args.max_prompt_length
     room = context - (args.max_completion_length or 1)

@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from gd2po_trl.messages import first_line, logger
 from gd2po_trl.packing.check import Verdict, errors_by_token, probe_tokens, rounding_tolerance, without_training
+from gd2po_trl.packing.cpu_decoding import weights_laid_out_once
 from gd2po_trl.packing.forward import packed_inputs, reading_packed_rows, without_adapter_wrapper
 from gd2po_trl.packing.layout import PackedLayout
 from gd2po_trl.pretrained import steady_rotary_length
@@ -64,9 +65,10 @@ class SharedPrefill:
         longest = steady_rotary_length(without_adapter_wrapper(model).config) or input_ids.size(1)
         if self._fill and is_text and 2 < input_ids.size(1) <= longest:
             others = _prefilled(self._fill, model, input_ids, attention_mask) or others
-        return generate(
-            input_ids=input_ids, attention_mask=attention_mask, generation_config=generation_config, **others
-        )
+        with weights_laid_out_once(model, len(input_ids)):
+            return generate(
+                input_ids=input_ids, attention_mask=attention_mask, generation_config=generation_config, **others
+            )
 
     def _choose(
         self, model: torch.nn.Module, generate: Callable[..., Any], device: torch.device, config: GenerationConfig

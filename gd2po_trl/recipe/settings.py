@@ -8,7 +8,7 @@ from typing import Any
 
 from trl import ModelConfig
 
-from gd2po_trl.config import GD2POConfig, own_fields
+from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, own_fields
 from gd2po_trl.credentials import redacted_places
 from gd2po_trl.data.splits import DataSettings
 from gd2po_trl.messages import UserError, first_line, logger, safe_cause
@@ -39,14 +39,28 @@ class AgentSettings:
     )
 
 
-_PARTS = (GD2POConfig, ModelConfig, DataSettings, RewardSettings, AgentSettings)
-_FIELDS = {field.name: field for part in _PARTS for field in dataclasses.fields(part) if field.init}
+@dataclass
+class TrainerChoice:
+    trainer: str = field(
+        default="sync", metadata={"help": "'sync', or 'async', which trains while a vLLM server generates."}
+    )
+
+
+def _fields_of(*parts: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for part in parts for field in dataclasses.fields(part) if field.init}
+
+
+_CONFIGS = {"sync": GD2POConfig, "async": AsyncGD2POConfig}
+_PARTS = (ModelConfig, DataSettings, RewardSettings, AgentSettings)
+_FIELDS = _fields_of(AsyncGD2POConfig, GD2POConfig, *_PARTS, TrainerChoice)
+_SAMPLING = ("num_generations", "max_completion_length")  # their defaults differ
+_AS_ASYNC_DOES = {"use_vllm": True, "vllm_mode": "server"}
 _UNUSED_TRL_KEY = "ignore_bias_buffers"  # valid in TRL's own script, which does not read it either
 
 
 @dataclass
 class Recipe:
-    args: GD2POConfig
+    args: GD2POConfig | AsyncGD2POConfig
     model: ModelConfig
     data: DataSettings
     rewards: RewardSettings
@@ -65,7 +79,10 @@ class Recipe:
         }
 
 
-def build_recipe(from_file: dict[str, Any], flags: dict[str, list[str]], path: Path | None) -> Recipe:
+def build_recipe(
+    from_file: dict[str, Any], flags: dict[str, list[str]], path: Path | None, trains: bool = True
+) -> Recipe:
+    """Unless it `trains`, an async recipe gets a `GD2POConfig` too, with the settings that the two have in common."""
     values = dict(from_file)
     environment = values.pop("env", None)
     switched_off = [
@@ -87,14 +104,38 @@ def build_recipe(from_file: dict[str, Any], flags: dict[str, list[str]], path: P
         )
 
     checked = {key: typed(_FIELDS[key], value) for key, value in values.items()}
-    args, model, data, rewards, agent = (_build(part, checked) for part in _PARTS)
+    config = _choose_config(checked, trains)
+    if config is GD2POConfig and checked.get("trainer") == "async":
+        sampling = {name: checked.get(name, getattr(AsyncGD2POConfig, name)) for name in _SAMPLING}
+        args = _build(config, checked | sampling | {"per_device_train_batch_size": sampling["num_generations"]})
+    else:
+        args = _build(config, checked)
+    model, data, rewards, agent = (_build(part, checked) for part in _PARTS)
     if model.dtype not in (dtypes := _FIELDS["dtype"].metadata["choices"]):
         raise UserError(f"dtype must be one of {dtypes}, not {model.dtype!r}.")
     plain = {key: values[key] if _has_entries(value) else value for key, value in checked.items()}
-    defaults = {option.name: option.default for option in own_fields() if option.name not in plain}
+    defaults = {option.name: option.default for option in own_fields(config) if option.name not in plain}
     resolved = {**({"env": environment} if environment else {}), **plain, **defaults}
     data.folder = path.parent if path else Path()
     return Recipe(args, model, data, rewards, agent, resolved, data.folder)
+
+
+def _choose_config(values: dict[str, Any], trains: bool) -> Any:
+    if (name := values.get("trainer", "sync")) not in _CONFIGS:
+        raise UserError(f"trainer must be one of {tuple(_CONFIGS)}, not {name!r}.")
+    if name == "async" and not trains:
+        return GD2POConfig
+    known = _fields_of(_CONFIGS[name], *_PARTS, TrainerChoice).keys()
+    refused = ["load_in_4bit", "load_in_8bit", "attn_implementation"] if name == "async" else []
+    foreign = [
+        key
+        for key, value in values.items()
+        if (key not in known or key in refused) and value not in (_FIELDS[key].default, _AS_ASYNC_DOES.get(key))
+    ]
+    if foreign:
+        advice = "It does not have them" if name == "async" else "They are for trainer: async"
+        raise UserError(f"These settings cannot work with trainer: {name}: {', '.join(foreign)}. {advice}.")
+    return _CONFIGS[name]
 
 
 def _has_entries(value: Any) -> bool:
@@ -119,7 +160,9 @@ def describe_settings() -> str:
         *dataclasses.fields(RewardSettings),
         *dataclasses.fields(AgentSettings),
         *dataclasses.fields(DataSettings),
+        *dataclasses.fields(TrainerChoice),
         *own_fields(),
+        _FIELDS["window_groups"],
     ]
     lines = []
     for option in own:

@@ -9,8 +9,8 @@ import torch
 
 from gd2po_trl.advantages.conflict_stats import ConflictStats, conflict_stats
 from gd2po_trl.advantages.groups import AdvantageResult
-from gd2po_trl.config import GD2POConfig
 from gd2po_trl.reporting import wandb_run
+from gd2po_trl.shared_config import SharedConfig
 
 
 class BatchReport(NamedTuple):
@@ -19,7 +19,7 @@ class BatchReport(NamedTuple):
 
 
 class ConflictLog:
-    def __init__(self, args: GD2POConfig) -> None:
+    def __init__(self, args: SharedConfig) -> None:
         self._args = args
         self._groups_logged = 0
         self._latest: dict[str, ConflictStats] = {}  # by mode

@@ -8,10 +8,10 @@ from typing import Any
 
 from gd2po_trl.advantages.goals import Goal, parse_goals
 from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
-from gd2po_trl.config import GD2POConfig
 from gd2po_trl.recipe.files import SAVED_RECIPE
 from gd2po_trl.reporting.history import STANDING_HEADER, standings
 from gd2po_trl.rewards.reward_set import RewardSet
+from gd2po_trl.shared_config import SharedConfig
 
 PAPER = {
     "title": "GD²PO: Mitigating Multi-Reward Conflicts via Group-Dynamic reward-Decoupled Policy Optimization",
@@ -31,7 +31,7 @@ _FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fra
 
 
 def add_method_section(
-    card: Path, args: GD2POConfig, history: list[dict[str, Any]], rewards: RewardSet, weights: list[float]
+    card: Path, args: SharedConfig, history: list[dict[str, Any]], rewards: RewardSet, weights: list[float]
 ) -> None:
     described = zip(rewards.names, rewards.origins, weights, strict=True)
     goals = parse_goals(args.reward_goals)
@@ -52,7 +52,7 @@ def add_method_section(
         *(["### Goals", _table([name.capitalize() for name in STANDING_HEADER], results)] if results else []),
         "### Conflict filter",
         f"The whole configuration is in `{SAVED_RECIPE}`.",
-        _table(["Setting", "Value"], [(name, getattr(args, name)) for name in settings]),
+        _table(["Setting", "Value"], [(name, getattr(args, name)) for name in settings if hasattr(args, name)]),
     ]
     if final:
         rows = [(name, f"{value:.4g}", step) for name, (value, step) in final.items()]

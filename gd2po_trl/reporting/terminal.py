@@ -55,8 +55,10 @@ class StepLines(TrainerCallback):
         for text, key in (("conflict", "gd2po/conflict_rate"), ("kept", "gd2po/keep_fraction")):
             if key in logs:
                 parts.append(f"{text} {logs[key]:4.0%}")
-        if "step_time" in logs:
-            parts.append(f"{logs['step_time']:.1f} s")
+        if "gd2po/refill_rounds" in logs:
+            parts.append(f"live {logs['gd2po/live_group_fraction']:4.0%}  refills {logs['gd2po/refill_rounds']:.2g}")
+        if seconds := logs.get("step_time", logs.get("perf/step_s")):
+            parts.append(f"{seconds:.1f} s")
         tqdm.write(printable("  ".join(parts)))
         sys.stdout.flush()
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gd2po_trl.advantages.conflict_stats import SNR_BINS, ConflictStats
-from gd2po_trl.config import GD2POConfig
 from gd2po_trl.messages import first_line, logger
+from gd2po_trl.shared_config import SharedConfig
 
 _REST_PER_SECOND_SPENT = 200  # so that heavy items take at most 0.5% of a run
 
@@ -30,7 +30,7 @@ class Pacer:
         self._due_at = end + _REST_PER_SECOND_SPENT * (end - start)
 
 
-def is_logging(args: GD2POConfig) -> bool:
+def is_logging(args: SharedConfig) -> bool:
     return "wandb" in args.report_to and args.process_index == 0
 
 
@@ -54,7 +54,7 @@ def log_charts(prefix: str, stats: ConflictStats, reward_names: Sequence[str], s
 class WandbRun:
     """Lets a resumed run log to the wandb run that it began in."""
 
-    def __init__(self, args: GD2POConfig) -> None:
+    def __init__(self, args: SharedConfig) -> None:
         self._args = args
 
     def state_dict(self) -> dict[str, str] | None:
@@ -98,3 +98,11 @@ class WandbRun:
         return not was_disabled and all(
             not value or (state.get(key) or value) == value for key, value in wanted.items()
         )
+
+
+def log_table(key: str, columns: dict[str, list[object]]) -> None:
+    import pandas
+    import wandb
+
+    if wandb.run is not None:
+        wandb.log({key: wandb.Table(dataframe=pandas.DataFrame(columns))})

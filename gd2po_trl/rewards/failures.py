@@ -18,6 +18,8 @@ class FailureWatch:
         self._streaks: Counter[str] = Counter()
         self._said: set[str] = set()
         self._totals: dict[str, Tally] = {}
+        self._unjudged: dict[str, Tally] = {}
+        self.rollouts_a_batch = 0  # where they come a few at a time, so many are judged together
 
     def state_dict(self) -> dict[str, Any]:
         """Or each restart during an outage would train on more batches without the reward."""
@@ -52,7 +54,13 @@ class FailureWatch:
                     f"Reward {name!r} failed for {failed} of {asked} rollouts at {when}, which count as missing. Later "
                     f"failures are counted in rewards/{name}/failed. The cause: {cause}"
                 )
-            if is_training:
+            if not is_training:
+                continue
+            before = self._unjudged.pop(name, Tally())
+            asked, failed, cause = before.asked + asked, before.failed + failed, cause or before.cause
+            if asked < self.rollouts_a_batch:
+                self._unjudged[name] = Tally(asked, failed, cause)
+            else:
                 self._streaks[name] = self._streaks[name] + 1 if 2 * failed > asked else 0
                 if self._streaks[name] >= PATIENCE:
                     self._streaks.clear()

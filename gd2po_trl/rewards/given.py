@@ -10,7 +10,6 @@ from trl.trainer.utils import get_callable_name, get_config_model_id
 
 from gd2po_trl.advantages.estimator import check_weights
 from gd2po_trl.advantages.goals import Goal, check_reward_names, parse_goals
-from gd2po_trl.config import GD2POConfig
 from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.rewards.adapters import layers
 from gd2po_trl.rewards.judge import JudgeCall
@@ -18,9 +17,10 @@ from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.reward_set import distinct_names
 from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.rewards.verl import text_parameter
+from gd2po_trl.shared_config import SharedConfig
 
 
-def check_rewards(reward_funcs: object, args: GD2POConfig, has_environment: bool) -> list[Any]:
+def check_rewards(reward_funcs: object, args: SharedConfig, has_environment: bool) -> list[Any]:
     """One entry for each reward, in a list of our own, since TRL changes the one that it is given."""
     given = reward_funcs if isinstance(reward_funcs, list | tuple) else [] if reward_funcs is None else [reward_funcs]
     funcs = [column for entry in given for column in _columns(entry)]
@@ -37,7 +37,7 @@ def check_rewards(reward_funcs: object, args: GD2POConfig, has_environment: bool
     return funcs
 
 
-def check_weights_and_goals(names: Sequence[str], weights: Sequence[float] | None, args: GD2POConfig) -> None:
+def check_weights_and_goals(names: Sequence[str], weights: Sequence[float] | None, args: SharedConfig) -> None:
     goals = parse_goals(args.reward_goals)
     try:
         given = torch.ones(len(names)) if weights is None else torch.tensor(weights, dtype=torch.float64)

@@ -69,7 +69,7 @@ class BatchGuard:
         own = rewards[self.first_rollout : self.first_rollout + len(self.prompts)]
         for row, column in own.isinf().nonzero()[:1].tolist():
             self._failures.append(self._bad_value(names[column], "an infinite value (in float32)", row))
-        reports = gather_object([(type(error), _with_traceback(error)) for error in self._failures[:1]])
+        reports = gather_object([(type(error), with_traceback(error)) for error in self._failures[:1]])
         if self._failures:
             raise self._failures[0]
         for kind, message in reports:
@@ -121,7 +121,7 @@ class _BadOutput(UserError):
     """Already names the reward and the step."""
 
 
-def _with_traceback(error: Exception) -> str:
+def with_traceback(error: Exception) -> str:
     if not isinstance(error, RewardError):
         return str(error)
     return f"{error}\nOn the process where it failed:\n{''.join(traceback.format_exception(error.__cause__))}"

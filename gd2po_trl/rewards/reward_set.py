@@ -66,8 +66,7 @@ class RewardSet:
         """What `call_rewards` makes of `funcs`. The async ones start on `loop` as soon as it calls any."""
         async_rewards = [func for func in self.funcs if isinstance(func, AsyncGuarded)]
         self.has_failed = False
-        for _, runner in self._runners():
-            runner.start_workers()
+        self.start_workers()
         with self._guard.watching(prompts, when, first_rollout), self._guard.overlapping(async_rewards, loop):
             rewards = call_rewards()
             self.has_failed = True  # on every process alike, unless this gets to its end
@@ -79,22 +78,29 @@ class RewardSet:
 
     def score(self, rollouts: Sequence[Rollout], when: str, state: TrainerState | None = None) -> Tensor:
         """(N, M), where there is no trainer to call the rewards. They get the arguments that one would give them."""
-        if self._own_loop is None:  # one for all calls, since a reward may keep a client that is bound to it
-            _, self._own_loop, is_ready = start_event_loop_in_daemon(name="gd2po-rewards")
-            is_ready.wait()
         try:
             starts = trange(0, len(rollouts), _ROLLOUTS_A_CALL, desc="Scoring", leave=False)
-            parts = [self._score_part(rollouts[at : at + _ROLLOUTS_A_CALL], when, state) for at in starts]
+            parts = [self.score_at_once(rollouts[at : at + _ROLLOUTS_A_CALL], when, state).rewards for at in starts]
         finally:
             self.end_workers()
         return torch.cat(parts).double()
+
+    def start_workers(self) -> None:
+        for _, runner in self._runners():
+            runner.start_workers()
 
     def end_workers(self) -> None:
         for _, runner in self._runners():
             runner.close()
 
-    def _score_part(self, rollouts: Sequence[Rollout], when: str, state: TrainerState | None) -> Tensor:
-        arguments = {**as_columns(rollouts), "trainer_state": state or TrainerState(), **Outcome().hooks}
+    def score_at_once(
+        self, rollouts: Sequence[Rollout], when: str, state: TrainerState | None, log: Outcome | None = None
+    ) -> Scored:
+        """In one call of each reward, whose workers stay. Training passes `log`, which gets what the rewards log."""
+        if self._own_loop is None:  # one for all calls, since a reward may keep a client that is bound to it
+            _, self._own_loop, is_ready = start_event_loop_in_daemon(name="gd2po-rewards")
+            is_ready.wait()
+        arguments = {**as_columns(rollouts), "trainer_state": state or TrainerState(), **(log or Outcome()).hooks}
 
         def finished(output: Any) -> Any:
             assert self._own_loop is not None
@@ -108,7 +114,7 @@ class RewardSet:
             outputs = map(finished, [func(**arguments) for func in self.funcs])
             return torch.tensor([[torch.nan if score is None else score for score in output] for output in outputs]).T
 
-        return self.score_with(call_rewards, arguments["prompts"], when, self._own_loop).rewards
+        return self.score_with(call_rewards, arguments["prompts"], when, self._own_loop, is_training=log is not None)
 
     def _runners(self) -> list[tuple[str, Runner]]:
         named = zip(self.names, self.funcs, strict=True)

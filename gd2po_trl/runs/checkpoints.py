@@ -44,6 +44,7 @@ _TRAINING_STATE = (
     "default/adapter_model.safetensors",
     "default/adapter_config.json",
     "entropy_ctrl_state.json",
+    "rollout_state.json",
     "gd2po_reference_*.pt",
 )
 _UNFINISHED = "its writing was never finished"

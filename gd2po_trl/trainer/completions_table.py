@@ -57,16 +57,16 @@ class CompletionsTable:
                 stack.enter_context(_diverted(completions_file(folder, step), target))
             yield
         if has_rows and trainer.num_completions_to_print != 0:
-            self._print(trainer._logs, step)
+            print_rows(trainer._logs, step, trainer.num_completions_to_print)
 
-    def _print(self, logs: dict[str, Any], step: int) -> None:
-        rewards, extra = (
-            {escape(printable(str(name))): _as_text(list(values)) for name, values in logs[part].items()}
-            for part in ("rewards", "extra")
-        )
-        texts = (_as_text(list(logs[part])) for part in ("prompt", "completion"))
-        count = self._trainer.num_completions_to_print
-        print_prompt_completions_sample(*texts, rewards, logs["advantages"], step, count, extra=extra)
+
+def print_rows(logs: dict[str, Any], step: int, count: int | None) -> None:
+    rewards, extra = (
+        {escape(printable(str(name))): _as_text(list(values)) for name, values in logs[part].items()}
+        for part in ("rewards", "extra")
+    )
+    texts = (_as_text(list(logs[part])) for part in ("prompt", "completion"))
+    print_prompt_completions_sample(*texts, rewards, logs["advantages"], step, count, extra=extra)
 
 
 @contextmanager

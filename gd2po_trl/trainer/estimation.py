@@ -1,13 +1,37 @@
 """From a generation batch's rewards to its advantages, through whichever estimator the trainer has."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import torch
 from torch import Tensor
 
+from gd2po_trl.advantages.estimator import compute_advantages
 from gd2po_trl.advantages.groups import AdvantageResult, group_stage
+from gd2po_trl.advantages.grpo import grpo_advantages
 from gd2po_trl.advantages.options import DEFAULTS
 from gd2po_trl.messages import UserError, excerpt
+from gd2po_trl.shared_config import SharedConfig, estimator_options, is_plain_grpo
+
+_ROUNDING = 1e-9  # of sums that are equal on paper
+
+
+def estimate(args: SharedConfig, rewards: Tensor, size: int, weights: Tensor, lengths: Tensor) -> AdvantageResult:
+    result = compute_advantages(rewards, size, weights, lengths, **asdict(estimator_options(args)))
+    if not is_plain_grpo(args):
+        return result
+    return replace(result, advantages=grpo_advantages(rewards, size, weights, args.scale_rewards))
+
+
+def before_the_batch_stage(args: SharedConfig, rewards: Tensor, size: int, weights: Tensor) -> AdvantageResult:
+    result = group_stage(rewards, size, weights, estimator_options(args))
+    return (
+        replace(result, advantages=grpo_advantages(rewards, size, weights, "none")) if is_plain_grpo(args) else result
+    )
+
+
+def live_groups(args: SharedConfig, rewards: Tensor, size: int, weights: Tensor) -> Tensor:
+    """(P,) whether some rollout of the group has an advantage after the filter, and before the batch's scale."""
+    return (before_the_batch_stage(args, rewards, size, weights).advantages.abs() > _ROUNDING).view(-1, size).any(1)
 
 
 def as_result(returned: object, rewards: Tensor, num_generations: int, weights: Tensor) -> AdvantageResult:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,49 +14,47 @@ from torch import Tensor
 from transformers import PreTrainedModel, TrainerCallback
 from trl import GRPOTrainer
 
-from gd2po_trl.advantages.estimator import compute_advantages
 from gd2po_trl.advantages.groups import AdvantageResult
-from gd2po_trl.advantages.grpo import grpo_advantages
 from gd2po_trl.advantages.watch import RewardWatch
-from gd2po_trl.config import GD2POConfig, estimator_options, is_plain_grpo
+from gd2po_trl.config import GD2POConfig
 from gd2po_trl.data.prompt_length import Processor, PromptLimit
 from gd2po_trl.data.splits import Data
 from gd2po_trl.messages import RewardError, UserError, logger
 from gd2po_trl.packing.batches import Batch, loss_mask
-from gd2po_trl.reporting import model_card, wandb_run
+from gd2po_trl.reporting import wandb_run
 from gd2po_trl.reporting.by_source import SourceLog
 from gd2po_trl.reporting.conflict_log import ConflictLog
-from gd2po_trl.reporting.history import history_of_final_model
 from gd2po_trl.rewards.given import check_rewards
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.reward_set import RewardSet
 from gd2po_trl.rewards.types import Completion, Prompt, RewardFunc
 from gd2po_trl.runs import checkpoints, output_folder
 from gd2po_trl.scoped import replaced
+from gd2po_trl.shared_config import is_plain_grpo
 from gd2po_trl.trainer import fsdp, packed_scoring, preflight
 from gd2po_trl.trainer.completions_table import CompletionsTable
 from gd2po_trl.trainer.environment_rewards import add_environment_rewards
-from gd2po_trl.trainer.estimation import as_result
+from gd2po_trl.trainer.estimation import as_result, before_the_batch_stage, estimate, live_groups
+from gd2po_trl.trainer.exact_resuming import ExactCheckpointer
 from gd2po_trl.trainer.passes import Passes
 from gd2po_trl.trainer.publishing import Publisher, check_hub_access
-from gd2po_trl.trainer.resuming import Checkpointer
-from gd2po_trl.trainer.saving import saving_whole_model
+from gd2po_trl.trainer.refill.refiller import Refiller
+from gd2po_trl.trainer.reward_metrics import reward_metrics
+from gd2po_trl.trainer.shared_overrides import SharedOverrides
 from gd2po_trl.trainer.speed_ups import SpeedUps
 from gd2po_trl.trainer.steering import Steering
 from gd2po_trl.trainer.stopping import sigterm
 
 
-class GD2POTrainer(GRPOTrainer):
+class GD2POTrainer(SharedOverrides, GRPOTrainer):
     """`GRPOTrainer` with GD²PO's advantages. It takes the same arguments, with a `GD2POConfig` for `args`.
 
     The method is `compute_advantages`, whose result replaces TRL's advantages. The loss is TRL's. The other overrides
-    wrap TRL's methods, in this order: scoring, the speed-ups, resumption, logging. Only the uploads replace theirs.
+    wrap TRL's methods, in this order: scoring, the speed-ups, resumption, logging.
     """
 
     _tag_names = ["trl", "grpo", "gd2po"]  # noqa: RUF012
-    _name = "GD²PO"
-    _paper = model_card.PAPER
-    recipe: dict[str, Any] | None = None  # set by `gd2po train`; otherwise one is made from `args`
+    _checkpointer: ExactCheckpointer
 
     def __init__(
         self,
@@ -76,8 +73,7 @@ class GD2POTrainer(GRPOTrainer):
         rollout_func: Callable[..., dict[str, Any]] | None = None,
         environment_factory: Any = None,
     ) -> None:
-        args, has_environment = preflight.resolve_config(args, model), environment_factory is not None
-        args._claim()
+        args, has_environment = preflight.resolve_config(args, model, GD2POConfig), environment_factory is not None
         funcs = check_rewards(reward_funcs, args, has_environment)
         data_checks = preflight.DataChecks(args, funcs, has_environment, has_rollout_func=rollout_func is not None)
         eval_dataset = preflight.with_gaps_filled(train_dataset, eval_dataset)
@@ -109,12 +105,11 @@ class GD2POTrainer(GRPOTrainer):
         fsdp.check_torch_version(self)
         if has_environment:
             add_environment_rewards(self, count)
-        self._reward_set: RewardSet = RewardSet(
-            self.reward_funcs, self.reward_func_names, self._prompt_limit.opening_of_replies
-        )
+        self._reward_set = RewardSet(self.reward_funcs, self.reward_func_names, self._prompt_limit.opening_of_replies)
         self.reward_funcs: list[RewardFunc] = self._reward_set.funcs
         self.reward_func_names: list[str] = self._reward_set.names
         self._steering = Steering(self)
+        self._refiller = Refiller(self, self._steering)
         self._reward_watch = RewardWatch()
         self._conflict_log = ConflictLog(args)
         self._source_log = SourceLog()
@@ -127,10 +122,11 @@ class GD2POTrainer(GRPOTrainer):
             "conflict_log": self._conflict_log,
             "reward_watch": self._reward_watch,
             "reward_failures": self._reward_set.failures,
+            "refill": self._refiller,
             "goals": self._steering.controller,
             "goal_watch": self._steering.watch,
         }
-        self._checkpointer = Checkpointer(self, self._reward_set, stateful, data_checks.fingerprint)
+        self._checkpointer = ExactCheckpointer(self, self._reward_set, stateful, data_checks.fingerprint)
         self._publisher = Publisher(self)
         preflight.warn_about_settings(self)
 
@@ -156,12 +152,7 @@ class GD2POTrainer(GRPOTrainer):
                 def compute_advantages(self, rewards, **batch):
                     return super().compute_advantages(rewards, **batch).advantages.clamp(-2, 2)
         """
-        options = asdict(estimator_options(self.args))
-        result = compute_advantages(rewards, num_generations, reward_weights, lengths, **options)
-        if not is_plain_grpo(self.args):
-            return result
-        advantages = grpo_advantages(rewards, num_generations, reward_weights, self.scale_rewards)
-        return replace(result, advantages=advantages)
+        return estimate(self.args, rewards, num_generations, reward_weights, lengths)
 
     @property
     def _mode(self) -> str:
@@ -194,6 +185,7 @@ class GD2POTrainer(GRPOTrainer):
         return rewards
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
+        inputs = self._refiller.result.rows if self._refiller.result else inputs
         with self._table.adding_rows(len(inputs) * self.accelerator.num_processes):
             batch = super()._generate_and_score_completions(inputs)
             self._estimate(batch, inputs)
@@ -204,28 +196,39 @@ class GD2POTrainer(GRPOTrainer):
     def _estimate(self, batch: Batch, inputs: list[dict[str, Any]]) -> None:
         size = self.num_generations if self.model.training else self.num_generations_eval
         lengths = self.accelerator.gather(loss_mask(batch).sum(1)).cpu()  # (N,)
-        rewards, weights = self._steering.for_estimator(self._rewards, size, self._metrics[self._mode])
-        returned: AdvantageResult | Tensor = torch.zeros(
-            len(rewards)
-        )  # where every bound is met, and nothing maximized
-        if weights.any() or not self._steering.goals:
+        refilled, names = self._refiller.result, self.reward_func_names
+        sampled = refilled.rewards if refilled else self._rewards  # those of the batch alone would be biased
+        if self.model.training:
+            self._steering.observe(sampled)
+        rewards, weights = self._steering.for_estimator(self._rewards, size)
+        returned: AdvantageResult | Tensor = torch.zeros(len(rewards))
+        if weights.any() or not self._steering.goals:  # all are 0 where every bound is met, and nothing maximized
             returned = self.compute_advantages(rewards, num_generations=size, reward_weights=weights, lengths=lengths)
-        result = as_result(returned, rewards, size, weights)
+        result = of_sampled = as_result(returned, rewards, size, weights)
 
         # Plain GRPO keeps TRL's own numbers, which differ from ours by their rounding alone.
         is_overridden = getattr(self.compute_advantages, "__func__", None) is not GD2POTrainer.compute_advantages
         if is_overridden or self._steering.goals or not is_plain_grpo(self.args):
             self._replace_advantages(batch, result)
-        report = self._conflict_log.record(result, size, self.reward_func_names, self._mode)
-        if any(sources := gather_object([row.get("data_source") for row in inputs])):
-            report.metrics.update(self._source_log.metrics(sources, self._rewards, result, self.reward_func_names))
+        report, metrics = self._conflict_log.record(result, size, names, self._mode), self._metrics[self._mode]
+        report.metrics.update(self._steering.weight_metrics(weights))
+        if refilled:
+            gated, _ = self._steering.for_estimator(sampled, size)
+            of_sampled = before_the_batch_stage(self.args, gated, size, weights)
+            for name, value in reward_metrics(sampled, names, self.reward_weights, of_sampled.flat).items():
+                metrics[name][-1] = value
+        sources = gather_object([row.get("data_source") for row in inputs])
+        if any(all_sources := refilled.sources if refilled else sources):
+            report.metrics.update(self._source_log.metrics(all_sources, sampled, of_sampled, names))
             report.columns["data_source"] = sources
+        if self.model.training:
+            live = live_groups(self.args, rewards, size, weights)
+            report.metrics["gd2po/live_group_fraction"] = float(live.double().mean())
+            self._reward_watch.observe(names, self.reward_weights, sampled, of_sampled)
         for name, value in report.metrics.items():
-            self._metrics[self._mode][name].append(value)
+            metrics[name].append(value)
         for name, values in report.columns.items():
             self._logs["extra"][name].extend(values)
-        if self.model.training:
-            self._reward_watch.observe(self.reward_func_names, self.reward_weights, self._rewards, result)
 
     def _replace_advantages(self, batch: Batch, result: AdvantageResult) -> None:
         local = result.advantages.reshape(self.accelerator.num_processes, -1)[self.accelerator.process_index]
@@ -254,7 +257,13 @@ class GD2POTrainer(GRPOTrainer):
             return super().training_step(model, inputs, num_items_in_batch)
 
     def _prepare_inputs(self, generation_batch: Any) -> Batch:
-        inputs = super()._prepare_inputs(generation_batch)
+        with ExitStack() as stack:
+            if self.args.refill_rounds and self.model.training:
+                self._speed_ups.choose()  # while no method is replaced
+                # Around a subclass's method too, which may change the prompts or the batch.
+                refill = partial(self._refiller.generate, self._generate_and_score_completions)
+                stack.enter_context(replaced(self, _generate_and_score_completions=refill))
+            inputs = super()._prepare_inputs(generation_batch)
         return self._passes.rows_for(inputs) if self.model.training else inputs
 
     def compute_loss(self, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
@@ -313,7 +322,7 @@ class GD2POTrainer(GRPOTrainer):
         self, max_steps: int, steps_per_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
         guess = super()._init_training_state(max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial)
-        position = self._checkpointer.start(resume_from_checkpoint, *guess)
+        position = self._checkpointer.place_in_data(resume_from_checkpoint, *guess)
         if self._checkpointer.has_another_measure:
             self._steering.rank_checkpoints_anew()
         if self.args.should_save and (self.recipe or self.log_completions):  # diagnose reads its goals and weights
@@ -323,26 +332,10 @@ class GD2POTrainer(GRPOTrainer):
             return epochs, 0  # or transformers would take one more step
         return position
 
-    def _maybe_log_save_evaluate(
-        self, tr_loss: Tensor, grad_norm: Any, model: torch.nn.Module, trial: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
-        self._checkpointer.mark_boundary()
-        self._checkpointer.stop_if_asked(model, trial)
-
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
         if not skip_scheduler:  # as it is for `eval_on_start`, before which there is no step to lose
             self._checkpointer.mark_boundary(before_evaluation=True)
         return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
-
-    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
-        folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
-        self._checkpointer.save(folder, partial(super()._save_checkpoint, model, trial))
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        folder = Path(output_dir or self.args.output_dir)
-        with nullcontext() if self._checkpointer.is_saving else saving_whole_model(self, folder):
-            super().save_model(output_dir, _internal_call)
 
     def evaluate(
         self,
@@ -372,34 +365,3 @@ class GD2POTrainer(GRPOTrainer):
                 # TRL looks here before it sends the completions table. The scalars go through a callback.
                 stack.enter_context(replaced(self.args, report_to=[n for n in self.args.report_to if n != "wandb"]))
             super().log(logs, start_time)
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        super().create_model_card(*args, **kwargs)
-        if self.is_world_process_zero():
-            card = Path(self.args.output_dir) / "README.md"
-            history = self.state.log_history if self.is_in_train else history_of_final_model(self.args, self.state)
-            model_card.add_method_section(card, self.args, history, self._reward_set, self.reward_weights.tolist())
-
-    def push_to_hub(
-        self,
-        commit_message: str | None = "End of training",
-        blocking: bool = True,
-        token: str | None = None,
-        revision: str | None = None,
-        private: bool | None = None,
-        **card_options: Any,
-    ) -> Any:
-        self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        self._finish_current_push()
-        self.save_model(_internal_call=True)
-        if not self.is_world_process_zero():
-            return None
-        self.hub_model_id: str = self.hub_model_id or check_hub_access(self.args, token, private)
-        self.create_model_card(**{"model_name": self.hub_model_id.split("/")[-1], **card_options})
-        return self._publisher.push_model(commit_message or "End of training", blocking, token, revision)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        self._publisher.push_checkpoint(checkpoint_folder)
-
-    def _finish_current_push(self) -> None:
-        self._publisher.wait()

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 from accelerate.utils import is_peft_model
@@ -20,20 +20,25 @@ from gd2po_trl.formats import digest
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.rewards.data_checks import check_reward_columns
 from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.shared_config import SharedConfig
 
 EvalData: TypeAlias = Data | dict[str, Data] | None
+
+Config = TypeVar("Config", bound=SharedConfig)
 
 _ROWS_FINGERPRINTED = 256
 
 
-def resolve_config(args: object, model: str | PreTrainedModel) -> GD2POConfig:
+def resolve_config(args: object, model: str | PreTrainedModel, kind: type[Config]) -> Config:
     if args is None:
         name = model if isinstance(model, str) else model.config.name_or_path
-        return GD2POConfig(f"{name.rstrip('/').split('/')[-1]}-GD2PO")
-    if not isinstance(args, GD2POConfig):
+        args = kind(f"{name.rstrip('/').split('/')[-1]}-GD2PO")
+    if not isinstance(args, kind):
         raise UserError(
-            f"args must be a GD2POConfig, not a {type(args).__name__}. It takes all of GRPOConfig's fields."
+            f"args must be {'an' if kind.__name__[0] == 'A' else 'a'} {kind.__name__}, not a {type(args).__name__}. "
+            f"It takes all of {kind.__bases__[-1].__name__}'s fields."
         )
+    args._claim()
     return args
 
 
@@ -45,7 +50,7 @@ def with_gaps_filled(train_dataset: Data | None, eval_dataset: EvalData) -> Eval
 
 @dataclass
 class DataChecks:
-    args: GD2POConfig
+    args: SharedConfig
     reward_funcs: list[RewardFunc | str]
     has_environment: bool
     has_rollout_func: bool
@@ -80,7 +85,7 @@ class DataChecks:
 
     def _check_fills_a_batch(self, dataset: Dataset | IterableDataset) -> None:
         args = self.args
-        needed = args.generation_batch_size // args.num_generations
+        needed = args.generation_batch_size // args.num_generations if isinstance(args, GD2POConfig) else 1
         if isinstance(dataset, Dataset):
             rows = len(dataset)
             sample = dataset.with_format(None).select(range(0, rows, -(-rows // _ROWS_FINGERPRINTED)))

@@ -13,22 +13,23 @@ from accelerate.utils import is_peft_model
 from huggingface_hub import CommitInfo
 from trl import GRPOTrainer
 
-from gd2po_trl.config import GD2POConfig, own_fields
+from gd2po_trl.config import own_fields
 from gd2po_trl.messages import UserError, first_line, logger
 from gd2po_trl.recipe.files import SAVED_RECIPE, save_recipe
 from gd2po_trl.runs import checkpoints, hub
 from gd2po_trl.scoped import replaced
+from gd2po_trl.shared_config import SharedConfig
 
 _LAST = "last-checkpoint"
 
 
-def check_hub_access(args: GD2POConfig, token: str | None = None, private: bool | None = None) -> str:
+def check_hub_access(args: SharedConfig, token: str | None = None, private: bool | None = None) -> str:
     repo = args.hub_model_id or Path(args.output_dir).absolute().name
     return hub.check_write_access(repo, token or args.hub_token, args.hub_private_repo if private is None else private)
 
 
 def _call_without_uploads(
-    call_event: Callable[..., Any], event: str, args: GD2POConfig, *more: Any, **named: Any
+    call_event: Callable[..., Any], event: str, args: SharedConfig, *more: Any, **named: Any
 ) -> Any:
     """wandb's callback, for one, builds a plain `Trainer` from the config, which would upload all of `output_dir`."""
     with replaced(args, push_to_hub=False, hub_token=None):
@@ -38,7 +39,9 @@ def _call_without_uploads(
 class Publisher:
     """Uploads a known list of files, where transformers would upload all of `output_dir`."""
 
-    def __init__(self, trainer: GRPOTrainer) -> None:
+    def __init__(self, trainer: GRPOTrainer, as_given: dict[str, Any] | None = None) -> None:
+        """`as_given` is what a recipe needs and the config does not tell."""
+        self._as_given = as_given or {}
         self._trainer, self._args = trainer, trainer.args
         self._upload: Future[CommitInfo] | None = None
         self._token = self._args.hub_token  # for a push from inside a callback, where the config has none
@@ -143,7 +146,7 @@ class Publisher:
             return [path.relative_to(name).as_posix() for path in Path(name).rglob("*") if path.is_file()]
 
     def _recipe_from_args(self) -> dict[str, Any]:
-        settings, ours = self._args.to_dict(), {field.name for field in own_fields()}
+        settings, ours = self._args.to_dict(), {field.name for field in own_fields(type(self._args))}
         # `generation_batch_size` is left to follow from `steps_per_generation`: TRL refuses to be given both.
         derived = ("generation_batch_size", "accelerator_config", "gradient_checkpointing", "fsdp_config", "local_rank")
         changed = {
@@ -154,4 +157,4 @@ class Publisher:
             and isinstance(settings[field.name], str | int | float | list | dict | None)
             and (field.name in ours or settings[field.name] not in (field.default, []))
         }
-        return {"model_name_or_path": self._trainer.model.config.name_or_path, **changed}
+        return {"model_name_or_path": self._trainer.model.config.name_or_path, **changed, **self._as_given}

@@ -1,4 +1,4 @@
-"""Checkpoints from which a run goes on exactly as if it had never stopped."""
+"""Checkpoints that are whole or known not to be, and a run that stops and goes on from one."""
 
 import copy
 import shutil
@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 from accelerate.utils import is_peft_model
-from datasets import IterableDataset
-from torch.utils.data import Sampler
 from transformers.trainer_utils import rotate_checkpoints
 from trl import GRPOTrainer
 
@@ -20,35 +18,22 @@ from gd2po_trl.runs import checkpoints, output_folder
 from gd2po_trl.runs.checkpoints import Stateful
 from gd2po_trl.scoped import replaced
 from gd2po_trl.trainer import run_settings
-from gd2po_trl.trainer.data_position import DataPosition
-from gd2po_trl.trainer.owed_evaluation import OwedEvaluation
-from gd2po_trl.trainer.reference_model import load_reference, save_reference
-from gd2po_trl.trainer.step_boundary import StepBoundary
 from gd2po_trl.trainer.stopping import EXIT_STATUS, sigterm
-
-# The stored rollouts carry reference log-probabilities only where `beta` was above 0.
-_ROLLOUT_FIELDS = (*run_settings.BATCH_FIELDS, "beta", "use_vllm")
 
 
 class Checkpointer:
-    """Adds what transformers' checkpoint lacks: an unfinished generation batch, and the state of each of `parts`."""
+    """Adds what transformers' checkpoint lacks: the run's settings, and the state of each of `parts`."""
 
     def __init__(
         self, trainer: GRPOTrainer, rewards: RewardSet, parts: Mapping[str, Stateful], data: str | None
     ) -> None:
         self._trainer, self._args, self._rewards, self._data = trainer, trainer.args, rewards, data
-        self._position = DataPosition(trainer)
-        self._owed = OwedEvaluation(trainer)
-        self._parts = {**parts, "data_position": self._position, "owes_an_evaluation": self._owed}
-        self._boundary: StepBoundary | None = None
+        self._parts = dict(parts)
         self._at_the_start = copy.deepcopy({name: part.state_dict() for name, part in parts.items() if name != "wandb"})
         self._saved_step: int | None = None
         self._described: dict[str, Any] = {}
-        self.sampler: Sampler[int] | None = None  # of the training data, unless that is streamed
         self.is_saving = False
         self.has_another_measure = False  # of the best model, than the checkpoint that was resumed
-        trainer.add_callback(self._position)
-        trainer.add_callback(self._owed)
 
     def prepare(self, request: str | bool | None) -> str | None:
         """The checkpoint to start from, once it is known to fit and the folder holds no other run."""
@@ -91,31 +76,27 @@ class Checkpointer:
             rotate_checkpoints(str(folder.parent), args.save_total_limit, trainer.state.best_model_checkpoint)
 
     def _save_our_files(self, folder: Path) -> None:
-        trainer, args = self._trainer, self._args
-        rollouts = checkpoints.rollouts_file(folder, args.process_index)
-        rollouts.unlink(missing_ok=True)
-        if not args.save_only_model:
-            if self._is_inside_a_batch(trainer._step):
-                torch.save(trainer._buffered_inputs, rollouts)
-            if args.sync_ref_model:
-                save_reference(trainer.ref_model, folder, args.process_index)
-        trainer.accelerator.wait_for_everyone()
-        if args.should_save:
+        more = self._save_more(folder)
+        self._trainer.accelerator.wait_for_everyone()
+        if self._args.should_save:
             states = {name: part.state_dict() for name, part in self._parts.items()}
-            checkpoints.mark_complete(folder, {"micro_step": trainer._step, "settings": self._described, **states})
+            checkpoints.mark_complete(folder, {**more, "settings": self._described, **states})
 
-    def mark_boundary(self, before_evaluation: bool = False) -> None:
-        """Call between steps, wherever a checkpoint would let the run go on exactly."""
-        self._owed.is_owed = before_evaluation
-        self._boundary = StepBoundary(
-            self._trainer, {name: part for name, part in self._parts.items() if name != "wandb"}
-        )
+    def _save_more(self, folder: Path) -> dict[str, Any]:
+        """Writes a subclass's files, and returns its entries for the manifest."""
+        return {}
+
+    def _restore_more(self, folder: Path, manifest: dict[str, Any], changed: list[str]) -> None:
+        """Reads what `_save_more` has written."""
+
+    def _go_back_to_the_last_step(self) -> bool:
+        """Whether there is one."""
+        return self._trainer.state.global_step > 0
 
     def save_last_step(self) -> None:
         """After a reward has failed, on every process."""
         trainer, step = self._trainer, self._trainer.state.global_step
-        if self._boundary is not None and self._saved_step != step:
-            self._boundary.restore()
+        if self._saved_step != step and self._go_back_to_the_last_step():
             self._save_now(trainer.model_wrapped, None)
         trainer._finish_current_push()
         trainer.accelerator.wait_for_everyone()
@@ -133,8 +114,8 @@ class Checkpointer:
     def stop_if_asked(self, model: torch.nn.Module, trial: Any) -> None:
         """Call once a step has been logged, evaluated and saved as planned, so that a resumed run misses nothing."""
         trainer, args = self._trainer, self._args
-        if self._position.epoch_is_ending or not sigterm.is_requested(trainer.accelerator):
-            return  # the end of the epoch comes here again
+        if not sigterm.is_requested(trainer.accelerator):
+            return
         if self._saved_step != trainer.state.global_step:
             self._save_now(model, trial)
         if trainer.control.should_training_stop:  # there is nothing to come back to, so the run may as well finish
@@ -145,28 +126,20 @@ class Checkpointer:
         # Returning would let the caller save and publish a half-trained model as the final one.
         raise SystemExit(EXIT_STATUS)
 
-    def start(self, checkpoint: str | None, epochs_done: int, batches_done: int) -> tuple[int, int]:
-        """Takes the place in the data that transformers has worked out, and returns the true one."""
-        self._position.move_to(epochs_done, batches_done)
+    def start(self, checkpoint: str | None) -> list[str]:
+        """Returns the settings that differ from the checkpoint's."""
         self._saved_step, self.has_another_measure, changed = None, False, []
         for name, state in self._at_the_start.items():  # for a second call of `train`
             self._parts[name].load_state_dict(copy.deepcopy(state))
-        self._boundary, self._owed.is_owed, self._owed.checkpoint = None, False, checkpoint
         if checkpoint is not None:
             changed = self._restore(Path(checkpoint))
             self._saved_step = self._trainer.state.global_step if self._is_own(Path(checkpoint)) else None
         # Now, so that what a callback changes in the course of a run counts as no difference.
         self._described = run_settings.describe_run(self._trainer, self._rewards, self._data)
-        is_as_it_was = not self._args.ignore_data_skip and not set(changed) & {*run_settings.BATCH_FIELDS}
-        if not (is_as_it_was and isinstance(self._trainer.train_dataset, IterableDataset)):
-            self._position.move_to(epochs_done, batches_done)
-        # TRL's sampler draws each epoch's order from one stream, which a resumed run would begin again.
-        for _ in range(epochs_done if self.sampler is not None else 0):
-            next(iter(self.sampler or ()))
-        return self._position.epochs_done, self._position.batches_done
+        return changed
 
     def _restore(self, folder: Path) -> list[str]:
-        trainer, args = self._trainer, self._args
+        trainer = self._trainer
         logger.info(f"Resuming from {folder}.")
         manifest = checkpoints.read_manifest(folder) or {}
         now = run_settings.describe_run(trainer, self._rewards, self._data)
@@ -178,33 +151,13 @@ class Checkpointer:
                 f"{folder.name} was saved with save_only_model, so the optimizer, the learning rate's schedule and the "
                 "random numbers start afresh."
             )
-        if args.sync_ref_model:
-            load_reference(trainer.ref_model, folder, args.process_index)
         # In another folder, a run branches off, and the charts of the one that it comes from must stay as they are.
         is_a_branch = not self._is_own(folder)
         for name, part in self._parts.items():
             if manifest.get(name) is not None and not (name == "wandb" and is_a_branch):
                 part.load_state_dict(manifest[name])
-        self._restore_rollouts(folder, manifest, fit=not set(changed) & set(_ROLLOUT_FIELDS))
+        self._restore_more(folder, manifest, changed)
         return changed
-
-    def _restore_rollouts(self, folder: Path, manifest: dict[str, Any], fit: bool) -> None:
-        trainer, args = self._trainer, self._args
-        micro_step = manifest.get("micro_step", trainer.state.global_step * args.gradient_accumulation_steps)
-        unfinished = self._is_inside_a_batch(micro_step)
-        own_file = checkpoints.rollouts_file(folder, args.process_index)
-        missing = torch.tensor(float(unfinished and not own_file.is_file()), device=args.device)
-        if manifest and fit and not args.ignore_data_skip and not trainer.accelerator.reduce(missing, "sum").item():
-            trainer._step = micro_step
-            # Any list keeps TRL from guessing the step; an empty one is replaced at once.
-            trainer._buffered_inputs = torch.load(own_file, args.device, weights_only=True) if unfinished else []
-        elif unfinished:
-            logger.warning(
-                f"{folder.name} lies inside a generation batch whose rollouts it lacks: they are sampled anew."
-            )
 
     def _is_own(self, checkpoint: Path) -> bool:
         return checkpoint.resolve().parent == Path(self._args.output_dir).resolve()
-
-    def _is_inside_a_batch(self, micro_step: int) -> bool:
-        return micro_step % (self._args.steps_per_generation * self._trainer.num_iterations) != 0

@@ -64,10 +64,14 @@ def describe_run(trainer: GRPOTrainer, rewards: RewardSet, data: str | None) -> 
     settings = {
         "model": redact(trainer.model.config.name_or_path),
         "training data": data,
-        "estimator": getattr(trainer.compute_advantages, "__qualname__", None),
+        "estimator": getattr(getattr(trainer, "loop_cls", trainer).compute_advantages, "__qualname__", None),
         "rewards": [f"{name}: {origin}" for name, origin in origins.items()],
         **{f"the digest of the args of {name}": digest(origin.plain_args) for name, origin in origins.items()},
-        **{name: given[name] for name in (*of_method, *BATCH_FIELDS, *_OPTIMIZER_FIELDS, *_OTHER_FIELDS)},
+        **{
+            name: given[name]
+            for name in (*of_method, *BATCH_FIELDS, *_OPTIMIZER_FIELDS, *_OTHER_FIELDS)
+            if name in given
+        },
         "reward_weights": [float(f"{weight:.7g}") for weight in weights],
     }
     return json.loads(json.dumps(settings, default=lambda value: type(value).__name__))

@@ -1,28 +1,39 @@
 """Holds a trainer to its `reward_goals`."""
 
+import copy
 import math
 from collections.abc import MutableMapping
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from trl import GRPOTrainer
+from transformers import TrainerState
 
 from gd2po_trl.advantages.controller import GoalController
 from gd2po_trl.advantages.goal_watch import GoalWatch
 from gd2po_trl.advantages.grpo import on_common_scale
 from gd2po_trl.advantages.standing import goal_metrics, goal_score, weighted_total
-from gd2po_trl.config import is_plain_grpo
 from gd2po_trl.reporting.history import is_evaluation, reward_means
 from gd2po_trl.runs.checkpoints import list_checkpoints, step_of
+from gd2po_trl.scoped import replaced
+from gd2po_trl.shared_config import SharedConfig, is_plain_grpo
+
+
+class Steered(Protocol):
+    args: SharedConfig
+    state: TrainerState
+    reward_func_names: list[str]
+    reward_weights: Tensor
 
 
 class Steering:
     """`trainer.reward_weights` holds the weights of the maximized rewards, so a callback can go on setting them."""
 
-    def __init__(self, trainer: GRPOTrainer) -> None:
+    def __init__(self, trainer: Steered) -> None:
         self._trainer = trainer
-        self.controller = GoalController(trainer.args.reward_goals, trainer.reward_func_names)
+        goals: Any = trainer.args.reward_goals  # the config has read any text
+        self.controller = GoalController(goals, trainer.reward_func_names)
         self.watch = GoalWatch(self.controller)
         self.goals = self.controller.goals
         for name, goal in self.goals.items():
@@ -41,22 +52,29 @@ class Steering:
                 trainer.state.global_step, trainer.reward_weights
             ).float()
 
-    def for_estimator(
-        self, rewards: Tensor, group_size: int, metrics: MutableMapping[str, list[float]]
-    ) -> tuple[Tensor, Tensor]:
-        """The gated rewards and their weights. All processes have the same rewards, and so the same controller."""
+    def observe(self, rewards: Tensor) -> None:
+        """A training batch moves the controller. All processes have the same rewards, and so the same controller."""
+        self.controller.update(rewards, self._trainer.state.global_step, self._trainer.reward_weights)
+        self.watch.observe(rewards, self._trainer.reward_weights.tolist())
+
+    def for_estimator(self, rewards: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+        """The gated rewards and their weights."""
         trainer, controller = self._trainer, self.controller
-        step, maximized = trainer.state.global_step, trainer.reward_weights
-        if trainer.model.training:
-            controller.update(rewards, step, maximized)
-            self.watch.observe(rewards, maximized.tolist())
-        gated, weights = controller.gate(rewards), controller.weights(step, maximized)
-        for name, weight in zip(controller.names, weights.tolist(), strict=True) if self.goals else ():
-            metrics[f"gd2po/weight/{name}"].append(weight)
+        gated, weights = controller.gate(rewards), controller.weights(trainer.state.global_step, trainer.reward_weights)
         bounded = torch.tensor([name in self.goals and bool(self.goals[name].bounds) for name in controller.names])
         if is_plain_grpo(trainer.args) and bounded.any():
             gated = on_common_scale(gated, group_size, weights, bounded)
         return gated, weights
+
+    def preview(self, rewards: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+        """What `for_estimator` would give after `observe`."""
+        with replaced(self.controller, multipliers=copy.deepcopy(self.controller.multipliers)):
+            self.controller.update(rewards, self._trainer.state.global_step, self._trainer.reward_weights)
+            return self.for_estimator(rewards, group_size)
+
+    def weight_metrics(self, weights: Tensor) -> dict[str, float]:
+        named = zip(self.controller.names, weights.tolist(), strict=True)
+        return {f"gd2po/weight/{name}": weight for name, weight in named} if self.goals else {}
 
     def add_metrics(self, metrics: MutableMapping[str, list[float]], is_held_out: bool) -> dict[str, float]:
         """From the means that are about to be logged, so that a gap always agrees with its reward's figure.

@@ -80,7 +80,7 @@ def small_overrides(name, model):
 @pytest.mark.parametrize(
     ("name", "method"),
     [
-        *((name, "snr") for name in shipped_recipes() if name != "math_and_code"),
+        *((name, "snr") for name in shipped_recipes() if name not in ("math_and_code", "reasoning_async")),
         *((PAPERS[0], m) for m in ("hard", "gdpo", "grpo")),
     ],
 )

@@ -16,6 +16,7 @@ import gd2po_trl.advantages
 import gd2po_trl.rewards
 import gd2po_trl.trainer
 from gd2po_trl.commands.main import build_parser, main
+from gd2po_trl.config import own_fields
 from gd2po_trl.data.source_files import Source
 from gd2po_trl.recipe import settings
 from gd2po_trl.recipe.files import shipped_recipes
@@ -31,8 +32,8 @@ def _python():
     for module, name in [*named, (gd2po_trl.trainer, "GD2POTrainer"), (gd2po_trl.advantages, "compute_advantages")]:
         path, value = f"{module.__name__}.{name}", getattr(module, name)
         yield f"name {path}"
-        if name == "GD2POConfig":  # its defaults are TRL's business, except for our own fields
-            ours = (field for field in dataclasses.fields(value) if field.name in value.__annotations__)
+        if name.endswith("GD2POConfig"):  # its defaults are TRL's business, except for our own fields
+            ours = own_fields(value)
             yield from (f"default {path}.{field.name} = {field.default!r}" for field in ours)
             continue
         for place, parameter in enumerate(inspect.signature(value).parameters.values()):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from gd2po_trl.rewards import RewardModel
 from tests.support import runs
-from tests.support.runs import AGREEING, MIXED, OPPOSED
+from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
 
 # name: groups, micro-batch size, options
 SCENARIOS = {
@@ -22,6 +22,11 @@ SCENARIOS = {
     "unequal_work_lora": ((AGREEING, AGREEING, AGREEING, OPPOSED, MIXED, OPPOSED), 4, {"lora": True}),
     "kl_and_two_iterations": ((MIXED, AGREEING, OPPOSED, MIXED), 4, {"beta": 0.1, "num_iterations": 2}),
     "small_budget": ((MIXED, AGREEING, OPPOSED, OPPOSED), 8, {"token_budget": 20, "loss_type": "grpo"}),
+    "refill": (
+        (MIXED, FLAT, OPPOSED, FLAT, AGREEING, MIXED),
+        2,
+        {"refill_rounds": 2, "prompts_a_step": 3, "beta": 0.1},
+    ),
     "goals": ((MIXED, AGREEING, MIXED), 2, {"reward_goals": {"second": {"at_most": 0.3, "only_if": "first"}}}),
 }
 
@@ -36,7 +41,7 @@ def run_scenario(name, model, folder, processes, **changes):
         output_dir=str(folder / name),
         per_device_train_batch_size=size,
         max_steps=2,
-        gradient_accumulation_steps=4 * len(groups) // size // processes,
+        gradient_accumulation_steps=4 * options.pop("prompts_a_step", len(groups)) // size // processes,
         **options,
         **changes,
     )

@@ -1,6 +1,8 @@
 """Tiny models of the families that people train, some of them with a vision tower and a processor."""
 
 import torch
+from matplotlib.cbook import get_sample_data
+from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, Gemma3ImageProcessorPil, Gemma3Processor
 
 from tests.support import tiny
@@ -65,3 +67,9 @@ def save(folder, name, **changes):
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
     model.save_pretrained(folder)
     return str(folder)
+
+
+def photographs():
+    with get_sample_data("grace_hopper.jpg") as file:
+        whole = Image.open(file).convert("RGB")
+    return [whole, whole.crop((0, 0, 200, 200)), whole.rotate(90), whole.crop((100, 300, 400, 600))]

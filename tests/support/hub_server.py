@@ -4,10 +4,10 @@ import base64
 import hashlib
 import json
 import re
-import threading
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from tests.support.loopback import running
 
 WRITE_TOKEN = "hf_writeSecret0123456789"
 READ_TOKEN = "hf_readSecret0123456789"
@@ -26,14 +26,8 @@ class Hub(ThreadingHTTPServer):
         return {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": ""}
 
 
-@contextmanager
 def serve():
-    with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        try:
-            yield hub
-        finally:
-            hub.shutdown()
+    return running(Hub())
 
 
 class _Handler(BaseHTTPRequestHandler):

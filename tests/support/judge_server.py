@@ -1,11 +1,12 @@
 """A stand-in for an OpenAI-compatible server on loopback, which the real client talks to."""
 
 import json
-import threading
 import time
 import zlib
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.loopback import running
 
 MODEL = "grader"
 
@@ -33,14 +34,8 @@ class JudgeServer(ThreadingHTTPServer):
         self.script = []  # such answers, which come first
 
 
-@contextmanager
 def serve():
-    with JudgeServer() as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    return running(JudgeServer())
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -3,9 +3,7 @@
 import pytest
 import torch
 from datasets import Dataset
-from matplotlib.cbook import get_sample_data
 from peft import IA3Config
-from PIL import Image
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -114,16 +112,10 @@ def test_a_fallback_pads_no_more_than_trl(tmp_path):
     assert ours == theirs and len(set(ours)) > 1
 
 
-def photographs():
-    with get_sample_data("grace_hopper.jpg") as file:
-        whole = Image.open(file).convert("RGB")
-    return [whole, whole.crop((0, 0, 200, 200)), whole.rotate(90), whole.crop((100, 300, 400, 600))]
-
-
 def test_real_images_train_as_under_trl_and_text_between_them_is_shared(tmp_path, warned):
     model = families.save(tmp_path / "model", "gemma3")
     rows = [{"prompt": [{"role": "user", "content": f"What is picture {n}?"}], "images": []} for n in range(6)]
-    for row, photograph in zip([*rows[:2], *rows[4:]], photographs(), strict=True):
+    for row, photograph in zip([*rows[:2], *rows[4:]], families.photographs(), strict=True):
         row["images"] = [photograph]
     options = {"rewards": [runs.parity, runs.total], "max_completion_length": 5, "gradient_accumulation_steps": 2}
     options |= {"multi_objective_aggregation": "sum_then_normalize", "conflict_filter": "none", "max_steps": 3}

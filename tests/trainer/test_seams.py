@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from accelerate import PartialState
 from transformers import AutoModelForCausalLM
 from transformers.integrations import deepspeed
 from transformers.utils import cached_file
-from trl import GRPOTrainer
+from trl import AsyncGRPOTrainer, GRPOTrainer
 
 import gd2po_trl
 from gd2po_trl import GD2POTrainer
@@ -55,7 +56,11 @@ ATTRIBUTES = [
     "_paper",
     "_name",
     "_tag_names",
+    "_pending_extra_logs",
 ]
+# Of the async trainer, its worker and its loop. test_async_loop.py and tests/vllm/test_async.py use them for real.
+ASYNC = ["_sync_weight", "_lora_name", "_lora_dir", "_lora_sync", "_loop_kwargs", "_run", "_score_group", "_rates"]
+ASYNC += ["_put_in_buffer", "_stop_event", "_groups_to_score", "_dropped_in_a_row", "_max_dropped_groups"]
 # Private names of other objects, each with a test below or in test_environments.py.
 OTHERS = [
     "_setup_devices",
@@ -69,6 +74,8 @@ OTHERS = [
     "_is_avx512_bf16_supported",
     "_is_amx_tile_supported",
     "_flash_attention_forward",
+    "_reorder_linear_weight",  # in tests/packing/test_cpu_decoding.py
+    "_linear_pointwise",
 ]
 ADVICE = "Read the new source, adapt gd2po_trl to it, and then widen the version range in pyproject.toml."
 
@@ -78,6 +85,11 @@ def test_wrapped_method_is_unchanged(name, leading):
     assert hasattr(GRPOTrainer, name), f"GRPOTrainer.{name} is gone. {ADVICE}"
     parameters = list(inspect.signature(getattr(GRPOTrainer, name)).parameters)[1:]
     assert parameters[: len(leading)] == leading, f"GRPOTrainer.{name} takes {parameters} now. {ADVICE}"
+
+
+def test_the_async_trainer_has_its_private_names():
+    source = inspect.getsource(inspect.getmodule(AsyncGRPOTrainer))
+    assert [name for name in ASYNC if not re.search(rf"\.{name}\b", source)] == [], ADVICE
 
 
 def test_every_private_override_is_listed():
@@ -109,11 +121,12 @@ def test_private_state_has_the_expected_shape(model):
 def test_every_private_name_of_a_library_is_listed(model):
     """Foreign is what the source never defines, and what `trainer/` uses of TRL's trainer."""
     used, defined = set(), set()
-    for path in Path(gd2po_trl.__file__).parent.rglob("*.py"):
+    package = Path(gd2po_trl.__file__).parent
+    for path in package.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             name = getattr(node, "attr", None) or (node.arg if isinstance(node, ast.keyword) else None)
             if name and name[0] == "_" and name[:2] != "__":
-                used.add((path.parent.name, name))
+                used.add((path.relative_to(package).parts[0], name))
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                 defined.add(node.name)
             elif isinstance(getattr(node, "ctx", None), ast.Store):
@@ -121,7 +134,9 @@ def test_every_private_name_of_a_library_is_listed(model):
     theirs = runs.make(model, trainer_class=GRPOTrainer)
     foreign = {name for folder, name in used if name not in defined or (folder == "trainer" and hasattr(theirs, name))}
     assert (
-        foreign - {"_asdict", "_replace", "_exit", "_SubParsersAction"} - {*METHODS, *CALLED, *ATTRIBUTES, *OTHERS}
+        foreign
+        - {"_asdict", "_replace", "_exit", "_SubParsersAction"}
+        - {*METHODS, *CALLED, *ATTRIBUTES, *OTHERS, *ASYNC}
         == set()
     )
     assert {"_step", "_get_output_dir", "_shared_state"} <= foreign

@@ -29,3 +29,17 @@ def test_the_engine_follows_the_updated_weights(model, colocated, adapter):
 def test_without_the_sync_it_falls_behind(model, colocated, adapter):
     first, *later = gaps(model, colocated, adapter, is_synced=False)
     assert first < ROUNDING and min(later) > 3 * ROUNDING
+
+
+def test_refill(model, colocated):
+    def one_in_three(completion_ids, prompts, **_):
+        return [sum(ids) * (int(prompt[-1]) % 3 == 0) for ids, prompt in zip(completion_ids, prompts, strict=True)]
+
+    options = {"rewards": [one_in_three], "per_device_train_batch_size": 12, "save_strategy": "no", "top_k": 20}
+    trainer = runs.sampling(model, refill_rounds=4, **colocated, **options)
+    trainer.train()
+    assert runs.logged(trainer, "gd2po/live_group_fraction") == [1, 1] and all(
+        runs.logged(trainer, "gd2po/refill_rounds")
+    )
+    # Each rollout has kept its own log-probabilities and its candidate tokens.
+    assert max(runs.logged(trainer, "sampling/sampling_logp_difference/mean")) < ROUNDING

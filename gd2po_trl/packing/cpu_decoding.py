@@ -1,0 +1,38 @@
+"""For each token, decoding on a CPU multiplies a few rows by every weight, which BLAS lays out anew each time."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from gd2po_trl.scoped import replaced
+
+_FEWEST_WEIGHTS = 2**17  # of a layer, below which the call costs more than it saves
+_MOST_WEIGHTS = 2**29  # of a model, since they are copied: 2 GiB
+
+
+@contextmanager
+def weights_laid_out_once(model: nn.Module, rows: int) -> Iterator[None]:
+    """Meanwhile the large float32 layers compute with a copy in oneDNN's layout, and without gradients."""
+    layers = [
+        layer
+        for layer in model.modules()
+        if type(layer) is nn.Linear
+        and "forward" not in vars(layer)
+        and (layer.weight.device.type, layer.weight.dtype) == ("cpu", torch.float32)
+        and layer.weight.numel() >= _FEWEST_WEIGHTS
+    ]
+    is_worth_it = sum(layer.weight.numel() for layer in layers) <= _MOST_WEIGHTS and not torch.is_autocast_enabled(
+        "cpu"
+    )
+    with ExitStack() as stack:
+        for layer in layers if is_worth_it and torch.backends.mkldnn.is_available() else ():
+            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), rows)
+            stack.enter_context(replaced(layer, forward=partial(_linear, weight, layer.bias)))
+        yield
+
+
+def _linear(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(states.contiguous(), weight, bias, "none", [], "")

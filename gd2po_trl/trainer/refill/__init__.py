@@ -1,0 +1,1 @@
+"""`refill_rounds`: groups without a signal make way for fresh prompts."""

@@ -1,0 +1,133 @@
+"""The async trainer against a real vLLM server, which all these tests share."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import requests
+from datasets import Dataset
+
+from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer
+from gd2po_trl.messages import RewardError
+from gd2po_trl.runs.checkpoints import defect, read_manifest
+from gd2po_trl.trainer.asynchronous.server import Server
+from tests.support import async_on_cpu, hub_server, processes, runs
+
+ROWS = [{"prompt": [{"role": "user", "content": f"private prompt {number}"}]} for number in range(40)]
+REWARDS = """
+def low(completion_ids, **kwargs):
+    return [sum(token < 130 for token in ids) / len(ids) for ids in completion_ids]
+
+def stopping(completion_ids, trainer_state, **kwargs):
+    import os, signal
+    if str(trainer_state.global_step) in os.environ.get("STOP_AT", "").split() and not os.path.exists("stopped"):
+        open("stopped", "w").close()
+        for process in (os.getppid(), os.getpid()):  # as a scheduler does
+            os.kill(process, signal.SIGTERM)
+    return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
+"""
+
+
+@pytest.fixture(scope="module")
+def url(model, tmp_path_factory):
+    """Of a server that is started with the very command that our message gives."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{probe.getsockname()[1]}"
+    args = AsyncGD2POConfig("unused", vllm_server_base_url=address, max_prompt_length=64, max_completion_length=64)
+    command = Server(args, model, runs.lora())._advice.splitlines()[-1] + " --enforce-eager --dtype bfloat16"
+    variables = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+    log = tmp_path_factory.mktemp("server") / "log"
+    with log.open("w") as file:
+        server = subprocess.Popen(
+            command, shell=True, env=os.environ | variables, stdout=file, stderr=file, start_new_session=True
+        )
+    try:
+        deadline = time.monotonic() + 400
+        while "Application startup complete" not in log.read_text():
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
+            time.sleep(1)
+        yield address
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+@pytest.fixture(autouse=True)
+def _on_a_cpu():
+    with async_on_cpu.stand_ins():
+        yield
+
+
+def write_recipe(model, url, **changes):
+    settings = {"trainer": "async", "vllm_server_base_url": url, "use_peft": True, "lora_r": 8, "lora_dropout": 0}
+    settings |= {"lora_target_modules": "all-linear", "max_completion_length": 8, "token_budget": 250}
+    settings |= {"window_groups": 8, "max_staleness": 2, "learning_rate": 0.01, "resume_from_checkpoint": True}
+    settings["max_concurrent_rollouts"] = 32  # the CPU back end dies when it splits the prefill of a seeded request
+    settings["reward_funcs"] = [{"func": "my_rewards.py:low", "timeout": 30}, "my_rewards.py:stopping"]
+    recipe = processes.write_recipe(model, REWARDS, **settings | changes)
+    Path("prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    return recipe
+
+
+def history():
+    return json.loads(Path("out/trainer_state.json").read_text())["log_history"]
+
+
+def test_a_reward_rises_and_the_run_stops_and_resumes(gd2po, model, url, monkeypatch):
+    goals = {"stopping": {"at_least": 0.3}}
+    recipe = write_recipe(model, url, max_steps=40, reward_goals=goals, log_completions=True)
+    monkeypatch.setenv("STOP_AT", "28 29 30 31")
+    with pytest.raises(SystemExit, match="143"):
+        gd2po("train", "--config", recipe)
+    (checkpoint,) = Path("out").glob("checkpoint-*")
+    saved, step = read_manifest(checkpoint)["window"], int(checkpoint.name.split("-")[1])
+    assert defect(checkpoint, 1) is None and len(saved["groups"]) == 8 and saved["goals"][0]["held"] < 1
+
+    gd2po("train", "--config", recipe)
+    entries = [entry for entry in history() if "rewards/low/mean" in entry]
+    assert history()[-1]["step"] == 40 and 28 <= step < 40
+    before, after = ([entry for entry in entries if (entry["step"] > step) == later] for later in (False, True))
+    start, stop, resumed = (fmean(e["rewards/low/mean"] for e in part) for part in (before[:4], before[-4:], after[:4]))
+    assert start < 0.6 and min(stop, resumed) > start + 0.2
+    assert after[0]["gd2po/weight/stopping"] < 1  # where a controller that began afresh would stand
+    assert max(entry["sampling/sampling_logp_difference/mean"] for entry in entries[:1]) < 0.05
+    assert "at least 0.3" in Path("out/README.md").read_text() or "≥ 0.3" in Path("out/README.md").read_text()
+    assert Path("out/curves.png").is_file() and "low (weight 1)" in gd2po("diagnose", "out", "--output_dir", "report")
+    assert [served["id"] for served in requests.get(f"{url}/v1/models", timeout=30).json()["data"]] == [model]
+
+
+def failing(completion_ids, trainer_state, **_):
+    return [sum(ids) / (trainer_state.global_step < 2) for ids in completion_ids]
+
+
+def test_an_error_in_a_reward_ends_the_job_with_its_message(model, url):
+    options = {"num_generations": 4, "max_completion_length": 8, "token_budget": 250, "max_steps": 50}
+    options["max_concurrent_rollouts"] = 32
+    args = AsyncGD2POConfig("out", vllm_server_base_url=url, max_staleness=1, save_strategy="no", **options)
+    trainer = AsyncGD2POTrainer(
+        model, failing, args, Dataset.from_list(ROWS).to_iterable_dataset(), peft_config=runs.lora()
+    )
+    with pytest.raises(RewardError, match="Reward 'failing' raised ZeroDivisionError at step"):
+        trainer.train()
+    assert defect(Path(f"out/checkpoint-{trainer.state.global_step}"), 1) is None and trainer.state.global_step < 10
+
+
+def test_two_processes_train_and_push_only_the_model(model, url, tmp_path):
+    with hub_server.serve() as hub:
+        uploads = {"push_to_hub": True, "hub_model_id": "me/tuned", "hub_token": hub_server.WRITE_TOKEN}
+        recipe = write_recipe(model, url, max_steps=3, log_completions=True, streaming=True, **uploads)
+        command = ("-m", "tests.support.async_on_cpu", "train", "--config", recipe)
+        processes.launch("ddp", *command, env=hub.client_environment(tmp_path / "home"))
+    assert history()[-1]["step"] == 3 and any(entry.get("grad_norm") for entry in history())
+    assert {"adapter_model.safetensors", "README.md", "gd2po_recipe.yaml"} <= hub.repos["me/tuned"].keys()
+    for _, path, content in hub.uploads:
+        assert not path.startswith((".vllm", "completions")), path
+        assert b"private prompt" not in content and hub_server.WRITE_TOKEN.encode() not in content
