@@ -53,6 +53,8 @@ class AsyncGD2POConfig(SharedConfig, AsyncGRPOConfig):
                 f"{name} = {getattr(self, name)!r} cannot work with the async trainer, which does not evaluate. "
                 "Run gd2po eval rewards on its checkpoints."
             )
+        if type(self.max_staleness) is not int or self.max_staleness < 0:
+            raise UserError(f"max_staleness must be a whole number of 0 or more, not {self.max_staleness!r}.")
         if self.overlong_prompts == "truncate_left":
             raise UserError("overlong_prompts = 'truncate_left' cannot work with the async trainer. Use 'drop'.")
         if "attn_implementation" in (self.model_init_kwargs or {}):

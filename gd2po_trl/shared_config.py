@@ -43,6 +43,7 @@ _POSITIVE_COUNTS = (
     "token_budget",
     "window_groups",
     "weight_sync_steps",
+    "max_concurrent_rollouts",
 )
 
 

@@ -151,5 +151,8 @@ def _ragged_kernel_agrees(
     except (RuntimeError, AttributeError) as error:
         problem = first_line(error)
     if problem:
-        logger.warning(f"share_prompts uses one SDPA call a rollout instead of the variable-length kernel: {problem}")
+        logger.warning(
+            f"share_prompts uses one SDPA call a rollout instead of the variable-length kernel: {problem}. That kernel "
+            "takes an Ampere or newer GPU, and heads at most 256 wide, alike for keys and values."
+        )
     return problem is None

@@ -97,7 +97,7 @@ class SharedPrefill:
             raise
         except Exception as error:  # a model with a cache of its own may fail on ours in any way
             problem = f"the model fails on a filled cache ({type(error).__name__}: {first_line(error)[:120]})"
-        logger.warning(f"Prompt sharing in generation is off: {problem}. use_vllm shares prompts by itself.")
+        logger.warning(f"Prompt sharing in generation is off: {problem}. use_vllm brings it back.")
         return None
 
     def _fill_for(self, bare: PreTrainedModel) -> _Fill | None:

@@ -133,7 +133,9 @@ def _choose_config(values: dict[str, Any], trains: bool) -> Any:
         if (key not in known or key in refused) and value not in (_FIELDS[key].default, _AS_ASYNC_DOES.get(key))
     ]
     if foreign:
-        advice = "It does not have them" if name == "async" else "They are for trainer: async"
+        advice = (
+            "They are for the ordinary trainer, trainer: sync" if name == "async" else "They are for trainer: async"
+        )
         raise UserError(f"These settings cannot work with trainer: {name}: {', '.join(foreign)}. {advice}.")
     return _CONFIGS[name]
 

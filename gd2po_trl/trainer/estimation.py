@@ -29,9 +29,10 @@ def before_the_batch_stage(args: SharedConfig, rewards: Tensor, size: int, weigh
     )
 
 
-def live_groups(args: SharedConfig, rewards: Tensor, size: int, weights: Tensor) -> Tensor:
-    """(P,) whether some rollout of the group has an advantage after the filter, and before the batch's scale."""
-    return (before_the_batch_stage(args, rewards, size, weights).advantages.abs() > _ROUNDING).view(-1, size).any(1)
+def live_groups(args: SharedConfig, rewards: Tensor, size: int, weights: Tensor, lengths: Tensor) -> Tensor:
+    """(P,) whether some rollout with tokens in the loss has an advantage after the filter, before the batch's scale."""
+    has_signal = before_the_batch_stage(args, rewards, size, weights).advantages.abs() > _ROUNDING
+    return (has_signal & (lengths > 0)).view(-1, size).any(1)
 
 
 def as_result(returned: object, rewards: Tensor, num_generations: int, weights: Tensor) -> AdvantageResult:

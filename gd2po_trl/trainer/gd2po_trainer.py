@@ -222,7 +222,7 @@ class GD2POTrainer(SharedOverrides, GRPOTrainer):
             report.metrics.update(self._source_log.metrics(all_sources, sampled, of_sampled, names))
             report.columns["data_source"] = sources
         if self.model.training:
-            live = live_groups(self.args, rewards, size, weights)
+            live = live_groups(self.args, rewards, size, weights, lengths)
             report.metrics["gd2po/live_group_fraction"] = float(live.double().mean())
             self._reward_watch.observe(names, self.reward_weights, sampled, of_sampled)
         for name, value in report.metrics.items():

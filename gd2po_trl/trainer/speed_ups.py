@@ -74,8 +74,8 @@ class SpeedUps:
         refusal = None
         if verdict.problem and not unshareable and not watched:
             refusal = (
-                f"this {trainer.model.config.model_type} cannot be packed, since {verdict.problem}. A model with "
-                "ordinary or sliding attention, gated delta rule layers or short convolutions brings it back"
+                f"this {trainer.model.config.model_type} cannot be packed, since {verdict.problem}. A model of "
+                "a family that docs/performance.md has tests for brings it back"
             )
         share = self._allow("share_prompts", args.share_prompts, unshareable, refusal, watched)
         generates = args.share_prompts and not unshareable and not args.use_vllm and trainer.rollout_func is None

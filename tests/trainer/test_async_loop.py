@@ -52,7 +52,7 @@ class Harness:
         )
         self.window = Window(self.args, self.loop._rewards.names)
         self.log = GroupLog(self.window)
-        self.queue = SamplesOnly(self.buffer, self.log.receive)
+        self.queue = SamplesOnly(self.buffer, self.log.receive, lambda: None)
 
     def group(self, rewards, lengths=(3, 3, 3, 3), **changes):
         sequences = [

@@ -62,6 +62,7 @@ LORA = {"max_lora_rank": 8, "max_loras": 6}
         (info(LORA), {"max_staleness": 6}, "--max-loras 8"),
         (info(LORA, logprobs_mode="raw_logprobs"), {"temperature": 0.7}, "--logprobs-mode processed_logprobs"),
         (info(LORA), {"num_sampler_logprobs": 32}, "--max-logprobs 32"),
+        (info(LORA), {"max_prompt_length": 50, "max_completion_length": 20}, "--max-model-len 70"),
         (info(LORA), {"top_k": 20}, "--return-sampling-mask"),
         (info(LORA), {"adapter": False}, "--weight-transfer-config"),
     ],
@@ -69,7 +70,7 @@ LORA = {"max_lora_rank": 8, "max_loras": 6}
 def test_a_server_without_a_needed_flag(model, vllm, pages, settings, missing):
     vllm.pages, settings = pages, dict(settings)
     adapter = runs.lora() if settings.pop("adapter", True) else None
-    args = AsyncGD2POConfig("out", vllm_server_base_url=vllm.url, **settings)
+    args = AsyncGD2POConfig("out", vllm_server_base_url=vllm.url, **{"max_completion_length": 8} | settings)
     with pytest.raises(UserError, match=f"was started without {missing}") as caught:
         AsyncGD2POTrainer(model, runs.total, args, CHAT, peft_config=adapter)
     command = str(caught.value).splitlines()[-1]
@@ -109,6 +110,7 @@ def test_a_cpu_is_refused_plainly(model, vllm):
         ({"load_in_4bit": True}, "cannot work with trainer: async: load_in_4bit"),
         ({"eval_strategy": "steps"}, "eval_strategy = 'steps' cannot work"),
         ({"overlong_prompts": "truncate_left"}, "overlong_prompts = 'truncate_left' cannot work"),
+        ({"max_staleness": -1}, "max_staleness must be a whole number of 0 or more"),
         ({"window_groups": 0}, "window_groups must be a whole number of 1 or more"),
         ({"trainer": "sync", "max_staleness": 2}, "trainer: sync: max_staleness. They are for trainer: async"),
         ({"trainer": "asynch"}, "trainer must be one of"),

@@ -215,7 +215,7 @@ def test_an_environment_with_a_tool_and_a_reward(model):
 
 @pytest.mark.parametrize("with_candidates", [False, True])
 def test_trls_vllm_path_with_a_stand_in_engine(model, with_candidates):
-    """vLLM itself needs a GPU. Here TRL's own importance correction runs on made-up samples."""
+    """vLLM gives no candidate tokens on a CPU. Here TRL's own importance correction runs on made-up samples."""
 
     def generate(prompts, **_):
         completions = [[10 + row, 20 + 3 * row % 7, *[30] * (row % 2), tiny.END] for row in range(len(prompts))]

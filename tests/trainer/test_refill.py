@@ -110,6 +110,27 @@ def test_a_group_is_judged_after_the_filter(model, group, options, is_live):
     assert runs.logged(trainer, "gd2po/refill_rounds") == [0 if is_live else 1]
 
 
+def test_a_group_whose_signal_is_all_masked_is_not_live(model):
+    only_the_truncated_one = ([1, 0, 1, 0], [0, 2, 2, 1.5])  # the rewards conflict on the others
+    extras = {"rollout_func": runs.fixed_rollouts(truncate=True)}
+    options = {
+        "gradient_accumulation_steps": 1,
+        "refill_rounds": 1,
+        "trainer_options": extras,
+        "conflict_filter": "hard",
+    }
+    for is_masked in (False, True):
+        trainer = runs.train(model, [only_the_truncated_one, AGREEING], mask_truncated_completions=is_masked, **options)
+        assert runs.logged(trainer, "gd2po/refill_rounds") == [is_masked]
+
+
+def test_a_second_call_of_train_begins_the_data_again(model):
+    trainer = runs.train(model, SPARSE, refill_rounds=1)
+    first = list(trainer._logs["prompt"])
+    trainer.train()
+    assert list(trainer._logs["prompt"]) == first
+
+
 def test_data_without_any_signal_ends_normally_with_one_warning(model, warned):
     trainer = runs.train(model, [FLAT] * 4, refill_rounds=2, max_steps=PATIENCE + 2)
     assert (

@@ -57,10 +57,18 @@ ATTRIBUTES = [
     "_name",
     "_tag_names",
     "_pending_extra_logs",
+    "_tokenizer",
 ]
 # Of the async trainer, its worker and its loop. test_async_loop.py and tests/vllm/test_async.py use them for real.
 ASYNC = ["_sync_weight", "_lora_name", "_lora_dir", "_lora_sync", "_loop_kwargs", "_run", "_score_group", "_rates"]
-ASYNC += ["_put_in_buffer", "_stop_event", "_groups_to_score", "_dropped_in_a_row", "_max_dropped_groups"]
+ASYNC += [
+    "_put_in_buffer",
+    "_stop_event",
+    "_groups_to_score",
+    "_dropped_in_a_row",
+    "_max_dropped_groups",
+    "_metrics_queue",
+]
 # Private names of other objects, each with a test below or in test_environments.py.
 OTHERS = [
     "_setup_devices",

@@ -98,8 +98,8 @@ def test_a_reward_rises_and_the_run_stops_and_resumes(gd2po, model, url, monkeyp
     start, stop, resumed = (fmean(e["rewards/low/mean"] for e in part) for part in (before[:4], before[-4:], after[:4]))
     assert start < 0.6 and min(stop, resumed) > start + 0.2
     assert after[0]["gd2po/weight/stopping"] < 1  # where a controller that began afresh would stand
-    assert max(entry["sampling/sampling_logp_difference/mean"] for entry in entries[:1]) < 0.05
-    assert "at least 0.3" in Path("out/README.md").read_text() or "≥ 0.3" in Path("out/README.md").read_text()
+    assert entries[0]["sampling/sampling_logp_difference/mean"] < 0.05
+    assert "| stopping | ≥ 0.3 |" in Path("out/README.md").read_text(encoding="utf-8")
     assert Path("out/curves.png").is_file() and "low (weight 1)" in gd2po("diagnose", "out", "--output_dir", "report")
     assert [served["id"] for served in requests.get(f"{url}/v1/models", timeout=30).json()["data"]] == [model]
 
@@ -120,12 +120,31 @@ def test_an_error_in_a_reward_ends_the_job_with_its_message(model, url):
     assert defect(Path(f"out/checkpoint-{trainer.state.global_step}"), 1) is None and trainer.state.global_step < 10
 
 
+def hanging(completion_ids, trainer_state, **_):
+    if trainer_state.global_step:
+        time.sleep(3)  # until the trainer has taken what is queued
+        os.kill(os.getppid(), signal.SIGTERM)
+        while not list(Path("out").glob("checkpoint-*/gd2po_checkpoint.json")):
+            time.sleep(0.2)
+    return [sum(ids) for ids in completion_ids]
+
+
+def test_sigterm_saves_while_a_reward_hangs(model, url):
+    options = {"num_generations": 4, "max_completion_length": 8, "token_budget": 250, "max_concurrent_rollouts": 32}
+    args = AsyncGD2POConfig("out", vllm_server_base_url=url, max_steps=50, save_strategy="no", **options)
+    trainer = AsyncGD2POTrainer(model, hanging, args, Dataset.from_list(ROWS), peft_config=runs.lora())
+    with pytest.raises(SystemExit, match="143"):
+        trainer.train()
+    assert defect(Path(f"out/checkpoint-{trainer.state.global_step}"), 1) is None
+
+
 def test_two_processes_train_and_push_only_the_model(model, url, tmp_path):
     with hub_server.serve() as hub:
         uploads = {"push_to_hub": True, "hub_model_id": "me/tuned", "hub_token": hub_server.WRITE_TOKEN}
         recipe = write_recipe(model, url, max_steps=3, log_completions=True, streaming=True, **uploads)
         command = ("-m", "tests.support.async_on_cpu", "train", "--config", recipe)
-        processes.launch("ddp", *command, env=hub.client_environment(tmp_path / "home"))
+        output = processes.launch("ddp", *command, env=hub.client_environment(tmp_path / "home"))
+    assert "did not exit" not in output
     assert history()[-1]["step"] == 3 and any(entry.get("grad_norm") for entry in history())
     assert {"adapter_model.safetensors", "README.md", "gd2po_recipe.yaml"} <= hub.repos["me/tuned"].keys()
     for _, path, content in hub.uploads:

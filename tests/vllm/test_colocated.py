@@ -35,11 +35,11 @@ def test_refill(model, colocated):
     def one_in_three(completion_ids, prompts, **_):
         return [sum(ids) * (int(prompt[-1]) % 3 == 0) for ids, prompt in zip(completion_ids, prompts, strict=True)]
 
-    options = {"rewards": [one_in_three], "per_device_train_batch_size": 12, "save_strategy": "no", "top_k": 20}
+    options = {"rewards": [one_in_three], "per_device_train_batch_size": 12, "save_strategy": "no"}
     trainer = runs.sampling(model, refill_rounds=4, **colocated, **options)
     trainer.train()
     assert runs.logged(trainer, "gd2po/live_group_fraction") == [1, 1] and all(
         runs.logged(trainer, "gd2po/refill_rounds")
     )
-    # Each rollout has kept its own log-probabilities and its candidate tokens.
+    # Each rollout has kept its own log-probabilities.
     assert max(runs.logged(trainer, "sampling/sampling_logp_difference/mean")) < ROUNDING

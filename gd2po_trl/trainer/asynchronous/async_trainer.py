@@ -98,7 +98,9 @@ class AsyncGD2POTrainer(SharedOverrides, AsyncGRPOTrainer):
         self._window = Window(args, self._reward_set.names)
         self._group_log = GroupLog(self._window)
         if self.rollout_worker:
-            self.rollout_queue = SamplesOnly(self.rollout_worker.rollout_buffer, self._group_log.receive)
+            self.rollout_queue = SamplesOnly(
+                self.rollout_worker.rollout_buffer, self._group_log.receive, self._stop_while_waiting
+            )
             self.rollout_worker._loop_kwargs["opening"] = limit.opening_of_replies
         parts: dict[str, Stateful] = {
             "wandb": wandb_run.WandbRun(args),
@@ -163,6 +165,11 @@ class AsyncGD2POTrainer(SharedOverrides, AsyncGRPOTrainer):
             raise
         except RequestException as error:
             raise UserError(f"The vLLM server at {self.args.vllm_server_base_url} no longer answers.") from error
+
+    def _stop_while_waiting(self) -> None:
+        """Samples are awaited between steps, so SIGTERM need not wait for a slow reward. Several processes must."""
+        if self.args.world_size == 1 and self.state.global_step:
+            self._checkpointer.stop_if_asked(self.model_wrapped, None)
 
     def _unload_adapters(self) -> None:
         with suppress(RequestException):

@@ -59,7 +59,7 @@ class GD2PORolloutLoop(AsyncRolloutLoop):
             self._window.load_state_dict(window_state)
         self._first_step, self._first_version = first_step, first_version
         self._scored: dict[int, tuple[torch.Tensor, Outcome]] = {}  # by group, ahead of its turn
-        self._advantages = np.zeros(0)
+        self._advantages, self._has_sent_an_error = np.zeros(0), False
         self._warnings = BufferingHandler(capacity=1000)
         self._warnings.setLevel(logging.WARNING)
         # TRL's own limit is the size of the data, which a few prompts meet by chance and a stream never does.
@@ -68,7 +68,8 @@ class GD2PORolloutLoop(AsyncRolloutLoop):
     def _run(self) -> None:
         if parent := multiprocessing.parent_process():
             multiprocessing.current_process().daemon = False  # or a reward could have no worker processes
-            signal.signal(signal.SIGTERM, lambda *_: None)  # the trainer needs samples until it has saved
+            for number in (signal.SIGTERM, signal.SIGINT):  # the trainer gets them too, and says when to stop
+                signal.signal(number, lambda *_: None)
         self._rewards.start_workers()
         if parent:
             threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
@@ -78,6 +79,9 @@ class GD2PORolloutLoop(AsyncRolloutLoop):
         finally:
             logger.removeHandler(self._warnings)
             self._rewards.end_workers()
+            if parent and not self._has_sent_an_error:  # or this process waits for the trainer to read what is left
+                self.rollout_buffer.cancel_join_thread()
+                self._metrics_queue.cancel_join_thread()
 
     def compute_advantages(self, group: RolloutGroup) -> np.ndarray:
         """GD²PO's advantages of `group`, whose `rewards` are the weighted sums. An override may change them."""
@@ -89,6 +93,7 @@ class GD2PORolloutLoop(AsyncRolloutLoop):
         except (RewardError, UserError) as error:
             kind = UserError if isinstance(error, UserError) else RewardError
             self._put_in_buffer(sealed(kind(with_traceback(error) if error.__cause__ else str(error))))
+            self._has_sent_an_error = True
             self._stop_event.set()
             return []
         samples = await self._as_samples(group, advantages)

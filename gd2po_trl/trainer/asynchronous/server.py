@@ -38,7 +38,8 @@ class Server:
             if getattr(error.response, "status_code", None) == 404:
                 raise self.lacks("VLLM_SERVER_DEV_MODE=1") from None
             raise UserError(f"The server at {url} does not answer as vLLM does: {first_line(error)}") from None
-        if missing := self._missing_flags(info):
+        needed = (self.args.max_prompt_length or 1) + self.args.max_completion_length
+        if missing := self._missing_flags(info) + [f"--max-model-len {needed} or more"] * (length < needed):
             raise self.lacks(" and ".join(missing))
         return length
 

@@ -60,7 +60,7 @@ class Window:
         if is_new:
             self._watch.observe(self.reward_func_names, self.reward_weights, rewards, result)
         own = {name: values[-size:].clone() for name, values in result.per_rollout().items()}
-        is_live = bool(live_groups(self.args, gated, size, weights)[-1])
+        is_live = bool(live_groups(self.args, gated, size, weights, lengths)[-1])
         if not is_live:  # the batch's mean would give it a small advantage, which is not worth a pass
             own["advantages"].zero_()
         return Estimate(AdvantageResult(**own, snr_threshold=result.snr_threshold), weights, is_live)

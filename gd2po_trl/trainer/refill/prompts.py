@@ -24,7 +24,8 @@ class PromptCursor:
         """The same on every process."""
         trainer, args = self._trainer, self._trainer.args
         if self._drawn is None:  # the run begins, or has had no refill so far
-            batches_done = -(-trainer._step // (args.steps_per_generation * trainer.num_iterations))
+            micro_steps = trainer.state.global_step * args.gradient_accumulation_steps
+            batches_done = -(-micro_steps // (args.steps_per_generation * trainer.num_iterations))
             self._drawn = batches_done * args.generation_batch_size // args.num_generations
         self._sequence = self._sequence or islice(self._all_passes(), self._drawn, None)
         self._drawn += number

@@ -50,7 +50,7 @@ class Refiller:
             own |= zip(places, done[-1].own, strict=True)
             rewards = torch.cat([each.rewards for each in done])
             gated, weights = self._steering.preview(rewards, size)
-            live = live_groups(trainer.args, gated, size, weights).tolist()
+            live = live_groups(trainer.args, gated, size, weights, torch.cat([each.lengths for each in done])).tolist()
             if sum(live) >= wanted or len(done) > trainer.args.refill_rounds:
                 break
             number = round_size(wanted, sum(live), len(live), processes // math.gcd(processes, size))

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from accelerate.utils import gather_object
 from torch import Tensor
 from trl import GRPOTrainer
 
@@ -36,6 +38,7 @@ class Sampled:
 class Round:
     own: list[Sampled]
     rewards: Tensor  # (N, M) of all processes
+    lengths: Tensor  # (N,) likewise: the tokens that would count in the loss
     metrics: dict[str, list[float]]
 
 
@@ -85,7 +88,9 @@ def sample(trainer: GRPOTrainer, generate_and_score: GenerateAndScore, rows: lis
     ):
         generate_and_score(rows)
     trainer._pending_extra_logs.clear()
-    return Round(own, trainer._rewards, metrics)
+    ends = {*trainer.eos_token_ids, trainer._tokenizer.pad_token_id}
+    lengths = [each.tokens * (not trainer.mask_truncated_completions or each.generated[1][-1] in ends) for each in own]
+    return Round(own, trainer._rewards, torch.tensor(gather_object(lengths)), metrics)
 
 
 class _NoEnvironment:
