@@ -83,8 +83,8 @@ def history():
 
 def test_a_reward_rises_and_the_run_stops_and_resumes(gd2po, model, url, monkeypatch):
     goals = {"stopping": {"at_least": 0.3}}
-    recipe = write_recipe(model, url, max_steps=40, reward_goals=goals, log_completions=True)
-    monkeypatch.setenv("STOP_AT", "28 29 30 31")
+    recipe = write_recipe(model, url, max_steps=50, token_budget=700, reward_goals=goals, log_completions=True)
+    monkeypatch.setenv("STOP_AT", "40 41 42 43")
     with pytest.raises(SystemExit, match="143"):
         gd2po("train", "--config", recipe)
     (checkpoint,) = Path("out").glob("checkpoint-*")
@@ -93,7 +93,7 @@ def test_a_reward_rises_and_the_run_stops_and_resumes(gd2po, model, url, monkeyp
 
     gd2po("train", "--config", recipe)
     entries = [entry for entry in history() if "rewards/low/mean" in entry]
-    assert history()[-1]["step"] == 40 and 28 <= step < 40
+    assert history()[-1]["step"] == 50 and 40 <= step < 50
     before, after = ([entry for entry in entries if (entry["step"] > step) == later] for later in (False, True))
     start, stop, resumed = (fmean(e["rewards/low/mean"] for e in part) for part in (before[:4], before[-4:], after[:4]))
     assert start < 0.6 and min(stop, resumed) > start + 0.2
