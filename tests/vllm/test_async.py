@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
@@ -123,7 +124,9 @@ def test_an_error_in_a_reward_ends_the_job_with_its_message(model, url):
 def hanging(completion_ids, trainer_state, **_):
     if trainer_state.global_step:
         time.sleep(3)  # until the trainer has taken what is queued
-        os.kill(os.getppid(), signal.SIGTERM)
+        with suppress(FileExistsError):  # a second signal would end the test's process at once
+            Path("signalled").touch(exist_ok=False)
+            os.kill(os.getppid(), signal.SIGTERM)
         while not list(Path("out").glob("checkpoint-*/gd2po_checkpoint.json")):
             time.sleep(0.2)
     return [sum(ids) for ids in completion_ids]
