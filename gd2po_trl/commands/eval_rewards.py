@@ -13,9 +13,10 @@ def run(options: argparse.Namespace) -> None:
     fixed = {"use_vllm": options.use_vllm, "vllm_importance_sampling_correction": False}
     recipe = load_recipe(options.config, options.overrides, trains=False, **fixed)
 
+    from gd2po_trl import intervals
     from gd2po_trl.commands.wiring import build_rewards
     from gd2po_trl.data.splits import load_splits
-    from gd2po_trl.evaluation import completion_store, intervals
+    from gd2po_trl.evaluation import completion_store
     from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
     from gd2po_trl.reporting.terminal import print_table
 

@@ -66,12 +66,11 @@ def _set_up(recipe: "Recipe") -> tuple["SharedOverrides", str | None]:
 
 
 def _finish(trainer: "SharedOverrides", recipe: "Recipe", output_dir: Path) -> None:
-    from gd2po_trl.reporting.curves import plot_curves
     from gd2po_trl.reporting.history import history_of_final_model, standings
     from gd2po_trl.reporting.terminal import print_before_and_after, print_standings
+    from gd2po_trl.runs.output_folder import CURVES
 
-    trainer.save_state()
-    is_main, history = trainer.is_world_process_zero(), trainer.state.log_history
+    is_main = trainer.is_world_process_zero()
     goals, of_model = parse_goals(recipe.args.reward_goals), history_of_final_model(trainer.args, trainer.state)
     if is_main:
         print_before_and_after(of_model)
@@ -83,8 +82,8 @@ def _finish(trainer: "SharedOverrides", recipe: "Recipe", output_dir: Path) -> N
         trainer.create_model_card(model_name=output_dir.absolute().name, dataset_name=recipe.data.hub_dataset)
     if is_main:
         print(printable(f"Saved the {'adapter' if recipe.model.use_peft else 'model'} in {output_dir}"))
-        if plot_curves(history, output_dir / "curves.png", goals, standings(goals, of_model), of_model[-1]["step"]):
-            print(printable(f"Plotted the curves in {output_dir / 'curves.png'}"))
+        if (output_dir / CURVES).is_file():
+            print(printable(f"Plotted the curves in {output_dir / CURVES}"))
         if recipe.args.push_to_hub:
             print(f"Pushed it to the Hub as {trainer.hub_model_id}")
 

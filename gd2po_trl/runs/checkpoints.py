@@ -15,6 +15,16 @@ from gd2po_trl.messages import UserError, logger
 
 MANIFEST = "gd2po_checkpoint.json"
 TRAINER_STATE = "trainer_state.json"
+SHAPE_OF_ADAPTER = (
+    "peft_type",
+    "r",
+    "rank_pattern",
+    "lora_alpha",
+    "alpha_pattern",
+    "use_rslora",
+    "use_dora",
+    "target_modules",
+)
 
 _WEIGHTS = (
     "model.safetensors",

@@ -16,10 +16,12 @@ from gd2po_trl.formats import stamped, unstamped
 from gd2po_trl.main_process import on_main_process
 from gd2po_trl.messages import UserError, first_line, logger
 from gd2po_trl.recipe.files import SAVED_RECIPE
-from gd2po_trl.runs import checkpoints
+from gd2po_trl.runs import checkpoints, held_out
 
 EARLIER_RUNS = "earlier_runs"
 FINISHED = "gd2po_finished.json"
+SETTINGS = "gd2po_settings.json"
+CURVES = "curves.png"
 _LOCK = ".gd2po.lock"
 _BESIDE_WEIGHTS = (
     "config.json",
@@ -36,8 +38,8 @@ _BESIDE_WEIGHTS = (
     "*processor_config.json",
     "ref",
 )
-_RECORDS = (checkpoints.TRAINER_STATE, "completions/completions_*.parquet")
-_ABOUT_THE_MODEL = (SAVED_RECIPE, "README.md", "curves.png")
+_RECORDS = (checkpoints.TRAINER_STATE, "completions/completions_*.parquet", f"{held_out.FOLDER}/*.json")
+_ABOUT_THE_MODEL = (SAVED_RECIPE, SETTINGS, "README.md", CURVES)
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 

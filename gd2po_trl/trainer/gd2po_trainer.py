@@ -1,10 +1,9 @@
 """`GD2POTrainer`: every seam into TRL, each handing over to one of the trainer's parts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,8 @@ from gd2po_trl.advantages.watch import RewardWatch
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.data.prompt_length import Processor, PromptLimit
 from gd2po_trl.data.splits import Data
-from gd2po_trl.messages import RewardError, UserError, logger
+from gd2po_trl.formats import digest
+from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.packing.batches import Batch, loss_mask
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.reporting.by_source import SourceLog
@@ -28,7 +28,7 @@ from gd2po_trl.rewards.given import check_rewards
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.reward_set import RewardSet
 from gd2po_trl.rewards.types import Completion, Prompt, RewardFunc
-from gd2po_trl.runs import checkpoints, output_folder
+from gd2po_trl.runs import checkpoints
 from gd2po_trl.scoped import replaced
 from gd2po_trl.shared_config import is_plain_grpo
 from gd2po_trl.trainer import fsdp, packed_scoring, preflight
@@ -40,10 +40,10 @@ from gd2po_trl.trainer.passes import Passes
 from gd2po_trl.trainer.publishing import Publisher, check_hub_access
 from gd2po_trl.trainer.refill.refiller import Refiller
 from gd2po_trl.trainer.reward_metrics import reward_metrics
+from gd2po_trl.trainer.run_record import RunRecord
 from gd2po_trl.trainer.shared_overrides import SharedOverrides
 from gd2po_trl.trainer.speed_ups import SpeedUps
 from gd2po_trl.trainer.steering import Steering
-from gd2po_trl.trainer.stopping import sigterm
 
 
 class GD2POTrainer(SharedOverrides, GRPOTrainer):
@@ -127,7 +127,7 @@ class GD2POTrainer(SharedOverrides, GRPOTrainer):
             "goal_watch": self._steering.watch,
         }
         self._checkpointer = ExactCheckpointer(self, self._reward_set, stateful, data_checks.fingerprint)
-        self._publisher = Publisher(self)
+        self._publisher, self._record = Publisher(self), RunRecord(self)
         preflight.warn_about_settings(self)
 
     def compute_advantages(
@@ -225,6 +225,9 @@ class GD2POTrainer(SharedOverrides, GRPOTrainer):
             live = live_groups(self.args, rewards, size, weights, lengths)
             report.metrics["gd2po/live_group_fraction"] = float(live.double().mean())
             self._reward_watch.observe(names, self.reward_weights, sampled, of_sampled)
+            self._passes.note_generated(round(metrics["completions/mean_length"][-1] * len(sampled)))
+        else:
+            self._record.add_held_out(gather_object([digest(row.get("prompt")) for row in inputs]), sampled, size)
         for name, value in report.metrics.items():
             metrics[name].append(value)
         for name, values in report.columns.items():
@@ -293,21 +296,19 @@ class GD2POTrainer(SharedOverrides, GRPOTrainer):
             self._passes.note_shared(scores.tokens_shared)
         return scores.log_probs, scores.entropies if kwargs.get("compute_entropy") else None, scores.aux_loss
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        preflight.check_something_trains(self.model)
+    @contextmanager
+    def _around_training(self) -> Iterator[None]:
         self._speed_ups.forget()  # training may patch the model, and a method may have been set since an evaluation
         self._passes = Passes(self, self._speed_ups)
-        with output_folder.claimed(Path(self.args.output_dir)), sigterm.listening():
-            try:
-                return super().train(self._checkpointer.prepare(request), *args, **kwargs)
-            except (RewardError, UserError):
-                if self._reward_set.has_failed:
-                    self._checkpointer.save_last_step()
-                raise
-            finally:
-                self._reward_set.has_failed = False
-                self._reward_set.end_workers()
+        try:
+            yield
+        except (RewardError, UserError):
+            if self._reward_set.has_failed:
+                self._checkpointer.save_last_step()
+            raise
+        finally:
+            self._reward_set.has_failed = False
+            self._reward_set.end_workers()
 
     def end(self) -> None:
         if self.use_vllm and self.vllm_mode == "colocate":  # it cannot shut down once the process groups are gone
@@ -318,18 +319,10 @@ class GD2POTrainer(SharedOverrides, GRPOTrainer):
         self._checkpointer.sampler = super()._get_train_sampler(*args, **kwargs)
         return self._checkpointer.sampler
 
-    def _init_training_state(
-        self, max_steps: int, steps_per_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: Any
-    ) -> tuple[int, int]:
-        guess = super()._init_training_state(max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial)
-        position = self._checkpointer.place_in_data(resume_from_checkpoint, *guess)
+    def _start_run(self, checkpoint: str | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
+        position = self._checkpointer.place_in_data(checkpoint, *position)
         if self._checkpointer.has_another_measure:
             self._steering.rank_checkpoints_anew()
-        if self.args.should_save and (self.recipe or self.log_completions):  # diagnose reads its goals and weights
-            self._publisher.save_recipe()
-        if resume_from_checkpoint is not None and self.state.global_step >= max_steps:
-            logger.info(f"Step {self.state.global_step} is the last one, so there is nothing left to train.")
-            return epochs, 0  # or transformers would take one more step
         return position
 
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
@@ -349,7 +342,17 @@ class GD2POTrainer(SharedOverrides, GRPOTrainer):
         with self._table.evaluating(metric_key_prefix), ExitStack() as afterwards:
             if not self.is_in_train:
                 afterwards.callback(self._reward_set.end_workers)
-            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+            metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        if self._table.evaluation is None:
+            self._record.update()
+        return metrics
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._record.begin_evaluation()
+        output = super().evaluation_loop(*args, **kwargs)
+        if self._table.evaluation is not None:
+            self._record.end_evaluation(self._table.evaluation, output.num_samples)
+        return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         mode = self._mode

@@ -28,7 +28,8 @@ class Passes:
         self._by_micro_step: deque[list[Pass]] = deque()
         self._due: list[Pass] | None = None
         self._micro_steps_done = 0  # of this optimizer step
-        self._tokens_sampled = self._tokens_computed = 0
+        self._tokens_sampled = self._tokens_computed = 0  # by this process
+        self._tokens_generated = 0  # by all
         self.until_backward_ends: ExitStack | None = None
         self.micro_batch_size: int | None = None  # while a pass runs
 
@@ -42,12 +43,15 @@ class Passes:
         self._micro_steps_done += 1
         if self._trainer.accelerator.sync_gradients:
             self._micro_steps_done = 0
-            self._log_tokens_saved()
+            self._log_tokens()
 
     def note_order(self, batch: Batch) -> None:
         """Call before TRL shuffles a generation batch."""
         if not self._speed_ups.any_process_leaves_to_trl(batch, width_of(batch)):
             batch[_ORDER] = torch.arange(len(batch["advantages"]))
+
+    def note_generated(self, tokens: int) -> None:
+        self._tokens_generated += tokens
 
     def note_shared(self, tokens: int) -> None:
         self._tokens_computed -= tokens
@@ -123,13 +127,16 @@ class Passes:
         finally:
             accelerator.sync_gradients = syncs
 
-    def _log_tokens_saved(self) -> None:
+    def _log_tokens(self) -> None:
         trainer = self._trainer
         own = torch.tensor([self._tokens_computed, self._tokens_sampled], device=trainer.args.device)
         computed, sampled = trainer.accelerator.reduce(own, "sum").tolist()
+        metrics = trainer._metrics["train"]
+        metrics["gd2po/generated_tokens"].append(self._tokens_generated)
+        metrics["gd2po/update_tokens"].append(computed)
         if sampled:
-            trainer._metrics["train"]["gd2po/tokens_saved"].append(1 - computed / sampled)
-        self._tokens_computed = self._tokens_sampled = 0
+            metrics["gd2po/tokens_saved"].append(1 - computed / sampled)
+        self._tokens_computed = self._tokens_sampled = self._tokens_generated = 0
 
 
 def _gather_uneven_rows(gather: Callable[[Tensor], Tensor], most_rows: int, values: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Checkpointer:
         self._parts = dict(parts)
         self._at_the_start = copy.deepcopy({name: part.state_dict() for name, part in parts.items() if name != "wandb"})
         self._saved_step: int | None = None
-        self._described: dict[str, Any] = {}
+        self.described: dict[str, Any] = {}
         self.is_saving = False
         self.has_another_measure = False  # of the best model, than the checkpoint that was resumed
 
@@ -80,7 +80,7 @@ class Checkpointer:
         self._trainer.accelerator.wait_for_everyone()
         if self._args.should_save:
             states = {name: part.state_dict() for name, part in self._parts.items()}
-            checkpoints.mark_complete(folder, {**more, "settings": self._described, **states})
+            checkpoints.mark_complete(folder, {**more, "settings": self.described, **states})
 
     def _save_more(self, folder: Path) -> dict[str, Any]:
         """Writes a subclass's files, and returns its entries for the manifest."""
@@ -135,7 +135,7 @@ class Checkpointer:
             changed = self._restore(Path(checkpoint))
             self._saved_step = self._trainer.state.global_step if self._is_own(Path(checkpoint)) else None
         # Now, so that what a callback changes in the course of a run counts as no difference.
-        self._described = run_settings.describe_run(self._trainer, self._rewards, self._data)
+        self.described = run_settings.describe_run(self._trainer, self._rewards, self._data)
         return changed
 
     def _restore(self, folder: Path) -> list[str]:

@@ -40,16 +40,6 @@ _LEAVES_TRAINING_ALONE = re.compile(
     r"log_.*|num_completions_to_print|vllm_(server|gpu|group|enable).*|model_init_kwargs|trust_remote_code|"
     r"skip_dropped_rollouts|share_prompts|token_budget|generation_batch_size"
 )
-_SHAPE_OF_ADAPTER = (
-    "peft_type",
-    "r",
-    "rank_pattern",
-    "lora_alpha",
-    "alpha_pattern",
-    "use_rslora",
-    "use_dora",
-    "target_modules",
-)
 _SHAPE_OF_MODEL = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
 
 
@@ -115,7 +105,7 @@ def check_same_kind_of_model(model: PreTrainedModel, folder: Path) -> None:
             "was, or choose another output_dir."
         )
     config = next(iter(model.peft_config.values())) if is_adapter else model.config
-    for name in _SHAPE_OF_ADAPTER if is_adapter else _SHAPE_OF_MODEL:
+    for name in checkpoints.SHAPE_OF_ADAPTER if is_adapter else _SHAPE_OF_MODEL:
         stored, current = (adapter or whole or {}).get(name), getattr(config, name, None)
         if isinstance(stored, list) and isinstance(current, set | list):
             stored, current = sorted(stored), sorted(current)

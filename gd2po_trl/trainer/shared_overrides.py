@@ -1,6 +1,6 @@
-"""What both trainers override alike: checkpoints, stopping, the model card and uploads."""
+"""What both trainers override alike: the start and end of a run, checkpoints, stopping, the model card and uploads."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,12 +8,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from gd2po_trl.messages import logger
 from gd2po_trl.reporting import model_card
 from gd2po_trl.reporting.history import history_of_final_model
 from gd2po_trl.rewards.reward_set import RewardSet
+from gd2po_trl.runs import output_folder
+from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.publishing import Publisher, check_hub_access
 from gd2po_trl.trainer.resuming import Checkpointer
+from gd2po_trl.trainer.run_record import RunRecord
 from gd2po_trl.trainer.saving import saving_whole_model
+from gd2po_trl.trainer.stopping import sigterm
 
 if TYPE_CHECKING:
     from transformers import Trainer as _TrlsTrainer
@@ -31,6 +36,36 @@ class SharedOverrides(_TrlsTrainer):
     _reward_set: RewardSet
     _checkpointer: Checkpointer
     _publisher: Publisher
+    _record: RunRecord
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        preflight.check_something_trains(self.model)
+        with output_folder.claimed(Path(self.args.output_dir)), sigterm.listening():
+            with self._around_training():
+                result = super().train(self._checkpointer.prepare(request), *args, **kwargs)
+            self._record.finish()
+        return result
+
+    def _around_training(self) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def _init_training_state(
+        self, max_steps: int, steps_per_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: Any
+    ) -> tuple[int, int]:
+        guess = super()._init_training_state(max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial)
+        position = self._start_run(resume_from_checkpoint, max_steps, guess)
+        self._record.start(self._checkpointer.described)
+        if self.args.should_save and (self.recipe or self.args.log_completions):  # diagnose reads its goals and weights
+            self._publisher.save_recipe()
+        if resume_from_checkpoint is not None and self.state.global_step >= max_steps:
+            logger.info(f"Step {self.state.global_step} is the last one, so there is nothing left to train.")
+            return epochs, 0  # or transformers would take one more step
+        return position
+
+    def _start_run(self, checkpoint: str | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
+        """Takes the epochs and batches that transformers thinks are done, and returns the true ones."""
+        raise NotImplementedError
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Tensor, grad_norm: Any, model: torch.nn.Module, trial: Any, *args: Any, **kwargs: Any

@@ -2,8 +2,8 @@
 
 import shutil
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,11 @@ from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.splits import Data
 from gd2po_trl.main_process import on_main_process
-from gd2po_trl.messages import RewardError, UserError, first_line, logger
+from gd2po_trl.messages import RewardError, UserError, first_line
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.reward_set import RewardSet
 from gd2po_trl.rewards.types import RewardFunc
-from gd2po_trl.runs import output_folder
 from gd2po_trl.runs.checkpoints import Stateful
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.asynchronous.group_log import GroupLog
@@ -32,8 +31,8 @@ from gd2po_trl.trainer.asynchronous.server import Server
 from gd2po_trl.trainer.asynchronous.window import Window
 from gd2po_trl.trainer.publishing import Publisher, check_hub_access
 from gd2po_trl.trainer.resuming import Checkpointer
+from gd2po_trl.trainer.run_record import RunRecord
 from gd2po_trl.trainer.shared_overrides import SharedOverrides
-from gd2po_trl.trainer.stopping import sigterm
 
 
 class AsyncGD2POTrainer(SharedOverrides, AsyncGRPOTrainer):
@@ -108,38 +107,31 @@ class AsyncGD2POTrainer(SharedOverrides, AsyncGRPOTrainer):
             "window": self._window,
         }
         self._checkpointer = Checkpointer(self, self._reward_set, parts, checks.fingerprint)
-        self._publisher = Publisher(self, as_given)
+        self._publisher, self._record = Publisher(self, as_given), RunRecord(self)
         preflight.warn_about_settings(self)
 
     @property
     def reward_weights(self) -> Any:  # type: ignore[override]
         return self._window.reward_weights
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        preflight.check_something_trains(self.model)
-        with output_folder.claimed(Path(self.args.output_dir)), sigterm.listening():
-            try:
-                return super().train(self._checkpointer.prepare(request), *args, **kwargs)
-            except (RuntimeError, UserError) as error:
-                has_crashed = str(error).startswith("Rollout worker")  # as when the server has died
-                # Only the first process hears of it, and saving needs them all.
-                if self.args.world_size == 1 and (has_crashed or self.rollout_queue.has_failed):
-                    self._checkpointer.save_last_step()
-                if has_crashed:
-                    cause = error.__cause__ or error
-                    raise RewardError(f"The rollout process has failed: {first_line(cause)}") from cause
-                raise
-            finally:
-                self._unload_adapters()
+    @contextmanager
+    def _around_training(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, UserError) as error:
+            has_crashed = str(error).startswith("Rollout worker")  # as when the server has died
+            # Only the first process hears of it, and saving needs them all.
+            if self.args.world_size == 1 and (has_crashed or self.rollout_queue.has_failed):
+                self._checkpointer.save_last_step()
+            if has_crashed:
+                cause = error.__cause__ or error
+                raise RewardError(f"The rollout process has failed: {first_line(cause)}") from cause
+            raise
+        finally:
+            self._unload_adapters()
 
-    def _init_training_state(
-        self, max_steps: int, steps_per_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: Any
-    ) -> tuple[int, int]:
-        position = super()._init_training_state(max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial)
-        self._checkpointer.start(resume_from_checkpoint)
-        if self.args.should_save and (self.recipe or self.args.log_completions):
-            self._publisher.save_recipe()
+    def _start_run(self, checkpoint: str | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
+        self._checkpointer.start(checkpoint)
         # vLLM refuses a name that it holds, as it does those of a run that was killed.
         self._lora_name = on_main_process(lambda: f"gd2po-{uuid.uuid4().hex[:8]}")
         if self.rollout_worker:
@@ -151,9 +143,6 @@ class AsyncGD2POTrainer(SharedOverrides, AsyncGRPOTrainer):
                 "first_version": self.model_version + 1,
                 "max_steps": max_steps,
             }
-        if resume_from_checkpoint is not None and self.state.global_step >= max_steps:
-            logger.info(f"Step {self.state.global_step} is the last one, so there is nothing left to train.")
-            return epochs, 0  # or transformers would take one more step
         return position
 
     def _sync_weight(self) -> None:
