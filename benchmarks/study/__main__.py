@@ -1,42 +1,63 @@
-"""Runs the comparison of docs/comparison.md, or goes on with it: python -m benchmarks.study"""
+"""Runs the study of docs/comparison.md, or goes on with it: python -m benchmarks.study"""
 
 import argparse
-from concurrent.futures import ProcessPoolExecutor
+import logging
+import multiprocessing
+from collections.abc import Iterable
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
-from benchmarks.study import plan, report
-from benchmarks.study.runs import quickstart_run, toy_run
+import torch
+import transformers
+
+from benchmarks.study import plan
+from benchmarks.study.runs import Run, base_model, result_of
+from benchmarks.study.tasks import TASKS
 
 
-def toy_cell(folder: Path, task: str, arm: str) -> report.Cell:
-    rate = max(plan.LEARNING_RATES, key=lambda rate: report.score(toy_run(folder, task, arm, rate, plan.TUNING_SEED)))
-    return report.Cell(
-        task, arm, rate, plan.TASKS[task].level, [toy_run(folder, task, arm, rate, s) for s in plan.SEEDS]
-    )
+def tune(pool: Executor, root: Path, task: str, arm: str) -> tuple[Run, list[Run]]:
+    """The best run on the tuning seed, and all that were tried."""
+    tried: dict[Run, tuple[float, float]] = {}
+
+    def best_with(runs: Iterable[Run]) -> Run:
+        new = [run for run in runs if run not in tried]
+        for run, result in zip(new, pool.map(partial(result_of, root), new), strict=True):
+            tried[run] = plan.score(TASKS[task], result["held_out"])
+        return max(tried, key=tried.__getitem__)
+
+    weights = () if plan.ARMS[arm].has_goals else plan.equal_weights(TASKS[task])
+    start = Run(task, arm, weights, plan.LEARNING_RATES[1], plan.TUNING_SEED)
+    if arm == "search":
+        start = best_with(replace(start, weights=each) for each in TASKS[task].weightings)
+    return best_with(replace(start, learning_rate=rate) for rate in plan.LEARNING_RATES), list(tried)
+
+
+def _prepare_worker() -> None:
+    torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("gd2po_trl").setLevel(logging.ERROR)  # most arms earn warnings, as they should
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output_dir", type=Path, default=Path("outputs/study"))
     parser.add_argument("--workers", type=int, default=2, help="runs at a time, each on one thread")
-    parser.add_argument("--without_quickstart", action="store_true")
+    parser.add_argument("--arms", nargs="+", choices=plan.ARMS, default=list(plan.ARMS))
+    parser.add_argument("--tuning_only", action="store_true", help="leave the reported seeds unseen")
     options = parser.parse_args()
-    folder = options.output_dir
-    folder.mkdir(parents=True, exist_ok=True)
-    with ProcessPoolExecutor(options.workers) as pool:
-        quickstart = {
-            arm: [pool.submit(quickstart_run, folder, arm, seed) for seed in plan.QUICKSTART_SEEDS]
-            for arm in ([] if options.without_quickstart else plan.QUICKSTART_ARMS)
-        }
-        toys = [pool.submit(toy_cell, folder, task, arm) for task, arm in product(plan.TASKS, plan.ARMS)]
-        cells = [future.result() for future in toys]
-        for arm, runs in quickstart.items():
-            cells.append(report.Cell("Quickstart", arm, 1e-3, plan.QUICKSTART_LEVEL, [run.result() for run in runs]))
-    table = report.table(cells)
-    (folder / "table.md").write_text(table + "\n", encoding="utf-8")
-    report.draw(cells, folder / "comparison.png")
-    print(table)
+    root, cells = options.output_dir, list(product(TASKS, options.arms))
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn"), _prepare_worker) as pool:
+        list(pool.map(partial(base_model, root), TASKS))
+        with ThreadPoolExecutor(len(cells)) as threads:
+            tuned = list(threads.map(lambda cell: tune(pool, root, *cell), cells))
+        for best, _ in tuned:
+            print(best, {name: round(mean, 3) for name, mean in result_of(root, best)["held_out"].items()}, flush=True)
+        if options.tuning_only:
+            return
+        list(pool.map(partial(result_of, root), (replace(best, seed=s) for best, _ in tuned for s in plan.SEEDS)))
 
 
 if __name__ == "__main__":

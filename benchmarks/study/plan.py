@@ -1,94 +1,55 @@
-"""The comparison's tasks, arms, budget and score. These were fixed before any arm was run.
+"""The study's arms, budget and score. With `tasks.py`, it was fixed after pilot runs of GDPO and before any other arm."""
 
-The last task is an exception: it was added, and fixed before its own runs, because no arm learnt `double_echo`.
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-A prompt is four of the letters a to h, drawn with Zipf's law, and a completion is up to eight. Every reward runs from
-0 to 1, and a run's score is the mean of its rewards on held-out prompts, sampled as in training.
-"""
+from benchmarks.study.tasks import Task
+from gd2po_trl.advantages.goals import parse_goals
 
-import random
-from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import pairwise
-
-LETTERS = "abcdefgh"
-LONGEST = 8
-
-STEPS = 100
-PROMPTS_A_STEP, GROUP_SIZE = 32, 4
-HELD_OUT_PROMPTS = 256
-LEARNING_RATES = (1e-3, 3e-3, 1e-2)  # each arm takes the best for each task, on the tuning seed and prompts
-TUNING_SEED, SEEDS = 0, (1, 2, 3, 4, 5)
-SMOOTHING_STEPS = 5  # a level is reached when the training score, averaged over so many steps, gets there
-
-ARMS: dict[str, dict[str, object]] = {
-    "GRPO": {"conflict_filter": "none", "multi_objective_aggregation": "sum_then_normalize"},
-    "GDPO": {"conflict_filter": "none"},
-    "Hard": {"conflict_filter": "hard"},
-    "SNR": {},
-    "SNR, no reweighting": {"query_reweighting": False},
-    "SNR, drop flat groups": {"drop_flat_groups": True},
-    "Adaptive τ": {"target_keep_fraction": 0.7},
-}
-
-QUICKSTART_ARMS = {"GDPO": "none", "SNR": "snr"}
-QUICKSTART_SEEDS = (1, 2, 3)
-QUICKSTART_LEVEL = 1.5  # of correctness
-
-
-def coverage(prompt: str, text: str) -> float:
-    return len(set(prompt) & set(text)) / len(set(prompt))
-
-
-def brevity(prompt: str, text: str) -> float:
-    return 1 - len(text) / LONGEST
-
-
-def echo(prompt: str, text: str) -> float:
-    return float(text[:1] == prompt[-1])
-
-
-def five_long(prompt: str, text: str) -> float:
-    return 1 - abs(len(text) - 5) / 5
-
-
-def variety(prompt: str, text: str) -> float:
-    return len(set(text)) / LONGEST
-
-
-def ascending(prompt: str, text: str) -> float:
-    return sum(a < b for a, b in pairwise(text)) / max(len(text) - 1, 1)
-
-
-def double_echo(prompt: str, text: str) -> float:
-    """About 1 in 81 by chance."""
-    return float(text[:2] == 2 * prompt[-1])
-
-
-def password(prompt: str, text: str) -> float:
-    """As rare by chance as `double_echo`, but the same for every prompt."""
-    return float(text[:2] == "hh")
+STEPS = 120  # under transformers' default schedule, in which the learning rate falls linearly to 0
+PROMPTS_A_STEP, GROUP_SIZE = 16, 8
+HELD_OUT_PROMPTS, HELD_OUT_SAMPLES = 512, 4
+# Each arm takes the best for each task. The nine weightings are tried at the middle one, and the best at the others.
+LEARNING_RATES = (5e-4, 1.5e-3, 4e-3)
+TUNING_SEED, SEEDS = 0, (1, 2, 3, 4, 5)  # the first is scored on the tuning prompts, the others on the test prompts
+TOLERANCE = 0.05  # a bound counts as met within this share of its level
 
 
 @dataclass(frozen=True)
-class Task:
-    rewards: tuple[Callable[[str, str], float], ...]
-    level: float
+class Arm:
+    title: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    has_goals: bool = False
 
 
-TASKS = {
-    "Two in tension": Task((coverage, brevity), level=0.6),
-    "Five rewards": Task((echo, five_long, variety, ascending, coverage), level=0.7),
-    "Sparse and dense": Task((double_echo, variety), level=0.55),
-    "Easier sparse and dense": Task((password, variety), level=0.55),
+_GDPO = {"conflict_filter": "none"}
+ARMS = {
+    "grpo": Arm("GRPO", {**_GDPO, "multi_objective_aggregation": "sum_then_normalize"}),
+    "gdpo": Arm("GDPO", _GDPO),
+    "dara": Arm("DARA", _GDPO),
+    "hard": Arm("Hard", {"conflict_filter": "hard"}),
+    "snr": Arm("SNR"),
+    "search": Arm("GDPO, best of nine", _GDPO),
+    "goals": Arm("Goals, no filter", _GDPO, has_goals=True),
+    "goals-filter": Arm("Goals, default filter", has_goals=True),
+    "goals-refill": Arm("Goals, filter and refill", {"refill_rounds": 3}, has_goals=True),
 }
+# Each asks whether the first arm is better than the second.
+QUESTIONS = (
+    ("goals-filter", "search"),
+    ("goals", "search"),
+    ("goals-filter", "goals"),
+    ("goals-refill", "goals-filter"),
+)
 
 
-def prompt_splits() -> dict[str, list[str]]:
-    """Training, tuning and test prompts, with no prompt in two of them."""
-    rng = random.Random(0)
-    zipf = [1 / rank for rank in range(1, len(LETTERS) + 1)]
-    drawn = ["".join(rng.choices(LETTERS, zipf, k=4)) for _ in range(8000)]
-    owner = {prompt: rng.choices(["train", "tune", "test"], [6, 2, 2])[0] for prompt in sorted(set(drawn))}
-    splits = {name: [prompt for prompt in drawn if owner[prompt] == name] for name in ("train", "tune", "test")}
-    return {name: prompts if name == "train" else prompts[:HELD_OUT_PROMPTS] for name, prompts in splits.items()}
+def equal_weights(task: Task) -> tuple[float, ...]:
+    """Of the bounded rewards: 1 under a floor, and −1 under a ceiling."""
+    return tuple(goal.bounds[0].direction for goal in parse_goals(task.bounds).values())
+
+
+def score(task: Task, means: Mapping[str, float]) -> tuple[float, float]:
+    """Higher is better: first how far the bounds are missed, as shares of their levels, and then the main reward."""
+    gaps = (goal.gap(means[name]) / goal.bounds[0].level for name, goal in parse_goals(task.bounds).items())
+    return -sum(max(gap - TOLERANCE, 0) for gap in gaps), means[task.rewards[0].__name__]

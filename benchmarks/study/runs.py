@@ -1,133 +1,126 @@
-"""One run of the comparison, with the real trainer. A finished run is read back, not repeated."""
+"""One run of the study, with the real trainer, in a folder of its own. A finished run is read back, not repeated."""
 
 import json
-import re
-import tempfile
+import random
+import shutil
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
-from tokenizers import Tokenizer, decoders, models
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from transformers import PrinterCallback, TrainerCallback
 
 from benchmarks.study import plan
-from gd2po_trl import GD2POConfig, GD2POTrainer
-from gd2po_trl.commands.startup import load_recipe
-from gd2po_trl.commands.wiring import build_trainer
-from gd2po_trl.data.splits import load_splits
+from benchmarks.study.base_models import pretrain, prompt_splits
+from benchmarks.study.tasks import TASKS, Score
+from gd2po_trl import GD2POConfig, GD2POTrainer, compute_advantages
+from gd2po_trl.advantages import batch_stage
 
-Result = dict[str, Any]  # see `_result`
+_RESULT = "result.json"
+
+
+@dataclass(frozen=True)
+class Run:
+    task: str
+    arm: str
+    weights: tuple[float, ...]  # of the bounded rewards; none with goals
+    learning_rate: float
+    seed: int
+
+    def folder(self, root: Path) -> Path:
+        weights = ",".join(f"{weight:g}" for weight in self.weights) or "goals"
+        return root / self.task / self.arm / f"{weights}_rate-{self.learning_rate:g}_seed-{self.seed}"
+
+
+class DARATrainer(GD2POTrainer):
+    """arXiv 2610.00574: GDPO, with the positive advantages of rewards that seldom vary scaled up."""
+
+    def compute_advantages(self, rewards, num_generations, reward_weights, lengths):
+        gdpo = compute_advantages(rewards, num_generations, reward_weights, conflict_filter="none")
+        each = gdpo.reward_advantages  # (N, M)
+        varies = each.view(-1, num_generations, each.size(1)).any(1).double().mean(0)  # (M,)
+        boost = torch.where(varies > 0, (varies.max() / varies).sqrt().clamp(max=5), 1)
+        signals = each * reward_weights  # weighted first, so that less of a cost is what counts as positive
+        total = torch.where(signals > 0, signals * boost, signals).sum(1)
+        return batch_stage(total, gdpo.keep, lengths, self.args.advantage_normalization)
 
 
 class CpuClock(TrainerCallback):
-    """A step's CPU seconds, which depend less than wall time on the run beside it."""
+    """The CPU seconds of the steps, which depend less than wall time on the run beside this one."""
 
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
+    seconds = 0.0
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._start = time.process_time()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.seconds.append(time.process_time() - self._start)
+        self.seconds += time.process_time() - self._start
 
 
-def stored(folder: Path, name: tuple[object, ...], run: Callable[[], Result]) -> Result:
-    path = folder / (re.sub(r"[^a-z0-9.]+", "-", " ".join(map(str, name)).lower()) + ".json")
-    if not path.exists():
-        torch.set_num_threads(1)
-        draft = path.with_suffix(".tmp")
-        draft.write_text(json.dumps(run()))
-        draft.replace(path)
-    return json.loads(path.read_text())
+def base_model(root: Path, task: str) -> Path:
+    folder = root / task / "base"
+    if not folder.exists():
+        draft = folder.with_suffix(".draft")
+        pretrain(TASKS[task], prompt_splits(TASKS[task], plan.HELD_OUT_PROMPTS)["train"], draft)
+        draft.rename(folder)
+    return folder
 
 
-def toy_run(folder: Path, task: str, arm: str, rate: float, seed: int) -> Result:
-    return stored(folder, (task, arm, rate, seed), lambda: train_toy(plan.TASKS[task], plan.ARMS[arm], rate, seed))
+def result_of(root: Path, run: Run) -> dict[str, Any]:
+    """The held-out means, and the CPU seconds."""
+    folder = run.folder(root)
+    if not (folder / _RESULT).exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        result = _train(root, run)
+        (folder / "result.draft").write_text(json.dumps(result))
+        (folder / "result.draft").rename(folder / _RESULT)
+    return json.loads((folder / _RESULT).read_text())
 
 
-def quickstart_run(folder: Path, arm: str, seed: int) -> Result:
-    return stored(folder, ("quickstart", arm, seed), lambda: _train_quickstart(plan.QUICKSTART_ARMS[arm], seed))
-
-
-def _as_reward(score: Callable[[str, str], float]) -> Callable[..., list[float]]:
-    def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
-        return [score(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
-
-    reward.__name__ = score.__name__
-    return reward
-
-
-def train_toy(task: plan.Task, arm: dict[str, Any], learning_rate: float, seed: int, steps: int = plan.STEPS) -> Result:
-    torch.manual_seed(seed)
-    backend = Tokenizer(models.BPE({token: index for index, token in enumerate([".", *plan.LETTERS])}, []))
-    backend.decoder = decoders.Fuse()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=".", pad_token=".")
-    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), bos_token_id=None, eos_token_id=0, **shape))
-    splits = {name: Dataset.from_dict({"prompt": prompts}) for name, prompts in plan.prompt_splits().items()}
-    with tempfile.TemporaryDirectory() as folder:
-        args = GD2POConfig(
-            output_dir=folder,
-            seed=seed,
-            max_steps=steps,
-            learning_rate=learning_rate,
-            lr_scheduler_type="constant",
-            num_generations=plan.GROUP_SIZE,
-            per_device_train_batch_size=plan.PROMPTS_A_STEP * plan.GROUP_SIZE,
-            per_device_eval_batch_size=plan.HELD_OUT_PROMPTS * plan.GROUP_SIZE,
-            max_completion_length=plan.LONGEST,
-            use_cpu=True,
-            bf16=False,
-            activation_checkpointing=False,
-            logging_steps=1,
-            save_strategy="no",
-            disable_tqdm=True,
-            dataloader_pin_memory=False,
-            share_prompts=False,
-            **arm,
-        )
-        rewards = [_as_reward(score) for score in task.rewards]
-        trainer = GD2POTrainer(model, rewards, args, splits["train"], processing_class=tokenizer)
-        seconds = _train(trainer)
-        trainer.evaluate(splits["tune" if seed == plan.TUNING_SEED else "test"])
-    return _result(trainer, seconds, lambda entry: entry["reward"] / len(rewards))
-
-
-def _train_quickstart(conflict_filter: str, seed: int) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
-        recipe = load_recipe(
-            "quickstart", [], conflict_filter=conflict_filter, seed=seed, output_dir=folder, disable_tqdm=True
-        )
-        trainer = build_trainer(recipe, *load_splits(recipe.data, train=True, evaluation=True))
-        return _result(trainer, _train(trainer), lambda entry: entry["rewards/correctness/mean"])
-
-
-def _train(trainer: GD2POTrainer) -> list[float]:
-    clock = CpuClock()
+def _train(root: Path, run: Run) -> dict[str, Any]:
+    task, arm = TASKS[run.task], plan.ARMS[run.arm]
+    args = GD2POConfig(
+        output_dir=str(run.folder(root)),
+        seed=run.seed,
+        max_steps=plan.STEPS,
+        learning_rate=run.learning_rate,
+        num_generations=plan.GROUP_SIZE,
+        per_device_train_batch_size=plan.PROMPTS_A_STEP * plan.GROUP_SIZE,
+        max_completion_length=task.longest,
+        eval_strategy="steps",
+        eval_steps=plan.STEPS,
+        num_generations_eval=plan.HELD_OUT_SAMPLES,
+        per_device_eval_batch_size=plan.HELD_OUT_PROMPTS * plan.HELD_OUT_SAMPLES // 2,
+        use_cpu=True,
+        activation_checkpointing=False,
+        logging_steps=2,
+        save_strategy="no",
+        disable_tqdm=True,
+        **{"reward_goals": task.bounds} if arm.has_goals else {"reward_weights": [1, *run.weights]},
+        **arm.settings,
+    )
+    prompts, noise = prompt_splits(task, plan.HELD_OUT_PROMPTS), random.Random(run.seed)
+    held_out = "tune" if run.seed == plan.TUNING_SEED else "test"
+    trainer = (DARATrainer if run.arm == "dara" else GD2POTrainer)(
+        str(base_model(root, run.task)),
+        [_as_reward(score, noise) for score in task.rewards],
+        args,
+        *(Dataset.from_dict({"prompt": prompts[split]}) for split in ("train", held_out)),
+        callbacks=[clock := CpuClock()],
+    )
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(clock)
     trainer.train()
-    return clock.seconds
+    (evaluation,) = (entry for entry in trainer.state.log_history if "eval_reward" in entry)
+    means = {name: evaluation[f"eval_rewards/{name}/mean"] for name in trainer.reward_func_names}
+    return {"held_out": means, "cpu_seconds": clock.seconds}
 
 
-def _result(trainer: GD2POTrainer, seconds: list[float], score: Callable[[dict[str, Any]], float]) -> Result:
-    steps = [entry for entry in trainer.state.log_history if "reward" in entry]
-    evaluations = [
-        {name: entry[f"eval_rewards/{name}/mean"] for name in trainer.reward_func_names}
-        for entry in trainer.state.log_history
-        if "eval_reward" in entry
-    ]
-    return {
-        "evaluations": evaluations,
-        "held_out": evaluations[-1],
-        "scores": [score(entry) for entry in steps],
-        "conflict_rates": [entry["gd2po/conflict_rate"] for entry in steps],
-        "rewards": {name: [entry[f"rewards/{name}/mean"] for entry in steps] for name in trainer.reward_func_names},
-        "weights": {name: [entry.get(f"gd2po/weight/{name}") for entry in steps] for name in trainer.reward_func_names},
-        "seconds": seconds,
-        "kept": sum(entry["gd2po/keep_fraction"] for entry in steps) / len(steps),
-    }
+def _as_reward(score: Score, noise: random.Random) -> Callable[..., list[float]]:
+    def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+        return [score(prompt, text, noise) for prompt, text in zip(prompts, completions, strict=True)]
+
+    reward.__name__ = reward.__qualname__ = score.__name__
+    return reward
