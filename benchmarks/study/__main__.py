@@ -1,7 +1,6 @@
 """Runs the study of docs/comparison.md, or goes on with it: python -m benchmarks.study"""
 
 import argparse
-import logging
 import multiprocessing
 from collections.abc import Iterable
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
@@ -10,11 +9,8 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-import torch
-import transformers
-
 from benchmarks.study import plan
-from benchmarks.study.runs import Run, base_model, result_of
+from benchmarks.study.runs import Run, base_model, prepare_worker, result_of
 from benchmarks.study.tasks import TASKS
 
 
@@ -35,12 +31,6 @@ def tune(pool: Executor, root: Path, task: str, arm: str) -> tuple[Run, list[Run
     return best_with(replace(start, learning_rate=rate) for rate in plan.LEARNING_RATES), list(tried)
 
 
-def _prepare_worker() -> None:
-    torch.set_num_threads(1)
-    transformers.logging.disable_progress_bar()
-    logging.getLogger("gd2po_trl").setLevel(logging.ERROR)  # most arms earn warnings, as they should
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output_dir", type=Path, default=Path("outputs/study"))
@@ -49,7 +39,7 @@ def main() -> None:
     parser.add_argument("--tuning_only", action="store_true", help="leave the reported seeds unseen")
     options = parser.parse_args()
     root, cells = options.output_dir, list(product(TASKS, options.arms))
-    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn"), _prepare_worker) as pool:
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn"), prepare_worker) as pool:
         list(pool.map(partial(base_model, root), TASKS))
         with ThreadPoolExecutor(len(cells)) as threads:
             tuned = list(threads.map(lambda cell: tune(pool, root, *cell), cells))

@@ -1,4 +1,4 @@
-"""The study's arms, budget and score. With `tasks.py`, it was fixed after pilot runs of GDPO and before any other arm."""
+"""The study's arms, budget and score. With `tasks.py`, fixed after pilot runs of GDPO and before any other arm."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

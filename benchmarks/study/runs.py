@@ -1,6 +1,7 @@
 """One run of the study, with the real trainer, in a folder of its own. A finished run is read back, not repeated."""
 
 import json
+import logging
 import random
 import shutil
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback
 
@@ -58,6 +60,12 @@ class CpuClock(TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.seconds += time.process_time() - self._start
+
+
+def prepare_worker() -> None:
+    torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("gd2po_trl").setLevel(logging.ERROR)  # most arms earn warnings, as they should
 
 
 def base_model(root: Path, task: str) -> Path:
