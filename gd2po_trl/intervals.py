@@ -1,5 +1,6 @@
 """Means with 95% confidence intervals."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,10 +31,33 @@ def mean(values: Sequence[float]) -> Estimate:
     """The mean, with Student's interval. One value has no interval."""
     if len(values) < 2:
         return Estimate(values[0] if values else None, None)
-    center, margin = statistics.fmean(values), stats.t.interval(_LEVEL, len(values) - 1)[1] * stats.sem(values)
-    return Estimate(center, (center - float(margin), center + float(margin)))
+    return from_spread(statistics.fmean(values), statistics.stdev(values), len(values))
 
 
 def of_reward(values: Sequence[float]) -> Estimate:
     """A reward of only 0 and 1 is a share, for which Student's interval would reach past what is possible."""
     return share(values) if values and set(values) <= {0, 1} else mean(values)
+
+
+def of_shares(values: Sequence[float]) -> Estimate:
+    """The mean of values from 0 to 1, such as each prompt's share of right answers."""
+    center, interval = of_reward(values)
+    return Estimate(center, interval and (max(interval[0], 0.0), min(interval[1], 1.0)))
+
+
+def difference(first: Estimate, second: Estimate) -> Estimate:
+    """Of two independent estimates, from their intervals alone (Newcombe's method, which also suits Wilson's)."""
+    if first.mean is None or second.mean is None:
+        return Estimate(None, None)
+    center = first.mean - second.mean
+    if first.interval is None or second.interval is None:
+        return Estimate(center, None)
+    below = math.hypot(first.mean - first.interval[0], second.interval[1] - second.mean)
+    above = math.hypot(first.interval[1] - first.mean, second.mean - second.interval[0])
+    return Estimate(center, (center - below, center + above))
+
+
+def from_spread(center: float, std: float, count: int) -> Estimate:
+    """Student's interval, where only the standard deviation of the values is known."""
+    margin = float(stats.t.interval(_LEVEL, count - 1)[1]) * std / math.sqrt(count) if count > 1 else None
+    return Estimate(center, None if margin is None else (center - margin, center + margin))

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import patch_environment
 from transformers import (
     AutoConfig,
     AutoProcessor,
@@ -14,6 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
     ProcessorMixin,
 )
+from transformers.integrations import deepspeed
 
 from gd2po_trl.messages import UserError, first_line, safe_cause
 
@@ -87,3 +89,14 @@ def steady_rotary_length(config: PreTrainedConfig) -> int | None:
         if (kind := rope.get("rope_type", "")) == "longrope" or "dynamic" in kind
     ]
     return min(lengths, default=None)
+
+
+@contextmanager
+def unsharded() -> Iterator[None]:
+    """Under ZeRO-3 and FSDP, transformers would shard any model that it loads, and nothing would gather this one."""
+    with ExitStack() as stack:
+        stack.enter_context(patch_environment(fsdp_cpu_ram_efficient_loading="false"))
+        if deepspeed.is_deepspeed_zero3_enabled():
+            stack.callback(deepspeed.set_hf_deepspeed_config, deepspeed._hf_deepspeed_config_weak_ref())
+            deepspeed.unset_hf_deepspeed_config()
+        yield

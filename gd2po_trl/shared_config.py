@@ -82,6 +82,7 @@ class SharedConfig(_TrlsConfig):
         None, "The longest prompt, in tokens. By default, what the model's context leaves beside the completion."
     )
     overlong_prompts: str = option("drop", "What happens to a longer prompt: 'drop' or 'truncate_left'.")
+    merge_adapter: bool = option(False, "Save and push the adapter merged into its base, as a whole model.")
     multi_objective_aggregation: str = option(
         "normalize_then_sum", "'sum_then_normalize', with conflict_filter 'none', is plain GRPO."
     )

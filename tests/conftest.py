@@ -23,6 +23,13 @@ def _work_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _curves_only_where_asked_for(request, monkeypatch):
+    """Drawing them takes longer than most of these runs."""
+    if not request.node.get_closest_marker("draws_curves"):
+        monkeypatch.setattr("gd2po_trl.trainer.run_record.plot_curves", lambda *_: None)
+
+
 @pytest.fixture
 def warned(caplog):
     """Returns our warnings so far that hold a given text."""

@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.study import plan
+from benchmarks.study.report import Cell, write_report
 from benchmarks.study.runs import Run, base_model, prepare_worker, result_of
 from benchmarks.study.tasks import TASKS
 
@@ -31,6 +32,11 @@ def tune(pool: Executor, root: Path, task: str, arm: str) -> tuple[Run, list[Run
     return best_with(replace(start, learning_rate=rate) for rate in plan.LEARNING_RATES), list(tried)
 
 
+def _cell(best: Run, tried: list[Run]) -> Cell:
+    searched = [run for run in tried if run.learning_rate == plan.LEARNING_RATES[1]]
+    return Cell([replace(best, seed=seed) for seed in plan.SEEDS], searched if len(searched) > 1 else [])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output_dir", type=Path, default=Path("outputs/study"))
@@ -47,7 +53,9 @@ def main() -> None:
             print(best, {name: round(mean, 3) for name, mean in result_of(root, best)["held_out"].items()}, flush=True)
         if options.tuning_only:
             return
-        list(pool.map(partial(result_of, root), (replace(best, seed=s) for best, _ in tuned for s in plan.SEEDS)))
+        reported = {cell: _cell(*each) for cell, each in zip(cells, tuned, strict=True)}
+        list(pool.map(partial(result_of, root), (run for cell in reported.values() for run in cell.reported)))
+    print(write_report(root, reported))
 
 
 if __name__ == "__main__":

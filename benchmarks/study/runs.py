@@ -82,13 +82,23 @@ def result_of(root: Path, run: Run) -> dict[str, Any]:
     folder = run.folder(root)
     if not (folder / _RESULT).exists():
         shutil.rmtree(folder, ignore_errors=True)
-        result = _train(root, run)
-        (folder / "result.draft").write_text(json.dumps(result))
+        trainer = _trainer(root, run)
+        trainer.add_callback(clock := CpuClock())
+        trainer.train()
+        (folder / "result.draft").write_text(json.dumps({"held_out": _held_out(trainer), "cpu_seconds": clock.seconds}))
         (folder / "result.draft").rename(folder / _RESULT)
     return json.loads((folder / _RESULT).read_text())
 
 
-def _train(root: Path, run: Run) -> dict[str, Any]:
+def before_training(root: Path, task: str) -> dict[str, float]:
+    """The base model's means on the test prompts."""
+    trainer = _trainer(root, Run(task, "goals", (), 0.0, plan.SEEDS[0]))
+    trainer.evaluate()
+    shutil.rmtree(trainer.args.output_dir, ignore_errors=True)
+    return _held_out(trainer)
+
+
+def _trainer(root: Path, run: Run) -> GD2POTrainer:
     task, arm = TASKS[run.task], plan.ARMS[run.arm]
     args = GD2POConfig(
         output_dir=str(run.folder(root)),
@@ -117,13 +127,14 @@ def _train(root: Path, run: Run) -> dict[str, Any]:
         [_as_reward(score, noise) for score in task.rewards],
         args,
         *(Dataset.from_dict({"prompt": prompts[split]}) for split in ("train", held_out)),
-        callbacks=[clock := CpuClock()],
     )
     trainer.remove_callback(PrinterCallback)
-    trainer.train()
+    return trainer
+
+
+def _held_out(trainer: GD2POTrainer) -> dict[str, float]:
     (evaluation,) = (entry for entry in trainer.state.log_history if "eval_reward" in entry)
-    means = {name: evaluation[f"eval_rewards/{name}/mean"] for name in trainer.reward_func_names}
-    return {"held_out": means, "cpu_seconds": clock.seconds}
+    return {name: evaluation[f"eval_rewards/{name}/mean"] for name in trainer.reward_func_names}
 
 
 def _as_reward(score: Score, noise: random.Random) -> Callable[..., list[float]]:

@@ -38,6 +38,10 @@ class Goal:
     def gap(self, mean: float) -> float:
         return max(bound.gap(mean) for bound in self.bounds)
 
+    def is_in_doubt(self, interval: Sequence[float] | None) -> bool:
+        """Whether a mean's confidence interval reaches across a bound."""
+        return interval is not None and any(interval[0] < bound.level < interval[1] for bound in self.bounds)
+
     def describe_bounds(self) -> str:
         if len(self.bounds) == 2:
             return f"{self.bounds[0].level:g} to {self.bounds[1].level:g}"

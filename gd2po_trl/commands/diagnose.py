@@ -30,11 +30,12 @@ def run(options: argparse.Namespace) -> None:
     folder = make_output_dir(options.output_dir)
     source = _sample(options, folder) if options.config else _find(Path(options.path))
 
+    from gd2po_trl.diagnosis.charts import conflict_charts
     from gd2po_trl.diagnosis.findings import findings
-    from gd2po_trl.diagnosis.report import write_report
     from gd2po_trl.diagnosis.rollout_table import read_rollouts
     from gd2po_trl.diagnosis.starting_goals import starting_goals
     from gd2po_trl.diagnosis.summary import comparable_rows, summarize
+    from gd2po_trl.reporting.pages import write_page
 
     named, with_goals = options.rewards or source.reward_names, given_goals or source.goals
     table = read_rollouts(source.files, named, options.group_by, options.decimal, surely_rewards=with_goals)
@@ -50,7 +51,8 @@ def run(options: argparse.Namespace) -> None:
     )
     block = format_yaml({"reward_goals": goals}, compact=True) if goals else ""
     (folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-    write_report(folder / "report.html", summary, conflicts, block)
+    content = {"summary": summary, "charts": conflict_charts(summary), "conflicts": conflicts, "goals_block": block}
+    write_page(folder / "report.html", "diagnosis/report.html", **content)
     lines = [*summary["taken"], f"Wrote {folder / 'report.html'} and summary.json", "", *summary["findings"], ""]
     print("\n".join(printable(line.replace("\n", " ")) for line in lines), printable(block), sep="\n", end="")
 

@@ -10,13 +10,14 @@ from gd2po_trl.commands.startup import cpu_has_fast_bfloat16, make_output_dir, t
 from gd2po_trl.data.token_counts import opening_of_replies, tokenize_prompts
 from gd2po_trl.evaluation import api_bank, completion_store
 from gd2po_trl.evaluation.decoding import Decoder
-from gd2po_trl.evaluation.policy import Policy
 from gd2po_trl.evaluation.with_vllm import EngineSettings
 from gd2po_trl.formats import digest
 from gd2po_trl.messages import logger
 from gd2po_trl.pretrained import context_length
-from gd2po_trl.reporting.terminal import print_table
+from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.rewards.text import whole_reply
+from gd2po_trl.runs.evaluation_folder import METRICS, ScoredRow, describe_origin, write_rows
+from gd2po_trl.runs.policy import Policy
 
 
 def run(options: argparse.Namespace) -> None:
@@ -38,7 +39,10 @@ def run(options: argparse.Namespace) -> None:
         return {**{name: e.mean for name, e in results[part].items()}, "rows": len(parts[part]), "intervals": intervals}
 
     by_level = {str(level): entry(str(level)) for level in api_bank.LEVELS}
-    completion_store.write_json(folder / "metrics.json", {**entry("all"), "by_level": by_level})
+    scored = ((question, api_bank.scores(completions[row], question)) for row, question in wanted.items())
+    write_rows(folder, (ScoredRow("API-Bank", i, 0, digest(q.messages), each) for i, (q, each) in enumerate(scored)))
+    origin = {"decoding": "greedy", **describe_origin(options.model)} if options.model else {}
+    completion_store.write_json(folder / METRICS, {**entry("all"), "by_level": by_level, **origin})
     print_table(
         "API-Bank, with 95% intervals",
         ["level", "rows", "accuracy", "format", "length"],

@@ -1,11 +1,15 @@
 """`gd2po eval rewards`."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
-from gd2po_trl.formats import digest
 from gd2po_trl.messages import logger
+from gd2po_trl.recipe.values import split_flags
+
+if TYPE_CHECKING:
+    from gd2po_trl.advantages.goals import Goal
 
 
 def run(options: argparse.Namespace) -> None:
@@ -13,54 +17,59 @@ def run(options: argparse.Namespace) -> None:
     fixed = {"use_vllm": options.use_vllm, "vllm_importance_sampling_correction": False}
     recipe = load_recipe(options.config, options.overrides, trains=False, **fixed)
 
-    from gd2po_trl import intervals
     from gd2po_trl.commands.wiring import build_rewards
     from gd2po_trl.data.splits import load_splits
-    from gd2po_trl.evaluation import completion_store
     from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
-    from gd2po_trl.reporting.terminal import print_table
+    from gd2po_trl.evaluation.reward_evaluation import evaluate
 
+    samples = options.samples or _samples_implied(options.overrides, recipe.args.generation_kwargs or {})
     _, datasets = load_splits(recipe.data, train=False, evaluation=True)
     folder = make_output_dir(options.output_dir)
-    rollouts = RecipeRollouts(recipe, build_rewards(recipe), options.model, options.batch_size, is_random=False)
-    sets = {name: list(rollouts.usable(data, f"evaluation set {name!r}")) for name, data in datasets.items()}
-    prompts = {name: rollouts.tokenize(rows) for name, rows in sets.items()}
-    chosen = {name: _choose_rows(name, prompts[name], options) for name in sets}
-    requests = [
-        completion_store.Request({"set": name, "index": index}, prompts[name][index], rollouts.budget)
-        for name, indices in chosen.items()
-        for index in indices
-    ]
-    settings: dict[str, Any] = {"data": digest(prompts), "max_new_tokens": rollouts.budget}
-    decoder = rollouts.decoder
-    if special := {k: v for k, v in decoder.sampling.options.items() if (k, v) != ("repetition_penalty", 1)}:
-        settings["generation"] = special
-    records = completion_store.complete(
-        requests, decoder, folder, settings, lambda ids: {"completion": decoder.text(ids), "completion_ids": ids}
+    rollouts = RecipeRollouts(recipe, build_rewards(recipe), options.model, options.batch_size, is_random=bool(samples))
+    if samples and not rollouts.decoder.sampling.is_random:
+        logger.warning("generation_kwargs switches sampling off, so each prompt gets one greedy completion.")
+        samples = None
+    metrics = evaluate(recipe.args, rollouts, datasets, folder, samples, options.limit, options.unique_prompts)
+    _print(metrics, parse_goals(recipe.args.reward_goals))
+
+
+def _samples_implied(overrides: list[str], generation_kwargs: dict[str, Any]) -> int | None:
+    """A recipe's own sampling settings are for training, but a flag can only be meant for this command."""
+    from gd2po_trl.evaluation.sampling_options import RANDOM_CHOICE
+
+    flags = split_flags(overrides)
+    given = [*flags, *(generation_kwargs if "generation_kwargs" in flags else ())]
+    if name := next((name for name in given if name in RANDOM_CHOICE and generation_kwargs.get(name, 1)), None):
+        logger.warning(f"{name} is a setting of sampling, so this evaluation samples, as with --samples 1.")
+    return 1 if name else None
+
+
+def _print(metrics: dict[str, Any], goals: dict[str, "Goal"]) -> None:
+    from gd2po_trl.intervals import Estimate
+    from gd2po_trl.reporting.history import verdict
+    from gd2po_trl.reporting.text_tables import print_table
+
+    def show(entry: dict[str, Any], spec: str = ".3f") -> str:
+        return Estimate(entry["mean"], entry["interval"]).show(spec)
+
+    sets, samples = metrics["sets"], metrics["samples"]
+    names = list(next(iter(sets.values()))["rewards"])
+    how = f"{metrics['decoding']}, {samples} a prompt" if samples > 1 else metrics["decoding"]
+    rows = (
+        (name, each["rows"], *map(show, [*each["rewards"].values(), each["sum"]]), show(each["length"], ".1f"), cut)
+        for name, each in sets.items()
+        for cut in [f"{each['length']['cut_off']:.0%}"]
     )
-
-    metrics: dict[str, Any] = {}
-    table = []
-    for name, indices in chosen.items():
-        tokens = [record["completion_ids"] for record in records if record["set"] == name]
-        scores = rollouts.score([sets[name][index] for index in indices], tokens, f"evaluation set {name!r}")
-        totals = scores.nansum(1)[~scores.isnan().all(1)]  # as in training, a missing reward adds nothing
-        *present, sums = (column[~column.isnan()].tolist() for column in (*scores.T, totals))
-        each = [intervals.of_reward(values) for values in present]
-        total = each[0] if len(each) == 1 else intervals.mean(sums)
-        metrics[name] = {
-            "rows": len(indices),
-            "rewards": {reward: e._asdict() for reward, e in zip(rollouts.rewards.names, each, strict=True)},
-            "sum": total._asdict(),
-        }
-        table.append((name, len(indices), *(estimate.show() for estimate in (*each, total))))
-    completion_store.write_json(folder / "metrics.json", {"sets": metrics})
-    print_table("Mean rewards, with 95% intervals", ["set", "rows", *rollouts.rewards.names, "sum"], table)
-
-
-def _choose_rows(name: str, prompts: list[list[int]], options: argparse.Namespace) -> list[int]:
-    rows = list(range(len(prompts)))
-    if options.unique_prompts:
-        rows = sorted({tuple(prompts[row]): row for row in reversed(rows)}.values())
-        logger.info(f"Evaluation set {name!r}: {len(prompts) - len(rows)} repeated prompts are left out.")
-    return rows[: options.limit]
+    print_table(f"Mean rewards, with 95% intervals ({how})", ["set", "rows", *names, "sum", "length", "cut off"], rows)
+    found = [(name, reward, entry) for name, each in sets.items() for reward, entry in each["rewards"].items()]
+    if samples > 1 and (passing := [(*place, entry["pass_at"]) for *place, entry in found if "pass_at" in entry]):
+        header = ["set", "reward", *(f"pass@{k}" for k in passing[0][-1])]
+        print_table("Rewards of 0 and 1", header, ((*place, *map(show, at.values())) for *place, at in passing))
+    bounds = []
+    for name, reward, entry in found:
+        if bound := sets[name]["bounds"].get(reward):
+            is_close = goals[reward].is_in_doubt(entry["interval"])
+            result = verdict(bound["met"]) + ", within the noise" * is_close
+            bounds.append((name, reward, bound["bound"], show(entry), result))
+    if bounds:
+        print_table("Goals", ["set", "reward", "bound", "value", "result"], bounds)

@@ -54,6 +54,9 @@ def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     rewards.add_argument(
         "--unique_prompts", action="store_true", help="count a repeated prompt once, as the paper does"
     )
+    rewards.add_argument(
+        "--samples", type=_count, metavar="K", help="sample K completions a prompt, as training does; default: greedy"
+    )
     for command in (api_bank, rewards):
         command.add_argument("--output_dir", required=True)
         command.add_argument("--batch_size", type=_count, default=8, help="prompts decoded at once (default: 8)")
@@ -73,6 +76,14 @@ def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     diagnose.add_argument("--snr_threshold", type=float, help=f"default: the run's, or {DEFAULTS.snr_threshold}")
     diagnose.add_argument("--decimal", choices=[".", ","], help="the table's decimal mark, where it is unclear")
     diagnose.add_argument("--num_prompts", type=_count, default=64, help="prompts to sample for (default: 64)")
+
+    compare = add(commands, "compare", "compare", "compare runs or evaluations, and name the best")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="folders; the others are measured against the first")
+    compare.add_argument("--output_dir", required=True)
+    compare.add_argument("--reward_goals", metavar="YAML", help="what to choose by; default: the runs' own goals")
+    compare.add_argument(
+        "--tolerance", type=float, default=0.0, help="a bound counts as met within this share of its level (default: 0)"
+    )
 
     dashboard = add(commands, "dashboard", "dashboard", "save a wandb workspace with GD²PO's charts")
     dashboard.add_argument("--entity", required=True)

@@ -81,7 +81,8 @@ def _finish(trainer: "SharedOverrides", recipe: "Recipe", output_dir: Path) -> N
         trainer.save_model()
         trainer.create_model_card(model_name=output_dir.absolute().name, dataset_name=recipe.data.hub_dataset)
     if is_main:
-        print(printable(f"Saved the {'adapter' if recipe.model.use_peft else 'model'} in {output_dir}"))
+        kind = "model" if not recipe.model.use_peft else "merged model" if recipe.args.merge_adapter else "adapter"
+        print(printable(f"Saved the {kind} in {output_dir}"))
         if (output_dir / CURVES).is_file():
             print(printable(f"Plotted the curves in {output_dir / CURVES}"))
         if recipe.args.push_to_hub:

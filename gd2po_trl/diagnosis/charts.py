@@ -1,7 +1,7 @@
 """The charts of the conflict report, from the content of `summary.json`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,15 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from gd2po_trl.reporting.figures import BLUE, GREY, ORANGE, label, tidy
+from gd2po_trl.reporting.pages import Chart
 
 Summary = dict[str, Any]
 _MOST_LABELLED_CELLS = 10
-
-
-class Chart(NamedTuple):
-    title: str
-    caption: str
-    figure: Figure
 
 
 def conflict_charts(summary: Summary) -> list[Chart]:

@@ -99,12 +99,17 @@ def think_length(completion: str) -> float:
     return length_score(thought) if closed else 0.0
 
 
+def scores(completion: str, question: Question) -> dict[str, float]:
+    return {
+        "accuracy": float(is_correct(completion, question.answer)),
+        "format": float(is_well_formed(completion)),
+        "length": think_length(completion),
+    }
+
+
 def estimates(
     completions: dict[RowId, str], questions: dict[RowId, Question], rows: Iterable[RowId]
 ) -> dict[str, intervals.Estimate]:
-    pairs = [(completions[row_id], questions[row_id].answer) for row_id in rows]
-    return {
-        "accuracy": intervals.share([is_correct(text, answer) for text, answer in pairs]),
-        "format": intervals.share([is_well_formed(text) for text, _ in pairs]),
-        "length": intervals.mean([think_length(text) for text, _ in pairs]),
-    }
+    scored = [scores(completions[row_id], questions[row_id]) for row_id in rows]
+    kinds = {"accuracy": intervals.share, "format": intervals.share, "length": intervals.mean}
+    return {name: estimate([each[name] for each in scored]) for name, estimate in kinds.items()}

@@ -14,9 +14,9 @@ from gd2po_trl.evaluation.decoding import Decoder
 from gd2po_trl.formats import digest, stamped, unstamped
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.runs.checkpoints import weight_files
+from gd2po_trl.runs.evaluation_folder import GENERATION
 
 COMPLETIONS = "completions.jsonl"
-SETTINGS = "generation.json"
 _SAMPLED_BYTES = 1 << 16
 _SAMPLES_A_FILE = 64
 
@@ -48,7 +48,7 @@ def complete(
     waiting = [request for request in requests if digest(request.key) not in done]
     if len(waiting) < len(requests):
         logger.info(f"{len(requests) - len(waiting)} of {len(requests)} completions are already in {path}.")
-    decoded = decoder.decode([request.prompt for request in waiting], [request.budget for request in waiting])
+    decoded = decoder.decode([each.prompt for each in waiting], [each.budget for each in waiting], len(done))
     with path.open("a", encoding="utf-8") as file:
         for row, tokens in tqdm(decoded, "Decoding", total=len(requests), initial=len(requests) - len(waiting)):
             record = {**waiting[row].key, **describe(tokens)}
@@ -71,13 +71,13 @@ def _identify(model: str) -> str:
 
 def _check_same_run(folder: Path, settings: dict[str, Any]) -> None:
     if not (folder / COMPLETIONS).exists() or not (folder / COMPLETIONS).stat().st_size:
-        write_json(folder / SETTINGS, settings)
+        write_json(folder / GENERATION, settings)
         return
     try:
-        before = dict(json.loads((folder / SETTINGS).read_text(encoding="utf-8")))
+        before = dict(json.loads((folder / GENERATION).read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError):
         before = {}
-    before = unstamped(before, folder / SETTINGS)
+    before = unstamped(before, folder / GENERATION)
     if differing := [name for name, value in (dict.fromkeys(before) | settings).items() if before.get(name) != value]:
         raise UserError(
             f"{folder / COMPLETIONS} is from another evaluation (it differs in: {', '.join(differing)}). "

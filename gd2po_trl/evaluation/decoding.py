@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, set_seed
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from gd2po_trl.evaluation.policy import Policy
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.evaluation.with_transformers import decode_with_transformers
 from gd2po_trl.evaluation.with_vllm import EngineSettings, decode_with_vllm
 from gd2po_trl.messages import UserError
 from gd2po_trl.pretrained import hub_options
+from gd2po_trl.runs.policy import Policy
+
+_SEEDS_APART = 1_000_003
 
 
 @dataclass
@@ -46,17 +48,25 @@ class Decoder:
     def until_stop(self, tokens: list[int]) -> list[int]:
         return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in self.stops), None)]
 
-    def decode(self, prompts: Sequence[list[int]], budgets: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+    def decode(
+        self, prompts: Sequence[list[int]], budgets: Sequence[int], already_done: int = 0
+    ) -> Iterator[tuple[int, list[int]]]:
         """Each prompt's index with at most its budget of new tokens, longest prompt first.
 
-        The model is loaded for this call alone, which leaves the device to the reward models afterwards.
+        The model is loaded for this call alone, which leaves the device to the reward models afterwards. Sampling
+        that goes on after `already_done` completions draws other random numbers, or it would repeat those.
         """
         order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
         yield from ((row, []) for row in order if budgets[row] < 1)
         if not (rows := [row for row in order if budgets[row] > 0]):
             return
         work = (self.policy, self.sampling, self.stops, [prompts[row] for row in rows], [budgets[row] for row in rows])
-        decoded = decode_with_vllm(*work, self.vllm) if self.vllm else decode_with_transformers(*work, self.batch_size)
+        seed = (self.sampling.seed + _SEEDS_APART * already_done) % 2**32
+        if self.vllm:
+            decoded = decode_with_vllm(*work, EngineSettings({**self.vllm.options, "seed": seed}))
+        else:
+            set_seed(seed)
+            decoded = decode_with_transformers(*work, self.batch_size)
         for row, tokens in zip(rows, decoded, strict=True):
             yield row, self.until_stop(tokens)
 

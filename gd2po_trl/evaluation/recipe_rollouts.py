@@ -13,7 +13,6 @@ from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.splits import Data
 from gd2po_trl.data.token_counts import tokenize_prompts
 from gd2po_trl.evaluation.decoding import Decoder
-from gd2po_trl.evaluation.policy import Policy
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.evaluation.with_vllm import EngineSettings
 from gd2po_trl.messages import UserError
@@ -23,6 +22,7 @@ from gd2po_trl.rewards.given import check_rewards
 from gd2po_trl.rewards.reward_set import RewardSet
 from gd2po_trl.rewards.types import Completion, RewardFunc, Rollout
 from gd2po_trl.runs.checkpoints import TRAINER_STATE
+from gd2po_trl.runs.policy import Policy
 
 _TOKENS_WITHOUT_A_LIMIT = 1024  # where max_completion_length is null
 

@@ -6,7 +6,6 @@ from itertools import islice
 from pathlib import Path
 
 from tqdm.auto import tqdm
-from transformers import set_seed
 
 from gd2po_trl.data.splits import load_splits
 from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
@@ -24,7 +23,6 @@ def sample_rollouts(recipe: Recipe, rewards: list[RewardFunc], num_prompts: int,
     rollouts = RecipeRollouts(recipe, rewards, None, size * max(1, _ROLLOUTS_A_BATCH // size), is_random=True)
     prompts = list(islice(rollouts.usable(training, "training data").shuffle(seed=args.seed), num_prompts))
     rows = [row for row in prompts for _ in range(size)]
-    set_seed(args.seed)
     decoded = rollouts.decoder.decode(rollouts.tokenize(rows), [rollouts.budget] * len(rows))
     tokens = [ids for _, ids in sorted(tqdm(decoded, "Sampling", total=len(rows)))]
     scores = rollouts.score(rows, tokens, "sampling").tolist()

@@ -7,7 +7,7 @@ import torch
 
 from gd2po_trl.config import GD2POConfig
 
-_RANDOM_CHOICE = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
+RANDOM_CHOICE = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Sampling:
     is_random: bool = False
     follows_the_model: bool = False
     autocast: torch.dtype | None = None
+    seed: int = 0
 
     @classmethod
     def of_training(cls, args: GD2POConfig, is_random: bool) -> "Sampling":
@@ -28,6 +29,7 @@ class Sampling:
         if args.use_vllm and args.vllm_structured_outputs_regex is not None:
             options["structured_outputs"] = {"regex": args.vllm_structured_outputs_regex}
         is_random = is_random and options.pop("do_sample", True)
-        left_out = ("max_new_tokens", "max_tokens", *(() if is_random else _RANDOM_CHOICE))  # each prompt has a budget
+        left_out = ("max_new_tokens", "max_tokens", *(() if is_random else RANDOM_CHOICE))  # each prompt has a budget
         kept = {name: value for name, value in options.items() if name not in left_out and value is not None}
-        return cls(kept, is_random, True, torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None)
+        autocast = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+        return cls(kept, is_random, True, autocast, args.seed)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from accelerate.utils import release_memory
 from pydantic import ValidationError
 
-from gd2po_trl.evaluation.merging import merged_folder
-from gd2po_trl.evaluation.policy import Policy
+from gd2po_trl.evaluation.merged_folder import merged_folder
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.messages import UserError, first_line, logger, safe_cause
 from gd2po_trl.pretrained import context_length
 from gd2po_trl.recipe.settings import Recipe
+from gd2po_trl.runs.policy import Policy
 
 if TYPE_CHECKING:
     from vllm import LLM, SamplingParams
@@ -42,7 +42,7 @@ class EngineSettings:
         if recipe.args.vllm_mode == "server":
             logger.warning("vllm_mode is ignored: a server may hold other weights, so this command starts an engine.")
         stated = {theirs: getattr(recipe.args, key) for key, theirs in _RECIPE_KEYS.items() if key in recipe.values}
-        return cls({"seed": recipe.args.seed, **{name: value for name, value in stated.items() if value is not None}})
+        return cls({name: value for name, value in stated.items() if value is not None})
 
 
 def decode_with_vllm(

@@ -18,7 +18,7 @@ class Scores(NamedTuple):
     log_probs: Tensor  # (B, completion_width), 0 on padding
     entropies: Tensor | None
     aux_loss: Tensor | None  # the mean over the micro-batches
-    tokens_shared: int
+    tokens_spared: int  # of the rollouts' tokens, those that the pass did not compute
 
 
 def score_packed(
@@ -77,7 +77,8 @@ def score_packed(
         top_k = bare.config.get_text_config().num_experts_per_tok
         aux_loss = _mean_aux_loss(tuple(router_logits), top_k, layout, rows_per_aux_loss)
     entropies = None if outputs.entropy is None else padded(outputs.entropy)
-    return Scores(padded(outputs.log_probs), entropies, aux_loss, sum(map(len, sequences)) - layout.size)
+    spared = sum(len(rollout.prompt) + len(rollout.completion) for rollout in rollouts) - layout.size
+    return Scores(padded(outputs.log_probs), entropies, aux_loss, spared)
 
 
 def _mean_aux_loss(router_logits: tuple[Tensor, ...], top_k: int, layout: PackedLayout, size: int) -> Tensor:

@@ -1,13 +1,14 @@
 """Reads the entries of a trainer's log."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
-
-from transformers import TrainerState, TrainingArguments
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gd2po_trl.advantages.goals import Goal
+
+if TYPE_CHECKING:
+    from transformers import TrainerState, TrainingArguments
 
 _END_OF_TRAINING = 0.1  # of its steps
 _REWARD_MEAN = re.compile(r"(?:eval_(?:(.*?)_)??)?rewards/(.+)/mean")
@@ -23,7 +24,7 @@ def is_evaluation(logs: dict[str, Any]) -> bool:
     return any(key.startswith("eval_") for key in logs)
 
 
-def history_of_final_model(args: TrainingArguments, state: TrainerState) -> list[dict[str, Any]]:
+def history_of_final_model(args: "TrainingArguments", state: "TrainerState") -> list[dict[str, Any]]:
     """The log up to the step whose weights a finished run is left with."""
     best = re.search(r"checkpoint-(\d+)$", state.best_model_checkpoint or "") if args.load_best_model_at_end else None
     return [entry for entry in state.log_history if best is None or entry["step"] <= int(best[1])]
@@ -66,7 +67,7 @@ def standings(goals: Mapping[str, Goal], history: list[dict[str, Any]]) -> list[
         }
         values: dict[str, float | None] = {f"{place}, step {step}": mean for place, (step, mean) in held_out.items()}
         if not values:
-            values = _end_of_training([(e["step"], mean) for e, _, mean in logged if not is_evaluation(e)], last_step)
+            values = _mean_at_the_end([(e["step"], mean) for e, _, mean in logged if not is_evaluation(e)], last_step)
         for place, value in values.items():
             result.append(
                 Standing(name, goal.describe_bounds(), place, value, value is not None and goal.gap(value) <= 0)
@@ -74,8 +75,13 @@ def standings(goals: Mapping[str, Goal], history: list[dict[str, Any]]) -> list[
     return result
 
 
-def _end_of_training(points: list[tuple[int, float]], last_step: int) -> dict[str, float | None]:
-    recent = [mean for step, mean in points if step > (1 - _END_OF_TRAINING) * last_step] or [m for _, m in points[-1:]]
+def end_of_training(points: Sequence[tuple[float, float]], last_step: int) -> list[float]:
+    """Of steps and values, the values of the last tenth of the steps, or else the last one."""
+    return [mean for step, mean in points if step > (1 - _END_OF_TRAINING) * last_step] or [m for _, m in points[-1:]]
+
+
+def _mean_at_the_end(points: list[tuple[int, float]], last_step: int) -> dict[str, float | None]:
+    recent = end_of_training(points, last_step)
     if not recent:
         return {"training": None}
     before = points[-len(recent) - 1][0] if len(points) > len(recent) else 0  # an entry is a mean since the one before

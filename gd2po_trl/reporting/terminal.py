@@ -1,33 +1,19 @@
-"""A run in the terminal: a progress bar, one line a step, and tables in which text stays text."""
+"""A run in the terminal: a progress bar, one line a step, and the closing tables."""
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.messages import printable
 from gd2po_trl.reporting.history import STANDING_HEADER, Standing, is_evaluation, reward_means, verdict
+from gd2po_trl.reporting.text_tables import print_table
 
 _FAILED = re.compile(r"(^|_)rewards/.+/failed$")
-_UNLIMITED_WIDTH = 400
-
-
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD)
-    for index, name in enumerate(header):
-        table.add_column(Text(printable(name)), justify="right" if index else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
-    console.print(Text(printable(f"\n{title}"), style="bold"), table)
 
 
 class StepLines(TrainerCallback):

@@ -28,6 +28,10 @@ class FailureWatch:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._streaks = Counter(state)
 
+    def counts(self) -> Counter[str]:
+        """The rollouts for which each reward has failed so far."""
+        return Counter({name: total.failed for name, total in self._totals.items()})
+
     def check_all_have_answered(self) -> None:
         """For a report, which would take a reward that is out of order for one that has nothing to say."""
         for name, total in self._totals.items():

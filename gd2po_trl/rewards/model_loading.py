@@ -1,20 +1,16 @@
 """Loads a sequence classifier whole, and with the head that it was trained with."""
 
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import patch_environment
 from safetensors import safe_open
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
-from transformers.integrations import deepspeed
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from gd2po_trl.messages import UserError
-from gd2po_trl.pretrained import loading
+from gd2po_trl.pretrained import loading, unsharded
 
 _PAPER_HEAD = "score_head.weight"  # Safe-RLHF's name for what transformers calls `score.weight`
 
@@ -22,7 +18,7 @@ _PAPER_HEAD = "score_head.weight"  # Safe-RLHF's name for what transformers call
 def load_classifier(
     name: str, config: PreTrainedConfig, dtype: str | torch.dtype, hub_options: dict[str, Any]
 ) -> PreTrainedModel:
-    with loading("reward model", name), _unsharded():
+    with loading("reward model", name), unsharded():
         renames = None
         if (outputs := _paper_head_outputs(name, hub_options)) is not None:
             config.num_labels, renames = outputs, {r"^score_head\.": "score."}
@@ -44,17 +40,6 @@ def load_classifier(
     if "score.bias" in report["unexpected_keys"]:
         raise UserError(f"The head of the reward model {name!r} has a bias, which {type(model).__name__} would drop.")
     return model.eval().requires_grad_(False)
-
-
-@contextmanager
-def _unsharded() -> Iterator[None]:
-    """Under ZeRO-3 and FSDP, transformers would shard any model that it loads, and nothing would gather this one."""
-    with ExitStack() as stack:
-        stack.enter_context(patch_environment(fsdp_cpu_ram_efficient_loading="false"))
-        if deepspeed.is_deepspeed_zero3_enabled():
-            stack.callback(deepspeed.set_hf_deepspeed_config, deepspeed._hf_deepspeed_config_weak_ref())
-            deepspeed.unset_hf_deepspeed_config()
-        yield
 
 
 def _paper_head_outputs(name: str, hub_options: dict[str, Any]) -> int | None:

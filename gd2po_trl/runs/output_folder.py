@@ -22,6 +22,7 @@ EARLIER_RUNS = "earlier_runs"
 FINISHED = "gd2po_finished.json"
 SETTINGS = "gd2po_settings.json"
 CURVES = "curves.png"
+ADAPTER = "adapter"  # beside a merged model
 _LOCK = ".gd2po.lock"
 _BESIDE_WEIGHTS = (
     "config.json",
@@ -37,6 +38,7 @@ _BESIDE_WEIGHTS = (
     "merges.txt",
     "*processor_config.json",
     "ref",
+    ADAPTER,
 )
 _RECORDS = (checkpoints.TRAINER_STATE, "completions/completions_*.parquet", f"{held_out.FOLDER}/*.json")
 _ABOUT_THE_MODEL = (SAVED_RECIPE, SETTINGS, "README.md", CURVES)
@@ -85,14 +87,14 @@ def make_room(folder: Path, checkpoint: Path | None, model: str, is_adapter: boo
     """Sets aside what does not belong to a run that starts from `checkpoint`, or afresh from `model`."""
     (folder / FINISHED).unlink(missing_ok=True)
     stored = checkpoints.list_checkpoints(folder)
-    weights = [] if _is_at(model, folder) else checkpoints.weight_files(folder)
+    weights = [] if is_at(model, folder) else checkpoints.weight_files(folder)
     if checkpoint is not None and checkpoint.resolve().parent == folder.resolve():
         later = [path for path in stored if checkpoints.step_of(path) > checkpoints.saved_step(checkpoint)]
         if not all((checkpoint / w.name).is_file() and filecmp.cmp(w, checkpoint / w.name) for w in weights):
             later += [*weights, *_matching(folder, [*_BESIDE_WEIGHTS, checkpoints.TRAINER_STATE, *_ABOUT_THE_MODEL])]
         _set_aside(folder, later, f"results other than those of {checkpoint.name}")
         return
-    if is_adapter and any(_is_at(model, path) for path in stored):
+    if is_adapter and any(is_at(model, path) for path in stored):
         raise UserError(f"{model} is the adapter's base model, and must stay where it is. Choose another output_dir.")
     if found := [*stored, *weights, *_matching(folder, _RECORDS)]:
         found += _matching(
@@ -104,7 +106,7 @@ def make_room(folder: Path, checkpoint: Path | None, model: str, is_adapter: boo
 
 def clear_other_kind(folder: Path, model: str, is_adapter: bool) -> None:
     """A loader would put an adapter on whatever full weights lie beside it, and the other way round."""
-    if is_adapter and _is_at(model, folder):  # those are its base
+    if is_adapter and is_at(model, folder):  # those are its base
         return
     stale = [path for path in checkpoints.weight_files(folder) if path.name.startswith("adapter") != is_adapter]
     configs = ["config.json", "generation_config.json"] if is_adapter else ["adapter_config.json"]
@@ -122,7 +124,7 @@ def has_finished(folder: Path, recipe_digest: str) -> bool:
     return mark.get("recipe") == recipe_digest and bool(checkpoints.weight_files(folder))
 
 
-def _is_at(model: str, folder: Path) -> bool:
+def is_at(model: str, folder: Path) -> bool:
     return bool(model) and Path(model).resolve() == folder.resolve()
 
 

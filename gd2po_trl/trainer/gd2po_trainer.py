@@ -293,7 +293,7 @@ class GD2POTrainer(SharedOverrides, GRPOTrainer):
             aux_rows = (self._passes.micro_batch_size or len(input_ids)) if kwargs.get("compute_aux_loss") else None
             scores = packed_scoring.score(self, speed_ups, *given, kwargs.get("sampling_mask"), aux_rows, scope)
         if in_update:
-            self._passes.note_shared(scores.tokens_shared)
+            self._passes.note_spared(scores.tokens_spared)
         return scores.log_probs, scores.entropies if kwargs.get("compute_entropy") else None, scores.aux_loss
 
     @contextmanager

@@ -53,7 +53,7 @@ class Passes:
     def note_generated(self, tokens: int) -> None:
         self._tokens_generated += tokens
 
-    def note_shared(self, tokens: int) -> None:
+    def note_spared(self, tokens: int) -> None:
         self._tokens_computed -= tokens
 
     def rows_for(self, micro_batch: Batch) -> Batch:

@@ -133,6 +133,7 @@ class Publisher:
     def _model_files(self, folder: Path) -> list[Path]:
         # The folder may also hold what an earlier run of the other kind has left.
         is_adapter = is_peft_model(self._trainer.accelerator.unwrap_model(self._trainer.model))
+        is_adapter &= not (self._args.merge_adapter and folder == Path(self._args.output_dir))
         weights = [path for path in checkpoints.weight_files(folder) if path.name.startswith("adapter") == is_adapter]
         configs = ["adapter_config.json"] if is_adapter else ["config.json", "generation_config.json"]
         return [

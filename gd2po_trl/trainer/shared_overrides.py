@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from gd2po_trl.main_process import on_main_process
 from gd2po_trl.messages import logger
 from gd2po_trl.reporting import model_card
 from gd2po_trl.reporting.history import history_of_final_model
 from gd2po_trl.rewards.reward_set import RewardSet
 from gd2po_trl.runs import output_folder
 from gd2po_trl.trainer import preflight
+from gd2po_trl.trainer.merged_model import check_merging, is_merging, save_merged
 from gd2po_trl.trainer.publishing import Publisher, check_hub_access
 from gd2po_trl.trainer.resuming import Checkpointer
 from gd2po_trl.trainer.run_record import RunRecord
@@ -41,6 +43,7 @@ class SharedOverrides(_TrlsTrainer):
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         preflight.check_something_trains(self.model)
+        check_merging(self)
         with output_folder.claimed(Path(self.args.output_dir)), sigterm.listening():
             with self._around_training():
                 result = super().train(self._checkpointer.prepare(request), *args, **kwargs)
@@ -79,8 +82,15 @@ class SharedOverrides(_TrlsTrainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
-        with nullcontext() if self._checkpointer.is_saving else saving_whole_model(self, folder):
-            super().save_model(output_dir, _internal_call)
+        if self._checkpointer.is_saving or not is_merging(self):
+            with nullcontext() if self._checkpointer.is_saving else saving_whole_model(self, folder):
+                super().save_model(output_dir, _internal_call)
+            return
+        with saving_whole_model(self, adapter := folder / output_folder.ADAPTER):
+            super().save_model(str(adapter), _internal_call=True)
+        on_main_process(partial(save_merged, self, adapter, folder))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub("Model save")
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         super().create_model_card(*args, **kwargs)

@@ -8,8 +8,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from gd2po_trl.evaluation.policy import Policy
 from gd2po_trl.messages import UserError
+from gd2po_trl.runs.policy import Policy
 from tests.support import processes, tiny
 
 RECORDING = """

@@ -9,9 +9,9 @@ import torch
 from peft import PromptTuningConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from gd2po_trl.evaluation.merging import merged_folder
-from gd2po_trl.evaluation.policy import Policy
+from gd2po_trl.evaluation.merged_folder import merged_folder
 from gd2po_trl.messages import UserError
+from gd2po_trl.runs.policy import Policy
 from tests.evaluation.adapters import KINDS, lora, save_adapter
 from tests.support import processes, tiny
 
@@ -52,8 +52,8 @@ def test_a_multimodal_model_with_a_trained_head_is_untied():
     ("config", "cause"),
     [
         (PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"), "PROMPT_TUNING is no change of weights"),
-        (lora(alora_invocation_tokens=[5]), "aLoRA does not support merging"),
-        (lora(lora_bias=True), "base layer has no bias"),
+        (lora(alora_invocation_tokens=[5]), "acts on some tokens only"),
+        (lora(lora_bias=True), "a layer that has none"),
     ],
     ids=["prompt", "activated", "bias"],
 )

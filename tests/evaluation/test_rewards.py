@@ -1,9 +1,11 @@
 import json
 import statistics
+from itertools import combinations, product
 from pathlib import Path
 
 import pytest
 from peft import AutoPeftModelForCausalLM
+from scipy import stats
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import processes
@@ -47,3 +49,56 @@ def test_repeated_prompts_can_count_once(gd2po, model):
     recipe = processes.write_recipe(model, eval_datasets={"near": "near.csv"})
     gd2po("eval", "rewards", "--config", recipe, "--output_dir", "eval", "--unique_prompts")
     assert json.loads(Path("eval/metrics.json").read_text())["sets"]["near"]["rows"] == 2
+
+
+COIN = """
+def coin(completion_ids, prompts, **kwargs):
+    return [None if prompt.endswith("0") else ids[0] % 2 for prompt, ids in zip(prompts, completion_ids)]
+
+def fragile(prompts, **kwargs):
+    return [1 / int(prompt[-1]) for prompt in prompts]
+"""
+
+
+def evaluate(gd2po, recipe, *flags, folder="eval"):
+    output = gd2po("eval", "rewards", "--config", recipe, "--output_dir", folder, *flags)
+    rows = [json.loads(line) for line in Path(folder, "scores.jsonl").read_text().splitlines()]
+    return output, json.loads(Path(folder, "metrics.json").read_text())["sets"]["held"], rows
+
+
+@pytest.fixture
+def recipe(model):
+    fragile = {"func": "my_rewards.py:fragile", "on_error": "missing", "concurrency": 1}
+    rewards = ["my_rewards.py:coin", "my_rewards.py:small", fragile]
+    goals = {"coin": {"at_least": 0.5}, "small": {"at_most": -9}}
+    settings = {"eval_datasets": {"held": "prompts.jsonl"}, "reward_funcs": rewards, "reward_goals": goals}
+    return processes.write_recipe(model, COIN, **settings)
+
+
+def test_samples_give_the_mean_pass_at_k_length_and_bounds(gd2po, recipe):
+    output, metrics, rows = evaluate(gd2po, recipe, "--samples", 3)
+    assert [(row["index"], row["sample"]) for row in rows] == list(product(range(8), range(3)))
+    flips = [[row["rewards"]["coin"] for row in rows if row["index"] == index] for index in range(1, 8)]
+    coin, shares = metrics["rewards"]["coin"], [statistics.fmean(each) for each in flips]
+    assert coin["interval"] == pytest.approx(stats.t.interval(0.95, 6, statistics.fmean(shares), stats.sem(shares)))
+    by_hand = {str(k): statistics.fmean(any(c) for each in flips for c in combinations(each, k)) for k in (1, 2, 3)}
+    assert {k: each["mean"] for k, each in coin["pass_at"].items()} == pytest.approx(by_hand)
+    assert by_hand["1"] < by_hand["3"] and "pass_at" not in metrics["rewards"]["small"]
+    assert (coin["missing"], coin["failed"], metrics["rewards"]["fragile"]["failed"]) == (3, 0, 3)
+    assert metrics["length"]["mean"] == pytest.approx(statistics.fmean(row["tokens"] for row in rows))
+    assert metrics["length"]["cut_off"] > 0.5 and metrics["bounds"]["small"] == {"bound": "≤ -9", "met": False}
+    assert metrics["bounds"]["coin"]["met"] == (coin["mean"] >= 0.5)
+    assert "pass@3" in output and ", within the noise" in output
+
+
+def test_more_samples_are_added_to_those_that_are_there_and_are_new_ones(gd2po, recipe):
+    first, both = (evaluate(gd2po, recipe, "--samples", count)[2] for count in (1, 2))
+    assert both[::2] == first == evaluate(gd2po, recipe, "--samples", 1, folder="again")[2]
+    assert all(old["rewards"]["small"] != new["rewards"]["small"] for old, new in zip(first, both[1::2], strict=True))
+    assert "it differs in" in gd2po("eval", "rewards", "--config", recipe, "--output_dir", "eval", fails=True)
+
+
+def test_a_sampling_flag_is_not_ignored(gd2po, recipe, warned):
+    greedy = evaluate(gd2po, recipe, folder="greedy")[2]
+    assert evaluate(gd2po, recipe, "--temperature", 1.5)[2] != greedy and warned("as with --samples 1")
+    assert evaluate(gd2po, recipe, "--samples", 1, "--top_k", 1, folder="narrow")[2] == greedy

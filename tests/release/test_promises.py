@@ -36,6 +36,7 @@ def assert_holds_all_of(actual, expected, but=()):
     assert {name: leaves(read(actual)).get(name, "gone") for name in wanted} == pytest.approx(wanted, abs=1e-6)
 
 
+@pytest.mark.draws_curves
 def test_nothing_that_was_offered_is_gone():
     assert sorted(set(Path("surface.txt").read_text().splitlines()) - surface.describe()) == []
 
@@ -86,3 +87,13 @@ def test_only_a_newer_format_is_refused(gd2po, monkeypatch, file):
     Path(file).write_text(stored)
     monkeypatch.setattr("gd2po_trl.formats.FORMAT_VERSION", 2)
     gd2po(*READERS[file])
+
+
+def test_its_runs_and_evaluations_can_be_compared(gd2po):
+    gd2po("compare", "run", "--output_dir", "report")
+    summary = read("report/summary.json")
+    assert list(summary["weights"].values()) == [1, -0.5, 0.25] and summary["runs"][0]["cost"]["generated_tokens"]
+    for name, stored in (("rewards", "/sets/held/rewards/odd/mean"), ("api_bank", "/accuracy")):
+        gd2po("compare", f"expected/{name}", f"evaluations/{name}", "--output_dir", "report")
+        (rewards,) = read("report/summary.json")["runs"][0]["rewards"].values()
+        assert next(iter(rewards.values()))["mean"] == leaves(read(f"expected/{name}/metrics.json"))[stored]

@@ -40,6 +40,7 @@ def run_scenario(name, model, folder, processes, **changes):
         trainer_options={"peft_config": runs.lora()} if options.pop("lora", False) else None,
         output_dir=str(folder / name),
         per_device_train_batch_size=size,
+        per_device_eval_batch_size=8 // processes,
         max_steps=2,
         gradient_accumulation_steps=4 * options.pop("prompts_a_step", len(groups)) // size // processes,
         **options,
@@ -54,10 +55,15 @@ def run_scenario(name, model, folder, processes, **changes):
     tokens = sum(width for (_, width), in_update in runs.count_passes(trainer) if in_update)
     tokens_by_process = gather_object([tokens])
     trainer.save_model()
+    if hasattr(trainer.model, "peft_config"):
+        trainer.args.merge_adapter = True
+        trainer.save_model(str(folder / "merged"))
     if trainer.is_world_process_zero():
         record = {"advantages": list(trainer._logs["advantages"]), "history": trainer.state.log_history}
         record["tokens_by_process"] = tokens_by_process
         (folder / name / "record.json").write_text(json.dumps(record))
+    if trainer.args.reward_goals:
+        trainer.evaluate(runs.dataset(groups))
 
 
 def _set_adapter(model):

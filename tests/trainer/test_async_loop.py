@@ -148,7 +148,8 @@ def test_the_metrics_have_the_names_and_values_of_the_ordinary_trainer(model):
     for group in runs.GROUPS:
         harness.score(group)
     ours = harness.log.flush(TrainerState())
-    keys = {key for key in theirs if key.startswith(("gd2po/", "reward", "sources/", "frac_"))} - {"gd2po/tokens_saved"}
+    keys = {key for key in theirs if key.startswith(("gd2po/", "reward", "sources/", "frac_"))}
+    keys -= {"gd2po/tokens_saved", "gd2po/generated_tokens", "gd2po/update_tokens"}
     assert ours.keys() == keys
     keys = {
         key for key in keys if not key.startswith(("gd2po/weight", "gd2po/conflict_snr", "gd2po/live"))

@@ -44,10 +44,19 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
         expected, actual = (json.loads((folder / name / "record.json").read_text()) for folder in (alone, tmp_path))
         assert actual["advantages"] == pytest.approx(expected["advantages"], abs=1e-6), name
         for ours, theirs in zip(actual["history"][:2], expected["history"][:2], strict=True):
-            keys = [key for key in theirs if key.startswith(("gd2po/", "reward", "grad_norm", "loss"))]
-            keys.remove("gd2po/tokens_saved")
+            keys = {key for key in theirs if key.startswith(("gd2po/", "reward", "grad_norm", "loss"))}
+            keys -= {"gd2po/tokens_saved", "gd2po/update_tokens"}
             assert {key: ours[key] for key in keys} == pytest.approx({key: theirs[key] for key in keys}, abs=1e-4), name
         torch.testing.assert_close(saved_weights(tmp_path / name), saved_weights(alone / name), atol=1e-5, rtol=0)
+
+    merged, expected = (saved_weights(folder / "merged") for folder in (tmp_path, alone))
+    torch.testing.assert_close(merged, expected, atol=1e-5, rtol=0)
+    scores, expected = (json.loads((f / "goals/held_out/eval_00002.json").read_text()) for f in (tmp_path, alone))
+    assert scores == expected and scores["rewards"]["first"] == [
+        0.5,
+        0.25,
+        0.5,
+    ]  # without the repeat that fills a batch
 
     # All the live rollouts were sampled on the first process.
     tokens = json.loads((tmp_path / "one_process_all_dropped" / "record.json").read_text())["tokens_by_process"]

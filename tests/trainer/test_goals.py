@@ -11,13 +11,11 @@ import trl.trainer.grpo_trainer
 import yaml
 from transformers import EarlyStoppingCallback, HfArgumentParser, TrainerCallback
 
-from benchmarks.study import plan
-from benchmarks.study.runs import train_toy
 from gd2po_trl import GD2POConfig, compute_advantages
 from gd2po_trl.commands.startup import load_recipe
 from gd2po_trl.messages import UserError
 from gd2po_trl.rewards import completion_length
-from tests.support import processes, runs
+from tests.support import letters, processes, runs
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
 
 METHODS = {
@@ -247,12 +245,8 @@ def test_from_a_recipe_and_the_command_line_to_the_terminal_and_the_card(gd2po, 
 
 
 def test_the_goal_that_the_warning_prints_stops_the_collapse(warned):
-    task = plan.TASKS["Two in tension"]
-    collapsed = train_toy(task, {}, 3e-3, seed=1, steps=40)
+    collapsed = letters.train(steps=40)
     (warning,) = warned("gives up one for the other")
     goals = yaml.safe_load(warning.rpartition("reward_goals: ")[2])
-    steered = train_toy(task, {"reward_goals": goals}, 3e-3, seed=1, steps=40)
-    assert (
-        collapsed["held_out"]["coverage"] < 0.05
-        and steered["held_out"]["coverage"] > 0.8 * goals["coverage"]["at_least"]
-    )
+    steered = letters.train(steps=40, reward_goals=goals)
+    assert collapsed["coverage"] < 0.05 and steered["coverage"] > 0.8 * goals["coverage"]["at_least"]

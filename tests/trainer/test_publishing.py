@@ -26,7 +26,7 @@ PUBLIC = {"README.md", "gd2po_recipe.yaml", "tokenizer.json", "tokenizer_config.
 LOAD_BACK = """
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
-for loader, name in ((AutoModelForCausalLM, "every_save"), (AutoPeftModelForCausalLM, "adapter")):
+for loader, name in ((AutoModelForCausalLM, "merged"), (AutoPeftModelForCausalLM, "adapter")):
     pushed, local = (loader.from_pretrained(source).state_dict() for source in (f"user/{name}", name))
     assert pushed.keys() == local.keys() and all(pushed[key].equal(local[key]) for key in local)
     assert AutoTokenizer.from_pretrained(f"user/{name}").chat_template
@@ -65,6 +65,7 @@ def pushed(model, tmp_path_factory):
         hub.refuses_commits_to.add("user/full")
         variants = {name: ["--hub_strategy", name] for name in STRATEGIES} | {
             "adapter": ["--use_peft"],
+            "merged": ["--use_peft", "--merge_adapter"],
             "full": [],
             "stale": ["--hub_strategy", "checkpoint", "--hub_token", f"{WRITE_TOKEN}\n"],
             "wandb": ["--report_to", "wandb"],
@@ -93,7 +94,7 @@ def with_unzipped(content):
         return content + b"".join(map(archive.read, archive.namelist()))
 
 
-@pytest.mark.parametrize("name", [*STRATEGIES, "adapter", "wandb"])
+@pytest.mark.parametrize("name", [*STRATEGIES, "adapter", "merged", "wandb"])
 def test_a_known_list_of_files_and_no_secret_is_uploaded_or_saved(pushed, name):
     assert pushed.results[name][0] == 0, pushed.results[name][1]
     files = set(pushed.hub.repos[f"user/{name}"])

@@ -19,7 +19,7 @@ def test_each_live_prompt_and_completion_is_computed_once(model, micro_batch):
     # A completion's last token predicts nothing.
     assert sum(shape[1] for shape, in_update in passes if in_update) == 3 * 100 + 8 * 4
     assert sum(shape[1] for shape, in_update in passes if not in_update) == 4 * 100 + 16 * 4  # the old policy
-    assert runs.logged(trainer, "gd2po/tokens_saved") == pytest.approx([1 - (300 + 8 * 5) / (16 * 105)])
+    assert runs.logged(trainer, "gd2po/tokens_saved") == pytest.approx([1 - (300 + 8 * 4) / (16 * 105)])
 
 
 def with_system_prompt(groups):

@@ -82,6 +82,7 @@ def history():
     return json.loads(Path("out/trainer_state.json").read_text())["log_history"]
 
 
+@pytest.mark.draws_curves
 def test_a_reward_rises_and_the_run_stops_and_resumes(gd2po, model, url, monkeypatch):
     goals = {"stopping": {"at_least": 0.3}}
     recipe = write_recipe(model, url, max_steps=50, token_budget=700, reward_goals=goals, log_completions=True)

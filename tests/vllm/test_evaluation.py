@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from gd2po_trl.evaluation.decoding import Decoder
-from gd2po_trl.evaluation.policy import Policy
 from gd2po_trl.evaluation.with_vllm import EngineSettings
+from gd2po_trl.runs.policy import Policy
 from tests.evaluation.adapters import KINDS, save_adapter
 from tests.support import processes, tiny
 

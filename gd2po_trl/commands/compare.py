@@ -1,0 +1,44 @@
+"""`gd2po compare`."""
+
+import argparse
+import json
+from pathlib import Path
+
+from gd2po_trl.advantages.goals import parse_goals
+from gd2po_trl.commands.startup import make_output_dir
+from gd2po_trl.messages import UserError, printable
+from gd2po_trl.recipe.dialect import parse_yaml
+
+
+def run(options: argparse.Namespace) -> None:
+    if not 0 <= options.tolerance < 1:
+        raise UserError(f"--tolerance must be a share from 0 to under 1, such as 0.05; not {options.tolerance}.")
+    goals = None if options.reward_goals is None else parse_goals(parse_yaml(options.reward_goals, "--reward_goals"))
+
+    from gd2po_trl.comparison.charts import curve_charts, styles, trade_off_charts
+    from gd2po_trl.comparison.choice import Comparison
+    from gd2po_trl.comparison.folders import read_candidates
+    from gd2po_trl.comparison.summary import summarize
+    from gd2po_trl.comparison.tables import tables
+    from gd2po_trl.reporting.pages import write_page
+    from gd2po_trl.reporting.text_tables import print_table
+
+    comparison = Comparison(read_candidates(options.runs, Path(options.output_dir)), goals, options.tolerance)
+    summary, shown, folder = summarize(comparison), tables(comparison), make_output_dir(options.output_dir)
+    (folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+    write_page(
+        folder / "report.html",
+        "comparison/report.html",
+        summary=summary,
+        tables=shown,
+        best=comparison.best,
+        styles=styles(comparison.arms),
+        trade_offs=trade_off_charts(comparison),
+        curves=curve_charts(comparison),
+    )
+    for table in shown:
+        rows = ([cell if isinstance(cell, str) else " ".join(cell) for cell in row] for row in table.rows)
+        print_table(table.title, table.header, rows, table.caption)
+    notes = [f"Note: {note}" for note in summary["notes"]]
+    for line in (*summary["findings"], *notes, f"Wrote {folder / 'report.html'} and summary.json"):
+        print(printable(line.replace("\n", " ")))

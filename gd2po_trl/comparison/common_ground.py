@@ -1,0 +1,109 @@
+"""The rewards, sets and prompts on which all candidates were measured."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from gd2po_trl.comparison.candidate import Candidate, Column, Measure
+from gd2po_trl.messages import UserError
+
+
+@dataclass
+class CommonGround:
+    columns: list[Column]
+    measures: dict[Candidate, dict[Column, Measure]]
+    is_held_out: bool
+    notes: list[str]
+
+    @property
+    def rewards(self) -> list[str]:
+        return list(dict.fromkeys(column.reward for column in self.columns))
+
+    def title(self, column: Column) -> str:
+        return column.reward if len({each.set for each in self.columns}) == 1 else f"{column.reward} on {column.set}"
+
+
+def common_ground(candidates: Sequence[Candidate]) -> CommonGround:
+    _match_sets_by_prompts(candidates)
+    notes: list[str] = []
+    measures = _on_shared_prompts(candidates, notes)
+    is_held_out = bool(_shared(measures.values()))
+    if not is_held_out:
+        measures = {candidate: candidate.end_of_training for candidate in candidates}
+        if not _shared(measures.values()):
+            raise UserError("\n".join(["These have no reward in common on one set.", *notes, *map(_has, candidates)]))
+        lacking = [candidate.name for candidate in candidates if not candidate.held_out]
+        reason = f"There is no evaluation of {listed(lacking)}" if lacking else "No held-out reward is shared"
+        notes.append(
+            f"{reason}, so these are training rewards, over the last tenth of each run. gd2po eval rewards gives "
+            "held-out ones."
+        )
+    order = [*candidates[0].weights, *(column.reward for column in measures[candidates[0]])]
+    columns = sorted(_shared(measures.values()), key=lambda column: (column.set, order.index(column.reward)))
+    notes += _left_out(measures, columns)
+    decodings = dict.fromkeys(str(each.settings["decoding"]) for each in candidates if "decoding" in each.settings)
+    if len(decodings) > 1:
+        notes.append(f"The completions were not made alike ({'; '.join(decodings)}), which moves rewards by itself.")
+    shared = {candidate: {column: each[column] for column in columns} for candidate, each in measures.items()}
+    return CommonGround(columns, shared, is_held_out, notes)
+
+
+def listed(words: Iterable[str]) -> str:
+    *first, last = words
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _shared(measures: Iterable[dict[Column, Measure]]) -> set[Column]:
+    return set.intersection(*map(set, measures))
+
+
+def _has(candidate: Candidate) -> str:
+    columns = candidate.held_out or candidate.end_of_training
+    return f"  {candidate.name}: {', '.join(f'{each.reward} on {each.set}' for each in columns) or 'no rewards'}"
+
+
+def _match_sets_by_prompts(candidates: Sequence[Candidate]) -> None:
+    """Sets of the same prompts are one, whatever their names."""
+    names: dict[frozenset[object], str] = {}
+    for candidate in candidates:
+        for own, keys in list(candidate.prompts.items()):
+            name = names.setdefault(frozenset(keys), own)
+            if name not in {column.set for column in candidate.held_out}:
+                candidate.prompts[name] = candidate.prompts.pop(own)
+                for table in (candidate.held_out, candidate.held_out_curves):
+                    for column in [column for column in table if column.set == own]:
+                        table[Column(name, column.reward)] = table.pop(column)  # type: ignore[assignment]
+
+
+def _on_shared_prompts(candidates: Sequence[Candidate], notes: list[str]) -> dict[Candidate, dict[Column, Measure]]:
+    measures = {candidate: dict(candidate.held_out) for candidate in candidates}
+    for name in sorted({column.set for column in _shared(measures.values())}):
+        known = [set(candidate.prompts[name]) for candidate in candidates if name in candidate.prompts]
+        if not known or len(shared := set.intersection(*known)) == (most := max(map(len, known))):
+            continue
+        notes.append(
+            f"The set {name} differs between them. It is compared on the {len(shared):,} prompts that they share, of "
+            f"up to {most:,}."
+            if shared
+            else f"The set {name} has other prompts in each, so it is left out."
+        )
+        for each in measures.values():
+            for column, measure in list(each.items()):
+                if column.set == name and (measure.by_prompt or not shared):
+                    del each[column]
+                    if kept := {key: value for key, value in (measure.by_prompt or {}).items() if key in shared}:
+                        each[column] = Measure.of_prompts(kept)
+    return measures
+
+
+def _left_out(measures: dict[Candidate, dict[Column, Measure]], columns: list[Column]) -> list[str]:
+    sets, rewards = {column.set for column in columns}, {column.reward for column in columns}
+    others = {column for each in measures.values() for column in each} - set(columns)
+    described = {
+        f"the set {column.set}"
+        if column.set not in sets
+        else column.reward
+        if column.reward not in rewards
+        else f"{column.reward} on {column.set}"
+        for column in others
+    }
+    return [f"Left out, since not all have it: {listed(sorted(described))}."] if described else []

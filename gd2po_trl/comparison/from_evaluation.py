@@ -1,0 +1,66 @@
+"""A candidate from the folder of `gd2po eval rewards` or `gd2po eval api-bank`."""
+
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from gd2po_trl.comparison.candidate import Candidate, Column, Measure, measures_of, prompt_keys
+from gd2po_trl.comparison.from_run import stored_goals
+from gd2po_trl.formats import unstamped
+from gd2po_trl.messages import UserError
+from gd2po_trl.runs.checkpoints import read_json
+from gd2po_trl.runs.evaluation_folder import GENERATION, METRICS, ScoredRow, read_scored_rows
+from gd2po_trl.runs.stored_run import Cost, finite_numbers
+
+
+def from_evaluation(name: str, folder: Path) -> Candidate:
+    metrics, generation = (unstamped(read_json(folder / file) or {}, folder / file) for file in (METRICS, GENERATION))
+    try:
+        run = metrics.get("run", {})
+        settings = {"model": metrics.get("model", generation.get("model")), **run.get("settings", {})}
+        settings |= {"decoding": metrics.get("decoding", "greedy"), "samples": metrics.get("samples", 1)}
+        settings |= {f"evaluation's {key}": generation.get(key) for key in ("dtype", "max_new_tokens", "generation")}
+        cost = Cost(*map(finite_numbers(run.get("cost")).get, Cost._fields))
+        goals = stored_goals(metrics.get("reward_goals"))
+        candidate = Candidate(name, settings, cost, goals, finite_numbers(metrics.get("reward_weights")), {}, {})
+        candidate.held_out = _reported(metrics)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(f"{folder / METRICS} is damaged, or was not written by gd2po eval.") from None
+    rows_by_set: dict[str, list[ScoredRow]] = defaultdict(list)
+    for row in read_scored_rows(folder):
+        rows_by_set[row.set].append(row)
+    for set_name, rows in rows_by_set.items():
+        _add_prompts(candidate, set_name, rows)
+    return candidate
+
+
+def _reported(metrics: dict[str, Any]) -> dict[Column, Measure]:
+    if "by_level" in metrics:
+        figures = {
+            Column("API-Bank", name): (metrics[name], interval) for name, interval in metrics["intervals"].items()
+        }
+    else:
+        figures = {
+            Column(set_name, name): (entry["mean"], entry["interval"])
+            for set_name, of_set in metrics["sets"].items()
+            for name, entry in of_set["rewards"].items()
+        }
+    return {
+        column: Measure(float(mean), interval and (float(interval[0]), float(interval[1])))
+        for column, (mean, interval) in figures.items()
+        if mean is not None
+    }
+
+
+def _add_prompts(candidate: Candidate, set_name: str, rows: list[ScoredRow]) -> None:
+    by_prompt: dict[tuple[int, str], list[ScoredRow]] = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.index):
+        by_prompt[row.index, row.prompt_digest].append(row)
+    means: dict[str, list[float | None]] = defaultdict(list)
+    for name in dict.fromkeys(name for row in rows for name in row.rewards):
+        for samples in by_prompt.values():
+            values = [value for row in samples if (value := row.rewards.get(name)) is not None]
+            means[name].append(fmean(values) if values else None)
+    candidate.prompts[set_name] = prompt_keys(digest for _, digest in by_prompt)
+    candidate.held_out |= measures_of(set_name, candidate.prompts[set_name], means)

@@ -1,0 +1,97 @@
+"""What makes one candidate better than another: the goals, or else which way each reward is good."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from gd2po_trl.advantages.goals import Goal, check_reward_names
+from gd2po_trl.comparison.candidate import Candidate, Column
+from gd2po_trl.comparison.common_ground import listed
+
+Means = Mapping[Column, float]
+
+
+@dataclass
+class Preferences:
+    bounds: dict[str, Goal]
+    weights: dict[str, float]  # of the rewards without a bound; negative for a cost, and 0 for one that is only logged
+    tolerance: float
+    can_rank: bool  # without goals, the weights give only directions
+    notes: list[str] = field(default_factory=list)
+
+    def is_met(self, reward: str, mean: float) -> bool:
+        return all(bound.gap(mean) <= self.tolerance * abs(bound.level) for bound in self.bounds[reward].bounds)
+
+    def bounds_met(self, means: Means) -> dict[Column, bool]:
+        return {each: self.is_met(each.reward, mean) for each, mean in means.items() if each.reward in self.bounds}
+
+    def shortfall(self, means: Means) -> float:
+        """The sum of the gaps, each as a share of its bound's level."""
+        bounds = (
+            (bound, mean) for each, mean in means.items() for bound in self.bounds.get(each.reward, Goal()).bounds
+        )
+        return sum(max(bound.gap(mean), 0) / (abs(bound.level) or 1) for bound, mean in bounds)
+
+    def total(self, means: Means) -> float:
+        """The weighted sum of the maximized rewards, each averaged over the sets."""
+        by_reward = {name: [mean for each, mean in means.items() if each.reward == name] for name in self.weights}
+        return sum(weight * fmean(by_reward[name]) for name, weight in self.weights.items())
+
+    def merit(self, reward: str, mean: float) -> float:
+        """Higher is better. Within a band, all values are equally good."""
+        if reward not in self.bounds:
+            return math.copysign(1, self.weights[reward]) * mean if self.weights[reward] else 0.0
+        goal = self.bounds[reward]
+        return -max(goal.gap(mean), 0) if len(goal.bounds) == 2 else goal.bounds[0].direction * mean
+
+    def dominates(self, means: Means, others: Means) -> bool:
+        gains = [self.merit(each.reward, means[each]) - self.merit(each.reward, others[each]) for each in means]
+        return min(gains) >= 0 and max(gains) > 0
+
+
+def preferences(
+    candidates: Sequence[Candidate], rewards: Sequence[str], given: dict[str, Goal] | None, tolerance: float
+) -> Preferences:
+    """`given` goals replace those of the candidates."""
+    notes, stating = [], [candidate for candidate in candidates if candidate.goals]
+    if given is not None:
+        check_reward_names(given, rewards)
+        bounds, can_rank = _bounds_of(given), bool(given)
+    elif all(_levels(candidate.goals) == _levels(stating[0].goals) for candidate in stating):
+        bounds, can_rank = _bounds_of(stating[0].goals) if stating else {}, bool(stating)
+    else:
+        bounds, can_rank = {}, False
+        notes.append("The runs have different bounds, so none of those is applied.")
+    if unshared := [name for name in bounds if name not in rewards]:
+        notes.append(f"The bound on {listed(unshared)} is not applied, since not all were measured on it.")
+    weights = {}
+    for name in (name for name in rewards if name not in bounds):
+        stated = _weight_in(given[name]) if given and name in given else None
+        of_runs = [weight for each in stating or candidates if (weight := _weight_of(each, name)) is not None]
+        used = set(of_runs) - {0}
+        if stated is None and min(used, default=0) < 0 < max(used, default=0):
+            notes.append(f"{name} is a cost in some runs and a reward in others. Here more of it counts as better.")
+        agreed = used.pop() if len(used) == 1 else math.copysign(1, max(used)) if used else 0.0 if of_runs else 1.0
+        weights[name] = agreed if stated is None else stated
+    return Preferences({name: bounds[name] for name in rewards if name in bounds}, weights, tolerance, can_rank, notes)
+
+
+def _bounds_of(goals: Mapping[str, Goal]) -> dict[str, Goal]:
+    return {name: goal for name, goal in goals.items() if goal.bounds}
+
+
+def _levels(goals: Mapping[str, Goal]) -> dict[str, object]:
+    return {name: goal.bounds for name, goal in _bounds_of(goals).items()}
+
+
+def _weight_in(goal: Goal) -> float | None:
+    """A schedule is at its end."""
+    return list(goal.schedule.values())[-1] if goal.schedule else goal.weight
+
+
+def _weight_of(candidate: Candidate, reward: str) -> float | None:
+    goal = candidate.goals.get(reward, Goal())
+    if goal.bounds:
+        return sum(bound.direction for bound in goal.bounds)
+    return candidate.weights.get(reward) if (weight := _weight_in(goal)) is None else weight

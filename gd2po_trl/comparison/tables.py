@@ -1,0 +1,111 @@
+"""A comparison's tables, as text for the terminal and the page alike."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gd2po_trl.comparison.arms import Arm, Difference, difference
+from gd2po_trl.comparison.candidate import Column
+from gd2po_trl.comparison.choice import Comparison
+from gd2po_trl.intervals import Estimate
+
+_LONGEST_SETTING = 200
+_UNKNOWN = "–"
+Cell = str | tuple[str, ...]  # a figure may come with what is said of it, such as its interval
+
+
+class Table(NamedTuple):
+    title: str
+    caption: str
+    header: list[str]
+    rows: Sequence[Sequence[Cell]]
+    arms: list[Arm]  # of the rows, where they have one
+
+
+def tables(comparison: Comparison) -> list[Table]:
+    return [table for make in (_results, _differences, _settings) if (table := make(comparison)).rows]
+
+
+def number_format(comparison: Comparison, column: Column) -> str:
+    """Three significant digits of the largest mean, and at least one decimal."""
+    largest = max(abs(means[column]) for means in comparison.of_runs.values())
+    return f".{min(max(2 - math.floor(math.log10(largest * 0.999 or 0.5)), 1), 8)}f"
+
+
+def _results(comparison: Comparison) -> Table:
+    ground, bounds = comparison.ground, comparison.preferences.bounds
+    headers = [
+        ground.title(column) + (f" ({bounds[column.reward].describe_bounds()})" if column.reward in bounds else "")
+        for column in ground.columns
+    ]
+    rows: list[list[Cell]] = [
+        [
+            arm.name,
+            _standing(comparison, arm),
+            *(_figure(arm.estimate(ground, column), number_format(comparison, column)) for column in ground.columns),
+            *([_bounds_met(comparison, arm)] if bounds else []),
+            *(_UNKNOWN if value is None else f"{value:,.{int(value < 10)}f}" for value in arm.cost),
+        ]
+        for arm in comparison.arms
+    ]
+    tolerance = comparison.preferences.tolerance
+    caption = "Costs are of training, for one run."
+    caption += " An arm's intervals are over its seeds." * any(len(arm.runs) > 1 for arm in comparison.arms)
+    caption += f" A bound counts as met within {tolerance * 100:g}% of its level." * bool(bounds and tolerance)
+    header = ["run", "", *headers, *["bounds met"] * bool(bounds), "generated tokens", "update tokens", "seconds"]
+    title = f"{'Held-out' if ground.is_held_out else 'Training'} rewards, with 95% intervals"
+    return Table(title, caption, header, rows, comparison.arms)
+
+
+def _standing(comparison: Comparison, arm: Arm) -> str:
+    if comparison.best in arm.runs:
+        return "best"
+    return "Pareto" if len(comparison.candidates) > 1 and any(run in comparison.pareto for run in arm.runs) else ""
+
+
+def _bounds_met(comparison: Comparison, arm: Arm) -> str:
+    if len(arm.runs) > 1:
+        return f"all in {sum(map(comparison.meets_its_bounds, arm.runs))} of {len(arm.runs)} runs"
+    met = comparison.preferences.bounds_met(comparison.of_arms[arm])
+    return f"{sum(met.values())} of {len(met)}"
+
+
+def _differences(comparison: Comparison) -> Table:
+    ground, (first, *others) = comparison.ground, comparison.arms
+    rows: list[list[Cell]] = []
+    for arm in others:
+        gaps = {column: difference(ground, arm, first, column) for column in ground.columns}
+        pairing = " or ".join(dict.fromkeys(gap.paired_by or "nothing" for gap in gaps.values()))
+        rows.append([arm.name, pairing, *(_show(gap, number_format(comparison, each)) for each, gap in gaps.items())])
+    header = ["run", "paired by", *map(ground.title, ground.columns)]
+    caption = "None is corrected for the number of comparisons."
+    return Table(f"Differences from {first.name}", caption, header, rows, others)
+
+
+def _figure(estimate: Estimate, spec: str) -> tuple[str, ...]:
+    return tuple(estimate.show(spec).split(" ", 1))
+
+
+def _show(gap: Difference, spec: str) -> Cell:
+    return (*_figure(gap.estimate, f"+z{spec}"), *([] if gap.is_clear else [gap.verdict]))
+
+
+def _settings(comparison: Comparison) -> Table:
+    """The longer side goes down the page."""
+    arms, title, caption = comparison.arms, "Settings that differ", f"{_UNKNOWN} is not recorded, or does not apply."
+    cells = {
+        name: [_as_text(values[arm]) if arm in values else _UNKNOWN for arm in arms]
+        for name, values in comparison.settings.items()
+    }
+    caption *= any(_UNKNOWN in row for row in cells.values())
+    if len(cells) > len(arms) or not cells:
+        rows = [[name, *values] for name, values in cells.items()]
+        return Table(title, caption, ["setting", *(arm.name for arm in arms)], rows, [])
+    rows = [[arm.name, *values] for arm, *values in zip(arms, *cells.values(), strict=True)]
+    return Table(title, caption, ["run", *cells], rows, arms)
+
+
+def _as_text(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
+    return text if len(text) <= _LONGEST_SETTING else f"{text[: _LONGEST_SETTING - 1]}…"
