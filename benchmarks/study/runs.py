@@ -45,8 +45,7 @@ class DARATrainer(GD2POTrainer):
         each = gdpo.reward_advantages  # (N, M)
         varies = each.view(-1, num_generations, each.size(1)).any(1).double().mean(0)  # (M,)
         boost = torch.where(varies > 0, (varies.max() / varies).sqrt().clamp(max=5), 1)
-        signals = each * reward_weights  # weighted first, so that less of a cost is what counts as positive
-        total = torch.where(signals > 0, signals * boost, signals).sum(1)
+        total = torch.where(gdpo.signals > 0, gdpo.signals * boost, gdpo.signals).sum(1)
         return batch_stage(total, gdpo.keep, lengths, self.args.advantage_normalization)
 
 

@@ -37,8 +37,8 @@ def run(options: argparse.Namespace) -> None:
         curves=curve_charts(comparison),
     )
     for table in shown:
-        rows = ([cell if isinstance(cell, str) else " ".join(cell) for cell in row] for row in table.rows)
-        print_table(table.title, table.header, rows, table.caption)
+        header, *rows = ([c if isinstance(c, str) else " ".join(c) for c in row] for row in (table.header, *table.rows))
+        print_table(table.title, header, rows, table.caption, "left" if table.is_prose else "right")
     notes = [f"Note: {note}" for note in summary["notes"]]
     for line in (*summary["findings"], *notes, f"Wrote {folder / 'report.html'} and summary.json"):
         print(printable(line.replace("\n", " ")))

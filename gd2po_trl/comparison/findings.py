@@ -51,7 +51,7 @@ def _about_the_best(comparison: Comparison, best: Candidate) -> list[str]:
         if column.reward in wanted.bounds and wanted.bounds[column.reward].is_in_doubt(measure.interval)
     ]
     if close:
-        sentences.append(f"Its {listed(close)} could be on either side of the bound: that is within the noise.")
+        sentences.append(f"Its distance from the bound on {listed(close)} is within the noise.")
     arm = comparison.arm_of(best)
     if comparison.best_arm not in (None, arm):
         assert comparison.best_arm

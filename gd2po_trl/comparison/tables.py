@@ -18,9 +18,10 @@ Cell = str | tuple[str, ...]  # a figure may come with what is said of it, such 
 class Table(NamedTuple):
     title: str
     caption: str
-    header: list[str]
+    header: Sequence[Cell]
     rows: Sequence[Sequence[Cell]]
-    arms: list[Arm]  # of the rows, where they have one
+    arms: list[Arm]  # of the rows
+    is_prose: bool = False
 
 
 def tables(comparison: Comparison) -> list[Table]:
@@ -36,14 +37,17 @@ def number_format(comparison: Comparison, column: Column) -> str:
 def _results(comparison: Comparison) -> Table:
     ground, bounds = comparison.ground, comparison.preferences.bounds
     headers = [
-        ground.title(column) + (f" ({bounds[column.reward].describe_bounds()})" if column.reward in bounds else "")
+        (ground.title(column), *([bounds[column.reward].describe_bounds()] if column.reward in bounds else []))
         for column in ground.columns
     ]
     rows: list[list[Cell]] = [
         [
             arm.name,
             _standing(comparison, arm),
-            *(_figure(arm.estimate(ground, column), number_format(comparison, column)) for column in ground.columns),
+            *(
+                _figure(arm.estimate(ground, column), f"z{number_format(comparison, column)}")
+                for column in ground.columns
+            ),
             *([_bounds_met(comparison, arm)] if bounds else []),
             *(_UNKNOWN if value is None else f"{value:,.{int(value < 10)}f}" for value in arm.cost),
         ]
@@ -53,7 +57,15 @@ def _results(comparison: Comparison) -> Table:
     caption = "Costs are of training, for one run."
     caption += " An arm's intervals are over its seeds." * any(len(arm.runs) > 1 for arm in comparison.arms)
     caption += f" A bound counts as met within {tolerance * 100:g}% of its level." * bool(bounds and tolerance)
-    header = ["run", "", *headers, *["bounds met"] * bool(bounds), "generated tokens", "update tokens", "seconds"]
+    header: list[Cell] = [
+        "run",
+        "",
+        *headers,
+        *["bounds met"] * bool(bounds),
+        "generated tokens",
+        "update tokens",
+        "seconds",
+    ]
     title = f"{'Held-out' if ground.is_held_out else 'Training'} rewards, with 95% intervals"
     return Table(title, caption, header, rows, comparison.arms)
 
@@ -92,20 +104,18 @@ def _show(gap: Difference, spec: str) -> Cell:
 
 
 def _settings(comparison: Comparison) -> Table:
-    """The longer side goes down the page."""
-    arms, title, caption = comparison.arms, "Settings that differ", f"{_UNKNOWN} is not recorded, or does not apply."
-    cells = {
-        name: [_as_text(values[arm]) if arm in values else _UNKNOWN for arm in arms]
-        for name, values in comparison.settings.items()
-    }
-    caption *= any(_UNKNOWN in row for row in cells.values())
-    if len(cells) > len(arms) or not cells:
-        rows = [[name, *values] for name, values in cells.items()]
-        return Table(title, caption, ["setting", *(arm.name for arm in arms)], rows, [])
-    rows = [[arm.name, *values] for arm, *values in zip(arms, *cells.values(), strict=True)]
-    return Table(title, caption, ["run", *cells], rows, arms)
+    rows, first = [], comparison.arms[0]
+    for arm in comparison.arms if comparison.settings else ():
+        lines = [
+            f"{name}: {_as_text(values[arm])}" if arm in values else f"{name} is not recorded"
+            for name, values in comparison.settings.items()
+            if arm is first or (arm in values, values.get(arm)) != (first in values, values.get(first))
+        ]
+        rows.append([arm.name, "\n".join(lines) or "the same"])
+    caption = "After the first row, only those that are not as in it."
+    return Table("Settings that differ", caption, ["run", "settings"], rows, comparison.arms, is_prose=True)
 
 
 def _as_text(value: object) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
+    text = " ".join(value.split()) if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
     return text if len(text) <= _LONGEST_SETTING else f"{text[: _LONGEST_SETTING - 1]}…"

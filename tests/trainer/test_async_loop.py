@@ -20,6 +20,7 @@ from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer, compute_advantages
 from gd2po_trl.advantages.controller import GoalController
 from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.rewards import Judge, Reward, RewardModel
+from gd2po_trl.rewards.failures import FailureWatch
 from gd2po_trl.trainer.asynchronous import rollout_loop
 from gd2po_trl.trainer.asynchronous.group_log import GroupLog
 from gd2po_trl.trainer.asynchronous.reports import SamplesOnly
@@ -50,7 +51,7 @@ class Harness:
         self.loop = (loop or AsyncGD2POTrainer.loop_cls)(
             self.args, "model", data, funcs, tiny.tokenizer(), [tiny.END], self.buffer, self.version, **shared
         )
-        self.window = Window(self.args, self.loop._rewards.names)
+        self.window = Window(self.args, self.loop._rewards.names, FailureWatch())
         self.log = GroupLog(self.window)
         self.queue = SamplesOnly(self.buffer, self.log.receive, lambda: None)
 
@@ -253,6 +254,15 @@ def test_failures_are_judged_by_the_window_not_by_the_group(warned):
         harness.score(MIXED)
     with pytest.raises(RewardError, match="has failed for over half"):
         harness.score(MIXED)
+
+
+def test_a_restart_during_an_outage_keeps_the_count():
+    rewards = [Reward(broken, on_error="missing"), second]
+    stopped = Harness(rewards, window_groups=1)
+    for _ in range(2):
+        stopped.score(MIXED)
+    with pytest.raises(RewardError, match="has failed for over half"):
+        Harness(rewards, window_groups=1, loop_options={"window_state": stopped.window.state_dict()}).score(MIXED)
 
 
 def test_data_without_any_signal_ends_with_a_message(monkeypatch):

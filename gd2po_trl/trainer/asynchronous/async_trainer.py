@@ -94,7 +94,7 @@ class AsyncGD2POTrainer(SharedOverrides, AsyncGRPOTrainer):
                 raise UserError("TRL's async trainer runs on a GPU only. On a CPU, use the ordinary one.") from error
             raise
         self._reward_set = RewardSet(funcs)
-        self._window = Window(args, self._reward_set.names)
+        self._window = Window(args, self._reward_set.names, self._reward_set.failures)
         self._group_log = GroupLog(self._window)
         if self.rollout_worker:
             self.rollout_queue = SamplesOnly(

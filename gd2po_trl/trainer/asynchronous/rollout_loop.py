@@ -53,7 +53,7 @@ class GD2PORolloutLoop(AsyncRolloutLoop):
         super().__init__(config, *args, **kwargs)
         self._rewards = RewardSet(self.reward_funcs, opening=opening)
         self._rewards.failures.rollouts_a_batch = config.window_groups * config.num_generations
-        self._window = Window(config, self._rewards.names)
+        self._window = Window(config, self._rewards.names, self._rewards.failures)
         self._window.state = TrainerState(max_steps=max_steps)
         if window_state:
             self._window.load_state_dict(window_state)

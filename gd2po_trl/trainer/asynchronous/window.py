@@ -29,7 +29,7 @@ class Window:
     The goals' controller takes one step each time that the window has been replaced whole.
     """
 
-    def __init__(self, args: AsyncGD2POConfig, names: list[str]) -> None:
+    def __init__(self, args: AsyncGD2POConfig, names: list[str], failures: Stateful) -> None:
         self.args: SharedConfig = args
         self.reward_func_names, self.state = names, TrainerState()
         given = args.reward_weights or []  # an episode's rewards need none
@@ -41,6 +41,7 @@ class Window:
             "goals": self.steering.controller,
             "goal_watch": self.steering.watch,
             "reward_watch": self._watch,
+            "reward_failures": failures,
         }
 
     def add(self, rewards: Tensor, lengths: Tensor) -> Estimate:
