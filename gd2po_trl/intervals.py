@@ -41,8 +41,20 @@ def of_reward(values: Sequence[float]) -> Estimate:
 
 def of_shares(values: Sequence[float]) -> Estimate:
     """The mean of values from 0 to 1, such as each prompt's share of right answers."""
-    center, interval = of_reward(values)
+    return as_share(of_reward(values))
+
+
+def as_share(estimate: Estimate) -> Estimate:
+    center, interval = estimate
     return Estimate(center, interval and (max(interval[0], 0.0), min(interval[1], 1.0)))
+
+
+def at_least_as_wide(estimate: Estimate, other: Estimate) -> Estimate:
+    """`estimate`, with each side of its interval as long as that of `other` where that is longer."""
+    if estimate.mean is None or estimate.interval is None or other.mean is None or other.interval is None:
+        return estimate
+    low, high = (end + estimate.mean - other.mean for end in other.interval)
+    return Estimate(estimate.mean, (min(estimate.interval[0], low), max(estimate.interval[1], high)))
 
 
 def difference(first: Estimate, second: Estimate) -> Estimate:

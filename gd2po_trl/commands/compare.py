@@ -37,8 +37,7 @@ def run(options: argparse.Namespace) -> None:
         curves=curve_charts(comparison),
     )
     for table in shown:
-        header, *rows = ([c if isinstance(c, str) else " ".join(c) for c in row] for row in (table.header, *table.rows))
-        print_table(table.title, header, rows, table.caption, "left" if table.is_prose else "right")
+        print_table(table.title, table.header, table.rows, table.caption, table.is_prose)
     notes = [f"Note: {note}" for note in summary["notes"]]
-    for line in (*summary["findings"], *notes, f"Wrote {folder / 'report.html'} and summary.json"):
+    for line in (*notes, *summary["findings"], f"Wrote {folder / 'report.html'} and summary.json"):
         print(printable(line.replace("\n", " ")))

@@ -1,11 +1,12 @@
 """`gd2po eval rewards`."""
 
 import argparse
+import re
 from typing import TYPE_CHECKING, Any
 
 from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
-from gd2po_trl.messages import logger
+from gd2po_trl.messages import UserError, logger
 from gd2po_trl.recipe.values import split_flags
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 def run(options: argparse.Namespace) -> None:
     # With the correction on, TRL refuses some sampling settings, though only training needs it.
     fixed = {"use_vllm": options.use_vllm, "vllm_importance_sampling_correction": False}
+    if re.fullmatch(r"0*\.?0+\.?", " ".join(split_flags(options.overrides).get("temperature", []))):
+        raise UserError("For greedy decoding, leave out --temperature and --samples.")
     recipe = load_recipe(options.config, options.overrides, trains=False, **fixed)
 
     from gd2po_trl.commands.wiring import build_rewards

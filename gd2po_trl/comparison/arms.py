@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from gd2po_trl import intervals
-from gd2po_trl.comparison.candidate import Candidate, Column
+from gd2po_trl.comparison.candidate import Candidate, Column, Measure
 from gd2po_trl.comparison.common_ground import CommonGround
 from gd2po_trl.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost
@@ -22,6 +22,7 @@ _NO_DIFFERENCE = re.compile(
     r"per_device_eval_batch_size|local_rank|dataloader_.*|ddp_.*|vllm_(server|group)_.*|model_name_or_path|"
     r"reward_funcs|use_(peft|rslora|dora)|lora_(r|alpha|target_modules)|accelerator_config|fsdp_config"
 )
+_MOST_LACKING = 5
 _PROMPTS_THAT_TELL = 6  # fewer may all differ by the same amount by chance, and then show no spread
 
 
@@ -51,11 +52,16 @@ class Arm:
     def means(self, ground: CommonGround, column: Column) -> list[float]:
         return [ground.measures[run][column].mean for run in self.runs]
 
+    def pooled(self, ground: CommonGround, column: Column) -> Measure:
+        return Measure.pooled([ground.measures[run][column] for run in self.runs])
+
     def estimate(self, ground: CommonGround, column: Column) -> Estimate:
-        """Over the seeds where there are several, and else over the prompts."""
-        if len(self.runs) == 1:
-            return ground.measures[self.runs[0]][column].estimate
-        return intervals.mean(self.means(ground, column))
+        """Over the seeds or over the prompts, whichever is wider: a few seeds may tie by chance."""
+        measures, by_prompt = [ground.measures[run][column] for run in self.runs], self.pooled(ground, column).estimate
+        if len(measures) == 1:
+            return by_prompt
+        estimate = intervals.at_least_as_wide(intervals.mean(self.means(ground, column)), by_prompt)
+        return intervals.as_share(estimate) if all(each.is_share for each in measures) else estimate
 
 
 def _common_start(names: list[str]) -> str:
@@ -93,7 +99,7 @@ def differing_settings(arms: Sequence[Arm]) -> dict[str, dict[Arm, Any]]:
     differing = [name for name in names if len({each[name] for each in settings.values() if name in each}) > 1]
     for first, second in combinations(settings.values(), 2):
         if first and second and all(first.get(name) == second.get(name) for name in differing):
-            differing += [name for name in names if first.get(name) != second.get(name)]
+            differing += [name for name in names if first.get(name) != second.get(name)][:_MOST_LACKING]
     return {name: {arm: arm.settings[name] for arm in arms if name in settings[arm]} for name in differing}
 
 
@@ -115,18 +121,28 @@ class Difference(NamedTuple):
 
 def difference(ground: CommonGround, arm: Arm, other: Arm, column: Column) -> Difference:
     """How far `arm` lies above `other`."""
-    ours, theirs = ({run.seed: ground.measures[run][column] for run in each.runs} for each in (arm, other))
-    if len(ours) > 1 and ours.keys() == theirs.keys():
-        return Difference(intervals.mean([ours[seed].mean - theirs[seed].mean for seed in ours]), "seed")
-    if len(ours) == len(theirs) == 1:
-        (first,), (second,) = ([each.by_prompt or {} for each in side.values()] for side in (ours, theirs))
-        if len(gaps := [first[key] - second[key] for key in first if key in second]) >= _PROMPTS_THAT_TELL:
-            return Difference(intervals.mean(gaps), "prompt")
-        if gaps:
-            return Difference(Estimate(fmean(gaps), None), "prompt")
-    elif min(len(ours), len(theirs)) == 1:  # the lone run is taken to vary with its seed as the others do
-        first_means, second_means = arm.means(ground, column), other.means(ground, column)
-        several = max(first_means, second_means, key=len)
-        spread = stdev(several) * (len(several) + 1) ** 0.5
-        return Difference(intervals.from_spread(fmean(first_means) - fmean(second_means), spread, len(several)), None)
-    return Difference(intervals.difference(arm.estimate(ground, column), other.estimate(ground, column)), None)
+    by_prompt = _over_prompts(arm.pooled(ground, column), other.pooled(ground, column))
+    if len(arm.runs) == len(other.runs) == 1:
+        return by_prompt
+    ours, theirs = ({run.seed: ground.measures[run][column].mean for run in each.runs} for each in (arm, other))
+    by_seed = _over_seeds(ours, theirs)
+    return by_seed._replace(estimate=intervals.at_least_as_wide(by_seed.estimate, by_prompt.estimate))
+
+
+def _over_prompts(ours: Measure, theirs: Measure) -> Difference:
+    first, second = ours.by_prompt or {}, theirs.by_prompt or {}
+    if gaps := [first[key] - second[key] for key in first if key in second]:
+        is_enough = len(gaps) >= _PROMPTS_THAT_TELL
+        return Difference(intervals.mean(gaps) if is_enough else Estimate(fmean(gaps), None), "prompt")
+    return Difference(intervals.difference(ours.estimate, theirs.estimate), None)
+
+
+def _over_seeds(ours: dict[int | None, float], theirs: dict[int | None, float]) -> Difference:
+    if ours.keys() == theirs.keys():
+        return Difference(intervals.mean([ours[seed] - theirs[seed] for seed in ours]), "seed")
+    first, second = list(ours.values()), list(theirs.values())
+    if min(len(first), len(second)) > 1:
+        return Difference(intervals.difference(intervals.mean(first), intervals.mean(second)), None)
+    several = max(first, second, key=len)  # the lone run is taken to vary with its seed as these do
+    spread = stdev(several) * (len(several) + 1) ** 0.5
+    return Difference(intervals.from_spread(fmean(first) - fmean(second), spread, len(several)), None)

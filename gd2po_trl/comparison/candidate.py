@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from gd2po_trl import intervals
@@ -28,9 +29,26 @@ class Measure(NamedTuple):
 
     @classmethod
     def of_prompts(cls, by_prompt: Mapping[PromptKey, float]) -> "Measure":
-        center, interval = intervals.of_reward(list(by_prompt.values()))
+        values = list(by_prompt.values())
+        center, interval = (intervals.of_shares if _are_shares(values) else intervals.of_reward)(values)
         assert center is not None
         return cls(center, interval, by_prompt)
+
+    @classmethod
+    def pooled(cls, measures: Sequence["Measure"]) -> "Measure":
+        """Of several runs, with the interval that the choice of prompts gives their mean."""
+        scores = [each.by_prompt or {} for each in measures]
+        if shared := [key for key in scores[0] if all(key in each for each in scores)]:
+            return cls.of_prompts({key: fmean(each[key] for each in scores) for key in shared})
+        ends = [each.interval for each in measures if each.interval]
+        interval = (
+            (fmean(low for low, _ in ends), fmean(high for _, high in ends)) if len(ends) == len(measures) else None
+        )
+        return cls(fmean(each.mean for each in measures), interval)
+
+    @property
+    def is_share(self) -> bool:
+        return _are_shares(list((self.by_prompt or {}).values()))
 
     @property
     def estimate(self) -> Estimate:
@@ -49,11 +67,17 @@ class Candidate:
     end_of_training: dict[Column, Measure] = field(default_factory=dict)
     training_curves: dict[str, Curve] = field(default_factory=dict)
     held_out_curves: dict[Column, Curve] = field(default_factory=dict)
+    prompt_counts: dict[str, int] = field(default_factory=dict)  # of the other sets, where the log tells
     notes: list[str] = field(default_factory=list)
 
     @property
     def seed(self) -> int | None:
         return seed if type(seed := self.settings.get("seed")) is int else None
+
+
+def _are_shares(values: Sequence[float]) -> bool:
+    """As far as each prompt's mean can tell."""
+    return all(0 <= value <= 1 for value in values) and any(value in (0, 1) for value in values)
 
 
 def prompt_keys(digests: Iterable[str]) -> list[PromptKey]:

@@ -122,6 +122,9 @@ def _thinned(curve: Curve) -> tuple[list[float], list[float]]:
 def _shade_misses(axes: Axes, comparison: Comparison, rewards: dict[str, str]) -> None:
     goals = comparison.preferences.bounds
     bounds = [(axis, bound) for axis, name in rewards.items() if name in goals for bound in goals[name].bounds]
+    spans = {"x": axes.get_xlim(), "y": axes.get_ylim()}
+    # One that is met by far would only flatten the data.
+    bounds = [(a, b) for a, b in bounds if max(map(b.gap, spans[a])) > spans[a][0] - spans[a][1]]
     for axis, bound in bounds:
         (axes.axvline if axis == "x" else axes.axhline)(bound.level, color=GREY, linestyle="--", linewidth=1)
     limits = {"x": axes.get_xlim(), "y": axes.get_ylim()}

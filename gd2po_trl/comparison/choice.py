@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import combinations
 from statistics import fmean
 from typing import TypeVar
 
@@ -30,7 +31,13 @@ class Comparison:
 
     @property
     def notes(self) -> list[str]:
-        return [*self.ground.notes, *self.preferences.notes, *(note for run in self.candidates for note in run.notes)]
+        twins = (
+            f"{first.name} and {second.name} have a seed and all recorded settings in common, so they are kept apart."
+            for first, second in combinations(self.arms, 2)
+            if first.runs[0].seed is not None and first.settings == second.settings
+        )
+        of_runs = (note for run in self.candidates for note in run.notes)
+        return [*self.ground.notes, *self.preferences.notes, *of_runs, *twins]
 
     @property
     def maximized(self) -> list[Column]:

@@ -39,7 +39,7 @@ def common_ground(candidates: Sequence[Candidate]) -> CommonGround:
         )
     order = [*candidates[0].weights, *(column.reward for column in measures[candidates[0]])]
     columns = sorted(_shared(measures.values()), key=lambda column: (column.set, order.index(column.reward)))
-    notes += _left_out(measures, columns)
+    notes += _left_out(measures, columns) + (_unchecked_sets(candidates, columns) if is_held_out else [])
     decodings = dict.fromkeys(str(each.settings["decoding"]) for each in candidates if "decoding" in each.settings)
     if len(decodings) > 1:
         notes.append(f"The completions were not made alike ({'; '.join(decodings)}), which moves rewards by itself.")
@@ -81,10 +81,10 @@ def _on_shared_prompts(candidates: Sequence[Candidate], notes: list[str]) -> dic
         if not known or len(shared := set.intersection(*known)) == (most := max(map(len, known))):
             continue
         notes.append(
-            f"The set {name} differs between them. It is compared on the {len(shared):,} prompts that they share, of "
-            f"up to {most:,}."
+            f"The evaluation set {name!r} differs between them. It is compared on the {len(shared):,} prompts that "
+            f"they share, of up to {most:,}."
             if shared
-            else f"The set {name} has other prompts in each, so it is left out."
+            else f"The evaluation set {name!r} has other prompts in each, so it is left out."
         )
         for each in measures.values():
             for column, measure in list(each.items()):
@@ -93,6 +93,19 @@ def _on_shared_prompts(candidates: Sequence[Candidate], notes: list[str]) -> dic
                     if kept := {key: value for key, value in (measure.by_prompt or {}).items() if key in shared}:
                         each[column] = Measure.of_prompts(kept)
     return measures
+
+
+def _unchecked_sets(candidates: Sequence[Candidate], columns: list[Column]) -> list[str]:
+    sets = dict.fromkeys(column.set for column in columns)
+    unknown = [each.name for each in candidates if sets.keys() - each.prompts.keys()]
+    if not unknown or len(candidates) == 1:
+        return []
+    notes = [f"The held-out prompts of {listed(unknown)} are not recorded, and are taken to be those of the others."]
+    for name in sets:
+        counts = {len(each.prompts.get(name, ())) or each.prompt_counts.get(name, 0) for each in candidates} - {0}
+        if counts and max(counts) > 1.01 * min(counts):  # a count from the log is rounded
+            notes.append(f"They cannot be: the set {name!r} has from {min(counts):,} to {max(counts):,} prompts.")
+    return notes
 
 
 def _left_out(measures: dict[Candidate, dict[Column, Measure]], columns: list[Column]) -> list[str]:

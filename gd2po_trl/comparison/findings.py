@@ -1,5 +1,8 @@
 """A comparison in a few plain sentences."""
 
+import json
+import shlex
+
 from gd2po_trl.comparison.arms import Arm, difference
 from gd2po_trl.comparison.candidate import Candidate
 from gd2po_trl.comparison.choice import Comparison
@@ -32,19 +35,13 @@ def _is_within_the_noise(comparison: Comparison, arm: Arm, other: Arm) -> bool:
 
 def _about_the_best(comparison: Comparison, best: Candidate) -> list[str]:
     ground, wanted = comparison.ground, comparison.preferences
-    maximized = [name for name, weight in wanted.weights.items() if weight]
-    if len(comparison.candidates) == 1:
-        reason = "it is the only one"
-    elif not (wanted.can_rank and maximized):
-        reason = f"no other{' that meets the bounds' * bool(wanted.bounds)} is ahead of it on any reward"
-    else:
-        terms = " ".join(f"{wanted.weights[name]:+g} × {name}" for name in maximized).lstrip("+")
-        extreme = f"{'highest' if wanted.weights[maximized[0]] > 0 else 'lowest'} {maximized[0]}"
-        reason = f"it has the {extreme if len(maximized) == 1 else f'highest {terms}'}"
-        if wanted.bounds:
-            reason += f" of the {len(comparison.ranking(comparison.of_runs))} that meet every bound"
-            reason = reason if len(comparison.ranking(comparison.of_runs)) > 1 else "it alone meets every bound"
-    sentences = [f"The best run is {best.name}: {reason}."]
+    sentences = [
+        f"The best run{' by its training rewards' * (not ground.is_held_out)} is {best.name}: {_why(comparison)}."
+    ]
+    if len(comparison.arm_of(best).runs) > 1:  # its row has the arm's means
+        means = comparison.of_runs[best].items()
+        own = (f"{ground.title(column)} {mean:{number_format(comparison, column)}}" for column, mean in means)
+        sentences.append(f"It has {listed(own)}.")
     close = [
         ground.title(column)
         for column, measure in ground.measures[best].items()
@@ -62,6 +59,22 @@ def _about_the_best(comparison: Comparison, best: Candidate) -> list[str]:
     return sentences
 
 
+def _why(comparison: Comparison) -> str:
+    wanted, within = comparison.preferences, len(comparison.ranking(comparison.of_runs))
+    weights = {name: weight for name, weight in wanted.weights.items() if weight}
+    if within == 1:
+        return "it alone meets every bound" if wanted.bounds else "it is the only one"
+    if not (wanted.can_rank and weights):
+        return f"no other{' that meets the bounds' * bool(wanted.bounds)} is ahead of it on any reward"
+    if len(weights) == 1:
+        measure = f"{'highest' if max(weights.values()) > 0 else 'lowest'} {next(iter(weights))}"
+    else:
+        terms = (f"{'+' if w > 0 else '−'} {f'{abs(w):g} × ' * (abs(w) != 1)}{name}" for name, w in weights.items())
+        measure = f"highest {' '.join(terms).removeprefix('+ ')}"
+    measure += ", averaged over the sets," * (len(comparison.maximized) > len(weights))
+    return f"it has the {measure} of the {within}{' that meet every bound' * bool(wanted.bounds)}"
+
+
 def _about_the_lead(comparison: Comparison, arm: Arm, rival: Arm) -> str:
     ground, parts = comparison.ground, []
     for column in comparison.maximized:
@@ -73,11 +86,15 @@ def _about_the_lead(comparison: Comparison, arm: Arm, rival: Arm) -> str:
 
 def _why_none_is_best(comparison: Comparison) -> str:
     wanted, ground = comparison.preferences, comparison.ground
-    if comparison.ranking(comparison.of_runs):
-        lacking = "no reward is maximized" if wanted.can_rank else "there are no goals to choose by"
+    if (within := comparison.ranking(comparison.of_runs)) and wanted.can_rank:
+        return f"{len(within)} runs meet every bound, and none is ahead on every reward. Leave one reward to maximize."
+    if within:
+        last = ground.columns[-1]
+        side = "at_most" if wanted.weights[last.reward] < 0 else "at_least"
+        example = json.dumps({last.reward: {side: float(f"{comparison.of_runs[within[0]][last]:.2g}")}})
         return (
-            f"No run is ahead on every reward, and {lacking}. --reward_goals names the best, as in "
-            "'{format: {at_least: 0.95}}' or '{correct: {weight: 2}}'."
+            "No run is ahead on every reward, and there are no goals to choose by. A bound or a weight names the best, "
+            f"as in --reward_goals {shlex.quote(example)}."
         )
     nearest = min(comparison.candidates, key=lambda run: wanted.shortfall(comparison.of_runs[run]))
     means = comparison.of_runs[nearest]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gd2po_trl.comparison.candidate import Candidate
+from gd2po_trl.comparison.common_ground import listed
 from gd2po_trl.comparison.from_evaluation import from_evaluation
 from gd2po_trl.comparison.from_run import from_run
 from gd2po_trl.messages import UserError
@@ -23,20 +24,28 @@ def read_candidates(names: Sequence[str], output_dir: Path) -> list[Candidate]:
             candidates.append(candidate)
         elif folder != output_dir.resolve() or len(folders) == 1:
             raise UserError(_why_not(name, Path(name)))
+    # As checkpoint-* brings them, they would make the comparison one of training rewards.
+    early = [each for each in candidates if not each.held_out and Path(each.name).name.startswith("checkpoint-")]
+    if early and (others := [each for each in candidates if each not in early]) and all(o.held_out for o in others):
+        others[0].notes.append(f"Left out, since there was no evaluation yet: {listed(each.name for each in early)}.")
+        return others
     return candidates
 
 
 def _read(name: str, folder: Path) -> Candidate | None:
     if not folder.is_dir():
         return None
-    run = read_run(folder)
-    # An evaluation that was written into its run's folder is the later and the closer look.
-    if (folder / METRICS).is_file() and (run is None or (folder / GENERATION).is_file()):
-        evaluation = from_evaluation(name, folder)
-        if run is not None:
-            evaluation.training_curves = from_run(name, run).training_curves
-        return evaluation
-    return from_run(name, run) if run else None
+    if (run := read_run(folder)) is None:
+        return from_evaluation(name, folder) if (folder / METRICS).is_file() else None
+    candidate = from_run(name, run)
+    if not all((folder / file).is_file() for file in (METRICS, GENERATION)):
+        return candidate
+    if candidate.held_out:
+        candidate.notes.append(f"{name} is measured by the evaluations of its training, and not by its {METRICS}.")
+        return candidate
+    evaluation = from_evaluation(name, folder)
+    evaluation.training_curves = candidate.training_curves
+    return evaluation
 
 
 def _why_not(name: str, folder: Path) -> str:

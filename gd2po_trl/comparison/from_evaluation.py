@@ -19,12 +19,14 @@ def from_evaluation(name: str, folder: Path) -> Candidate:
     try:
         run = metrics.get("run", {})
         settings = {"model": metrics.get("model", generation.get("model")), **run.get("settings", {})}
+        settings["training run"] = "recorded" if run else "none recorded"
         settings |= {"decoding": metrics.get("decoding", "greedy"), "samples": metrics.get("samples", 1)}
         settings |= {f"evaluation's {key}": generation.get(key) for key in ("dtype", "max_new_tokens", "generation")}
         cost = Cost(*map(finite_numbers(run.get("cost")).get, Cost._fields))
         goals = stored_goals(metrics.get("reward_goals"))
         candidate = Candidate(name, settings, cost, goals, finite_numbers(metrics.get("reward_weights")), {}, {})
         candidate.held_out = _reported(metrics)
+        candidate.prompt_counts = {name: int(each["rows"]) for name, each in metrics.get("sets", {}).items()}
     except (KeyError, TypeError, ValueError, AttributeError):
         raise UserError(f"{folder / METRICS} is damaged, or was not written by gd2po eval.") from None
     rows_by_set: dict[str, list[ScoredRow]] = defaultdict(list)

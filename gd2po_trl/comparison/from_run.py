@@ -1,7 +1,9 @@
 """A candidate from the folder of a training run."""
 
 import json
+import math
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import pyarrow
@@ -20,30 +22,64 @@ def from_run(name: str, run: StoredRun) -> Candidate:
     if temperature := finite_numbers(settings).get("temperature"):
         settings["decoding"] = f"sampled at temperature {temperature:g}"
     candidate = Candidate(name, settings, run.cost, stored_goals(settings.get("reward_goals")), {}, {}, {})
-    last: dict[str, Entry] = {}
-    for entry in run.history:
+    for entry in (entry for entry in run.history if not is_evaluation(entry)):
         for (_, reward), mean in reward_means(entry).items():
-            if not is_evaluation(entry):
-                candidate.training_curves.setdefault(reward, {})[entry["step"]] = mean
-                continue
-            candidate.held_out_curves.setdefault(Column(_set_of(entry), reward), {})[entry["step"]] = mean
-            if 0 < entry["step"] <= run.model_step:  # that of step 0 tells nothing of the training
-                last[_set_of(entry)] = entry
-    for set_name, entry in last.items():
-        _add_evaluation(candidate, run, set_name, entry)
+            candidate.training_curves.setdefault(reward, {})[entry["step"]] = mean
     for reward, curve in candidate.training_curves.items():
         if points := [(step, mean) for step, mean in curve.items() if step <= run.model_step]:
             center, interval = intervals.mean(end_of_training(points, run.model_step))
             candidate.end_of_training[Column(TRAINING, reward)] = Measure(center or 0.0, interval)
-
+    oldest = _add_evaluations(candidate, run)
     _add_weights(candidate, run)
+
     if run.unfinished:
         candidate.notes.append(f"{name} has not finished: it is at {run.unfinished}.")
-    if (oldest := min((entry["step"] for entry in last.values()), default=run.model_step)) < run.model_step:
-        candidate.notes.append(
-            f"{name} was last evaluated at step {oldest:g}, and its model is of step {run.model_step}."
-        )
+    elif run.history and run.model_step < run.history[-1]["step"]:
+        candidate.notes.append(f"{name} has kept the model of step {run.model_step}. Its cost is of all its steps.")
+    if oldest < run.model_step:
+        candidate.notes.append(f"{name} was last evaluated at step {oldest:g}, before its step {run.model_step}.")
     return candidate
+
+
+def _add_evaluations(candidate: Candidate, run: StoredRun) -> float:
+    """Returns the step of the oldest one that stands for the model."""
+    last: dict[str, int] = {}  # by set, a place in the log
+    steps, ended_at = {}, None
+    for place, entry in enumerate(run.history):
+        ended_at = entry["step"] if "train_runtime" in entry else ended_at
+        if not (is_evaluation(entry) and reward_means(entry)):
+            continue
+        name, step = _set_of(entry), entry["step"]
+        if step == ended_at == run.history[-1]["step"]:  # of the final model, and perhaps on other prompts
+            names = (name if number == 1 else f"{name} {number}" for number in count(1))
+            name = next(each for each in names if each not in last or _is_same_set(run, last[each], place))
+            step = run.model_step
+        for (_, reward), mean in reward_means(entry).items():
+            candidate.held_out_curves.setdefault(Column(name, reward), {})[step] = mean
+        if 0 < step <= run.model_step:  # that of step 0 tells nothing of the training
+            last[name], steps[name] = place, step
+    for name, place in last.items():
+        _add_evaluation(candidate, run, name, place)
+    return min(steps.values(), default=run.model_step)
+
+
+def _scores_of(run: StoredRun, place: int) -> held_out.PromptScores | None:
+    entry = run.history[place]
+    return held_out.read_scores(
+        held_out.scores_file(run.folder, _prefix_of(entry), int(entry["step"]), run.history[:place])
+    )
+
+
+def _prompts_in(entry: Entry) -> int:
+    prefix = _prefix_of(entry)
+    return round(min(entry.get(f"{prefix}_runtime", 0) * entry.get(f"{prefix}_samples_per_second", 0), 1e9))
+
+
+def _is_same_set(run: StoredRun, first: int, second: int) -> bool:
+    ours, theirs = _scores_of(run, first), _scores_of(run, second)
+    if ours and theirs:
+        return sorted(ours.prompts) == sorted(theirs.prompts)
+    return math.isclose(_prompts_in(run.history[first]), _prompts_in(run.history[second]), rel_tol=0.01)
 
 
 def stored_goals(given: Any) -> dict[str, Goal]:
@@ -63,14 +99,14 @@ def _set_of(entry: Entry) -> str:
     return _prefix_of(entry).removeprefix("eval").removeprefix("_") or LONE_SET
 
 
-def _add_evaluation(candidate: Candidate, run: StoredRun, set_name: str, entry: Entry) -> None:
-    prefix = _prefix_of(entry)
-    if scores := held_out.read_scores(held_out.scores_file(run.folder, prefix, int(entry["step"]))):
+def _add_evaluation(candidate: Candidate, run: StoredRun, set_name: str, place: int) -> None:
+    entry = run.history[place]
+    if scores := _scores_of(run, place):
         candidate.prompts[set_name] = prompt_keys(scores.prompts)
         candidate.held_out |= measures_of(set_name, candidate.prompts[set_name], scores.rewards)
         return
     # The logged spread is of rollouts, and so no smaller than that of the prompts' means.
-    prompts = round(min(entry.get(f"{prefix}_runtime", 0) * entry.get(f"{prefix}_samples_per_second", 0), 1e9))
+    prompts = candidate.prompt_counts[set_name] = _prompts_in(entry)
     for key, mean in entry.items():
         for _, reward in reward_means({key: mean}):
             std = entry.get(key.removesuffix("mean") + "std")

@@ -55,7 +55,7 @@ def _results(comparison: Comparison) -> Table:
     ]
     tolerance = comparison.preferences.tolerance
     caption = "Costs are of training, for one run."
-    caption += " An arm's intervals are over its seeds." * any(len(arm.runs) > 1 for arm in comparison.arms)
+    caption += " A row of several runs is their mean." * any(len(arm.runs) > 1 for arm in comparison.arms)
     caption += f" A bound counts as met within {tolerance * 100:g}% of its level." * bool(bounds and tolerance)
     header: list[Cell] = [
         "run",

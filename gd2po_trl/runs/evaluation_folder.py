@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gd2po_trl.credentials import redact
 from gd2po_trl.data.tables import read_rows
 from gd2po_trl.messages import UserError, excerpt
+from gd2po_trl.runs.output_folder import ADAPTER
 from gd2po_trl.runs.stored_run import finite_numbers, read_run
 
 METRICS = "metrics.json"
@@ -42,7 +43,8 @@ def read_scored_rows(folder: Path) -> list[ScoredRow]:
 
 def describe_origin(model: str) -> dict[str, Any]:
     """The run that has made `model` is copied in, since its folder may move or be trained again."""
+    folder = Path(model)
     with suppress(UserError):  # the evaluation is worth having without
-        if Path(model).is_dir() and (run := read_run(Path(model))):
+        if folder.is_dir() and (run := read_run(folder.parent if folder.name == ADAPTER else folder)):
             return {"model": model, "run": {"settings": run.settings, "cost": run.cost._asdict()}}
     return {"model": redact(model)}

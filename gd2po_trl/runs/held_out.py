@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -19,9 +19,10 @@ class PromptScores(NamedTuple):
     rewards: dict[str, list[float | None]]  # one value a prompt
 
 
-def scores_file(run: Path, prefix: str, step: int) -> Path:
-    """`prefix` is that of the evaluation's metrics, such as "eval" or "eval_gsm8k"."""
-    return run / FOLDER / f"{quote(prefix, safe='')}_{step:05d}.json"
+def scores_file(run: Path, prefix: str, step: int, log_before: Sequence[Mapping[str, float]]) -> Path:
+    """`prefix` is that of the evaluation's metrics, such as "eval" or "eval_gsm8k". It may come again at one step."""
+    repeats = sum(entry.get("step") == step and f"{prefix}_runtime" in entry for entry in log_before)
+    return run / FOLDER / f"{quote(prefix, safe='')}_{step:05d}{f'.{repeats + 1}' * bool(repeats)}.json"
 
 
 def write_scores(path: Path, scores: PromptScores) -> None:

@@ -1,6 +1,7 @@
 """Loads a model, an adapter or a checkpoint as the trainer would."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from trl.trainer.utils import create_model_from_path
 
 from gd2po_trl.messages import UserError
 from gd2po_trl.pretrained import hub_options, load_config, load_tokenizer, loading
+from gd2po_trl.runs.checkpoints import list_checkpoints
 
 _PLACEMENT = ("device_map", "quantization_config")  # with these, transformers chooses the device
 
@@ -26,6 +28,8 @@ class Policy:
         def options_for(model: str) -> dict[str, Any]:
             return {key: value for key, value in options.items() if key != "revision" or model == (revision_of or name)}
 
+        if Path(name).is_dir() and not any(Path(name).glob("*config.json")) and (saved := list_checkpoints(Path(name))):
+            raise UserError(f"{name} holds no saved model. Its newest checkpoint is {saved[0]}.")
         self.name, self._where = name, hub_options(options_for(name), False)
         del self._where["trust_remote_code"]
         with loading("model", name):

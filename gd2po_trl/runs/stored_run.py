@@ -29,6 +29,7 @@ class StoredRun:
     settings: dict[str, Any]
     model_step: int  # that of the weights which the folder stands for
     unfinished: str | None = None  # such as "step 40 of 100"
+    is_checkpoint: bool = False
 
     @property
     def cost(self) -> Cost:
@@ -61,14 +62,13 @@ def read_run(path: Path) -> StoredRun | None:
     history = [numbers for entry in state["log_history"] if "step" in (numbers := finite_numbers(entry))]
     settings, step = read_settings(folder, saved), state["global_step"]
     if is_checkpoint:
-        return StoredRun(folder, history, {**settings, "checkpoint": step}, step)
+        return StoredRun(folder, history, {**settings, "checkpoint": step}, step, is_checkpoint=True)
     planned = finite_numbers(state).get("max_steps", 0)
     if step < planned and not any("train_runtime" in entry and entry["step"] == step for entry in history):
         return StoredRun(folder, history, {**settings, "checkpoint": step}, step, f"step {step} of {planned}")
     best = re.search(r"checkpoint-(\d+)$", str(state.get("best_model_checkpoint")))
-    return StoredRun(
-        folder, history, settings, int(best[1]) if best and settings.get("load_best_model_at_end") else step
-    )
+    model_step = int(best[1]) if best and settings.get("load_best_model_at_end") else step
+    return StoredRun(folder, history, {**settings, "checkpoint": "final"}, model_step)
 
 
 def finite_numbers(entry: object) -> Entry:

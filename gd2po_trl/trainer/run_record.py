@@ -58,7 +58,8 @@ class RunRecord:
             columns = zip(trainer.reward_func_names, torch.cat(self._means)[:count].T.tolist(), strict=True)
             scores = held_out.PromptScores(self._prompts[:count], {n: held_out.without_nan(v) for n, v in columns})
             with self._writing():
-                held_out.write_scores(held_out.scores_file(self._folder, prefix, trainer.state.global_step), scores)
+                path = held_out.scores_file(self._folder, prefix, trainer.state.global_step, trainer.state.log_history)
+                held_out.write_scores(path, scores)
 
     def finish(self) -> None:
         self._has_finished = True

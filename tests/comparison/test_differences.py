@@ -62,6 +62,15 @@ def test_single_runs_are_paired_by_prompt_in_any_order():
     assert (found["paired_by"], found["within_noise"]) == ("prompt", False) and "one seed each" in said(summary)
 
 
+def test_seeds_that_tie_are_no_surer_than_the_prompts():
+    lower, higher = [1, 0, 0, 0, 0, 0, 1, 1], [0, 1, 1, 0, 0, 0, 1, 1]
+    summary = compare(*arm("a", [lower, lower]), *arm("b", [higher, higher]))
+    expected = stats.ttest_rel(higher, lower).confidence_interval()
+    assert gap(summary, "right")["interval"] == pytest.approx(tuple(expected)) and gap(summary, "right")["within_noise"]
+    assert summary["arms"][0]["rewards"]["test"]["right"]["interval"] == pytest.approx(intervals.share(lower).interval)
+    assert compare(*arm("c", [lower, higher]))["arms"][0]["rewards"]["test"]["right"]["interval"] == [0, 1]
+
+
 def test_two_prompts_that_agree_prove_nothing():
     assert gap(compare(run("a", right=[0, 0]), run("b", right=[1, 1])), "right")["within_noise"] is None
 

@@ -115,3 +115,13 @@ def test_users_text_stays_text(gd2po):
     assert "\x1b" not in output and "[red]" in output and "&lt;script&gt;" in page
     assert not re.search("<(script|b|i)>|<img src=\\d|https?:", page)
     assert page.count('src="data:image/svg+xml') == 3  # one trade-off, and two curves
+
+
+def test_a_narrow_terminal_splits_no_number(gd2po, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "70")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    scores = {"correct": [0.25, 0.5] * 4, "characters": [1000, 2000] * 4}
+    runs = [run(f"outputs/a-long-name-of-a-run-number-{n}", sets=("eval_near", "eval_far"), **scores) for n in (1, 2)]
+    output = re.sub(r"\x1b\[\d+m", "", gd2po("compare", *runs, "--output_dir", "report"))
+    assert output.count("[0.263, 0.487]") == output.count("[1053.1, 1946.9]") == 4 and "generated" in output
+    assert max(len(line) for line in output.splitlines() if line.startswith(" ")) <= 70

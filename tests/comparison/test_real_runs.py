@@ -40,6 +40,18 @@ def test_a_run_from_python_leaves_its_curves_and_its_later_evaluation(model):
     assert "held out" not in Path("out/held_out/eval_00002.json").read_text()
 
 
+def test_a_final_evaluation_on_other_prompts_is_a_set_of_its_own(model):
+    trainer = runs.sampling(model, **EVALUATED | {"eval_steps": 2})
+    trainer.train()
+    trainer.evaluate(HELD_OUT.take(3))
+    summary = compare("out/checkpoint-1", "out")
+    assert "no evaluation yet: out/checkpoint-1" in said(summary)
+    means = {name: each["total"]["mean"] for name, each in summary["runs"][0]["rewards"].items()}
+    assert means == pytest.approx(
+        dict(zip(["test", "test 2"], runs.logged(trainer, "eval_rewards/total/mean"), strict=True))
+    )
+
+
 def test_seeds_a_subclass_and_plain_trl(model):
     for seed in (1, 2):
         runs.sampling(model, output_dir=f"ours{seed}", seed=seed, conflict_filter="none", **EVALUATED).train()
@@ -54,6 +66,7 @@ def test_seeds_a_subclass_and_plain_trl(model):
     assert set(ours["settings"]) == {"trainer", "estimator", "learning_rate", "multi_objective_aggregation"}
     mean, margin = logged(plain, "eval_rewards/total/mean"), 2.4469 * logged(plain, "eval_rewards/total/std") / 7**0.5
     assert trls["rewards"]["test"]["total"]["interval"] == pytest.approx([mean - margin, mean + margin], rel=1e-3)
+    assert "The held-out prompts of plain are not recorded" in said(summary) and "cannot be" not in said(summary)
     assert trls["cost"]["generated_tokens"] == 4 * sum(runs.logged(plain, "completions/mean_length"))
     assert trls["cost"]["update_tokens"] == logged(plain, "num_tokens")
 
@@ -72,7 +85,7 @@ def test_the_cost_is_what_was_generated_and_computed_also_across_a_stop(model, c
 
     options = {"rewards": [counted], "max_steps": 5, "save_steps": 2, **changes}
     passes = runs.count_passes(runs.sampling(model, **options))
-    computed = sum(width for (_, width), in_update in passes if in_update and width > 2)  # 2 is a placeholder
+    computed = sum(width for (_, width), in_update in passes if in_update and width > 4)  # less is a placeholder
     expected = {"generated_tokens": sum(lengths), "update_tokens": computed}
     assert compare("out")["runs"][0]["cost"] == {**expected, "seconds": ANY}
     runs.sampling(model, **options).train("out/checkpoint-2")
@@ -88,7 +101,7 @@ def test_checkpoints_the_best_model_and_several_sets(model):
     near = [each["rewards"]["near"]["total"]["mean"] for each in summary["runs"]]
     assert near[1:] == pytest.approx(runs.logged(trainer, "eval_near_rewards/total/mean"))
     assert near[0] == near[trainer.state.best_global_step] and "a/far" in summary["runs"][0]["rewards"]
-    assert [each["settings"].get("checkpoint") for each in summary["arms"]] == [None, 1, 2, 3]
+    assert [each["settings"]["checkpoint"] for each in summary["arms"]] == ["final", 1, 2, 3]
 
 
 def test_evaluations_bring_their_runs_settings_and_are_paired_by_prompt(gd2po, model):
@@ -107,4 +120,11 @@ def test_evaluations_bring_their_runs_settings_and_are_paired_by_prompt(gd2po, m
     assert summary["runs"][0]["rewards"]["held"]["letters"]["interval"] == pytest.approx(reported["interval"])
     summary = compare("base", "eval1")
     assert gap(summary, "letters")["paired_by"] == "prompt" and summary["bounds"] == goals["reward_goals"]
+    assert {key for each in summary["arms"] for key in each["settings"]} < {
+        "training run",
+        "decoding",
+        "samples",
+        "evaluation's generation",
+        "model",
+    }
     assert "the 7 prompts that they share" in said(summary) and "not made alike" in said(summary)

@@ -101,4 +101,6 @@ def test_more_samples_are_added_to_those_that_are_there_and_are_new_ones(gd2po, 
 def test_a_sampling_flag_is_not_ignored(gd2po, recipe, warned):
     greedy = evaluate(gd2po, recipe, folder="greedy")[2]
     assert evaluate(gd2po, recipe, "--temperature", 1.5)[2] != greedy and warned("as with --samples 1")
+    zero = ("eval", "rewards", "--config", recipe, "--output_dir", "zero", "--temperature", "0.0")
+    assert "For greedy decoding" in gd2po(*zero, fails=True)
     assert evaluate(gd2po, recipe, "--samples", 1, "--top_k", 1, folder="narrow")[2] == greedy
