@@ -7,6 +7,7 @@ from typing import Any
 
 from scipy import stats
 
+from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.diagnosis.trial import Trial
 
 Summary = dict[str, Any]
@@ -18,6 +19,8 @@ _LOW_KEEP = 0.4
 _TARGETS = (0.5, 0.7, 0.9)
 _STARVED = 0.4
 _MANY_FLAT = 0.3
+_MANY_BOUNDS = 4
+_RARE = 0.25  # of the groups in which the reward that varies most often does
 
 
 def findings(summary: Summary, trial: Trial) -> list[str]:
@@ -32,7 +35,7 @@ def findings(summary: Summary, trial: Trial) -> list[str]:
             f"{summary['flat_group_fraction']:.0%} of the groups are flat: no reward tells their rollouts apart, so "
             "those prompts are too easy or too hard, or the model has settled on one reply."
         )
-    return [*sentences, _about_the_filter(trial)]
+    return [*sentences, *_against_the_filter(summary, trial, names), _about_the_filter(trial)]
 
 
 def fighting_pairs(summary: Summary) -> list[tuple[str, str]]:
@@ -70,6 +73,23 @@ def _weakest(trial: Trial) -> tuple[str, float]:
     return min(((name, share) for name, share in shares if not math.isnan(share)), key=lambda item: item[1])
 
 
+def _against_the_filter(summary: Summary, trial: Trial, names: list[str]) -> list[str]:
+    """The two cases in which it did harm in the study of docs/comparison.md."""
+    bounds = sum(bool(goal.bounds) for goal in parse_goals(trial.goals).values())
+    varies = {name: share for name in names if (share := summary["varies_in_groups"][name])}
+    rare = [name for name, share in varies.items() if share < _RARE * max(varies.values())]
+    if trial.stats.conflict_rate < _RARE_CONFLICT:
+        return []
+    if bounds >= _MANY_BOUNDS:
+        return [f"With {bounds} bounds, leave a margin or try --conflict_filter none, which held many more reliably."]
+    if rare and not bounds:
+        return [
+            f"{rare[0]} varies in only {varies[rare[0]]:.0%} of the groups. If it is rarely earned, give it a floor or "
+            "try --conflict_filter none: a filter can keep such a reward from being learnt."
+        ]
+    return []
+
+
 def _about_the_filter(trial: Trial) -> str:
     def is_sound(candidate: Trial) -> bool:
         return candidate.stats.keep_fraction >= _LOW_KEEP and _weakest(candidate)[1] >= _STARVED
@@ -77,7 +97,10 @@ def _about_the_filter(trial: Trial) -> str:
     if trial.stats.conflict_rate < _RARE_CONFLICT:
         return "With so few conflicts, expect GD²PO to train like GDPO (--conflict_filter none)."
     if is_sound(trial):
-        return "The filter needs no change. --conflict_filter none is the baseline to compare it with."
+        return (
+            "The filter needs no change. Expect a cheaper update from it, not a higher reward: gd2po compare can set it "
+            "against --conflict_filter none."
+        )
     for target in _TARGETS:
         if is_sound(candidate := replace(trial, target_keep_fraction=target)):
             share = _weakest(candidate)[1]
