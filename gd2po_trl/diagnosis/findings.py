@@ -98,8 +98,8 @@ def _about_the_filter(trial: Trial) -> str:
         return "With so few conflicts, expect GD²PO to train like GDPO (--conflict_filter none)."
     if is_sound(trial):
         return (
-            "The filter needs no change. Expect a cheaper update from it, not a higher reward: gd2po compare can set it "
-            "against --conflict_filter none."
+            "The filter needs no change. Expect a cheaper update from it, not a higher reward: gd2po compare can set "
+            "it against --conflict_filter none."
         )
     for target in _TARGETS:
         if is_sound(candidate := replace(trial, target_keep_fraction=target)):

@@ -30,6 +30,7 @@ class Passes:
         self._micro_steps_done = 0  # of this optimizer step
         self._tokens_sampled = self._tokens_computed = 0  # by this process
         self._tokens_generated = 0  # by all
+        self._pass_counts = False
         self.until_backward_ends: ExitStack | None = None
         self.micro_batch_size: int | None = None  # while a pass runs
 
@@ -54,7 +55,7 @@ class Passes:
         self._tokens_generated += tokens
 
     def note_spared(self, tokens: int) -> None:
-        self._tokens_computed -= tokens
+        self._tokens_computed -= tokens if self._pass_counts else 0
 
     def rows_for(self, micro_batch: Batch) -> Batch:
         """What to compute in place of TRL's `micro_batch`, which may be nothing."""
@@ -102,6 +103,7 @@ class Passes:
         *earlier, current = due
         done = sum(self._run_ahead(model, each) for each in earlier)
         self._tokens_computed += current.tokens
+        self._pass_counts = current.tokens > 0  # a placeholder does not
         size = len(trainer._buffered_inputs[0]["advantages"])
         with ExitStack() as stack:
             stack.enter_context(replaced(self, micro_batch_size=size))

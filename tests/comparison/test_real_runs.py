@@ -85,7 +85,7 @@ def test_the_cost_is_what_was_generated_and_computed_also_across_a_stop(model, c
 
     options = {"rewards": [counted], "max_steps": 5, "save_steps": 2, **changes}
     passes = runs.count_passes(runs.sampling(model, **options))
-    computed = sum(width for (_, width), in_update in passes if in_update and width > 4)  # less is a placeholder
+    computed = sum(width for (_, width), in_update in passes if in_update and width > 2)  # 2 is a placeholder
     expected = {"generated_tokens": sum(lengths), "update_tokens": computed}
     assert compare("out")["runs"][0]["cost"] == {**expected, "seconds": ANY}
     runs.sampling(model, **options).train("out/checkpoint-2")

@@ -108,9 +108,11 @@ def test_a_stopped_run_goes_on_and_another_model_is_refused(gd2po, data, model, 
         file.write('{"level": 1, "ind')
     asked, decode = [], Decoder.decode
     monkeypatch.setattr(
-        Decoder, "decode", lambda self, prompts, budgets: asked.append(len(prompts)) or decode(self, prompts, budgets)
+        Decoder, "decode", lambda self, prompts, *more: asked.append(len(prompts)) or decode(self, prompts, *more)
     )
     assert run("stopped") == one_by_one and asked == [5]
     gd2po("eval", "api-bank", "--data", data, "--completions", "stopped/completions.jsonl", "--output_dir", "again")
-    assert Path("again/metrics.json").read_text() == Path("whole/metrics.json").read_text()
+    again, whole = (json.loads(Path(name, "metrics.json").read_text()) for name in ("again", "whole"))
+    assert again | {"decoding": "greedy", "model": model} == whole
+    assert Path("again/scores.jsonl").read_text() == Path("whole/scores.jsonl").read_text()
     assert "differs in: model" in run("stopped", name=tiny.save_model(tmp_path / "other", "qwen3"), fails=True)

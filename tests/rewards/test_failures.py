@@ -68,7 +68,7 @@ def test_idle_rewards_get_one_warning_each(model, warned):
         return [0.3] * len(completions)
 
     options = {"groups": [AGREEING], "rewards": [runs.first, absent, constant], **ONE_GROUP}
-    runs.train(model, max_steps=PATIENCE - 1, **options)
+    runs.train(model, max_steps=PATIENCE - 1, output_dir="short", **options)
     assert warned() == []
     runs.train(model, max_steps=2 * PATIENCE + 1, **options)
     assert len(warned()) == 2 and warned("'absent' has been None") and warned("'constant' has not varied")
@@ -108,7 +108,7 @@ def test_a_callback_can_tune_or_swap_a_reward_and_it_stays_guarded(model):
 
 def test_a_resumed_run_goes_on_counting_idle_batches_and_groups(model, warned):
     options = {"groups": [OPPOSED], "save_strategy": "steps", **ONE_GROUP}
-    runs.train(model, max_steps=PATIENCE - 1, **options)
+    runs.train(model, max_steps=PATIENCE - 1, output_dir="short", **options)
     resumed = runs.make(model, max_steps=PATIENCE, **options)
     resumed.train(True)
     assert len(warned("dropped them all")) == 1 and list(resumed._logs["extra"]["group"]) == [PATIENCE - 1] * 4

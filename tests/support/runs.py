@@ -116,7 +116,7 @@ def count_passes(trainer):
 def assert_same_training(model, switches=None, tolerance=1e-4, **options):
     options = {"max_steps": 2} | options
     start = weights(make(model, **options | OFF))
-    slow, fast = train(model, **options | OFF), train(model, **options | (switches or {}))
+    slow, fast = train(model, **options | OFF | {"output_dir": "slow"}), train(model, **options | (switches or {}))
     assert len(fast.gradients) == len(slow.gradients) == options["max_steps"]
     assert relative_error(torch.cat(fast.gradients), torch.cat(slow.gradients)) < tolerance
     assert relative_error(weights(fast) - start, weights(slow) - start) < tolerance

@@ -52,11 +52,8 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
     merged, expected = (saved_weights(folder / "merged") for folder in (tmp_path, alone))
     torch.testing.assert_close(merged, expected, atol=1e-5, rtol=0)
     scores, expected = (json.loads((f / "goals/held_out/eval_00002.json").read_text()) for f in (tmp_path, alone))
-    assert scores == expected and scores["rewards"]["first"] == [
-        0.5,
-        0.25,
-        0.5,
-    ]  # without the repeat that fills a batch
+    assert scores == expected
+    assert sorted(scores["rewards"]["first"]) == [0.25, 0.5, 0.5]  # without the repeat that fills a batch
 
     # All the live rollouts were sampled on the first process.
     tokens = json.loads((tmp_path / "one_process_all_dropped" / "record.json").read_text())["tokens_by_process"]

@@ -39,7 +39,7 @@ def test_sharing_brings_its_own_attention(model, warned, monkeypatch, attention)
         assert loaded.config._attn_implementation == attention
         return trainer.gradients[0], runs.logged(trainer, "gd2po/tokens_saved")[0]
 
-    (fast, saved), (slow, _) = gradient(), gradient(**OFF)
+    (fast, saved), (slow, _) = gradient(), gradient(output_dir="slow", **OFF)
     assert runs.relative_error(fast, slow) < 1e-4 and saved > 0.6 and warned() == []
 
 
@@ -131,6 +131,7 @@ def test_real_images_train_as_under_trl_and_text_between_them_is_shared(tmp_path
 @pytest.mark.parametrize("family", [*DENSE, *HYBRID])
 def test_the_gpu_kernel_in_bfloat16_is_as_exact_as_sdpa(tmp_path, warned, family):
     model = families.save(tmp_path / "model", family)
-    exact, slow, fast = (runs.train(model, **o).gradients[0] for o in (OFF, OFF | {"bf16": True}, {"bf16": True}))
+    arms = {"exact": OFF, "slow": OFF | {"bf16": True}, "fast": {"bf16": True}}
+    exact, slow, fast = (runs.train(model, output_dir=name, **o).gradients[0] for name, o in arms.items())
     assert warned() == []
     assert runs.relative_error(fast, exact) < 2 * runs.relative_error(slow, exact) < 0.2

@@ -143,7 +143,7 @@ def test_every_private_name_of_a_library_is_listed(model):
     foreign = {name for folder, name in used if name not in defined or (folder == "trainer" and hasattr(theirs, name))}
     assert (
         foreign
-        - {"_asdict", "_replace", "_exit", "_SubParsersAction"}
+        - {"_asdict", "_replace", "_fields", "_exit", "_SubParsersAction"}
         - {*METHODS, *CALLED, *ATTRIBUTES, *OTHERS, *ASYNC}
         == set()
     )

@@ -77,6 +77,11 @@ def test_eval_rewards(gd2po, model, engines):
     assert evaluate(gd2po, "recipe.yaml") == expected and len(engines) == 1  # nothing is left to decode
 
 
+def test_further_samples_are_new_ones(gd2po, model, engines):
+    first, all_three = (evaluate(gd2po, recipe_for(model), "--samples", count) for count in (1, 3))
+    assert all_three[::3] == first and len({tuple(tokens) for tokens in all_three}) == 24
+
+
 @pytest.mark.parametrize("kind", ["plain", "dora", "saved modules", "patterns", "head", "tokens", "pissa"])
 def test_eval_rewards_with_an_adapter(gd2po, model, engines, kind):
     expected = greedy(save_adapter(model, KINDS[kind]()))
