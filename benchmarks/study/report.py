@@ -92,7 +92,8 @@ def _questions(root: Path, cells: Mapping[tuple[str, str], Cell]) -> str:
 
 
 def _with_margin(estimate: Mapping[str, Any], spec: str) -> str:
-    return f"{estimate['mean']:{spec}} ± {estimate['interval'][1] - estimate['mean']:.3f}"
+    margin = max(abs(end - estimate["mean"]) for end in estimate["interval"])  # that of a share ends at 0 and 1
+    return f"{estimate['mean']:{spec}} ± {margin:.3f}"
 
 
 def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:

@@ -9,14 +9,15 @@ from gd2po_trl.comparison.choice import Comparison
 from gd2po_trl.comparison.common_ground import listed
 from gd2po_trl.comparison.tables import number_format
 
-_RUNS_NAMED = 12
+_ARMS_NAMED = 12
 
 
 def findings(comparison: Comparison) -> list[str]:
     sentences = _about_the_best(comparison, comparison.best) if comparison.best else [_why_none_is_best(comparison)]
     if len(comparison.candidates) > 1:
-        names, more = [run.name for run in comparison.pareto], len(comparison.pareto) - _RUNS_NAMED
-        shown = [*names[:_RUNS_NAMED], f"{more} more"] if more > 0 else names
+        on_front = ([run for run in arm.runs if run in comparison.pareto] for arm in comparison.arms)
+        names = [Arm(runs).name for runs in on_front if runs]
+        shown = [*names[:_ARMS_NAMED], "more"] if len(names) > _ARMS_NAMED else names
         sentences.append(f"On the Pareto front: {listed(shown)}.")
     first, *others = comparison.arms
     if alike := [arm.name for arm in others if _is_within_the_noise(comparison, arm, first)]:

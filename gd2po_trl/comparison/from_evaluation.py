@@ -8,9 +8,9 @@ from typing import Any
 from gd2po_trl.comparison.candidate import Candidate, Column, Measure, measures_of, prompt_keys
 from gd2po_trl.comparison.from_run import stored_goals
 from gd2po_trl.formats import unstamped
-from gd2po_trl.messages import UserError
+from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.runs.checkpoints import read_json
-from gd2po_trl.runs.evaluation_folder import GENERATION, METRICS, ScoredRow, read_scored_rows
+from gd2po_trl.runs.evaluation_folder import GENERATION, METRICS, SCORES, ScoredRow, read_scored_rows
 from gd2po_trl.runs.stored_run import Cost, finite_numbers
 
 
@@ -33,6 +33,8 @@ def from_evaluation(name: str, folder: Path) -> Candidate:
     for row in read_scored_rows(folder):
         rows_by_set[row.set].append(row)
     for set_name, rows in rows_by_set.items():
+        if set_name not in {*candidate.prompt_counts, *(column.set for column in candidate.held_out)}:
+            raise UserError(f"{folder / SCORES} has a set {excerpt(set_name)}, which {METRICS} does not.")
         _add_prompts(candidate, set_name, rows)
     return candidate
 

@@ -128,3 +128,5 @@ def test_evaluations_bring_their_runs_settings_and_are_paired_by_prompt(gd2po, m
         "model",
     }
     assert "the 7 prompts that they share" in said(summary) and "not made alike" in said(summary)
+    Path("base/scores.jsonl").write_text(Path("base/scores.jsonl").read_text().replace("held", "HELD", 1))
+    assert "has a set 'HELD'" in gd2po("compare", "base", "--output_dir", "report", fails=True)
