@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 __all__ = ["AsyncGD2POConfig", "AsyncGD2POTrainer", "GD2POConfig", "GD2POTrainer", "compute_advantages"]
 __getattr__ = on_first_use(
     __name__,
-    AsyncGD2POConfig="config",
-    AsyncGD2POTrainer="trainer.asynchronous.async_trainer",
-    GD2POConfig="config",
-    GD2POTrainer="trainer",
-    compute_advantages="advantages",
+    AsyncGD2POConfig=".config",
+    AsyncGD2POTrainer=".trainer.asynchronous.async_trainer",
+    GD2POConfig=".config",
+    GD2POTrainer=".trainer",
+    compute_advantages=".advantages",
 )

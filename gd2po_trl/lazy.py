@@ -6,11 +6,11 @@ from typing import Any
 
 
 def on_first_use(package: str, **modules: str) -> Callable[[str], Any]:
-    """A `__getattr__` for `package`, which takes each name from the given submodule."""
+    """A `__getattr__` for `package`, which imports each name from the given module, relative to `package`."""
 
     def find(name: str) -> Any:
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
+        return getattr(importlib.import_module(modules[name], package), name)
 
     return find

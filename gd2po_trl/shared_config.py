@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from gd2po_trl.advantages.goals import keep_fraction_under, parse_goals
 from gd2po_trl.advantages.options import DEFAULTS, ESTIMATOR_FIELDS, EstimatorOptions
 from gd2po_trl.credentials import redact
+from gd2po_trl.goals.language import keep_fraction_under, parse_goals
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.pretrained import clean_token
 

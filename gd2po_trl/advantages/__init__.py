@@ -9,11 +9,15 @@ from gd2po_trl.lazy import on_first_use
 
 if TYPE_CHECKING:
     from gd2po_trl.advantages.batch import batch_stage
-    from gd2po_trl.advantages.controller import GoalController
     from gd2po_trl.advantages.estimator import compute_advantages
     from gd2po_trl.advantages.groups import AdvantageResult
+    from gd2po_trl.goals.controller import GoalController
 
 __all__ = ["AdvantageResult", "GoalController", "batch_stage", "compute_advantages"]
 __getattr__ = on_first_use(
-    __name__, AdvantageResult="groups", GoalController="controller", batch_stage="batch", compute_advantages="estimator"
+    __name__,
+    AdvantageResult=".groups",
+    GoalController="..goals.controller",  # released under this package's name
+    batch_stage=".batch",
+    compute_advantages=".estimator",
 )

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.advantages.options import DEFAULTS
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.messages import UserError, printable
 from gd2po_trl.recipe.dialect import format_yaml, parse_yaml
 

@@ -4,13 +4,14 @@ import argparse
 import re
 from typing import TYPE_CHECKING, Any
 
-from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.standing import standing
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.recipe.values import split_flags
 
 if TYPE_CHECKING:
-    from gd2po_trl.advantages.goals import Goal
+    from gd2po_trl.goals.language import Goal
 
 
 def run(options: argparse.Namespace) -> None:
@@ -49,7 +50,6 @@ def _samples_implied(overrides: list[str], generation_kwargs: dict[str, Any]) ->
 
 def _print(metrics: dict[str, Any], goals: dict[str, "Goal"]) -> None:
     from gd2po_trl.intervals import Estimate
-    from gd2po_trl.reporting.history import verdict
     from gd2po_trl.reporting.text_tables import print_table
 
     def show(entry: dict[str, Any], spec: str = ".3f") -> str:
@@ -71,8 +71,8 @@ def _print(metrics: dict[str, Any], goals: dict[str, "Goal"]) -> None:
     bounds = []
     for name, reward, entry in found:
         if bound := sets[name]["bounds"].get(reward):
-            is_close = goals[reward].is_in_doubt(entry["interval"])
-            result = verdict(bound["met"]) + ", within the noise" * is_close
+            stands = standing(goals[reward], entry["mean"], entry["interval"])
+            result = stands.word + ", within the noise" * stands.is_within_noise
             bounds.append((name, reward, bound["bound"], show(entry), result))
     if bounds:
         print_table("Goals", ["set", "reward", "bound", "value", "result"], bounds)

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
 from gd2po_trl.credentials import redact
 from gd2po_trl.formats import digest
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.messages import logger, printable
 from gd2po_trl.recipe.files import shipped_recipes
 

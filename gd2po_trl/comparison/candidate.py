@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from gd2po_trl import intervals
-from gd2po_trl.advantages.goals import Goal
+from gd2po_trl.goals.language import Goal
 from gd2po_trl.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost
 

@@ -6,11 +6,11 @@ from itertools import combinations
 from statistics import fmean
 from typing import TypeVar
 
-from gd2po_trl.advantages.goals import Goal
 from gd2po_trl.comparison.arms import Arm, differing_settings, group_into_arms
 from gd2po_trl.comparison.candidate import Candidate, Column
 from gd2po_trl.comparison.common_ground import common_ground
 from gd2po_trl.comparison.preferences import Means, preferences
+from gd2po_trl.goals.language import Goal
 
 Ranked = TypeVar("Ranked", Candidate, Arm)
 

@@ -8,6 +8,7 @@ from gd2po_trl.comparison.candidate import Candidate
 from gd2po_trl.comparison.choice import Comparison
 from gd2po_trl.comparison.common_ground import listed
 from gd2po_trl.comparison.tables import number_format
+from gd2po_trl.goals.standing import standing
 
 _ARMS_NAMED = 12
 
@@ -46,7 +47,8 @@ def _about_the_best(comparison: Comparison, best: Candidate) -> list[str]:
     close = [
         ground.title(column)
         for column, measure in ground.measures[best].items()
-        if column.reward in wanted.bounds and wanted.bounds[column.reward].is_in_doubt(measure.interval)
+        if column.reward in wanted.bounds
+        and standing(wanted.bounds[column.reward], measure.mean, measure.interval).is_within_noise
     ]
     if close:
         sentences.append(f"Its distance from the bound on {listed(close)} is within the noise.")

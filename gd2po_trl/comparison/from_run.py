@@ -10,8 +10,8 @@ import pyarrow
 import pyarrow.parquet
 
 from gd2po_trl import intervals
-from gd2po_trl.advantages.goals import Goal, parse_goals
 from gd2po_trl.comparison.candidate import LONE_SET, TRAINING, Candidate, Column, Measure, measures_of, prompt_keys
+from gd2po_trl.goals.language import Goal, parse_goals
 from gd2po_trl.reporting.history import end_of_training, is_evaluation, reward_means
 from gd2po_trl.runs import held_out
 from gd2po_trl.runs.stored_run import Entry, StoredRun, finite_numbers

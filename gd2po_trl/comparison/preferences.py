@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from gd2po_trl.advantages.goals import Goal, check_reward_names
 from gd2po_trl.comparison.candidate import Candidate, Column
 from gd2po_trl.comparison.common_ground import listed
+from gd2po_trl.goals.language import Goal, check_reward_names
+from gd2po_trl.goals.standing import standing
 
 Means = Mapping[Column, float]
 
@@ -21,7 +22,7 @@ class Preferences:
     notes: list[str] = field(default_factory=list)
 
     def is_met(self, reward: str, mean: float) -> bool:
-        return all(bound.gap(mean) <= self.tolerance * abs(bound.level) for bound in self.bounds[reward].bounds)
+        return standing(self.bounds[reward], mean, tolerance=self.tolerance).is_met
 
     def bounds_met(self, means: Means) -> dict[Column, bool]:
         return {each: self.is_met(each.reward, mean) for each, mean in means.items() if each.reward in self.bounds}
@@ -43,7 +44,7 @@ class Preferences:
         if reward not in self.bounds:
             return math.copysign(1, self.weights[reward]) * mean if self.weights[reward] else 0.0
         goal = self.bounds[reward]
-        return -max(goal.gap(mean), 0) if len(goal.bounds) == 2 else goal.bounds[0].direction * mean
+        return -max(standing(goal, mean).gap or 0, 0) if len(goal.bounds) == 2 else goal.bounds[0].direction * mean
 
     def dominates(self, means: Means, others: Means) -> bool:
         gains = [self.merit(each.reward, means[each]) - self.merit(each.reward, others[each]) for each in means]

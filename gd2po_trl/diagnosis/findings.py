@@ -7,8 +7,8 @@ from typing import Any
 
 from scipy import stats
 
-from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.diagnosis.trial import Trial
+from gd2po_trl.goals.language import parse_goals
 
 Summary = dict[str, Any]
 

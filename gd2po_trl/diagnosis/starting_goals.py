@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.diagnosis.findings import Summary, fighting_pairs
 from gd2po_trl.diagnosis.trial import Trial
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.standing import standing
 
 _NAMES_A_MAIN_REWARD = re.compile(r"correct|acc(uracy)?(\b|_)|success|solved|right|helpful|useful", re.IGNORECASE)
 _NAMES_A_LENGTH = re.compile(r"tokens|length", re.IGNORECASE)
@@ -71,7 +72,8 @@ def _standing(goals: Any, latest: dict[str, Tensor]) -> list[str]:
         if goal.bounds and len(latest[name])
     }
     return [
-        f"{name} is at {mean:.4g}, and so {'meets' if goal.gap(mean) <= 0 else 'misses'} {goal.describe_bounds()}."
+        f"{name} is at {mean:.4g}, and so {'meets' if standing(goal, mean).is_met else 'misses'} "
+        f"{goal.describe_bounds()}."
         for name, (goal, mean) in means.items()
     ]
 

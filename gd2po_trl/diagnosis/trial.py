@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from gd2po_trl.advantages.conflict_stats import ConflictStats, conflict_stats, filter_uneven_groups
-from gd2po_trl.advantages.controller import GoalController
-from gd2po_trl.advantages.goals import keep_fraction_under, parse_goals
 from gd2po_trl.advantages.groups import AdvantageResult, highest_threshold
+from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.language import keep_fraction_under, parse_goals
 
 _PARTS = 10
 
@@ -72,8 +72,6 @@ class Trial:
 
     def with_goals(self, goals: Mapping[str, Any]) -> "Trial":
         """With the weights that the controller would give these rollouts as its first batch."""
-        controller, weights = GoalController(goals, self.names), torch.tensor(self.weights, dtype=torch.float64)
-        for name, goal in controller.goals.items():
-            if goal.weight is not None:
-                weights[self.names.index(name)] = goal.weight
+        controller = GoalController(goals, self.names)
+        weights = controller.with_stated_weights(torch.tensor(self.weights, dtype=torch.float64))
         return replace(self, goals=goals, weights=controller.update(self.latest, 0, weights).tolist())

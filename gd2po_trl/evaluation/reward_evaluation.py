@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.data.splits import Data
 from gd2po_trl.evaluation import completion_store
 from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
 from gd2po_trl.evaluation.set_metrics import set_metrics
 from gd2po_trl.formats import digest
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.messages import logger
 from gd2po_trl.runs.evaluation_folder import METRICS, ScoredRow, describe_origin, write_rows
 from gd2po_trl.runs.held_out import without_nan

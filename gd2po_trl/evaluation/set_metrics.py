@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from gd2po_trl import intervals
-from gd2po_trl.advantages.goals import Goal
+from gd2po_trl.goals.language import Goal
+from gd2po_trl.goals.standing import standing
 
 
 def set_metrics(
@@ -24,7 +25,7 @@ def set_metrics(
         "sum": total._asdict(),
         "length": {**intervals.mean(_by_prompt(lengths))._asdict(), "cut_off": float(is_cut_off.double().mean())},
         "bounds": {
-            name: {"bound": goals[name].describe_bounds(), "met": mean is not None and goals[name].gap(mean) <= 0}
+            name: {"bound": goals[name].describe_bounds(), "met": standing(goals[name], mean).is_met}
             for name, mean in means.items()
         },
     }

@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from gd2po_trl.advantages.goals import Goal
+from gd2po_trl.goals.language import Goal
+from gd2po_trl.goals.standing import Standing, standing
 from gd2po_trl.reporting.figures import BLUE, GREY, label, tidy
-from gd2po_trl.reporting.history import Standing, is_evaluation, reward_means, verdict
+from gd2po_trl.reporting.history import StandingRow, is_evaluation, reward_means
 
 _PANELS_A_ROW = 4
 _LEGEND: dict[str, Any] = {"fontsize": "small", "edgecolor": "none"}
@@ -21,7 +22,7 @@ def plot_curves(
     log_history: list[dict[str, Any]],
     path: Path,
     goals: Mapping[str, Goal] | None = None,
-    standings: Sequence[Standing] = (),
+    standings: Sequence[StandingRow] = (),
     saved_step: int | None = None,
 ) -> bool:
     """Returns whether there was anything to plot."""
@@ -50,7 +51,7 @@ def plot_curves(
         if saved_step is not None and saved_step < log_history[-1]["step"]:
             axes.axvline(saved_step, color=GREY, linestyle=":", label="saved model")
         if goals and reward in goals and goals[reward].bounds:
-            _draw_bounds(axes, reward, goals[reward], all(each.is_met for each in standings if each.reward == reward))
+            _draw_bounds(axes, reward, goals[reward], [row.standing for row in standings if row.reward == reward])
     drawn = {line.get_label(): line for axes in panels[: len(curves)] for line in axes.lines}
     panels[0].legend(handles=list(drawn.values()), **_LEGEND)
 
@@ -69,10 +70,11 @@ def plot_curves(
     return True
 
 
-def _draw_bounds(axes: Axes, reward: str, goal: Goal, is_met: bool) -> None:
+def _draw_bounds(axes: Axes, reward: str, goal: Goal, standings: Sequence[Standing]) -> None:
     for bound in goal.bounds:
         axes.axhline(bound.level, color=GREY, linestyle="--", label="bound")
-    axes.set_title(f"{label(reward)}\n{goal.describe_bounds()}: {verdict(is_met)}")
+    worst = min(standings, key=lambda each: each.is_met, default=standing(goal, None))
+    axes.set_title(f"{label(reward)}\n{goal.describe_bounds()}: {worst.word}")
 
 
 def _draw_metrics(axes: Axes, title: str, keys: Mapping[str, str], log_history: list[dict[str, Any]]) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gd2po_trl.advantages.goals import Goal
+from gd2po_trl.goals.language import Goal
+from gd2po_trl.goals.standing import Standing, standing
 
 if TYPE_CHECKING:
     from transformers import TrainerState, TrainingArguments
@@ -30,26 +31,22 @@ def history_of_final_model(args: "TrainingArguments", state: "TrainerState") -> 
     return [entry for entry in state.log_history if best is None or entry["step"] <= int(best[1])]
 
 
-class Standing(NamedTuple):
+class StandingRow(NamedTuple):
     reward: str
     bound: str
     measured_on: str
     value: float | None
-    is_met: bool
+    standing: Standing
 
     def cells(self) -> tuple[str, ...]:
         value = "none" if self.value is None else f"{self.value:.4g}"
-        return self.reward, self.bound, self.measured_on, value, verdict(self.is_met)
+        return self.reward, self.bound, self.measured_on, value, self.standing.word
 
 
 STANDING_HEADER = ("reward", "bound", "measured on", "value", "result")
 
 
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "missed"
-
-
-def standings(goals: Mapping[str, Goal], history: list[dict[str, Any]]) -> list[Standing]:
+def standings(goals: Mapping[str, Goal], history: list[dict[str, Any]]) -> list[StandingRow]:
     """Each bound against the last evaluation of each set, or else against the end of training."""
     result = []
     last_step = history[-1]["step"] if history else 0
@@ -69,9 +66,7 @@ def standings(goals: Mapping[str, Goal], history: list[dict[str, Any]]) -> list[
         if not values:
             values = _mean_at_the_end([(e["step"], mean) for e, _, mean in logged if not is_evaluation(e)], last_step)
         for place, value in values.items():
-            result.append(
-                Standing(name, goal.describe_bounds(), place, value, value is not None and goal.gap(value) <= 0)
-            )
+            result.append(StandingRow(name, goal.describe_bounds(), place, value, standing(goal, value)))
     return result
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gd2po_trl.advantages.goals import Goal, parse_goals
 from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
+from gd2po_trl.goals.language import Goal, parse_goals
 from gd2po_trl.recipe.files import SAVED_RECIPE
 from gd2po_trl.reporting.history import STANDING_HEADER, standings
 from gd2po_trl.rewards.reward_set import RewardSet

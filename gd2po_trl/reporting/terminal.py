@@ -8,9 +8,10 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from gd2po_trl.advantages.goals import parse_goals
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.standing import standing
 from gd2po_trl.messages import printable
-from gd2po_trl.reporting.history import STANDING_HEADER, Standing, is_evaluation, reward_means, verdict
+from gd2po_trl.reporting.history import STANDING_HEADER, StandingRow, is_evaluation, reward_means
 from gd2po_trl.reporting.text_tables import print_table
 
 _FAILED = re.compile(r"(^|_)rewards/.+/failed$")
@@ -31,7 +32,7 @@ class StepLines(TrainerCallback):
         for (_, name), value in means.items():
             parts.append(f"{name.removesuffix('_reward')} {value:5.2f}")
             if (goal := goals.get(name)) and goal.bounds:
-                parts[-1] += f" ({goal.describe_bounds()}: {verdict(goal.gap(value) <= 0)})"
+                parts[-1] += f" ({goal.describe_bounds()}: {standing(goal, value).word})"
         failed = {
             key.split("rewards/", 1)[1].removesuffix("/failed"): share
             for key, share in logs.items()
@@ -70,6 +71,6 @@ def print_before_and_after(log_history: list[dict[str, Any]]) -> None:
         )
 
 
-def print_standings(standings: Sequence[Standing]) -> None:
+def print_standings(standings: Sequence[StandingRow]) -> None:
     if standings:
-        print_table("Goals", STANDING_HEADER, (standing.cells() for standing in standings))
+        print_table("Goals", STANDING_HEADER, (row.cells() for row in standings))

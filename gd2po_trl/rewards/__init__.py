@@ -20,6 +20,4 @@ __all__ = [
     "tool_correctness_reward",
     "tool_format_reward",
 ]
-__getattr__ = on_first_use(
-    __name__, Judge="judge", Reward="reward", RewardModel="model"
-)  # the other rewards need no torch
+__getattr__ = on_first_use(__name__, Judge=".judge", Reward=".reward", RewardModel=".model")  # these import torch

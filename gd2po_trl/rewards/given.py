@@ -9,7 +9,7 @@ import torch
 from trl.trainer.utils import get_callable_name, get_config_model_id
 
 from gd2po_trl.advantages.estimator import check_weights
-from gd2po_trl.advantages.goals import Goal, check_reward_names, parse_goals
+from gd2po_trl.goals.language import Goal, check_reward_names, parse_goals
 from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.rewards.adapters import layers
 from gd2po_trl.rewards.judge import JudgeCall

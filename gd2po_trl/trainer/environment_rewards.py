@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from trl import GRPOTrainer
 
-from gd2po_trl.advantages.goals import parse_goals
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.rewards.given import check_weights_and_goals
 from gd2po_trl.rewards.reward import Reward

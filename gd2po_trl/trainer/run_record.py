@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from trl import GRPOTrainer
 
-from gd2po_trl.advantages.goals import parse_goals
 from gd2po_trl.formats import stamped
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.messages import first_line, logger
 from gd2po_trl.reporting.curves import plot_curves
 from gd2po_trl.reporting.history import history_of_final_model, standings

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from transformers import TrainerState
 
-from gd2po_trl.advantages.controller import GoalController
-from gd2po_trl.advantages.goal_watch import GoalWatch
 from gd2po_trl.advantages.grpo import on_common_scale
-from gd2po_trl.advantages.standing import goal_metrics, goal_score, weighted_total
+from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.ranking import goal_score, weighted_total
+from gd2po_trl.goals.standing import goal_metrics
+from gd2po_trl.goals.watch import GoalWatch
 from gd2po_trl.reporting.history import is_evaluation, reward_means
 from gd2po_trl.runs.checkpoints import list_checkpoints, step_of
 from gd2po_trl.scoped import replaced
@@ -68,7 +69,7 @@ class Steering:
 
     def preview(self, rewards: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
         """What `for_estimator` would give after `observe`."""
-        with replaced(self.controller, multipliers=copy.deepcopy(self.controller.multipliers)):
+        with replaced(self.controller, bound_states=copy.deepcopy(self.controller.bound_states)):
             self.controller.update(rewards, self._trainer.state.global_step, self._trainer.reward_weights)
             return self.for_estimator(rewards, group_size)
 

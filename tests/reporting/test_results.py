@@ -2,7 +2,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from gd2po_trl.advantages.goals import parse_goals
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.reporting.curves import plot_curves
 from gd2po_trl.reporting.history import standings
 from tests.support import processes

@@ -17,7 +17,7 @@ from transformers import TrainerState
 from trl.trainer.async_grpo_trainer import RolloutGroup, TrainingSequence
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer, compute_advantages
-from gd2po_trl.advantages.controller import GoalController
+from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.rewards import Judge, Reward, RewardModel
 from gd2po_trl.rewards.failures import FailureWatch

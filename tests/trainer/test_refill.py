@@ -12,7 +12,7 @@ from datasets import Dataset
 from trl.chat_template_utils import qwen3_chat_template
 
 from gd2po_trl import GD2POTrainer
-from gd2po_trl.advantages.controller import GoalController
+from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.trainer.refill.refiller import PATIENCE, round_size
 from tests.support import families, processes, runs, tiny

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gd2po_trl.advantages.controller import CAP, GoalController
-from gd2po_trl.advantages.goals import Bound
+from gd2po_trl.goals.controller import CAP, GoalController
+from gd2po_trl.goals.language import Bound
 from gd2po_trl.messages import logger
 
 BATCHES_AT_CAP = 20
@@ -23,8 +23,8 @@ _SATURATED = 0.25  # of the largest spread that the reward has had
 
 
 @dataclass
-class _Course:
-    """Of one reward. All values are signed so that more is better."""
+class _RewardTrend:
+    """The recent and the best means of one maximized reward, signed so that more is better."""
 
     recent: list[list[float]] = field(default_factory=list)  # mean, std and count of the last batches
     best: float | None = None  # of the means over a window
@@ -68,8 +68,8 @@ class _Course:
 
 
 @dataclass
-class _Pursuit:
-    """Of one bound."""
+class _BoundProgress:
+    """How the gap to one bound has shrunk, and for how many batches it has not."""
 
     best_gap: float
     smallest_lately: float
@@ -85,14 +85,16 @@ class _Pursuit:
 
 
 class GoalWatch:
+    """Follows the training batches, and gives each warning about the goals once."""
+
     def __init__(self, controller: GoalController) -> None:
         self._controller = controller
-        self._courses: dict[str, _Course] = {}
-        self._pursuits: dict[str, _Pursuit] = {}
+        self._trends: dict[str, _RewardTrend] = {}
+        self._progress: dict[str, _BoundProgress] = {}
         self._said: set[str] = set()
 
     def observe(self, rewards: Tensor, maximized_weights: Sequence[float]) -> None:
-        """Call after the controller's update, with the ungated rewards."""
+        """Take note of one batch of ungated rewards, after the controller has been updated from it."""
         signs = {}
         for name, column, weight in zip(self._controller.names, rewards.T, maximized_weights, strict=True):
             if len(values := column[~column.isnan()]) < 2:
@@ -101,45 +103,44 @@ class GoalWatch:
                 self._watch_bound(name, bound, float(values.mean()))
             if weight:
                 signs[name] = 1 if weight > 0 else -1
-                self._course(name, signs[name]).add(values * signs[name])
+                self._trend(name, signs[name]).add(values * signs[name])
         self._watch_trade(signs)
 
-    def _course(self, name: str, sign: int) -> _Course:
-        return self._courses.setdefault(f"{sign:+d} {name}", _Course())
+    def _trend(self, name: str, sign: int) -> _RewardTrend:
+        return self._trends.setdefault(f"{sign:+d} {name}", _RewardTrend())
 
     def _watch_bound(self, name: str, bound: Bound, mean: float) -> None:
-        key, gap = f"{name} {bound.key} {bound.level}", bound.gap(mean)
-        pursuit, pull = (
-            self._pursuits.setdefault(key, _Pursuit(gap, gap)),
-            self._controller.multipliers[name, bound.key].pull,
-        )
-        pursuit.add(gap, pull >= CAP)
-        if pursuit.at_cap >= BATCHES_AT_CAP:
+        key = f"{name} {bound.key} {bound.level}"
+        gap = bound.gap(mean)
+        progress = self._progress.setdefault(key, _BoundProgress(gap, gap))
+        multiplier = self._controller.bound_states[name, bound.key].multiplier
+        progress.add(gap, multiplier >= CAP)
+        if progress.at_cap >= BATCHES_AT_CAP:
             sign = f"its weight has been at the cap for {BATCHES_AT_CAP} generation batches"
-        elif pursuit.without_progress >= BATCHES_WITHOUT_PROGRESS:
+        elif progress.without_progress >= BATCHES_WITHOUT_PROGRESS:
             sign = f"{BATCHES_WITHOUT_PROGRESS} generation batches have brought it no nearer"
         else:
             return
-        best = bound.level - bound.direction * pursuit.best_gap
+        best = bound.level - bound.direction * progress.best_gap
         self._say_once(
             key,
             f"The bound {bound.key} {bound.level:g} on {name!r} seems out of reach: {sign}, and the best batch had "
-            f"{best:.4g}. At {pull:.0f} times their weight, it is crowding out the other rewards. Loosen it.",
+            f"{best:.4g}. At {multiplier:.0f} times their weight, it is crowding out the other rewards. Loosen it.",
         )
 
     def _watch_trade(self, signs: dict[str, int]) -> None:
-        courses = {name: self._course(name, sign) for name, sign in signs.items()}
-        for name, course in courses.items():
-            winner = next((other for other in courses if other != name and courses[other].is_saturated), None)
-            if winner is None or course.best is None or not course.has_fallen:
+        trends = {name: self._trend(name, sign) for name, sign in signs.items()}
+        for name, trend in trends.items():
+            winner = next((other for other in trends if other != name and trends[other].is_saturated), None)
+            if winner is None or trend.best is None or not trend.has_fallen:
                 continue
-            best, now = signs[name] * course.best, signs[name] * course.mean
+            best, now = signs[name] * trend.best, signs[name] * trend.mean
             level = float(f"{best:.3g}")
             goal = f"{{{json.dumps(name, ensure_ascii=False)}: {{{Bound(signs[name], level).key}: {level!r}}}}}"
             self._say_once(
                 name,
                 f"Reward {name!r} has gone from {best:.3g} at its best to {now:.3g}, while {winner!r} has saturated at "
-                f"{signs[winner] * courses[winner].mean:.3g}: the model gives up one for the other. To stop that, "
+                f"{signs[winner] * trends[winner].mean:.3g}: the model gives up one for the other. To stop that, "
                 f"train with reward_goals: {goal}",
             )
 
@@ -150,12 +151,12 @@ class GoalWatch:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "courses": {key: asdict(course) for key, course in self._courses.items()},
-            "pursuits": {key: asdict(pursuit) for key, pursuit in self._pursuits.items()},
+            "courses": {key: asdict(trend) for key, trend in self._trends.items()},
+            "pursuits": {key: asdict(progress) for key, progress in self._progress.items()},
             "said": sorted(self._said),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._courses = {key: _Course(**course) for key, course in state["courses"].items()}
-        self._pursuits = {key: _Pursuit(**pursuit) for key, pursuit in state["pursuits"].items()}
+        self._trends = {key: _RewardTrend(**trend) for key, trend in state["courses"].items()}
+        self._progress = {key: _BoundProgress(**progress) for key, progress in state["pursuits"].items()}
         self._said = set(state["said"])

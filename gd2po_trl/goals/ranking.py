@@ -1,4 +1,4 @@
-"""How mean rewards stand against the goals: each gap, the share of bounds met, and one score to rank models by."""
+"""Ranks models by their goals: one score from the mean rewards on each evaluation set."""
 
 import math
 import statistics
@@ -6,29 +6,23 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from gd2po_trl.advantages.controller import GoalController
-from gd2po_trl.advantages.goals import Goal
+from gd2po_trl.goals.controller import GoalController
 
 Means = Mapping[str, float]  # by reward, without those that are missing throughout
 
 
-def goal_metrics(goals: Mapping[str, Goal], means: Means) -> dict[str, float]:
-    gaps = {name: goal.gap(means[name]) for name, goal in goals.items() if goal.bounds and name in means}
-    metrics = {f"gd2po/goal_gap/{name}": gap for name, gap in gaps.items()}
-    return metrics | {"gd2po/goals_met": statistics.fmean(gap <= 0 for gap in gaps.values())} if gaps else {}
-
-
 def goal_score(controller: GoalController, reward_weights: Tensor, sets: Sequence[Means]) -> float:
-    """Higher is better: from 0 to 2 where every set meets every bound, rising with the maximized rewards.
+    """Score a model so that higher is better, and any that meets its bounds beats any that does not.
 
+    Where every set meets every bound, the score is from 0 to 2 and rises with the maximized rewards.
     Otherwise it is minus the sum of the gaps, each in units of its reward's first spread.
     """
     shortfall = 0.0
     for name, goal in controller.goals.items():
         for bound in goal.bounds:
-            multiplier = controller.multipliers.get((name, bound.key))
+            state = controller.bound_states.get((name, bound.key))
             gaps = (max(bound.gap(means[name]), 0) for means in sets if name in means)
-            shortfall += sum(gaps) / ((multiplier and multiplier.scale) or 1.0)
+            shortfall += sum(gaps) / ((state and state.scale) or 1.0)
     if shortfall:
         return -shortfall
     total = weighted_total(controller, reward_weights, sets)
@@ -36,6 +30,6 @@ def goal_score(controller: GoalController, reward_weights: Tensor, sets: Sequenc
 
 
 def weighted_total(controller: GoalController, reward_weights: Tensor, sets: Sequence[Means]) -> float:
-    """Of the maximized rewards, averaged over the sets. Each schedule is at its end, so that steps compare."""
+    """The weighted sum of the maximized rewards, averaged over the sets, with every schedule at its last weight."""
     weights = dict(zip(controller.names, controller.maximized_weights(math.inf, reward_weights).tolist(), strict=True))
     return statistics.fmean(sum(weights[name] * mean for name, mean in means.items()) for means in sets)

@@ -1,4 +1,4 @@
-"""What `reward_goals` says, read and checked. Goals are this project's addition to the method."""
+"""Reads and checks `reward_goals`. Imports no torch, so that a command can refuse a bad goal at once."""
 
 import graphlib
 from collections.abc import Mapping, Sequence
@@ -15,41 +15,40 @@ _FLOAT32_RESOLUTION = 2.0**-23
 
 
 class Bound(NamedTuple):
+    """A floor or a ceiling on a reward's mean."""
+
     direction: int  # +1 for at_least, −1 for at_most
     level: float
 
     def gap(self, mean: float) -> float:
-        """In the reward's units, and positive while it is missed. The rounding of float32 rewards is no gap."""
+        """How far `mean` is on the wrong side of the level. The rounding of float32 rewards counts as 0."""
         gap = self.direction * (self.level - mean)
         return 0.0 if abs(gap) <= _FLOAT32_RESOLUTION * abs(self.level) else gap
 
     @property
     def key(self) -> str:
+        """The key that states this bound in `reward_goals`."""
         return "at_least" if self.direction > 0 else "at_most"
 
 
 @dataclass(frozen=True)
 class Goal:
+    """One reward's entry in `reward_goals`. A reward without a bound is maximized."""
+
     bounds: tuple[Bound, ...] = ()
-    only_if: Mapping[str, float | None] = field(default_factory=dict)  # the least value; None for "above 0"
+    only_if: Mapping[str, float | None] = field(default_factory=dict)  # by reward, its least value or None for > 0
     weight: float | None = None
-    schedule: Mapping[int, float] = field(default_factory=dict)  # by optimizer step, in order
-
-    def gap(self, mean: float) -> float:
-        return max(bound.gap(mean) for bound in self.bounds)
-
-    def is_in_doubt(self, interval: Sequence[float] | None) -> bool:
-        """Whether a mean's confidence interval reaches across a bound."""
-        return interval is not None and any(interval[0] < bound.level < interval[1] for bound in self.bounds)
+    schedule: Mapping[int, float] = field(default_factory=dict)  # the weight by optimizer step, in order
 
     def describe_bounds(self) -> str:
+        """The bounds as people read them, such as "≥ 0.95" or "100 to 600"."""
         if len(self.bounds) == 2:
             return f"{self.bounds[0].level:g} to {self.bounds[1].level:g}"
         return "".join(f"{'≥' if bound.direction > 0 else '≤'} {bound.level:g}" for bound in self.bounds)
 
 
 def parse_goals(given: object) -> dict[str, Goal]:
-    """Each reward's goal, with a reward after those that its condition names."""
+    """Read `reward_goals` into each reward's goal. A reward comes after those that its `only_if` names."""
     if not isinstance(given, Mapping | None):
         raise UserError(f"reward_goals must be a mapping such as {_EXAMPLE}, not {excerpt(given)}.")
     goals = {str(name): _parse_goal(f"reward_goals of {str(name)!r}", entry) for name, entry in (given or {}).items()}
@@ -63,6 +62,7 @@ def parse_goals(given: object) -> dict[str, Goal]:
 
 
 def check_reward_names(goals: Mapping[str, Goal], names: Sequence[str]) -> None:
+    """Refuse goals that name a reward which is not among `names`."""
     for name in (*goals, *(other for goal in goals.values() for other in goal.only_if)):
         if name not in names:
             raise UserError(
@@ -71,7 +71,10 @@ def check_reward_names(goals: Mapping[str, Goal], names: Sequence[str]) -> None:
 
 
 def keep_fraction_under(goals: Mapping[str, Goal], conflict_filter: str, given: float | None) -> float | None:
-    """A bound is a trade-off that the user has asked for, and a fixed τ drops exactly the rollouts that make it."""
+    """The `target_keep_fraction` to use: the `given` one, or a half where there is a bound.
+
+    A bound is a trade-off that the user has asked for, and a fixed τ drops exactly the rollouts that make it.
+    """
     has_bound = any(goal.bounds for goal in goals.values())
     return KEPT_UNDER_A_BOUND if has_bound and conflict_filter == "snr" and given is None else given
 

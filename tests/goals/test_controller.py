@@ -7,8 +7,9 @@ import torch
 
 from gd2po_trl import compute_advantages
 from gd2po_trl.advantages import GoalController
-from gd2po_trl.advantages.goal_watch import BATCHES_AT_CAP, BATCHES_WITHOUT_PROGRESS, GoalWatch
-from gd2po_trl.advantages.standing import goal_metrics, goal_score
+from gd2po_trl.goals.ranking import goal_score
+from gd2po_trl.goals.standing import goal_metrics
+from gd2po_trl.goals.watch import BATCHES_AT_CAP, BATCHES_WITHOUT_PROGRESS, GoalWatch
 from tests.support import docs
 
 NAN = math.nan

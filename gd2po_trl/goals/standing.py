@@ -1,0 +1,46 @@
+"""How a reward stands against its bounds. Everything that says "met" or "missed" asks `standing`."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from gd2po_trl.goals.language import Goal
+
+
+class Standing(NamedTuple):
+    """The result of holding one mean reward against the bounds of its goal."""
+
+    is_met: bool
+    gap: float | None  # in the reward's units, and positive where the mean is on the wrong side
+    is_within_noise: bool  # the mean's confidence interval reaches across a bound
+
+    @property
+    def word(self) -> str:
+        return "met" if self.is_met else "missed"
+
+
+def standing(
+    goal: Goal, mean: float | None, interval: Sequence[float] | None = None, tolerance: float = 0.0
+) -> Standing:
+    """Hold a mean reward against the bounds of `goal`. A reward that has no mean does not meet them.
+
+    Args:
+        interval: The mean's confidence interval, where it is known.
+        tolerance: A bound still counts as met when it is missed by at most this share of its level.
+    """
+    if mean is None:
+        return Standing(is_met=False, gap=None, is_within_noise=False)
+    return Standing(
+        is_met=all(bound.gap(mean) <= tolerance * abs(bound.level) for bound in goal.bounds),
+        gap=max(bound.gap(mean) for bound in goal.bounds),
+        is_within_noise=interval is not None and any(interval[0] < bound.level < interval[1] for bound in goal.bounds),
+    )
+
+
+def goal_metrics(goals: Mapping[str, Goal], means: Mapping[str, float]) -> dict[str, float]:
+    """The metrics of the bounds, from each reward's mean: every gap, and the share of the bounds that are met."""
+    standings = {name: standing(goal, means[name]) for name, goal in goals.items() if goal.bounds and name in means}
+    metrics = {f"gd2po/goal_gap/{name}": each.gap for name, each in standings.items() if each.gap is not None}
+    if standings:
+        metrics["gd2po/goals_met"] = fmean(each.is_met for each in standings.values())
+    return metrics
