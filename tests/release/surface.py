@@ -1,12 +1,9 @@
 """Everything that the package offers its users, one line for each thing that somebody may rely on."""
 
 import argparse
-import contextlib
 import dataclasses
 import inspect
 import json
-import shutil
-import tempfile
 from pathlib import Path
 
 import pyarrow.parquet
@@ -22,27 +19,46 @@ from gd2po_trl.recipe import settings
 from gd2po_trl.recipe.files import shipped_recipes
 
 
-def describe():
-    """Call it in a folder with the inputs of `freeze.py`."""
-    return {*_python(), *_flags(build_parser([])), *_recipe_keys(), *_outputs()}
+def describe(commands):
+    """Call it in a copy of a release's folder, with commands that write into `new/`."""
+    return {*_python(), *_flags(build_parser([])), *_recipe_keys(), *_outputs(commands)}
 
 
 def _python():
-    named = [(module, name) for module in (gd2po_trl, gd2po_trl.rewards) for name in module.__all__]
-    for module, name in [*named, (gd2po_trl.trainer, "GD2POTrainer"), (gd2po_trl.advantages, "compute_advantages")]:
+    modules = (gd2po_trl, gd2po_trl.rewards, gd2po_trl.advantages)
+    named = [(module, name) for module in modules for name in module.__all__]
+    for module, name in [*named, (gd2po_trl.trainer, "GD2POTrainer")]:
         path, value = f"{module.__name__}.{name}", getattr(module, name)
         yield f"name {path}"
         if name.endswith("GD2POConfig"):  # its defaults are TRL's business, except for our own fields
             ours = own_fields(value)
             yield from (f"default {path}.{field.name} = {field.default!r}" for field in ours)
             continue
-        for place, parameter in enumerate(inspect.signature(value).parameters.values()):
-            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
-                yield f"position {path}({parameter.name}) = {place}"
-            if parameter.default is not parameter.empty:
-                yield f"default {path}({parameter.name}) = {parameter.default!r}"
+        yield from _parameters(path, value)
+        if name.endswith(("Trainer", "GoalController")):
+            yield from _methods(path, value)
     result = gd2po_trl.compute_advantages([[0.0], [1.0]], 2)
     yield from (f"result {field.name}" for field in dataclasses.fields(result))
+
+
+def _parameters(path, function):
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            yield f"position {path}({parameter.name}) = {place}"
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            yield f"keyword {path}({parameter.name})"
+        if parameter.default is not parameter.empty:
+            yield f"default {path}({parameter.name}) = {parameter.default!r}"
+
+
+def _methods(path, cls):
+    """The public methods that we add. Those that only override TRL's are TRL's to promise."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("gd2po_trl.")]
+    inherited = {name for base in cls.__mro__ if base not in ours for name in vars(base)}
+    for name in {name for base in ours for name in vars(base) if not name.startswith("_")} - inherited:
+        if inspect.isfunction(method := getattr(cls, name)):
+            yield f"method {path}.{name}"
+            yield from _parameters(f"{path}.{name}", method)
 
 
 def _flags(parser):
@@ -63,24 +79,31 @@ def _recipe_keys():
         yield from (f"key {parent}.{field.name}" for field in dataclasses.fields(entry))
 
 
-def _outputs():
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(shutil.copytree(".", f"{scratch}/work")):
-        flags = ["--output_dir", "new", "--max_steps", "3", "--eval_strategy", "steps"]
-        assert main(["train", "--config", "recipe.yaml", *flags]) == 0
-        assert main(["diagnose", "run", "--output_dir", "new/report"]) == 0
-        assert main(["eval", "rewards", "--config", "recipe.yaml", "--output_dir", "new/rewards"]) == 0
-        api_bank = ["--data", "api_bank", "--model", "model", "--max_new_tokens", "2", "--output_dir", "new/api_bank"]
-        assert main(["eval", "api-bank", *api_bank]) == 0
-        yield from (f"file {path.relative_to('new')}" for path in Path("new").rglob("*") if path.is_file())
-        history = json.loads(Path("new/trainer_state.json").read_text())["log_history"]
-        yield from (f"metric {name}" for entry in history for name in entry)
-        columns = pyarrow.parquet.read_schema("new/completions/completions_00001.parquet").names
-        yield from (f"column {name}" for name in columns)
-        for name in ("report/summary.json", "rewards/metrics.json", "api_bank/metrics.json"):
-            yield from _paths(json.loads(Path("new", name).read_text()), f"json {name} ")
+def _outputs(commands):
+    for command in commands:
+        assert main(command.split()) == 0
+    for path in Path("new").rglob("*"):
+        name = path.relative_to("new").as_posix()
+        if path.is_dir() or "checkpoint-" in name:
+            continue
+        yield f"file {name}"
+        if path.name == "trainer_state.json":
+            yield from (f"metric {key}" for entry in json.loads(path.read_text())["log_history"] for key in entry)
+        elif path.suffix == ".parquet":
+            yield from (f"column {column}" for column in pyarrow.parquet.read_schema(path).names)
+        elif path.name in ("summary.json", "metrics.json"):
+            yield from _paths(json.loads(path.read_text()), f"json {name} ")
+        elif path.suffix == ".jsonl":
+            yield from _paths([json.loads(line) for line in path.read_text().splitlines()], f"json {name} ")
 
 
 def _paths(value, prefix):
-    for key, item in value.items() if isinstance(value, dict) else []:
-        yield prefix + key
-        yield from _paths(item, f"{prefix}{key}.")
+    """The keys of nested JSON. The items of a list share theirs, and the names under `settings` are mostly TRL's."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _paths(item, prefix)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield prefix + key
+            if key != "settings":
+                yield from _paths(item, f"{prefix}{key}.")

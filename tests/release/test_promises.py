@@ -1,6 +1,7 @@
-"""What a release offered still works, and what it stored still opens. `freeze.py` made `v1/` with that release."""
+"""What each release offered still works, and what it stored still opens. `freeze.py` made a folder with each."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,18 +11,46 @@ from safetensors.torch import load_file
 
 from gd2po_trl import GD2POConfig
 from tests.release import surface
-from tests.release.freeze import EVALUATIONS
 
-FROZEN = Path(__file__).parent / "v1"
+V1 = Path(__file__).parent / "v1"
+SECOND = Path(__file__).parent / "36e8b51"
+
+# Without --dtype, api-bank records "float32" or "auto" depending on the CPU, and v1 has recorded "float32".
+API_BANK = "api-bank --data api_bank --model model --max_new_tokens 6 --dtype float32"
+EVALUATIONS = {"rewards": ["rewards", "--config", "recipe.yaml"], "api_bank": API_BANK.split()}
+V1_SURFACE = [
+    "train --config recipe.yaml --output_dir new --max_steps 3 --eval_strategy steps",
+    "diagnose run --output_dir new/report",
+    "eval rewards --config recipe.yaml --output_dir new/rewards",
+    f"eval {API_BANK} --output_dir new/api_bank",
+]
+
+COMMANDS = json.loads((SECOND / "commands.json").read_text())
+RUNS = ["goals", "graders", "refill"]
+TIMINGS = ["step_time", "runtime", "second"]
+# Sentences may be reworded, and an update may come to need fewer tokens.
+NOT_PROMISED = ["findings", "notes", "update_tokens", "tokens_saved"]
 
 
-@pytest.fixture(autouse=True)
-def _among_the_stored_files(_work_in_a_scratch_folder):
-    shutil.copytree(FROZEN, ".", dirs_exist_ok=True)
+@pytest.fixture
+def _among_the_files_of_v1(_work_in_a_scratch_folder):
+    shutil.copytree(V1, ".", dirs_exist_ok=True)
+
+
+@pytest.fixture
+def _among_the_files_of_36e8b51(_work_in_a_scratch_folder, server, monkeypatch):
+    shutil.copytree(SECOND, ".", dirs_exist_ok=True)
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+
+
+of_v1 = pytest.mark.usefixtures("_among_the_files_of_v1")
+of_36e8b51 = pytest.mark.usefixtures("_among_the_files_of_36e8b51")
 
 
 def read(path):
-    return json.loads(Path(path).read_text())
+    text = Path(path).read_text()
+    return [json.loads(line) for line in text.splitlines()] if Path(path).suffix == ".jsonl" else json.loads(text)
 
 
 def leaves(value, path=""):
@@ -31,37 +60,56 @@ def leaves(value, path=""):
     return {name: leaf for key, item in items for name, leaf in leaves(item, f"{path}/{key}").items()}
 
 
-def assert_holds_all_of(actual, expected, but=()):
+def assert_holds_all_of(actual, expected, but=(), tolerance=1e-6):
     wanted = {name: value for name, value in leaves(read(expected)).items() if not any(part in name for part in but)}
-    assert {name: leaves(read(actual)).get(name, "gone") for name in wanted} == pytest.approx(wanted, abs=1e-6)
+    found = leaves(read(actual))
+    assert {name: found.get(name, "gone") for name in wanted} == pytest.approx(wanted, abs=tolerance, nan_ok=True)
+
+
+def assert_same_weights(actual, expected):
+    torch.testing.assert_close(load_file(actual), load_file(expected), atol=1e-5, rtol=0)  # CPUs round apart
+
+
+def no_longer_offered(commands):
+    return sorted(set(Path("surface.txt").read_text().splitlines()) - surface.describe(commands))
+
+
+def subjects(warnings):
+    """The names that each warning quotes, since its wording may change."""
+    return [re.findall(r"'(\w+)'", warning) for warning in warnings]
 
 
 @pytest.mark.draws_curves
-def test_nothing_that_was_offered_is_gone():
-    assert sorted(set(Path("surface.txt").read_text().splitlines()) - surface.describe()) == []
+@of_v1
+def test_nothing_that_v1_offered_is_gone():
+    assert no_longer_offered(V1_SURFACE) == []
 
 
 @pytest.mark.parametrize("recipe", ["recipe.yaml", "run/gd2po_recipe.yaml"])
+@of_v1
 def test_a_run_stopped_inside_a_generation_batch_ends_with_the_releases_weights(gd2po, warned, recipe):
     gd2po("train", "--config", recipe)
     expected, stopped = load_file("expected/model.safetensors"), load_file("run/checkpoint-4/model.safetensors")
     torch.testing.assert_close(load_file("run/model.safetensors"), expected, atol=1e-5, rtol=0)  # CPUs round apart
     assert max((expected[name] - stopped[name]).abs().max() for name in expected) > 1e-3
     history = read("run/trainer_state.json")["log_history"]
-    assert history[:4] == read(FROZEN / "run/checkpoint-4/trainer_state.json")["log_history"] and warned() == []
+    assert history[:4] == read(V1 / "run/checkpoint-4/trainer_state.json")["log_history"] and warned() == []
 
 
+@of_v1
 def test_the_pickled_settings_load():
     args = torch.load("run/checkpoint-4/training_args.bin", weights_only=False)
     assert type(args) is GD2POConfig and args.to_dict()["reward_weights"] == [1, -0.5, 0.25]
 
 
+@of_v1
 def test_logged_completions_give_the_same_report(gd2po):
     gd2po("diagnose", "run", "--output_dir", "report")
     assert_holds_all_of("report/summary.json", "expected/summary.json", but=["findings"])
 
 
 @pytest.mark.parametrize("name", EVALUATIONS)
+@of_v1
 def test_a_stopped_evaluation_goes_on(gd2po, caplog, name):
     folder = Path("evaluations", name)
     stored = (folder / "completions.jsonl").read_text().splitlines()
@@ -80,6 +128,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("file", READERS)
+@of_v1
 def test_only_a_newer_format_is_refused(gd2po, monkeypatch, file):
     stored = Path(file).read_text()
     Path(file).write_text(stored.replace('version": 1', 'version": 2').replace("version: 1", "version: 2"))
@@ -89,6 +138,7 @@ def test_only_a_newer_format_is_refused(gd2po, monkeypatch, file):
     gd2po(*READERS[file])
 
 
+@of_v1
 def test_its_runs_and_evaluations_can_be_compared(gd2po):
     gd2po("compare", "run", "--output_dir", "report")
     summary = read("report/summary.json")
@@ -97,3 +147,72 @@ def test_its_runs_and_evaluations_can_be_compared(gd2po):
         gd2po("compare", f"expected/{name}", f"evaluations/{name}", "--output_dir", "report")
         (rewards,) = read("report/summary.json")["runs"][0]["rewards"].values()
         assert next(iter(rewards.values()))["mean"] == leaves(read(f"expected/{name}/metrics.json"))[stored]
+
+
+@of_36e8b51
+def test_nothing_that_36e8b51_offered_is_gone():
+    gone = no_longer_offered(COMMANDS["surface"])
+    assert [line for line in gone if not line.endswith("curves.png")] == []  # slow to draw, and v1's test has it
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [*((name, f"{name}.yaml") for name in RUNS), ("goals", "stopped/goals/gd2po_recipe.yaml")],
+)
+@of_36e8b51
+def test_a_stopped_run_ends_as_the_releases_unbroken_one(gd2po, warned, name, recipe):
+    run, unbroken, weights = Path("stopped", name), Path("finished", name), "adapter_model.safetensors"
+    stop = max(run.glob("checkpoint-*"))
+    stopped, last = load_file(stop / weights), load_file(f"expected/{name}.safetensors")
+    assert max((last[key] - stopped[key]).abs().max() for key in last) > 1e-3
+    logged = read(stop / "trainer_state.json")["log_history"]
+
+    gd2po("train", "--config", recipe)
+
+    state = read(run / "trainer_state.json")
+    assert state["log_history"][: len(logged)] == logged  # with its timings, so it has not started over
+    assert subjects(warned()) == subjects(read("expected/warnings.json")[name])
+    assert_same_weights(run / weights, unbroken / weights)
+    apart = [*TIMINGS, *NOT_PROMISED, "train_loss", "best_model_checkpoint", "stateful_callbacks"]
+    assert_holds_all_of(run / "trainer_state.json", unbroken / "trainer_state.json", but=apart, tolerance=1e-4)
+    if name == "goals":  # its best step lies before the stop, and outlasts save_total_limit
+        assert Path(state["best_model_checkpoint"]) == run / "checkpoint-2"
+        assert sorted(path.name for path in run.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-8"]
+        assert_same_weights(run / "checkpoint-8" / weights, "expected/goals.safetensors")
+        for scores in (unbroken / "held_out").iterdir():
+            assert_holds_all_of(run / "held_out" / scores.name, scores)
+
+
+@of_36e8b51
+def test_a_graders_failures_before_the_stop_still_count(gd2po, monkeypatch):
+    monkeypatch.setenv("OUTAGE", "1")
+    error = gd2po("train", "--config", "graders.yaml", fails=True)
+    assert "the grader is down" in error
+    assert [path.name for path in Path("stopped/graders").glob("checkpoint-*")] == ["checkpoint-8"]  # no further step
+
+
+@pytest.mark.parametrize("recipe", ["{}.yaml", "finished/{}/gd2po_recipe.yaml"])
+@pytest.mark.parametrize("name", RUNS)
+@of_36e8b51
+def test_a_finished_run_is_left_as_it_is(gd2po, name, recipe):
+    run = Path("finished", name)
+    stored = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    gd2po("train", "--config", recipe.format(name), "--output_dir", run)
+    assert [path for path, content in stored.items() if path.read_bytes() != content] == []
+
+
+@pytest.mark.parametrize(("folder", "stored"), [("stopped/sampled", 4), ("finished/sampled", 12)])
+@of_36e8b51
+def test_a_sampled_evaluation_goes_on(gd2po, caplog, folder, stored):
+    gd2po(*COMMANDS["evaluation"].split(), "--output_dir", folder)
+    assert f"{stored} of 12 completions are already in" in caplog.text
+    assert len(read(f"{folder}/completions.jsonl")) == 12
+    for file in ("completions.jsonl", "scores.jsonl", "metrics.json"):
+        assert_holds_all_of(Path(folder, file), SECOND / "finished/sampled" / file)
+
+
+@pytest.mark.parametrize("name", COMMANDS["reports"])
+@of_36e8b51
+def test_compare_and_diagnose_give_the_stored_numbers(gd2po, name):
+    gd2po(*COMMANDS["reports"][name].split(), "--output_dir", "report")
+    assert_holds_all_of("report/summary.json", f"expected/{name}/summary.json", but=["findings", "notes"])
