@@ -29,13 +29,7 @@ class ConflictStats:
 
     def scalars(self, reward_names: Sequence[str]) -> dict[str, float]:
         """The statistics by metric name, without those that this batch leaves undefined."""
-        named = {
-            "conflict_rate": self.conflict_rate,
-            "keep_fraction": self.keep_fraction,
-            "mean_query_weight": self.mean_query_weight,
-            "conflict_snr": self.conflict_snr,
-            "flat_group_fraction": self.flat_group_fraction,
-        }
+        named = {name: value for name, value in vars(self).items() if not isinstance(value, Tensor)}
         for (i, first), (j, second) in combinations(enumerate(reward_names), 2):
             named[f"pair_conflict_rate/{first}_vs_{second}"] = float(self.pair_conflict_rate[i, j])
         for name, share in zip(reward_names, self.signal_kept.tolist(), strict=True):
@@ -98,24 +92,19 @@ class Chance:
 
 def conflicts_by_chance(result: AdvantageResult, groups: Tensor) -> Chance:
     def sums(flags: Tensor) -> Tensor:
-        return torch.zeros(int(groups.max()) + 1, flags.size(1), dtype=torch.float64).index_add(
-            0, groups, flags.double()
-        )
+        zeros = torch.zeros(int(groups.max()) + 1, flags.size(1), dtype=torch.float64)
+        return zeros.index_add(0, groups, flags.double())
 
     sizes = sums(result.scored[:, None])  # (P, 1)
     up, down = (sums(flags) / sizes.clamp(min=1) for flags in (result.signals > 0, result.signals < 0))  # (P, M)
     at_peace = (1 - up).prod(1) + (1 - down).prod(1) - (1 - up - down).prod(1)
     opposed = (sizes * up).T @ down
     # The variance of a sum over a random permutation (Hoeffding, 1951), from the products of centred indicators.
-    weight, up_variance, down_variance, joint = (
-        sizes**2 / (sizes - 1).clamp(min=1),
-        up * (1 - up),
-        down * (1 - down),
-        up * down,
-    )
+    weight = sizes**2 / (sizes - 1).clamp(min=1)
+    up_variance, down_variance = up * (1 - up), down * (1 - down)
+    joint = up * down
     crossed = (weight * up_variance).T @ down_variance
     variance = crossed + crossed.T + 2 * (weight * joint).T @ joint
     total = sizes.sum()
-    return Chance(
-        float(((1 - at_peace) * sizes[:, 0]).sum() / total), (opposed + opposed.T) / total, variance.sqrt() / total
-    )
+    conflict_rate = float(((1 - at_peace) * sizes[:, 0]).sum() / total)
+    return Chance(conflict_rate, (opposed + opposed.T) / total, variance.sqrt() / total)

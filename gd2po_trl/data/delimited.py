@@ -16,7 +16,6 @@ _HEADER_SEARCH_LINES = 30
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, a comma is part of the text
 _FOOTER = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt):?", re.IGNORECASE)
-UNNAMED = "unnamed_"
 
 
 def column_key(name: object) -> str:
@@ -39,8 +38,7 @@ def read_delimited(path: Path, expected: Collection[str], quiet: bool = False) -
     with open_text(path) as file:
         header = _find_header(path, list(islice(file, _HEADER_SEARCH_LINES)), expected)
         file.seek(0)
-        above = [line for line in islice(file, header.line - 1) if line.strip(f"{_DELIMITERS} \n")]
-        if titles := [line for line in above if not line.lower().strip('"').startswith("sep=")]:
+        if titles := [line for line in islice(file, header.line - 1) if _has_content(line)]:
             warn(f"{path}: the header is on line {header.line}; {excerpt(titles)} above it is not read.")
         names = _column_names(path, header)
         reader = csv.reader(file, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
@@ -93,12 +91,12 @@ def _row(path: Path, line: int, names: list[str], cells: list[str]) -> dict[str,
     return dict(zip(names, cells, strict=False))
 
 
+def _has_content(line: str) -> bool:
+    return bool(line.strip(f"{_DELIMITERS} \n")) and not line.lower().strip('"').startswith("sep=")
+
+
 def _find_header(path: Path, lines: list[str], expected: Collection[str]) -> _Header:
-    candidates = [
-        _split_header(number, line)
-        for number, line in enumerate(lines, start=1)
-        if line.strip(f"{_DELIMITERS} \n") and not line.lower().strip('"').startswith("sep=")
-    ]
+    candidates = [_split_header(number, line) for number, line in enumerate(lines, start=1) if _has_content(line)]
     if not candidates:
         raise UserError(f"{path} has no rows and no columns.")
     named = (header for header in candidates if any(column_key(name) in expected for name in header.names))
@@ -121,7 +119,7 @@ def _column_names(path: Path, header: _Header) -> list[str]:
     names = list(header.names)
     while names and not names[-1]:
         names.pop()
-    names = [name or f"{UNNAMED}{place}" for place, name in enumerate(names, start=1)]
+    names = [name or f"unnamed_{place}" for place, name in enumerate(names, start=1)]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise UserError(f"{path}, line {header.line}: more than one column is named {repeated[0]!r}.")
     return names

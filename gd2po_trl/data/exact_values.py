@@ -69,8 +69,6 @@ def _is_uniform(values: list[Any]) -> bool:
 def with_columns(dataset: Dataset, columns: dict[str, list[Any]], source: str) -> Dataset:
     if not columns:
         return dataset
-    added, others = (
-        dataset_from_columns(columns, source),
-        [name for name in dataset.column_names if name not in columns],
-    )
+    added = dataset_from_columns(columns, source)
+    others = [name for name in dataset.column_names if name not in columns]
     return concatenate_datasets([added, dataset.select_columns(others)], axis=1) if others else added

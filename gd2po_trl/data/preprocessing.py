@@ -1,24 +1,29 @@
 """Changes the rows of a data set: by a user's function, or by columns that are the same throughout."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset, Value
 
 from gd2po_trl.data.exact_values import with_columns
 from gd2po_trl.messages import RewardError, UserError, excerpt, logger
 
-Preprocess = Callable[[dict[str, Any]], Any]
+Data: TypeAlias = Dataset | IterableDataset
 _DROPPED = "gd2po_dropped"
 
 
+def row_place(places: Sequence[str] | None, index: int) -> str:
+    """Where row `index` is in its file, for an error message: "line 7", or else "row 7"."""
+    return places[index] if places else f"row {index + 1}"
+
+
 def preprocessed(
-    dataset: Dataset | IterableDataset, preprocess: Preprocess, source: str, places: Sequence[str] | None
-) -> tuple[Dataset | IterableDataset, Sequence[str] | None]:
+    dataset: Data, preprocess: Callable[[dict[str, Any]], Any], source: str, places: Sequence[str] | None
+) -> tuple[Data, Sequence[str] | None]:
     """With the columns that `preprocess` returns for each row, and without the rows for which it returns None."""
 
     def changes(row: dict[str, Any], index: int) -> Mapping[str, Any] | None:
-        place = f"{source}, {places[index] if places else f'row {index + 1}'}"
+        place = f"{source}, {row_place(places, index)}"
         try:
             result = preprocess(dict(row))
         except Exception as error:
@@ -43,17 +48,16 @@ def preprocessed(
     columns = {
         name: [new.get(name, old) for new, old in zip(kept.values(), before[name], strict=True)] for name in names
     }
-    return with_columns(dataset, columns, source), [places[index] if places else f"row {index + 1}" for index in kept]
+    return with_columns(dataset, columns, source), [row_place(places, index) for index in kept]
 
 
-def with_constants(dataset: Dataset | IterableDataset, values: Mapping[str, str | None]) -> Dataset | IterableDataset:
+def with_constants(dataset: Data, values: Mapping[str, str | None]) -> Data:
     if not values:
         return dataset
     if isinstance(dataset, Dataset):
         return with_columns(dataset, {name: [value] * len(dataset) for name, value in values.items()}, "the data")
-    features = dataset.features and type(dataset.features)(
-        {**dataset.features, **{name: Value("string") for name in values}}
-    )
+    added = {name: Value("string") for name in values}
+    features = dataset.features and type(dataset.features)({**dataset.features, **added})
     return dataset.map(lambda _: dict(values), features=features)
 
 

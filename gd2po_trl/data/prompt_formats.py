@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, IterableDataset
+from datasets import IterableDataset
 
 from gd2po_trl.data.delimited import column_key
 from gd2po_trl.data.exact_values import with_columns
+from gd2po_trl.data.preprocessing import Data, row_place
 from gd2po_trl.data.stored_values import parse_cell
 from gd2po_trl.messages import UserError, excerpt, suggest
 
@@ -39,9 +40,7 @@ class _Layout:
     convert: Callable[[Row], Row]  # to the columns that it adds or replaces
 
 
-def to_prompt_layout(
-    dataset: Dataset | IterableDataset, options: PromptOptions, source: str, places: Sequence[str] | None = None
-) -> Dataset | IterableDataset:
+def to_prompt_layout(dataset: Data, options: PromptOptions, source: str, places: Sequence[str] | None = None) -> Data:
     """`dataset` with TRL's `prompt` column, and `ground_truth` where the layout has one. Other columns stay."""
     first = next(iter(dataset), None)
     columns = list(dataset.column_names or first or [])
@@ -54,7 +53,7 @@ def to_prompt_layout(
             converted = layout.convert(row)
             return {**converted, "prompt": _checked_prompt(converted["prompt"], options)}
         except UserError as error:
-            raise UserError(f"{source}, {places[index] if places else f'row {index + 1}'}: {error}") from None
+            raise UserError(f"{source}, {row_place(places, index)}: {error}") from None
 
     if isinstance(dataset, IterableDataset):
         return dataset.map(convert, with_indices=True)
@@ -68,13 +67,15 @@ def to_prompt_layout(
     if len(set(kinds)) > 1:
         index = kinds.index(not kinds[0])
         raise UserError(
-            f"{source}, {places[index] if places else f'row {index + 1}'}: some prompts are plain text and some are "
+            f"{source}, {row_place(places, index)}: some prompts are plain text and some are "
             "messages. Set chat_prompts to true to make a user message of each plain one."
         )
-    names = [
-        name for name in rows[0] if any(new[name] is not old.get(name) for new, old in zip(rows, given, strict=True))
-    ]
-    return with_columns(dataset, {name: [row[name] for row in rows] for name in names}, source)
+    changed = {
+        name: [row[name] for row in rows]
+        for name in rows[0]
+        if any(new[name] is not old.get(name) for new, old in zip(rows, given, strict=True))
+    }
+    return with_columns(dataset, changed, source)
 
 
 def _detect(columns: list[str], options: PromptOptions, source: str) -> _Layout:
@@ -112,10 +113,11 @@ def _prompt_layout(find: Callable[[str], str | None], chosen_column: str | None)
     if chosen_column:
         return None
     if instruction := find("instruction"):  # Alpaca
-        reads = [instruction, *filter(None, [find("input")])]
-        return _Layout(reads, lambda row: {"prompt": _alpaca(row[instruction], row.get(reads[-1]), len(reads) > 1)})
+        extra = find("input")
+        reads = [instruction, extra] if extra else [instruction]
+        return _Layout(reads, lambda row: {"prompt": _alpaca(row[instruction], row.get(extra) if extra else None)})
     if (question := find("question")) and (answer := find("answer")):  # GSM8K
-        names = ["ground_truth", *(["solution"] if not find("solution") else [])]
+        names = ["ground_truth"] if find("solution") else ["ground_truth", "solution"]
         return _Layout(
             [question, answer],
             lambda row: {"prompt": _as_chat(row[question]), **dict.fromkeys(names, _final_answer(row[answer]))},
@@ -132,9 +134,9 @@ def _as_chat(prompt: Any) -> Any:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and prompt.strip() else prompt
 
 
-def _alpaca(instruction: Any, given: Any, has_input: bool) -> Any:
-    if isinstance(instruction, str) and instruction.strip() and has_input and given not in (None, ""):
-        instruction = f"{instruction}\n\n{given}"
+def _alpaca(instruction: Any, task_input: Any) -> Any:
+    if isinstance(instruction, str) and instruction.strip() and task_input not in (None, ""):
+        instruction = f"{instruction}\n\n{task_input}"
     return _as_chat(instruction)
 
 
@@ -178,9 +180,8 @@ def _stored_mapping(cell: Any, name: str) -> Any:
 
 
 def _decoded(prompt: Any) -> Any:
-    return (
-        parse_cell(prompt, "the prompt") if isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt) else prompt
-    )
+    is_serialized = isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt)
+    return parse_cell(prompt, "the prompt") if is_serialized else prompt
 
 
 def _checked_prompt(prompt: Any, options: PromptOptions) -> str | Messages:

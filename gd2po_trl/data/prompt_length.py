@@ -52,11 +52,8 @@ class PromptLimit:
         can_cut: bool = True,
         served_length: int | None = None,
     ) -> "PromptLimit":
-        contexts = [
-            context_length(config),
-            args.vllm_max_model_length if getattr(args, "use_vllm", False) else served_length,
-        ]
-        context = min((length for length in contexts if length), default=None)
+        vllm_length = args.vllm_max_model_length if getattr(args, "use_vllm", False) else served_length
+        context = min((length for length in (context_length(config), vllm_length) if length), default=None)
         return cls(
             tokenizer=getattr(processing_class, "tokenizer", processing_class),
             max_length=_longest_prompt(args, context),
@@ -99,8 +96,7 @@ class PromptLimit:
     def cut(self, prompt_ids: list[list[int]], fields: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
         """The last `max_length` tokens of each prompt, and of the per-token `fields` that go with it."""
         limit = self.max_length
-        overlong = 0 if limit is None else sum(len(ids) > limit for ids in prompt_ids)
-        if limit is None or not overlong:
+        if limit is None or not (overlong := sum(len(ids) > limit for ids in prompt_ids)):
             return prompt_ids, fields
         if not self._announced_cuts:
             self._announced_cuts = True

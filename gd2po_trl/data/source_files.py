@@ -95,9 +95,8 @@ def _matching(folder: Path, source: Source, split: str, default_suffix: str | No
         if local := [pattern for pattern in patterns if pattern not in names]:
             found = DataFilesList.from_patterns(local, base)
             # Spark, for one, leaves a mark and empty parts among its shards.
-            names += [
-                n for n in found if _is_url(n) or (Path(n).name != "_SUCCESS" and Path(n).stat().st_size)
-            ] or found
+            shards = [n for n in found if _is_url(n) or (Path(n).name != "_SUCCESS" and Path(n).stat().st_size)]
+            names += shards or found
     except FileNotFoundError as error:
         raise UserError(f"Cannot find split {split!r} of {source.path}: {first_line(error)}") from None
     if not names and not source.data_files:  # a split of any name, such as dev.csv

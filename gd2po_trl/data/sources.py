@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import datasets
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 
 from gd2po_trl import user_code
 from gd2po_trl.credentials import redact_urls
 from gd2po_trl.data import quickstart
 from gd2po_trl.data.delimited import column_key
 from gd2po_trl.data.exact_values import dataset_from_columns
-from gd2po_trl.data.preprocessing import preprocessed, with_constants
+from gd2po_trl.data.preprocessing import Data, preprocessed, with_constants
 from gd2po_trl.data.prompt_formats import PROMPT_SOURCES, PromptOptions, to_prompt_layout
 from gd2po_trl.data.source_files import Source, SplitFiles, find_files, is_saved_dataset
 from gd2po_trl.data.tables import read_rows
@@ -33,9 +33,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 @_without_garbage_collection()
-def load_source(
-    source: Source, split: str, options: PromptOptions, streaming: bool = False
-) -> Dataset | IterableDataset:
+def load_source(source: Source, split: str, options: PromptOptions, streaming: bool = False) -> Data:
     """`split` counts where the source names none, and a single file is its own only split."""
     split, label = source.split or split, redact_urls(source.path)
     if source.limit is not None and source.limit < 1:
@@ -54,7 +52,7 @@ def load_source(
             raise UserError(f"{label} has no column {missing[0]!r}. Its columns: {dataset.column_names}.")
         dataset = dataset.select_columns(source.columns)
     if source.limit is not None:
-        dataset = dataset.take(min(source.limit, len(dataset)) if isinstance(dataset, Dataset) else source.limit)
+        dataset = first_rows(dataset, source.limit)
     if preprocess := source.preprocess or options.preprocess:
         dataset, places = preprocessed(dataset, user_code.find(preprocess, options.folder, "preprocess"), label, places)
     dataset = to_prompt_layout(dataset, options, label, places)
@@ -63,9 +61,11 @@ def load_source(
     return dataset.to_iterable_dataset() if streaming and isinstance(dataset, Dataset) else dataset
 
 
-def _load_files(
-    found: SplitFiles, options: PromptOptions, streaming: bool
-) -> tuple[Dataset | IterableDataset, list[str] | None]:
+def first_rows(dataset: Data, count: int) -> Data:
+    return dataset.take(min(count, len(dataset)) if isinstance(dataset, Dataset) else count)
+
+
+def _load_files(found: SplitFiles, options: PromptOptions, streaming: bool) -> tuple[Data, list[str] | None]:
     """Their rows, and where each stands. Text goes through our own reader, which keeps values as they are written."""
     expected, several = {*PROMPT_SOURCES, column_key(options.column or "prompt")}, len(found.files) > 1
     if all(file.suffix == ".parquet" for file in found.files):
@@ -85,7 +85,7 @@ def _load_files(
     return dataset_from_columns(columns, str(found.files[0].path)), [place for place, _ in rows]
 
 
-def _load_with_datasets(source: Source, split: str, streaming: bool) -> Dataset | IterableDataset:
+def _load_with_datasets(source: Source, split: str, streaming: bool) -> Data:
     try:
         if is_saved_dataset(Path(source.path)):
             saved = datasets.load_from_disk(source.path)
@@ -94,9 +94,6 @@ def _load_with_datasets(source: Source, split: str, streaming: bool) -> Dataset 
             source.path, source.name, source.data_dir, source.data_files, split, streaming=streaming
         )
     except Exception as error:  # the Hub client, fsspec and Arrow each raise their own kinds
-        cause = first_line(
-            error.__cause__
-            if isinstance(error, datasets.exceptions.DatasetGenerationError) and error.__cause__
-            else error
-        )
+        wrapped = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
+        cause = first_line(wrapped or error)
         raise UserError(f"Cannot load split {split!r} of the data set {source.path!r}: {cause}") from safe_cause(error)

@@ -1,20 +1,20 @@
 """From a recipe's data settings to the training data and the evaluation sets."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-from datasets import Dataset, IterableDataset, concatenate_datasets
+from datasets import Dataset, concatenate_datasets
 
 from gd2po_trl.data.exact_values import dataset_from_columns
-from gd2po_trl.data.preprocessing import with_gaps_of
+from gd2po_trl.data.preprocessing import Data, with_gaps_of
 from gd2po_trl.data.prompt_formats import PromptOptions
 from gd2po_trl.data.source_files import Source
-from gd2po_trl.data.sources import load_source
+from gd2po_trl.data.sources import first_rows, load_source
 from gd2po_trl.messages import UserError, first_line, logger
-
-Data: TypeAlias = Dataset | IterableDataset
+from gd2po_trl.shared_config import option
 
 _SPLIT_SEED = 0  # not the run's seed, so that every process and every seed holds out the same rows
 
@@ -23,38 +23,30 @@ _SPLIT_SEED = 0  # not the run's seed, so that every process and every seed hold
 class DataSettings:
     """The data keys of a recipe. The first eight are TRL's."""
 
-    dataset_name: str | None = field(default=None, metadata={"help": "A Hub id, a URL, or a local file or folder."})
+    dataset_name: str | None = option(None, "A Hub id, a URL, or a local file or folder.")
     dataset_config: str | None = None
     dataset_train_split: str = "train"
     dataset_test_split: str = "test"
     dataset_streaming: bool = False
     datasets: list[Source] = field(default_factory=list, metadata={"help": "A mixture of sources, as in TRL."})
     streaming: bool = False
-    test_split_size: int | float | None = field(
-        default=None, metadata={"help": "Hold out this share, or this many rows, of the training data."}
-    )
+    test_split_size: int | float | None = option(None, "Hold out this share, or this many rows, of the training data.")
     eval_datasets: dict[str, str | Source] = field(
         default_factory=dict, metadata={"help": "Evaluation sets by name, each with its own metrics."}
     )
-    max_eval_samples: int | None = field(default=None, metadata={"help": "Use the first rows of each evaluation set."})
-    prompt_column: str | None = field(default=None, metadata={"help": "The column that holds the prompts."})
-    chat_prompts: bool = field(
-        default=False, metadata={"help": "Make a user message of each plain prompt, so that the chat template applies."}
-    )
-    system_prompt: str | None = field(default=None, metadata={"help": "Added to each prompt that has none."})
-
-    preprocess: str | None = field(
-        default=None, metadata={"help": "file.py:function, from a row to its new columns, or to None to drop it."}
-    )
+    max_eval_samples: int | None = option(None, "Use the first rows of each evaluation set.")
+    prompt_column: str | None = option(None, "The column that holds the prompts.")
+    chat_prompts: bool = option(False, "Make a user message of each plain prompt, so that the chat template applies.")
+    system_prompt: str | None = option(None, "Added to each prompt that has none.")
+    preprocess: str | None = option(None, "file.py:function, from a row to its new columns, or to None to drop it.")
     folder: Path = field(default=Path(), init=False)  # of the recipe
 
     @property
     def hub_dataset(self) -> str | None:
         """`dataset_name`, where it is a Hub id that a model card can link to."""
         name = self.dataset_name or ""
-        return (
-            name if re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not Path(name).exists() and not self.datasets else None
-        )
+        is_hub_id = re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not Path(name).exists()
+        return name if is_hub_id and not self.datasets else None
 
     @property
     def prompt_options(self) -> PromptOptions:
@@ -79,9 +71,7 @@ def load_splits(settings: DataSettings, train: bool, evaluation: bool) -> tuple[
     if (most := settings.max_eval_samples) is not None:
         if most < 1:
             raise UserError(f"max_eval_samples must be 1 or more, not {most}.")
-        sets = {
-            name: data.take(min(most, len(data)) if isinstance(data, Dataset) else most) for name, data in sets.items()
-        }
+        sets = {name: first_rows(data, most) for name, data in sets.items()}
     return training, {name: with_gaps_of(training, data) for name, data in sets.items()}
 
 
@@ -99,10 +89,9 @@ def _load_training(settings: DataSettings) -> Data:
 
 
 def _load_test_split(settings: DataSettings) -> Data:
-    source = Source(settings.dataset_name or "", settings.dataset_config)
+    source = Source(settings.dataset_name or "", settings.dataset_config, split=settings.dataset_test_split)
     if settings.datasets or not settings.dataset_name or source.is_one_file:
         raise UserError("There is no data to evaluate on: set eval_datasets, or hold rows out with test_split_size.")
-    source = replace(source, split=settings.dataset_test_split)
     return load_source(source, "test", settings.prompt_options, settings.dataset_streaming)
 
 
@@ -145,10 +134,9 @@ def _with_common_types(parts: list[Dataset]) -> list[Dataset]:
         n: [v for part in parts for v in (part[n] if n in part.features else [None] * len(part))] for n in differing
     }
     joined = dataset_from_columns(values, "datasets")
-    rest = [part.remove_columns([name for name in differing if name in part.features]) for part in parts]
-    unified, start = [], 0
-    for part, other_columns in zip(parts, rest, strict=True):
-        own = joined.select(range(start, start + len(part)))
-        unified.append(concatenate_datasets([own, other_columns], axis=1) if other_columns.column_names else own)
-        start += len(part)
+    unified = []
+    for part, stop in zip(parts, accumulate(map(len, parts)), strict=True):
+        retyped = joined.select(range(stop - len(part), stop))
+        others = part.remove_columns([name for name in differing if name in part.features])
+        unified.append(concatenate_datasets([retyped, others], axis=1) if others.column_names else retyped)
     return unified

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Set
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +36,9 @@ def read_rows(
     if suffix == ".parquet":
         return _read_parquet(path, only)
     if suffix in (".csv", ".tsv"):
-        rows = ((f"line {line}", row) for line, row in read_delimited(path, expected, quiet=only is not None))
-        return _picked(rows, only)
-    return _picked(_read_json(path), only)
-
-
-def _picked(rows: Rows, only: Set[int] | None) -> Rows:
+        rows: Rows = ((f"line {line}", row) for line, row in read_delimited(path, expected, quiet=only is not None))
+    else:
+        rows = _read_json(path)
     return rows if only is None else (row for index, row in enumerate(islice(rows, max(only) + 1)) if index in only)
 
 
@@ -89,9 +86,8 @@ def _json_values(path: Path) -> Iterator[tuple[str, Any]]:
             rows = _document_rows(_parse(path, file.read(), first_line_number=1))
             yield from ((f"row {number}", row) for number, row in enumerate(rows, start=1))
             return
-        for source in ((first, second), lines):
-            for number, line in source:
-                yield f"line {number}", _parse(path, line.strip().lstrip("\ufeff"), number)
+        for number, line in chain((first, second), lines):
+            yield f"line {number}", _parse(path, line.strip().lstrip("\ufeff"), number)
 
 
 def _parse(path: Path, text: str, first_line_number: int) -> Any:

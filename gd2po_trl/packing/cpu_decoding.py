@@ -24,11 +24,10 @@ def weights_laid_out_once(model: nn.Module, rows: int) -> Iterator[None]:
         and (layer.weight.device.type, layer.weight.dtype) == ("cpu", torch.float32)
         and layer.weight.numel() >= _FEWEST_WEIGHTS
     ]
-    is_worth_it = sum(layer.weight.numel() for layer in layers) <= _MOST_WEIGHTS and not torch.is_autocast_enabled(
-        "cpu"
-    )
+    fits_memory = sum(layer.weight.numel() for layer in layers) <= _MOST_WEIGHTS
+    is_supported = torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
     with ExitStack() as stack:
-        for layer in layers if is_worth_it and torch.backends.mkldnn.is_available() else ():
+        for layer in layers if fits_memory and is_supported else ():
             weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), rows)
             stack.enter_context(replaced(layer, forward=partial(_linear, weight, layer.bias)))
         yield

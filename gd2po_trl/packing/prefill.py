@@ -86,13 +86,13 @@ class SharedPrefill:
                 without_training(model),
                 torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
             ):
-                fill, problem = self._fill_for(bare), "the model's logits come out differently"
-                if fill is None:
+                if (fill := self._fill_for(bare)) is None:
                     problem = "the config has a sliding window, which the cache follows and attention may not"
-                elif errors_by_token(
-                    first_logits(**_prefilled(fill, model, ids, mask)).logits[0], first_logits().logits[0]
-                ).max() <= rounding_tolerance(bare):
-                    return fill
+                else:
+                    logits = first_logits(**_prefilled(fill, model, ids, mask)).logits[0]
+                    if errors_by_token(logits, first_logits().logits[0]).max() <= rounding_tolerance(bare):
+                        return fill
+                    problem = "the model's logits come out differently"
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model with a cache of its own may fail on ours in any way

@@ -24,11 +24,10 @@ def recurrence_along_paths(decoder: torch.nn.Module) -> Iterator[None]:
     """A call without a `packed_layout`, such as one of another model of the family, goes through as it is."""
     followers: dict[str, Callable[..., Any]] = {"causal_conv1d_fn": _convolve, "torch_chunk_gated_delta_rule": _scan}
     with ExitStack() as stack:
-        for name in {cls.__module__ for cls in type(decoder).__mro__}:
-            kernels = vars(sys.modules[name]) if name in sys.modules else {}
+        for name in {cls.__module__ for cls in type(decoder).__mro__ if cls.__module__ in sys.modules}:
+            kernels = vars(sys.modules[name])
             found = {key: partial(_call, follow, kernels[key]) for key, follow in followers.items() if key in kernels}
-            if found:
-                stack.enter_context(replaced(sys.modules[name], **found))
+            stack.enter_context(replaced(sys.modules[name], **found))
         yield
 
 

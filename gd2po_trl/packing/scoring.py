@@ -83,10 +83,9 @@ def score_packed(
 
 def _mean_aux_loss(router_logits: tuple[Tensor, ...], top_k: int, layout: PackedLayout, size: int) -> Tensor:
     """The loss is not linear, so each micro-batch has its own. A shared token counts once for each of its rollouts."""
+    num_experts = router_logits[0].size(-1)
     losses = []
     for start in range(0, len(layout.paths), size):
         counts = np.bincount(np.concatenate(layout.paths[start : start + size]), minlength=layout.size)
-        losses.append(
-            load_balancing_loss_func(router_logits, router_logits[0].size(-1), top_k, layout.tensor([counts]))
-        )
+        losses.append(load_balancing_loss_func(router_logits, num_experts, top_k, layout.tensor([counts])))
     return torch.stack(losses).mean()

@@ -57,15 +57,16 @@ _Representer.add_multi_representer(object, lambda self, data: self.represent_str
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
     yaml.Resolver, yaml.Representer = _Resolver, _Representer
-    yaml.default_flow_style, yaml.sort_base_mapping_type_on_output, yaml.width = False, False, 1 << 30  # type: ignore[assignment]
     return yaml
 
 
 def format_yaml(value: object, compact: bool = False) -> str:
     """`compact` writes each innermost list or mapping on one line."""
-    text, yaml = io.StringIO(), _yaml()
-    if compact:
-        yaml.default_flow_style = None
+    yaml = _yaml()
+    yaml.default_flow_style = None if compact else False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = 1 << 30
+    text = io.StringIO()
     yaml.dump(value, text)
     return text.getvalue()
 
@@ -149,12 +150,8 @@ def _names_stay_text(root: nodes.Node) -> None:
 def _with_spellings(values: Any, root: nodes.Node) -> Any:
     for key, node in _pairs(root) if isinstance(values, dict) else []:
         number = values.get(key)
-        if (
-            node.tag in _NUMBERS
-            and type(number) in (int, float)
-            and str(number) != node.value
-            and len(node.value) < 300
-        ):
+        is_number = node.tag in _NUMBERS and type(number) in (int, float)
+        if is_number and str(number) != node.value and len(node.value) < 300:
             spelt = values[key] = Spelt(number)
             spelt.spelling, spelt.number = node.value, number
     return values

@@ -5,8 +5,6 @@ from typing import Any
 
 from gd2po_trl.messages import UserError, excerpt, logger
 
-Translation = Callable[[Any], dict[str, Any]]
-
 _GDPO = {"conflict_filter": "none", "advantage_normalization": "rollout"}
 _GRPO = {"conflict_filter": "none", "multi_objective_aggregation": "sum_then_normalize"}
 _RENAMED = {
@@ -16,16 +14,10 @@ _RENAMED = {
     "wandb_log_unique_prompts": "log_unique_prompts",
 }
 _VARIABLES = {"wandb_project": "WANDB_PROJECT", "wandb_entity": "WANDB_ENTITY", "wandb_run_group": "WANDB_RUN_GROUP"}
-
-
-def _warmup(ratio: Any) -> dict[str, Any]:
-    # Under 1, transformers takes warmup_steps for a share. At 1 it would mean a single step.
-    return {"warmup_steps": 1 - 1e-9 if ratio == 1 else ratio}
-
-
-_TRANSLATED: dict[str, Translation] = {
+_TRANSLATED: dict[str, Callable[[Any], dict[str, Any]]] = {
     "dataset_prompt_column": lambda column: {"prompt_column": column, "chat_prompts": True},
-    "warmup_ratio": _warmup,
+    # Under 1, transformers takes warmup_steps for a share. At 1 it would mean a single step.
+    "warmup_ratio": lambda ratio: {"warmup_steps": 1 - 1e-9 if ratio == 1 else ratio},
     "apply_gdpo": lambda applies: _GDPO if applies else _GRPO,
     "overwrite_output_dir": lambda _: {},  # an earlier run is set aside either way
 }

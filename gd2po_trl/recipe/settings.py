@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,36 +14,31 @@ from gd2po_trl.data.splits import DataSettings
 from gd2po_trl.messages import UserError, first_line, logger, safe_cause
 from gd2po_trl.recipe.reward_entries import RewardEntry
 from gd2po_trl.recipe.values import describe_unknown, from_words, typed
+from gd2po_trl.shared_config import option
 
 
 @dataclass
 class RewardSettings:
-    reward_funcs: list[str | RewardEntry] | None = field(
-        default=None, metadata={"help": "Rewards: built-in names, import paths, file.py:function, or mappings."}
+    reward_funcs: list[str | RewardEntry] | None = option(  # noqa: RUF009
+        None, "Rewards: built-in names, import paths, file.py:function, or mappings."
     )
-    reward_model_name_or_path: str | None = field(
-        default=None, metadata={"help": "One reward model, placed before reward_funcs, as in TRL."}
-    )
+    reward_model_name_or_path: str | None = option(None, "One reward model, placed before reward_funcs, as in TRL.")
 
 
 @dataclass
 class AgentSettings:
     """How the model is prompted, and what it can act on."""
 
-    chat_template: str | None = field(default=None, metadata={"help": "A Jinja template, in place of the tokenizer's."})
-    tools: list[str] | None = field(
-        default=None, metadata={"help": "Functions that the model may call, as file.py:name."}
-    )
-    environment_factory: str | dict[str, str] | None = field(
-        default=None, metadata={"help": "file.py:Class, or several by the names in the data's `environment` column."}
+    chat_template: str | None = option(None, "A Jinja template, in place of the tokenizer's.")
+    tools: list[str] | None = option(None, "Functions that the model may call, as file.py:name.")  # noqa: RUF009
+    environment_factory: str | dict[str, str] | None = option(  # noqa: RUF009
+        None, "file.py:Class, or several by the names in the data's `environment` column."
     )
 
 
 @dataclass
 class TrainerChoice:
-    trainer: str = field(
-        default="sync", metadata={"help": "'sync', or 'async', which trains while a vLLM server generates."}
-    )
+    trainer: str = option("sync", "'sync', or 'async', which trains while a vLLM server generates.")
 
 
 def _fields_of(*parts: Any) -> dict[str, dataclasses.Field[Any]]:
@@ -114,7 +109,7 @@ def build_recipe(
     if model.dtype not in (dtypes := _FIELDS["dtype"].metadata["choices"]):
         raise UserError(f"dtype must be one of {dtypes}, not {model.dtype!r}.")
     plain = {key: values[key] if _has_entries(value) else value for key, value in checked.items()}
-    defaults = {option.name: option.default for option in own_fields(config) if option.name not in plain}
+    defaults = {field.name: field.default for field in own_fields(config) if field.name not in plain}
     resolved = {**({"env": environment} if environment else {}), **plain, **defaults}
     data.folder = path.parent if path else Path()
     return Recipe(args, model, data, rewards, agent, resolved, data.folder)
@@ -133,10 +128,8 @@ def _choose_config(values: dict[str, Any], trains: bool) -> Any:
         if (key not in known or key in refused) and value not in (_FIELDS[key].default, _AS_ASYNC_DOES.get(key))
     ]
     if foreign:
-        advice = (
-            "They are for the ordinary trainer, trainer: sync" if name == "async" else "They are for trainer: async"
-        )
-        raise UserError(f"These settings cannot work with trainer: {name}: {', '.join(foreign)}. {advice}.")
+        other = "the ordinary trainer, trainer: sync" if name == "async" else "trainer: async"
+        raise UserError(f"These settings cannot work with trainer: {name}: {', '.join(foreign)}. They are for {other}.")
     return _CONFIGS[name]
 
 
@@ -158,17 +151,10 @@ def _build(part: Any, values: dict[str, Any]) -> Any:
 
 def describe_settings() -> str:
     """The keys that are ours or that we extend, for `--help`."""
-    own = [
-        *dataclasses.fields(RewardSettings),
-        *dataclasses.fields(AgentSettings),
-        *dataclasses.fields(DataSettings),
-        *dataclasses.fields(TrainerChoice),
-        *own_fields(),
-        _FIELDS["window_groups"],
-    ]
+    recipe_fields = _fields_of(RewardSettings, AgentSettings, DataSettings, TrainerChoice).values()
     lines = []
-    for option in own:
-        if "help" in option.metadata:
-            default = "" if option.default in (None, dataclasses.MISSING) else f" (default: {option.default})"
-            lines.append(f"  --{option.name}{default}\n      {option.metadata['help']}")
+    for field in (*recipe_fields, *own_fields(), _FIELDS["window_groups"]):
+        if "help" in field.metadata:
+            default = "" if field.default in (None, dataclasses.MISSING) else f" (default: {field.default})"
+            lines.append(f"  --{field.name}{default}\n      {field.metadata['help']}")
     return "\n".join(lines)

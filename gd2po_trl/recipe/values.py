@@ -46,28 +46,25 @@ def describe_unknown(keys: Iterable[object], known: Collection[str], where: str)
 
 def from_words(field: Field, words: list[str]) -> Any:
     """The value that the words after a flag stand for. Lists and mappings may be written as YAML or JSON."""
+    flag = f"--{field.name}"
     kinds = _kinds(field)
     if not words:
         if bool not in kinds:
-            raise UserError(f"--{field.name} needs a value.")
+            raise UserError(f"{flag} needs a value.")
         return True
     first = words[0]
     if len(words) == 1:
         if first in ("null", "None") or (first == "none" and str not in kinds):
             return None
         if (first.startswith("[") and list in kinds) or (first.startswith("{") and dict in kinds):
-            return _parsed(first, field)
+            return parse_yaml(first, flag)
         if list not in kinds or str in kinds:
             is_number = kinds & {int, float} and re.fullmatch(r"-?[\d.]+(e-?\d+)?", first)
             is_boolean = bool in kinds and first.lower() in ("true", "false")
-            return _parsed(first, field) if is_number or is_boolean else first
+            return parse_yaml(first, flag) if is_number or is_boolean else first
     if list not in kinds:
-        raise UserError(f"--{field.name} takes one value, not {len(words)}.")
-    return [_parsed(word, field) if word.startswith("{") else word for word in words]
-
-
-def _parsed(word: str, field: Field) -> Any:
-    return parse_yaml(word, f"--{field.name}")
+        raise UserError(f"{flag} takes one value, not {len(words)}.")
+    return [parse_yaml(word, flag) if word.startswith("{") else word for word in words]
 
 
 def typed(field: Field, value: Any) -> Any:
@@ -91,12 +88,10 @@ def typed(field: Field, value: Any) -> Any:
             return pydantic.TypeAdapter(list[field.type], config=_STRICT_KEYS).validate_python([value])[0]  # type: ignore[name-defined]
         except pydantic.ValidationError as error:
             problem = _explain(error, field)
+    if problem:
+        raise UserError(f"{field.name}: {problem}")
     allowed = " or ".join(sorted({_DESCRIPTIONS.get(kind, "a list") for kind in kinds & {*_DESCRIPTIONS, list}}))
-    raise UserError(
-        f"{field.name}: {problem}"
-        if problem
-        else f"{field.name} must be {allowed}, not {excerpt(redact(value, field.name))}."
-    )
+    raise UserError(f"{field.name} must be {allowed}, not {excerpt(redact(value, field.name))}.")
 
 
 def _explain(error: pydantic.ValidationError, field: Field) -> str:

@@ -58,13 +58,12 @@ class InputFormat:
         self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, completion: Completion, **options: Any
     ) -> dict[str, list[int]]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if self.name == "trl" and isinstance(prompt, str):
-            return dict(
-                tokenizer(prompt + completion_text(completion), add_special_tokens=False, verbose=False, **options)
-            )
         if self.name in ("chat", "trl"):
-            reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-            text = tokenizer.apply_chat_template([*messages, *reply], tokenize=False, **self.template_options)
+            if self.name == "trl" and isinstance(prompt, str):
+                text = prompt + completion_text(completion)
+            else:
+                reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+                text = tokenizer.apply_chat_template([*messages, *reply], tokenize=False, **self.template_options)
             return dict(tokenizer(text, add_special_tokens=False, verbose=False, **options))
         turns = [(_SPEAKERS.get(m["role"], m["role"].title()), content_text(m.get("content"))) for m in messages]
         transcript = "".join(f"\n\n{speaker}: {text}" for speaker, text in turns)

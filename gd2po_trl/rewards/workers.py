@@ -54,13 +54,14 @@ class Workers:
         future = self._pool.schedule(_call, [kwargs, slot], timeout=timeout)
         try:
             return await asyncio.wrap_future(future)
-        except (TimeoutError, ProcessExpired) as error:
-            if isinstance(error, ProcessExpired) or error.args == ("Task timeout", timeout):  # not the reward's own
-                _end_group(self._busy[slot])
-                if isinstance(error, TimeoutError):
-                    raise TimeoutError(f"no result within its timeout of {timeout:g} s") from None
-                raise RuntimeError(f"its worker process died, with status {error.exitcode}") from None
-            raise
+        except ProcessExpired as error:
+            _end_group(self._busy[slot])
+            raise RuntimeError(f"its worker process died, with status {error.exitcode}") from None
+        except TimeoutError as error:
+            if error.args != ("Task timeout", timeout):  # the reward raised it, not the pool
+                raise
+            _end_group(self._busy[slot])
+            raise TimeoutError(f"no result within its timeout of {timeout:g} s") from None
 
 
 def _end_group(leader: int) -> None:
