@@ -29,7 +29,7 @@ _HEADER = re.compile(r"""(?:^|["'])\s*(?P<name>[\w-]{1,80})["']?\s*:\s*\S""")
 _LABEL = re.compile(r"--?[\w-]+|[A-Za-z]+([_-][A-Za-z]+)+|Authorization|Cookie")
 _RANDOM = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{24,}")
 _FLAG = re.compile(r"(?:^|\s)--(?P<name>[\w-]{1,80}) \S")
-_SHORTEST_REMEMBERED = 12  # a shorter one may be an ordinary word too
+_MIN_SECRET_LENGTH = 12  # a shorter one may be an ordinary word too
 _known_secrets: set[str] = set()
 
 
@@ -51,10 +51,10 @@ def names_credential(name: object) -> bool:
 
 def redact_urls(text: str) -> str:
     """`text` with each URL's user, query and fragment taken out."""
-    return _URL.sub(lambda url: url["scheme"] + _public_part(url["rest"]), text) if "://" in text else text
+    return _URL.sub(lambda url: url["scheme"] + _redact_after_scheme(url["rest"]), text) if "://" in text else text
 
 
-def _public_part(rest: str) -> str:
+def _redact_after_scheme(rest: str) -> str:
     user, at, place = rest.rpartition("@")
     # A password may hold any character. In hf://org/name@revision, no colon comes before the first slash.
     if not at or not re.match(r"[^/:@]*(:|@|$)", user):
@@ -77,7 +77,7 @@ def remember_secrets(value: Any, name: object = "") -> None:
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             remember_secrets(item, key)
-    elif isinstance(value, str) and len(value.strip()) >= _SHORTEST_REMEMBERED and _is_named_credential(name, value):
+    elif isinstance(value, str) and len(value.strip()) >= _MIN_SECRET_LENGTH and _is_named_credential(name, value):
         _known_secrets.add(value.strip())
 
 

@@ -28,13 +28,14 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _is_said(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(redact_text(record.getMessage())), None
+def _redact_and_filter(record: logging.LogRecord) -> bool:
+    record.msg = printable(redact_text(record.getMessage()))
+    record.args = None
     return is_main_process()
 
 
 logger = logging.getLogger("gd2po_trl")
-logger.addFilter(_is_said)
+logger.addFilter(_redact_and_filter)
 
 
 def suggest(word: object, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -16,9 +16,9 @@ from gd2po_trl.messages import UserError, logger
 from gd2po_trl.pretrained import clean_token
 
 if TYPE_CHECKING:
-    from transformers import TrainingArguments as _TrlsConfig
+    from transformers import TrainingArguments as _TrlConfig
 else:
-    _TrlsConfig = object
+    _TrlConfig = object
 
 # TRL checks its own of these only at the first step, after the model has loaded.
 _CHOICES = {
@@ -52,7 +52,7 @@ def option(default: Any, description: str) -> Any:
 
 
 @dataclass
-class SharedConfig(_TrlsConfig):
+class SharedConfig(_TrlConfig):
     """Goes before one of TRL's configs among the bases of a class."""
 
     conflict_filter: str = option(
@@ -93,7 +93,7 @@ class SharedConfig(_TrlsConfig):
     def __post_init__(self) -> None:
         self._check_values()
         self.hub_token: str | None = clean_token(self.hub_token, "hub_token")
-        self._follow_goals()
+        self._apply_goals()
         self._fit_to_cpu()
         try:
             super().__post_init__()
@@ -130,8 +130,10 @@ class SharedConfig(_TrlsConfig):
     def _claim(self) -> None:
         """For our trainers, which upload a known list of files, and so get back what a copy has held back."""
         if self._uploads is not None:
-            self.push_to_hub, self.hub_token = True, self.hub_token or self._uploads[0]
-        self._belongs_to_a_trainer, self._uploads = True, None
+            self.push_to_hub = True
+            self.hub_token = self.hub_token or self._uploads[0]
+        self._belongs_to_a_trainer = True
+        self._uploads = None
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as trackers get them: without credentials, also those nested in `model_init_kwargs`."""
@@ -158,7 +160,7 @@ class SharedConfig(_TrlsConfig):
                 f"{self.conflict_filter!r}."
             )
 
-    def _follow_goals(self) -> None:
+    def _apply_goals(self) -> None:
         if isinstance(self.reward_goals, str):  # as transformers' own parser hands a mapping over
             with suppress(ValueError, RecursionError):
                 self.reward_goals = json.loads(self.reward_goals)

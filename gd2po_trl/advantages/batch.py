@@ -26,9 +26,9 @@ def batch_stage(
     kept = torch.where(keep, advantages, 0.0)
     if advantage_normalization == "none":
         return kept
-    mass = (keep * lengths if advantage_normalization == "token" else keep).to(kept.dtype)
-    total = mass.sum()
+    counts = (keep * lengths if advantage_normalization == "token" else keep).to(kept.dtype)
+    total = counts.sum()
     if total < 2:
         return torch.zeros_like(kept)
-    centered = kept - (mass * kept).sum() / total
-    return torch.where(keep, centered / ((mass * centered.square()).sum() / (total - 1) + _EPSILON).sqrt(), 0.0)
+    centered = kept - (counts * kept).sum() / total
+    return torch.where(keep, centered / ((counts * centered.square()).sum() / (total - 1) + _EPSILON).sqrt(), 0.0)

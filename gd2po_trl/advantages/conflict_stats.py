@@ -71,9 +71,10 @@ def filter_uneven_groups(
     by_group = groups.argsort(stable=True)
     order = by_group[sizes[by_group].argsort(stable=True)]
     distinct_sizes, counts = sizes[order].unique_consecutive(return_counts=True)
-    options, scales = EstimatorOptions(conflict_filter, snr_threshold), torch.tensor(weights, dtype=torch.float64)
+    options = EstimatorOptions(conflict_filter, snr_threshold)
+    reward_weights = torch.tensor(weights, dtype=torch.float64)
     parts = [
-        group_stage(rewards[rows].double(), size, scales, options).per_rollout()
+        group_stage(rewards[rows].double(), size, reward_weights, options).per_rollout()
         for size, rows in zip(distinct_sizes.tolist(), order.split(counts.tolist()), strict=True)
     ]
     restore = order.argsort()
@@ -82,7 +83,7 @@ def filter_uneven_groups(
 
 
 @dataclass(frozen=True)
-class Chance:
+class ChanceConflicts:
     """The conflicts that unrelated rewards would have: each keeps its signs in a group, dealt out anew."""
 
     conflict_rate: float
@@ -90,14 +91,14 @@ class Chance:
     pair_error: Tensor  # (M, M) the standard deviation of a pair's rate under such dealing
 
 
-def conflicts_by_chance(result: AdvantageResult, groups: Tensor) -> Chance:
-    def sums(flags: Tensor) -> Tensor:
+def conflicts_by_chance(result: AdvantageResult, groups: Tensor) -> ChanceConflicts:
+    def group_sums(flags: Tensor) -> Tensor:
         zeros = torch.zeros(int(groups.max()) + 1, flags.size(1), dtype=torch.float64)
         return zeros.index_add(0, groups, flags.double())
 
-    sizes = sums(result.scored[:, None])  # (P, 1)
-    up, down = (sums(flags) / sizes.clamp(min=1) for flags in (result.signals > 0, result.signals < 0))  # (P, M)
-    at_peace = (1 - up).prod(1) + (1 - down).prod(1) - (1 - up - down).prod(1)
+    sizes = group_sums(result.scored[:, None])  # (P, 1)
+    up, down = (group_sums(flags) / sizes.clamp(min=1) for flags in (result.signals > 0, result.signals < 0))  # (P, M)
+    no_conflict = (1 - up).prod(1) + (1 - down).prod(1) - (1 - up - down).prod(1)
     opposed = (sizes * up).T @ down
     # The variance of a sum over a random permutation (Hoeffding, 1951), from the products of centred indicators.
     weight = sizes**2 / (sizes - 1).clamp(min=1)
@@ -106,5 +107,5 @@ def conflicts_by_chance(result: AdvantageResult, groups: Tensor) -> Chance:
     crossed = (weight * up_variance).T @ down_variance
     variance = crossed + crossed.T + 2 * (weight * joint).T @ joint
     total = sizes.sum()
-    conflict_rate = float(((1 - at_peace) * sizes[:, 0]).sum() / total)
-    return Chance(conflict_rate, (opposed + opposed.T) / total, variance.sqrt() / total)
+    conflict_rate = float(((1 - no_conflict) * sizes[:, 0]).sum() / total)
+    return ChanceConflicts(conflict_rate, (opposed + opposed.T) / total, variance.sqrt() / total)

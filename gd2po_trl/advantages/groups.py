@@ -35,7 +35,7 @@ class AdvantageResult:
 def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options: EstimatorOptions) -> AdvantageResult:
     """a = κ · δ · Σ s, from (N, M) rewards and (M,) weights in float64. Only an adaptive τ looks beyond a group."""
 
-    def over_groups(per_rollout: Tensor) -> Tensor:
+    def group_sum(per_rollout: Tensor) -> Tensor:
         return per_rollout.view(-1, num_generations).sum(1).repeat_interleave(num_generations)
 
     reward_advantages = normalize_within_groups(rewards, num_generations)  # (N, M)
@@ -44,16 +44,17 @@ def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options:
     conflict = (signals > 0).any(1) & (signals < 0).any(1)
     snr = total.abs() / (magnitude + _SNR_EPSILON)
     scored = (~rewards.isnan() & (weights != 0)).any(1)
-    flat = over_groups(magnitude) == 0
+    flat = group_sum(magnitude) == 0
 
-    keep, threshold = scored & ~flat if options.drop_flat_groups else scored, options.snr_threshold
+    keep = scored & ~flat if options.drop_flat_groups else scored
+    threshold = options.snr_threshold
     if options.target_keep_fraction is not None:
         wanted = options.target_keep_fraction * int(scored.sum())
         threshold = highest_threshold(snr[conflict], wanted - int((keep & ~conflict).sum()), threshold)
     if options.conflict_filter != "none":
         keep = keep & ~(conflict & (snr < threshold) if options.conflict_filter == "snr" else conflict)
 
-    kept_share = over_groups(keep.double()) / over_groups(scored.double()).clamp(min=1)
+    kept_share = group_sum(keep.double()) / group_sum(scored.double()).clamp(min=1)
     query_weights = kept_share if options.query_reweighting else torch.ones_like(kept_share)
     return AdvantageResult(
         advantages=torch.where(keep, query_weights * total, 0.0),

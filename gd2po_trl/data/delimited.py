@@ -15,7 +15,7 @@ MAX_CELL_CHARACTERS = 50_000_000
 _HEADER_SEARCH_LINES = 30
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, a comma is part of the text
-_FOOTER = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt):?", re.IGNORECASE)
+_TOTALS_LABEL = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt):?", re.IGNORECASE)
 
 
 def column_key(name: object) -> str:
@@ -48,7 +48,9 @@ def read_delimited(path: Path, expected: Collection[str], quiet: bool = False) -
         for (line, cells), following in pairwise(chain(records, [None])):  # type: ignore[misc]
             if cells == header_cells:
                 warn(f"{path}, line {line}: the header is repeated, and is not read as a row.")
-            elif following is None and count and _FOOTER.fullmatch(label := next(filter(str.strip, cells)).strip()):
+            elif (
+                following is None and count and _TOTALS_LABEL.fullmatch(label := next(filter(str.strip, cells)).strip())
+            ):
                 warn(f"{path}, line {line}: the last row, {label!r}, sums the others up, and is not read.")
             else:
                 if _holds_whole_rows(cells, header.delimiter):

@@ -67,8 +67,8 @@ def with_gaps_of(training: Any, dataset: Any) -> Any:
         return dataset
     if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
         return dataset
-    own = next(iter(dataset), None)
-    lacking = [name for name in training.column_names or () if own and name not in own and name != "prompt"]
+    first_row = next(iter(dataset), None)
+    missing = [name for name in training.column_names or () if first_row and name not in first_row and name != "prompt"]
     if isinstance(training, Dataset):  # of a stream, nobody can tell
-        lacking = [name for name in lacking if training.data.column(name).null_count]
-    return with_constants(dataset, dict.fromkeys(lacking))
+        missing = [name for name in missing if training.data.column(name).null_count]
+    return with_constants(dataset, dict.fromkeys(missing))

@@ -21,7 +21,7 @@ PROMPT_SOURCES = ("prompt", "instruction", "question", "chosen", "messages", "co
 _TURN = re.compile(r"\n\n(Human|Assistant):")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
 _ONE_NUMBER = re.compile(r"[^\d,(\[{]*[1-9]\d{0,2}(,\d{3})+(\.\d+)?[^\d,]*")  # perhaps with a sign or a unit
-_ROWS_A_BATCH = 8192
+_BATCH_ROWS = 8192
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
@@ -46,7 +46,7 @@ def to_prompt_layout(dataset: Data, options: PromptOptions, source: str, places:
     columns = list(dataset.column_names or first or [])
     if first is None:
         raise UserError(f"{source} has no rows. Its columns: {columns}.")
-    layout = _detect(columns, options, source)
+    layout = _detect_layout(columns, options, source)
 
     def convert(row: Row, index: int) -> Row:
         try:
@@ -57,15 +57,15 @@ def to_prompt_layout(dataset: Data, options: PromptOptions, source: str, places:
 
     if isinstance(dataset, IterableDataset):
         return dataset.map(convert, with_indices=True)
-    given = [
+    originals = [
         dict(zip(batch, values, strict=True))
-        for batch in dataset.select_columns(list(dict.fromkeys(layout.reads))).iter(_ROWS_A_BATCH)
+        for batch in dataset.select_columns(list(dict.fromkeys(layout.reads))).iter(_BATCH_ROWS)
         for values in zip(*batch.values(), strict=True)
     ]
-    rows = [convert(row, index) for index, row in enumerate(given)]
-    kinds = [isinstance(row["prompt"], str) for row in rows]
-    if len(set(kinds)) > 1:
-        index = kinds.index(not kinds[0])
+    rows = [convert(row, index) for index, row in enumerate(originals)]
+    is_plain = [isinstance(row["prompt"], str) for row in rows]
+    if len(set(is_plain)) > 1:
+        index = is_plain.index(not is_plain[0])
         raise UserError(
             f"{source}, {row_place(places, index)}: some prompts are plain text and some are "
             "messages. Set chat_prompts to true to make a user message of each plain one."
@@ -73,12 +73,12 @@ def to_prompt_layout(dataset: Data, options: PromptOptions, source: str, places:
     changed = {
         name: [row[name] for row in rows]
         for name in rows[0]
-        if any(new[name] is not old.get(name) for new, old in zip(rows, given, strict=True))
+        if any(new[name] is not old.get(name) for new, old in zip(rows, originals, strict=True))
     }
     return with_columns(dataset, changed, source)
 
 
-def _detect(columns: list[str], options: PromptOptions, source: str) -> _Layout:
+def _detect_layout(columns: list[str], options: PromptOptions, source: str) -> _Layout:
     def find(name: str) -> str | None:
         matches = [name] if name in columns else [c for c in columns if column_key(c) == column_key(name)]
         if len(matches) > 1:
@@ -98,7 +98,7 @@ def _detect(columns: list[str], options: PromptOptions, source: str) -> _Layout:
         extra = list(filter(None, [find("extra_info")]))
 
         def convert(row: Row) -> Row:
-            mappings = {name: _stored_mapping(row[name], name) for name in (verl, *extra)}
+            mappings = {name: _parse_mapping(row[name], name) for name in (verl, *extra)}
             truth = mappings[verl].get("ground_truth") if isinstance(mappings[verl], dict) else None
             return {**prompt.convert(row), **mappings, "ground_truth": truth}
 
@@ -130,7 +130,7 @@ def _prompt_layout(find: Callable[[str], str | None], chosen_column: str | None)
 
 
 def _as_chat(prompt: Any) -> Any:
-    prompt = _decoded(prompt)
+    prompt = _parse_messages(prompt)
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and prompt.strip() else prompt
 
 
@@ -153,12 +153,12 @@ def _from_sharegpt(turns: Any) -> Any:
             return turn
         return {"role": _SHAREGPT_ROLES.get(turn["from"].lower(), turn["from"].lower()), "content": turn.get("value")}
 
-    turns = _decoded(turns)
+    turns = _parse_messages(turns)
     return [message(turn) for turn in turns] if isinstance(turns, list) else turns
 
 
 def _without_last_reply(dialogue: Any) -> Any:
-    dialogue = _decoded(dialogue)
+    dialogue = _parse_messages(dialogue)
     if isinstance(dialogue, str):
         before, *parts = _TURN.split("\n\n" + dialogue.lstrip())
         if before.strip() or not parts:
@@ -175,17 +175,17 @@ def _without_last_reply(dialogue: Any) -> Any:
     return dialogue[:-1] if ends_in_reply and dialogue[-1].get("role") == "assistant" else dialogue
 
 
-def _stored_mapping(cell: Any, name: str) -> Any:
+def _parse_mapping(cell: Any, name: str) -> Any:
     return parse_cell(cell, name) if isinstance(cell, str) and re.match(r"""\s*\{\s*["'}]""", cell) else cell
 
 
-def _decoded(prompt: Any) -> Any:
+def _parse_messages(prompt: Any) -> Any:
     is_serialized = isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt)
     return parse_cell(prompt, "the prompt") if is_serialized else prompt
 
 
 def _checked_prompt(prompt: Any, options: PromptOptions) -> str | Messages:
-    prompt = _as_chat(prompt) if options.as_chat or options.system_prompt else _decoded(prompt)
+    prompt = _as_chat(prompt) if options.as_chat or options.system_prompt else _parse_messages(prompt)
     if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
         raise UserError("the prompt is empty.")
     if isinstance(prompt, str):

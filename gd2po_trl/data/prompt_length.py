@@ -23,7 +23,7 @@ class PromptLimit:
     can_cut: bool
     is_multimodal: bool
     template_options: dict[str, Any]
-    _announced_cuts: bool = False
+    _warned_of_cuts: bool = False
     _dropped_from_stream: int = 0
 
     @classmethod
@@ -56,7 +56,7 @@ class PromptLimit:
         context = min((length for length in (context_length(config), vllm_length) if length), default=None)
         return cls(
             tokenizer=getattr(processing_class, "tokenizer", processing_class),
-            max_length=_longest_prompt(args, context),
+            max_length=_max_prompt_length(args, context),
             drops=args.overlong_prompts == "drop",
             can_cut=can_cut,
             is_multimodal=config.get_text_config() is not config,
@@ -68,7 +68,7 @@ class PromptLimit:
         columns = set(first := next(iter(dataset)))
         if self.max_length is None or "prompt" not in columns:
             return dataset
-        if columns & {"image", "images"} or not self._renders(first["prompt"]):
+        if columns & {"image", "images"} or not self._can_render(first["prompt"]):
             logger.warning(f"The {label} is not held to max_prompt_length: the tokenizer alone cannot measure it.")
             return dataset
         if isinstance(dataset, IterableDataset):
@@ -90,7 +90,7 @@ class PromptLimit:
         if not self.drops and not self.can_cut:
             raise UserError(f"{finding}, and rollout_func tokenizes them itself. Set overlong_prompts to 'drop'.")
         logger.warning(f"{finding}. They are {'dropped' if self.drops else 'cut on the left'}.")
-        self._announced_cuts = not self.drops
+        self._warned_of_cuts = not self.drops
         return dataset.select(fitting) if self.drops else dataset
 
     def cut(self, prompt_ids: list[list[int]], fields: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
@@ -98,8 +98,8 @@ class PromptLimit:
         limit = self.max_length
         if limit is None or not (overlong := sum(len(ids) > limit for ids in prompt_ids)):
             return prompt_ids, fields
-        if not self._announced_cuts:
-            self._announced_cuts = True
+        if not self._warned_of_cuts:
+            self._warned_of_cuts = True
             logger.warning(
                 f"{overlong} of {len(prompt_ids)} rollouts in this batch have a prompt longer than max_prompt_length "
                 f"= {limit} tokens. These and any later ones are cut on the left."
@@ -111,7 +111,7 @@ class PromptLimit:
     def opening_of_replies(self) -> str:
         return opening_of_replies(self.tokenizer, **self.template_options)
 
-    def _renders(self, prompt: Any) -> bool:
+    def _can_render(self, prompt: Any) -> bool:
         try:
             tokenize_prompts(self.tokenizer, [prompt], **self.template_options)
         except UserError:
@@ -133,7 +133,7 @@ class PromptLimit:
         return False
 
 
-def _longest_prompt(args: SharedConfig, context: int | None) -> int | None:
+def _max_prompt_length(args: SharedConfig, context: int | None) -> int | None:
     if context is None:
         return args.max_prompt_length
     room = context - (args.max_completion_length or 1)

@@ -60,9 +60,10 @@ def is_saved_dataset(folder: Path) -> bool:
 
 def find_files(source: Source, split: str) -> SplitFiles | None:
     """None where `datasets` has to find them: on the Hub, by a folder's own card, or in a format that we don't read."""
-    name, path = source.path, Path(source.path).expanduser()
+    name = source.path
+    path = Path(name).expanduser()
     if name in _BUILDERS:
-        return _matching(Path(source.data_dir or "."), source, split, default_suffix=f".{name}")
+        return _match_split_files(Path(source.data_dir or "."), source, split, default_suffix=f".{name}")
     if "[" in split and source.is_one_file:
         logger.info(f"{name} is read whole, not as {split!r}: a file has no splits. See limit and test_split_size.")
     if _is_url(name):
@@ -74,23 +75,25 @@ def find_files(source: Source, split: str) -> SplitFiles | None:
         has_configs = card.is_file() and b"\nconfigs:" in card.read_bytes() and not source.data_files
         if has_configs or is_saved_dataset(path):
             return None
-        return _matching(path / (source.data_dir or ""), source, split, default_suffix=None)
+        return _match_split_files(path / (source.data_dir or ""), source, split, default_suffix=None)
     if "*" in name and not path.is_file():
-        return _matching(Path(), Source(name, data_files=str(path).replace("[", "[[]")), "train", default_suffix=None)
+        return _match_split_files(
+            Path(), Source(name, data_files=str(path).replace("[", "[[]")), "train", default_suffix=None
+        )
     if path.is_file() or file_format(name) or name.startswith((".", "/", "~")):
         return SplitFiles([DataFile(path, file_format(name))])
     return None
 
 
-def _matching(folder: Path, source: Source, split: str, default_suffix: str | None) -> SplitFiles | None:
-    if not (asked := re.fullmatch(r"(\w+)(\[[^]]*\])?", split)):  # such as "train+test"
+def _match_split_files(folder: Path, source: Source, split: str, default_suffix: str | None) -> SplitFiles | None:
+    if not (spec := re.fullmatch(r"(\w+)(\[[^]]*\])?", split)):  # such as "train+test"
         return None
     base = glob.escape(str(folder.absolute()))
     try:
         by_split = sanitize_patterns(source.data_files) if source.data_files else get_data_patterns(base)
         # Files that are listed without a split are the one that is asked for.
         is_plain_list = bool(source.data_files) and not isinstance(source.data_files, dict)
-        patterns = by_split.get("train" if is_plain_list else asked[1], [])
+        patterns = by_split.get("train" if is_plain_list else spec[1], [])
         names = [pattern for pattern in patterns if _is_url(pattern) and "*" not in pattern]
         if local := [pattern for pattern in patterns if pattern not in names]:
             found = DataFilesList.from_patterns(local, base)
@@ -100,10 +103,10 @@ def _matching(folder: Path, source: Source, split: str, default_suffix: str | No
     except FileNotFoundError as error:
         raise UserError(f"Cannot find split {split!r} of {source.path}: {first_line(error)}") from None
     if not names and not source.data_files:  # a split of any name, such as dev.csv
-        names = [str(file) for suffix in SUFFIXES if (file := folder / f"{asked[1]}{suffix}").is_file()]
+        names = [str(file) for suffix in SUFFIXES if (file := folder / f"{spec[1]}{suffix}").is_file()]
     if not names:
         raise UserError(
-            f"{source.path} has no files of split {asked[1]!r}, only of {[*map(str, by_split)]}. Splits go by the "
+            f"{source.path} has no files of split {spec[1]!r}, only of {[*map(str, by_split)]}. Splits go by the "
             "words in file names, such as train and test. A pattern with * takes files of any name."
         )
     suffixes = {name: file_format(urlsplit(name).path if _is_url(name) else name) for name in names}
@@ -114,8 +117,8 @@ def _matching(folder: Path, source: Source, split: str, default_suffix: str | No
     if not suffixes or not all(suffixes.values()):
         return None
     if len(suffixes) > 1:
-        logger.info(f"Split {asked[1]!r} of {source.path} is {', '.join(Path(name).name for name in suffixes)}.")
-    return SplitFiles([DataFile(_local_copy(name), suffix) for name, suffix in suffixes.items()], asked[2] or "")
+        logger.info(f"Split {spec[1]!r} of {source.path} is {', '.join(Path(name).name for name in suffixes)}.")
+    return SplitFiles([DataFile(_local_copy(name), suffix) for name, suffix in suffixes.items()], spec[2] or "")
 
 
 def _plain_suffix(name: str, default: str | None) -> str | None:

@@ -35,7 +35,8 @@ def _without_garbage_collection() -> Iterator[None]:
 @_without_garbage_collection()
 def load_source(source: Source, split: str, options: PromptOptions, streaming: bool = False) -> Data:
     """`split` counts where the source names none, and a single file is its own only split."""
-    split, label = source.split or split, redact_urls(source.path)
+    split = source.split or split
+    label = redact_urls(source.path)
     if source.limit is not None and source.limit < 1:
         raise UserError(f"The limit of {label} must be 1 or more, not {source.limit}.")
     places: Sequence[str] | None = None
@@ -67,15 +68,15 @@ def first_rows(dataset: Data, count: int) -> Data:
 
 def _load_files(found: SplitFiles, options: PromptOptions, streaming: bool) -> tuple[Data, list[str] | None]:
     """Their rows, and where each stands. Text goes through our own reader, which keeps values as they are written."""
-    expected, several = {*PROMPT_SOURCES, column_key(options.column or "prompt")}, len(found.files) > 1
     if all(file.suffix == ".parquet" for file in found.files):
         for file in found.files:
             next(read_rows(file.path, suffix=file.suffix))  # says so when the file is broken or empty
         # Through `datasets`, so that a large file stays on disk and images stay images.
         paths = [str(file.path) for file in found.files]
         return _load_with_datasets(Source("parquet", data_files=paths), f"train{found.part}", streaming), None
+    expected = {*PROMPT_SOURCES, column_key(options.column or "prompt")}
     rows = [
-        (f"{file.path.name}, {place}" if several else place, record)
+        (f"{file.path.name}, {place}" if len(found.files) > 1 else place, record)
         for file in found.files
         for place, record in read_rows(file.path, expected, file.suffix)
     ]

@@ -68,10 +68,10 @@ def load_splits(settings: DataSettings, train: bool, evaluation: bool) -> tuple[
         sets[name] = load_source(Source(source) if isinstance(source, str) else source, "test", settings.prompt_options)
     if not sets:
         sets["test"] = _load_test_split(settings)
-    if (most := settings.max_eval_samples) is not None:
-        if most < 1:
-            raise UserError(f"max_eval_samples must be 1 or more, not {most}.")
-        sets = {name: first_rows(data, most) for name, data in sets.items()}
+    if (limit := settings.max_eval_samples) is not None:
+        if limit < 1:
+            raise UserError(f"max_eval_samples must be 1 or more, not {limit}.")
+        sets = {name: first_rows(data, limit) for name, data in sets.items()}
     return training, {name: with_gaps_of(training, data) for name, data in sets.items()}
 
 
@@ -111,8 +111,8 @@ def _mix(parts: list[Any], sources: list[Source]) -> Data:
     if fractions:
         if len(fractions) < len(parts) or min(fractions) < 0 or not any(fractions) or not isinstance(parts[0], Dataset):
             raise UserError("Give every entry of datasets a fraction of 0 or more, or none; streams can have none.")
-        rows_a_share = min(len(part) / share for part, share in zip(parts, fractions, strict=True) if share)
-        counts = [round(rows_a_share * share) for share in fractions]
+        rows_per_share = min(len(part) / share for part, share in zip(parts, fractions, strict=True) if share)
+        counts = [round(rows_per_share * share) for share in fractions]
         parts = [part.take(count) for part, count in zip(parts, counts, strict=True) if count]
     if len({isinstance(next(iter(part))["prompt"], str) for part in parts}) > 1:
         raise UserError("Some of the datasets have plain prompts and some have messages. Set chat_prompts to true.")

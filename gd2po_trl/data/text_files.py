@@ -26,13 +26,13 @@ def open_text(path: Path) -> IO[str]:
         with opener(path, "rb") as file:
             # Blocks of plain ASCII read alike in all of these, so of a large file few have to be held.
             blocks = enumerate(iter(partial(file.read, _BLOCK_BYTES), b""))
-            encoding = _encoding(path, b"".join(_telling_part(*block) for block in blocks))
+            encoding = _encoding(path, b"".join(_encoding_evidence(*block) for block in blocks))
         return io.TextIOWrapper(opener(path, "rb"), encoding=_CODECS[encoding])
     except (OSError, EOFError) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _telling_part(number: int, block: bytes) -> bytes:
+def _encoding_evidence(number: int, block: bytes) -> bytes:
     """Of an ASCII block only its line breaks, for the line in a message, and an even count of bytes, for UTF-16."""
     if number == 0 or not block.isascii():
         return block
@@ -50,10 +50,10 @@ def _encoding(path: Path, content: bytes) -> str:
         raise UserError(f"{path} is not text. Save it as UTF-8 text, or give it the suffix of its real format.")
     if encoding in ("utf_8", "utf_16"):
         return encoding
-    good = re.split(r"[\udc80-\udcff]", content.decode("utf-8", "surrogateescape"), maxsplit=1)[0]
-    line = good.count("\n") + 1
+    valid_prefix = re.split(r"[\udc80-\udcff]", content.decode("utf-8", "surrogateescape"), maxsplit=1)[0]
+    line = valid_prefix.count("\n") + 1
     # With real UTF-8 in it, or the mark of UTF-16, a file is damaged and not in another encoding.
-    if encoding is None or not good.isascii() or content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if encoding is None or not valid_prefix.isascii() or content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise UserError(f"{path}, line {line}: this is not valid text. Save the file as UTF-8.")
     logger.warning(f"{path} is not UTF-8 (see line {line}), so it is read as Windows-1252.")
     return encoding

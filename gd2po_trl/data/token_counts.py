@@ -17,8 +17,8 @@ from transformers import PreTrainedTokenizerBase
 
 from gd2po_trl.messages import UserError, first_line
 
-_PROMPTS_A_BATCH = 1000
-_SPECIAL_TOKENS = 8  # more than any tokenizer adds around a text
+_BATCH_PROMPTS = 1000
+_MAX_SPECIAL_TOKENS = 8  # more than any tokenizer adds around a text
 
 
 def render_prompts(tokenizer: PreTrainedTokenizerBase, prompts: list[Any], **template_options: Any) -> list[str]:
@@ -60,7 +60,7 @@ class LengthCheck:
 
     def misfits(self, dataset: Dataset, label: str) -> dict[int, int]:
         """The length, by row, of each prompt that is empty or too long. A large set's is kept in `datasets`' cache."""
-        is_large = len(dataset) > _PROMPTS_A_BATCH
+        is_large = len(dataset) > _BATCH_PROMPTS
         # A transform may give other prompts each time.
         if not is_large or not datasets.is_caching_enabled() or dataset.format["type"] == "custom":
             return dict(self._measure(dataset, label, is_large))
@@ -79,7 +79,7 @@ class LengthCheck:
         source = dataset if dataset.format["type"] == "custom" else dataset.select_columns("prompt")
         start = 0
         with tqdm(desc=f"Measuring the {label}", total=len(dataset), unit=" prompts", disable=not shows_bar) as bar:
-            for batch in source.iter(_PROMPTS_A_BATCH):
+            for batch in source.iter(_BATCH_PROMPTS):
                 texts = render_prompts(self.tokenizer, batch["prompt"], **self.template_options)
                 rows = [row for row, text in enumerate(texts) if not self._surely_fits(text)]
                 is_plain = isinstance(batch["prompt"][0], str)
@@ -98,7 +98,7 @@ class LengthCheck:
 
     def _surely_fits(self, text: str) -> bool:
         """A token of ASCII text has at least one character, and most prompts are far below the limit."""
-        return len(text) + _SPECIAL_TOKENS <= self.max_length and text.isascii() and bool(text.strip())
+        return len(text) + _MAX_SPECIAL_TOKENS <= self.max_length and text.isascii() and bool(text.strip())
 
     def _fingerprint(self, dataset: Dataset) -> str:
         """Of the prompts themselves, since that of a data set changes with the time of its file."""
@@ -108,7 +108,7 @@ class LengthCheck:
         hasher.update([vocabulary, self.tokenizer.chat_template, self.tokenizer.special_tokens_map])
         hasher.update([self.template_options, self.max_length])
         table: pyarrow.Table
-        for table in dataset.select_columns("prompt").with_format("arrow").iter(100 * _PROMPTS_A_BATCH):
+        for table in dataset.select_columns("prompt").with_format("arrow").iter(100 * _BATCH_PROMPTS):
             for batch in table.combine_chunks().to_batches():
                 hasher.m.update(batch.serialize())
         return hasher.hexdigest()

@@ -12,8 +12,8 @@ Batch = dict[str, Any]
 # How each loss type normalizes: by the rows of its micro-batch, or by a count that spans the generation batch.
 _MEAN_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
 _MEAN_OVER_GENERATION_BATCH = ("dapo", "cispo", "vespo")
-_OF_IMAGES = ("num_images", "pixel_values", "token_type_ids", "mm_token_type_ids")
-_BY_TOKEN = (
+_IMAGE_KEYS = ("num_images", "pixel_values", "token_type_ids", "mm_token_type_ids")
+_PER_TOKEN_KEYS = (
     "completion_ids",
     "completion_mask",
     "tool_mask",
@@ -31,7 +31,7 @@ def loss_mask(batch: Batch) -> Tensor:
 
 def has_images(batch: Batch) -> bool:
     """Also of the arguments with which TRL scores a batch."""
-    return any(batch.get(key) is not None for key in _OF_IMAGES)
+    return any(batch.get(key) is not None for key in _IMAGE_KEYS)
 
 
 def join(batches: Sequence[Batch]) -> Batch:
@@ -42,10 +42,10 @@ def join(batches: Sequence[Batch]) -> Batch:
         if isinstance(value, list):
             joined[key] = [item for part in parts for item in part]
         elif isinstance(value, Tensor) and value.dim():
-            even = all(part.shape[1:] == value.shape[1:] for part in parts)
+            same_width = all(part.shape[1:] == value.shape[1:] for part in parts)
             filler = -1 if key == "sampling_mask" else 0
             side = "left" if key in ("prompt_ids", "prompt_mask") else "right"
-            joined[key] = torch.cat(parts) if even else pad([row for part in parts for row in part], filler, side)
+            joined[key] = torch.cat(parts) if same_width else pad([row for part in parts for row in part], filler, side)
     return joined
 
 
@@ -83,4 +83,6 @@ def loss_scale(loss_type: str, computed: Batch, whole: Batch, micro_batch_size: 
 
 
 def _cut_completions(batch: Batch, width: int) -> Batch:
-    return {key: value[:, :width] if key in _BY_TOKEN and value.dim() > 1 else value for key, value in batch.items()}
+    return {
+        key: value[:, :width] if key in _PER_TOKEN_KEYS and value.dim() > 1 else value for key, value in batch.items()
+    }

@@ -24,8 +24,8 @@ from gd2po_trl.scoped import replaced
 _PROMPT, _COMPLETION, _PADDING = 6, 5, 5
 _LENGTH = _PROMPT + _COMPLETION
 # What layers hand to attention that does not change its result. The window is checked against the mask's.
-_IDLE_ARGUMENTS = {"position_ids", "cache_position", "sliding_window", "is_causal", "use_cache", "deterministic"}
-_IDLE_ARGUMENTS |= {"return_dict", "output_router_logits", "output_hidden_states", "logits_to_keep"}
+_HARMLESS_ARGUMENTS = {"position_ids", "cache_position", "sliding_window", "is_causal", "use_cache", "deterministic"}
+_HARMLESS_ARGUMENTS |= {"return_dict", "output_router_logits", "output_hidden_states", "logits_to_keep"}
 _FEATURES = {"s_aux": "attention sinks", "softcap": "capped attention logits", "position_bias": "a bias by position"}
 
 
@@ -37,7 +37,7 @@ class Verdict:
 
 
 @dataclass
-class _Audit:
+class _AttentionAudit:
     loaded_attention: str
     problems: list[str] = field(default_factory=list)
     queries_and_keys: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # each (S, heads, D)
@@ -46,7 +46,7 @@ class _Audit:
     def __call__(self, module: Any, query: Tensor, key: Tensor, mask: object, others: dict[str, Any]) -> None:
         self.queries_and_keys.append((query[0].transpose(0, 1).float(), key[0].transpose(0, 1).float()))
         for name, value in others.items():
-            if name not in _IDLE_ARGUMENTS and value is not None and value is not False:
+            if name not in _HARMLESS_ARGUMENTS and value is not None and value is not False:
                 self.problems.append(f"it has {_FEATURES.get(name, f'attention that takes {name}')}")
         if not isinstance(mask, MaskRule) or not _is_causal_window(mask, query.device):
             self.problems.append("its attention mask is neither causal nor a sliding window")
@@ -60,7 +60,8 @@ class _Audit:
 
 def _is_causal_window(mask: MaskRule, device: torch.device) -> bool:
     query = 2 * (mask.window or 2**16) + 3  # past the first window, and off the edge of a chunk of its size
-    keys, zero = torch.arange(query + 2, device=device), torch.zeros((), dtype=torch.long, device=device)
+    keys = torch.arange(query + 2, device=device)
+    zero = keys.new_zeros(())
     expected = (keys <= query) & (keys > query - (mask.window or query + 1))
     return bool((mask.is_visible(zero, zero, zero + query, keys) == expected).all())
 
@@ -98,7 +99,7 @@ def needs_whole_rows(model: torch.nn.Module) -> bool:
 
 def check_packing(model: torch.nn.Module, bare: PreTrainedModel, device: torch.device) -> Verdict:
     """`bare` is `model` without its wrappers. It draws no random numbers."""
-    audit = _Audit(bare.config.get_text_config()._attn_implementation or "")
+    audit = _AttentionAudit(bare.config.get_text_config()._attn_implementation or "")
     try:
         with without_training(model):
             longest = steady_rotary_length(bare.config) or context_length(bare.config) or 1024
@@ -111,7 +112,7 @@ def check_packing(model: torch.nn.Module, bare: PreTrainedModel, device: torch.d
 
 
 def _compare(
-    model: torch.nn.Module, bare: PreTrainedModel, device: torch.device, longest: int, audit: _Audit
+    model: torch.nn.Module, bare: PreTrainedModel, device: torch.device, longest: int, audit: _AttentionAudit
 ) -> Verdict:
     tokens, other = np.split(probe_tokens(bare, _LENGTH + _COMPLETION), [_LENGTH])
     lengths = sorted({longest, *(2**power for power in range(5, longest.bit_length()))})
@@ -126,7 +127,8 @@ def _compare(
         device,
     )
     first, poisoned, twin, left_padded, *shifted = layout.paths
-    poisoned, layout.witness = poisoned[_PROMPT:], audit
+    poisoned = poisoned[_PROMPT:]
+    layout.witness = audit
 
     def poison(_module: Any, _args: Any, embeddings: Tensor) -> Tensor:
         if embeddings.shape[:2] != (1, layout.size):
@@ -146,16 +148,18 @@ def _compare(
         # In half precision a router may send a single token to another expert.
         return bool((errors.max() if tolerance < 0.01 else errors.median()) <= tolerance)
 
-    own, own_twin = first[_PROMPT:], twin[_PROMPT:]
+    completion, twin_completion = first[_PROMPT:], twin[_PROMPT:]
     if packed.isnan().any(1).nonzero().flatten().tolist() != poisoned.tolist():
         audit.problems.append(
             "its tokens meet outside attention, as in a recurrent layer of a kind that is not handled"
         )
-    if not all(agree(states[own_twin], states[own]) for pair in audit.queries_and_keys for states in pair):
+    if not all(
+        agree(states[twin_completion], states[completion]) for pair in audit.queries_and_keys for states in pair
+    ):
         audit.problems.append("it counts positions by itself")
     if not (
         agree(packed[first], padded[0, :_LENGTH])
-        and agree(packed[own_twin], padded[0, _PROMPT:_LENGTH])
+        and agree(packed[twin_completion], padded[0, _PROMPT:_LENGTH])
         and agree(packed[left_padded], padded[1, _PADDING:])
     ):
         audit.problems.append("its outputs on a packed row differ from those on padded rows")
@@ -170,7 +174,7 @@ def _compare(
     return Verdict(None, free_positions, audit.has_windows)
 
 
-def _first_scores_differ(audit: _Audit, path: np.ndarray, other: np.ndarray) -> bool:
+def _first_scores_differ(audit: _AttentionAudit, path: np.ndarray, other: np.ndarray) -> bool:
     """The first attention has the least rounding behind it, so there a slight effect of position shows."""
     if not audit.queries_and_keys:
         return False

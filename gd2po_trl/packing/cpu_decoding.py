@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from gd2po_trl.scoped import replaced
 
-_FEWEST_WEIGHTS = 2**17  # of a layer, below which the call costs more than it saves
-_MOST_WEIGHTS = 2**29  # of a model, since they are copied: 2 GiB
+_MIN_LAYER_WEIGHTS = 2**17  # of a layer, below which the call costs more than it saves
+_MAX_MODEL_WEIGHTS = 2**29  # of a model, since they are copied: 2 GiB
 
 
 @contextmanager
@@ -22,9 +22,9 @@ def weights_laid_out_once(model: nn.Module, rows: int) -> Iterator[None]:
         if type(layer) is nn.Linear
         and "forward" not in vars(layer)
         and (layer.weight.device.type, layer.weight.dtype) == ("cpu", torch.float32)
-        and layer.weight.numel() >= _FEWEST_WEIGHTS
+        and layer.weight.numel() >= _MIN_LAYER_WEIGHTS
     ]
-    fits_memory = sum(layer.weight.numel() for layer in layers) <= _MOST_WEIGHTS
+    fits_memory = sum(layer.weight.numel() for layer in layers) <= _MAX_MODEL_WEIGHTS
     is_supported = torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
     with ExitStack() as stack:
         for layer in layers if fits_memory and is_supported else ():

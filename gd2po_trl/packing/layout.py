@@ -38,7 +38,8 @@ class PackedLayout:
     """Built on the host once a pass, so that no layer waits for it."""
 
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
-        self.device, self.size = device, 0
+        self.device = device
+        self.size = 0
         self.paths: list[np.ndarray] = []  # one a branch
         self.chains: list[Chain] = []
         self.memo: dict[tuple[object, ...], Any] = {}  # what the first layer works out for the others

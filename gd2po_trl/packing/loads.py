@@ -26,10 +26,10 @@ class Rollout(NamedTuple):
 def unpadded(input_ids: Tensor, attention_mask: Tensor, completion_width: int, keep_positions: bool) -> list[Rollout]:
     """TRL passes no positions, so left padding counts. `keep_positions` is for the models to which that matters."""
     ids, mask = torch.stack([input_ids, attention_mask.to(input_ids.dtype)]).cpu().numpy()
-    edge = ids.shape[1] - completion_width
-    starts, stops = edge - mask[:, :edge].sum(1), edge + mask[:, edge:].sum(1)
+    prompt_width = ids.shape[1] - completion_width
+    starts, stops = prompt_width - mask[:, :prompt_width].sum(1), prompt_width + mask[:, prompt_width:].sum(1)
     return [
-        Rollout(row[start:edge], row[edge:stop], int(start) * keep_positions)
+        Rollout(row[start:prompt_width], row[prompt_width:stop], int(start) * keep_positions)
         for row, start, stop in zip(ids, starts, stops, strict=True)
     ]
 
@@ -110,7 +110,8 @@ class MemoryModel:
 
     @classmethod
     def for_model(cls, config: PreTrainedConfig, device: torch.device, checkpointing: bool) -> "MemoryModel":
-        width, layers = 2 * getattr(config, "hidden_size", 1024), getattr(config, "num_hidden_layers", 24)
+        width = 2 * getattr(config, "hidden_size", 1024)
+        layers = getattr(config, "num_hidden_layers", 24)
         open_layers = 1 if checkpointing else layers
         return cls(
             computed=width * (layers + _LAYER_ACTIVATIONS * open_layers),
@@ -125,18 +126,20 @@ class Capacity:
     def __init__(
         self, memory: MemoryModel, rows: Sequence[Row], micro_batch_size: int, token_budget: int | None
     ) -> None:
-        self.micro_batch_size, self.token_budget, self._memory = micro_batch_size, token_budget, memory
+        self.micro_batch_size = micro_batch_size
+        self.token_budget = token_budget
+        self._memory = memory
         prompt, completion = max(row.prompt_length for row in rows), max(row.completion_length for row in rows)
         padded_row = (memory.computed + memory.attended) * (prompt + completion) + memory.scored * completion
         self._bytes = _MARGIN * micro_batch_size * padded_row
 
     def passes_for(self, load: Load, more: Load) -> float:
         """How much of a pass the two fill together."""
-        tokens, memory = load.tokens_with(more), self._memory
+        tokens = load.tokens_with(more)
         if self.token_budget:
             return tokens / self.token_budget
         attended, scored = load.attended + more.attended, load.scored + more.scored
-        needed = memory.computed * tokens + memory.attended * attended + memory.scored * scored
+        needed = self._memory.computed * tokens + self._memory.attended * attended + self._memory.scored * scored
         return min(needed / self._bytes, (len(load.places) + len(more.places)) / self.micro_batch_size)
 
     def fits(self, load: Load, more: Load) -> bool:

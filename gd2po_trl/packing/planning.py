@@ -28,7 +28,8 @@ def _groups(process: int, rows: Sequence[Row], capacity: Capacity) -> list[Load]
     parts_by_prompt: dict[int, list[Load]] = defaultdict(lambda: [Load()])
     for index, row in enumerate(rows):
         if row.live:
-            parts, load = parts_by_prompt[row.prompt], Load.of((process, index), row)
+            parts = parts_by_prompt[row.prompt]
+            load = Load.of((process, index), row)
             if not capacity.fits(parts[-1], load):
                 parts.append(Load())
             parts[-1].add(load)
@@ -41,15 +42,15 @@ def _micro_batches(process: int, rows: Sequence[Row], capacity: Capacity) -> lis
     return [Load.of_all(loads[start : start + size]) for start in range(0, len(loads), size)]
 
 
-def _fewest_passes(pools: list[list[Load]], processes_a_pool: int, capacity: Capacity) -> list[list[Load]]:
+def _fewest_passes(pools: list[list[Load]], processes_per_pool: int, capacity: Capacity) -> list[list[Load]]:
     least = max(min(capacity.passes_for(Load(), Load.of_all(pool)), len(pool)) for pool in pools)
-    count = max(math.ceil(least / processes_a_pool), 1)
+    count = max(math.ceil(least / processes_per_pool), 1)
     while True:
-        spread = [_spread(pool, count * processes_a_pool, capacity) for pool in pools]
+        spread = [_spread(pool, count * processes_per_pool, capacity) for pool in pools]
         if all(spread):
             # The loads are sorted, so those that run side by side are alike.
-            starts = range(0, count * processes_a_pool, processes_a_pool)
-            return [[load for loads in spread for load in loads[at : at + processes_a_pool]] for at in starts]
+            starts = range(0, count * processes_per_pool, processes_per_pool)
+            return [[load for loads in spread for load in loads[at : at + processes_per_pool]] for at in starts]
         count += 1 + count // 16
 
 
@@ -59,10 +60,10 @@ def _spread(units: list[Load], count: int, capacity: Capacity) -> list[Load]:
     emptiest = [(0, index) for index in range(count)]
     for unit in sorted(units, key=lambda unit: -unit.tokens):
         tried = [heapq.heappop(emptiest)[1] for _ in range(min(_CANDIDATES, count))]
-        roomy = [index for index in tried if capacity.fits(loads[index], unit)]
-        if not roomy:
+        fitting = [index for index in tried if capacity.fits(loads[index], unit)]
+        if not fitting:
             return []
-        loads[min(roomy, key=lambda index: loads[index].tokens_with(unit))].add(unit)
+        loads[min(fitting, key=lambda index: loads[index].tokens_with(unit))].add(unit)
         for index in tried:
             heapq.heappush(emptiest, (loads[index].tokens, index))
     return sorted(loads, key=lambda load: -load.tokens)

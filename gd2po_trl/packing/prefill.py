@@ -36,7 +36,7 @@ PLAIN_GENERATION_KWARGS = {
     "bad_words_ids",
     "no_repeat_ngram_size",
 }
-_ROOM = 64  # tokens
+_SPARE_TOKENS = 64
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # a processor gives them for text too, as zeros
 
 _Fill = Callable[[torch.nn.Module, Tensor, Tensor], DynamicCache | None]
@@ -48,7 +48,7 @@ class SharedPrefill:
     def __init__(self, verdict: Verdict) -> None:
         self._verdict = verdict
         self._fill: _Fill | None = None
-        self._is_tried = False
+        self._has_chosen = False
 
     def generate(
         self,
@@ -59,8 +59,9 @@ class SharedPrefill:
         generation_config: GenerationConfig,
         **others: Any,
     ) -> Any:
-        if not self._is_tried:
-            self._fill, self._is_tried = self._choose(model, generate, input_ids.device, generation_config), True
+        if not self._has_chosen:
+            self._fill = self._choose_fill(model, generate, input_ids.device, generation_config)
+            self._has_chosen = True
         is_text = all(name in _TOKEN_TYPES and not value.any() for name, value in others.items())
         longest = steady_rotary_length(without_adapter_wrapper(model).config) or input_ids.size(1)
         if self._fill and is_text and 2 < input_ids.size(1) <= longest:
@@ -70,7 +71,7 @@ class SharedPrefill:
                 input_ids=input_ids, attention_mask=attention_mask, generation_config=generation_config, **others
             )
 
-    def _choose(
+    def _choose_fill(
         self, model: torch.nn.Module, generate: Callable[..., Any], device: torch.device, config: GenerationConfig
     ) -> _Fill | None:
         bare = without_adapter_wrapper(model)
@@ -119,19 +120,20 @@ def _positions(mask: Tensor) -> Tensor:
     return (mask.cumsum(1) - 1).clamp(min=0)
 
 
-class _RoomyLayer(DynamicLayer):
+class _PreallocatedLayer(DynamicLayer):
     """Keeps room for the next tokens. transformers' own layer copies all that it holds for each one."""
 
-    _room: list[Tensor] | None = None
+    _buffers: list[Tensor] | None = None
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        held = self.get_seq_length()
-        length = held + key_states.size(2)
-        if self._room is None or length > self._room[0].size(2):
-            self._room = [pad(x, (0, 0, 0, _ROOM)) for x in super().update(key_states, value_states, *args, **kwargs)]
+        cached = self.get_seq_length()
+        length = cached + key_states.size(2)
+        if self._buffers is None or length > self._buffers[0].size(2):
+            states = super().update(key_states, value_states, *args, **kwargs)
+            self._buffers = [pad(x, (0, 0, 0, _SPARE_TOKENS)) for x in states]
         else:
-            self._room[0][:, :, held:length], self._room[1][:, :, held:length] = key_states, value_states
-        self.keys, self.values = (x[:, :, :length] for x in self._room)
+            self._buffers[0][:, :, cached:length], self._buffers[1][:, :, cached:length] = key_states, value_states
+        self.keys, self.values = (x[:, :, :length] for x in self._buffers)
         return self.keys, self.values
 
 
@@ -139,11 +141,12 @@ def _fill_from_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> Dynami
     prompts = [row[kept] for row, kept in zip(ids.cpu().numpy(), mask.bool().cpu().numpy(), strict=True)]
     if not any(map(len, prompts)):
         return None
-    bare, layout = without_adapter_wrapper(model), PackedLayout.of(prompts, ids.device)
+    bare = without_adapter_wrapper(model)
+    layout = PackedLayout.of(prompts, ids.device)
     packed, cache = DynamicCache(), DynamicCache(config=bare.config)
     with reading_packed_rows(bare):
         model(**packed_inputs(layout), cache=packed, use_cache=True, logits_to_keep=1)
-    cache.layers = [_RoomyLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    cache.layers = [_PreallocatedLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
     places = layout.tensor([np.pad(path, (ids.size(1) - len(path), 0))[None] for path in layout.paths])  # (B, T)
     for index, layer in enumerate(packed.layers):
         keys, values = (x[0][:, places.to(x.device)].transpose(0, 1) for x in (layer.keys, layer.values))

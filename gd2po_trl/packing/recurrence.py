@@ -22,18 +22,18 @@ from gd2po_trl.scoped import replaced
 @contextmanager
 def recurrence_along_paths(decoder: torch.nn.Module) -> Iterator[None]:
     """A call without a `packed_layout`, such as one of another model of the family, goes through as it is."""
-    followers: dict[str, Callable[..., Any]] = {"causal_conv1d_fn": _convolve, "torch_chunk_gated_delta_rule": _scan}
+    packed_ops: dict[str, Callable[..., Any]] = {"causal_conv1d_fn": _convolve, "torch_chunk_gated_delta_rule": _scan}
     with ExitStack() as stack:
         for name in {cls.__module__ for cls in type(decoder).__mro__ if cls.__module__ in sys.modules}:
             kernels = vars(sys.modules[name])
-            found = {key: partial(_call, follow, kernels[key]) for key, follow in followers.items() if key in kernels}
+            found = {key: partial(_dispatch, op, kernels[key]) for key, op in packed_ops.items() if key in kernels}
             stack.enter_context(replaced(sys.modules[name], **found))
         yield
 
 
-def _call(follow: Callable[..., Any], kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _dispatch(packed_op: Callable[..., Any], kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     layout = kwargs.pop("packed_layout", None)
-    return kernel(*args, **kwargs) if layout is None else follow(kernel, layout, *args, **kwargs)
+    return kernel(*args, **kwargs) if layout is None else packed_op(kernel, layout, *args, **kwargs)
 
 
 def _convolve(

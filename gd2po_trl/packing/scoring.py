@@ -35,10 +35,10 @@ def score_packed(
     end = None if rows_per_aux_loss else -1
     rows = [row for row, rollout in enumerate(rollouts) if len(rollout.completion) or rows_per_aux_loss]
     if not rows:  # every process must run the model even so
-        two = np.repeat(rollouts[0].prompt[-1:], 2)
-        idle = score_packed(model, bare, [Rollout(two, two[:1], 0)], 1, device)
-        zeros = (0 * idle.log_probs).expand(len(rollouts), completion_width)
-        return Scores(zeros, None if idle.entropies is None else zeros, None, 0)
+        two_tokens = np.repeat(rollouts[0].prompt[-1:], 2)
+        dummy = score_packed(model, bare, [Rollout(two_tokens, two_tokens[:1], 0)], 1, device)
+        zeros = (0 * dummy.log_probs).expand(len(rollouts), completion_width)
+        return Scores(zeros, None if dummy.entropies is None else zeros, None, 0)
     kept = [rollouts[row] for row in rows]
     sequences = [np.concatenate([rollout.prompt, rollout.completion])[:end] for rollout in kept]
     layout = PackedLayout.of(sequences, device, [rollout.first_position for rollout in kept])
@@ -47,7 +47,8 @@ def score_packed(
     pairs = np.stack([np.concatenate(predictors), np.concatenate([rollout.completion for rollout in kept])])
     target_rows = layout.tensor([np.full(len(rollouts[row].completion), row) for row in rows])
     target_columns = layout.tensor([np.arange(len(rollout.completion)) for rollout in kept])
-    inputs, copies = packed_inputs(layout), np.arange(pairs.shape[1])
+    inputs = packed_inputs(layout)
+    copies = np.arange(pairs.shape[1])
     if not len(copies):  # the head needs a token
         pairs = np.zeros((2, 1), dtype=np.int64)
     elif sampling_mask is None:  # completions that begin alike are scored once, too

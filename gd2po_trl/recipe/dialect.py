@@ -27,7 +27,7 @@ _TAG = "tag:yaml.org,2002:"
 _NUMBERS = (f"{_TAG}int", f"{_TAG}float")
 
 
-class Spelt(float):
+class NumberAsWritten(float):
     """A number that knows how it was written, for a setting that takes text: `1.10` or `2025_01` is a fine name."""
 
     spelling: str
@@ -72,7 +72,7 @@ def format_yaml(value: object, compact: bool = False) -> str:
 
 
 def parse_yaml(text: str, source: str, keep_spellings: bool = False) -> Any:
-    """`keep_spellings` is for a whole recipe, where a number that Python would write otherwise is `Spelt`."""
+    """`keep_spellings` is for a whole recipe, where a number that Python would write otherwise is `NumberAsWritten`."""
     try:
         depth = 0
         for event in _yaml().parse(text):  # first without recursion, which deep nesting would overflow
@@ -84,7 +84,7 @@ def parse_yaml(text: str, source: str, keep_spellings: bool = False) -> Any:
             return None
         _check_nodes(root, source)
         if keep_spellings:
-            _names_stay_text(root)
+            _keep_names_as_text(root)
         value = yaml.constructor.construct_document(root)
         return _with_spellings(value, root) if keep_spellings else value
     except MarkedYAMLError as error:
@@ -101,19 +101,19 @@ def parse_yaml(text: str, source: str, keep_spellings: bool = False) -> Any:
 
 
 def _check_nodes(root: nodes.Node, source: str) -> None:
-    waiting = [(root, 0)]
+    pending = [(root, 0)]
     for _ in range(MAX_VALUES):
-        if not waiting:
+        if not pending:
             return
-        node, depth = waiting.pop()
+        node, depth = pending.pop()
         if depth > MAX_DEPTH:
             break
         if isinstance(node, nodes.SequenceNode):
-            waiting += [(child, depth + 1) for child in node.value]
+            pending += [(child, depth + 1) for child in node.value]
         elif isinstance(node, nodes.MappingNode):
             _join_merges(node)
             _refuse_repeated_keys(node)
-            waiting += [(child, depth + 1) for pair in node.value for child in pair]
+            pending += [(child, depth + 1) for pair in node.value for child in pair]
     raise UserError(f"{source} expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
 
 
@@ -137,7 +137,7 @@ def _refuse_repeated_keys(mapping: nodes.MappingNode) -> None:
             lines[key.value] = key.start_mark.line + 1
 
 
-def _names_stay_text(root: nodes.Node) -> None:
+def _keep_names_as_text(root: nodes.Node) -> None:
     """The values of `env`, and the names of rewards."""
     for key, node in _pairs(root):
         entries = node.value if key == "reward_funcs" and isinstance(node, nodes.SequenceNode) else []
@@ -152,8 +152,8 @@ def _with_spellings(values: Any, root: nodes.Node) -> Any:
         number = values.get(key)
         is_number = node.tag in _NUMBERS and type(number) in (int, float)
         if is_number and str(number) != node.value and len(node.value) < 300:
-            spelt = values[key] = Spelt(number)
-            spelt.spelling, spelt.number = node.value, number
+            written = values[key] = NumberAsWritten(number)
+            written.spelling, written.number = node.value, number
     return values
 
 

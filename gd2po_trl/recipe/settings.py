@@ -49,7 +49,7 @@ _CONFIGS = {"sync": GD2POConfig, "async": AsyncGD2POConfig}
 _PARTS = (ModelConfig, DataSettings, RewardSettings, AgentSettings)
 _FIELDS = _fields_of(AsyncGD2POConfig, GD2POConfig, *_PARTS, TrainerChoice)
 _SAMPLING = ("num_generations", "max_completion_length")  # their defaults differ
-_AS_ASYNC_DOES = {"use_vllm": True, "vllm_mode": "server"}
+_IMPLIED_BY_ASYNC = {"use_vllm": True, "vllm_mode": "server"}
 _UNUSED_TRL_KEY = "ignore_bias_buffers"  # valid in TRL's own script, which does not read it either
 
 
@@ -122,14 +122,15 @@ def _choose_config(values: dict[str, Any], trains: bool) -> Any:
         return GD2POConfig
     known = _fields_of(_CONFIGS[name], *_PARTS, TrainerChoice).keys()
     refused = ["load_in_4bit", "load_in_8bit", "attn_implementation"] if name == "async" else []
-    foreign = [
+    unsupported = [
         key
         for key, value in values.items()
-        if (key not in known or key in refused) and value not in (_FIELDS[key].default, _AS_ASYNC_DOES.get(key))
+        if (key not in known or key in refused) and value not in (_FIELDS[key].default, _IMPLIED_BY_ASYNC.get(key))
     ]
-    if foreign:
-        other = "the ordinary trainer, trainer: sync" if name == "async" else "trainer: async"
-        raise UserError(f"These settings cannot work with trainer: {name}: {', '.join(foreign)}. They are for {other}.")
+    if unsupported:
+        owner = "the ordinary trainer, trainer: sync" if name == "async" else "trainer: async"
+        keys = ", ".join(unsupported)
+        raise UserError(f"These settings cannot work with trainer: {name}: {keys}. They are for {owner}.")
     return _CONFIGS[name]
 
 

@@ -11,11 +11,11 @@ import pydantic
 
 from gd2po_trl.credentials import redact
 from gd2po_trl.messages import UserError, excerpt, suggest
-from gd2po_trl.recipe.dialect import Spelt, parse_yaml
+from gd2po_trl.recipe.dialect import NumberAsWritten, parse_yaml
 
 Field = dataclasses.Field[Any]
 
-_MOST_NAMED = 50
+_MAX_UNKNOWN_KEYS = 50
 _STRICT_KEYS = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 _ALSO_TAKE_BOOLEANS = ("resume_from_checkpoint", "scale_rewards", "include_num_input_tokens_seen")
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
@@ -41,13 +41,15 @@ def describe_unknown(keys: Iterable[object], known: Collection[str], where: str)
         return excerpt(re.sub(r"=.*", "=…", str(key), flags=re.DOTALL))  # it may be a line of a .env file
 
     unknown = [key for key in keys if key not in known]
-    return [f"Unknown key {shown(key)} {where}.{suggest(key, known, cutoff=0.8)}" for key in unknown[:_MOST_NAMED]]
+    return [
+        f"Unknown key {shown(key)} {where}.{suggest(key, known, cutoff=0.8)}" for key in unknown[:_MAX_UNKNOWN_KEYS]
+    ]
 
 
 def from_words(field: Field, words: list[str]) -> Any:
     """The value that the words after a flag stand for. Lists and mappings may be written as YAML or JSON."""
     flag = f"--{field.name}"
-    kinds = _kinds(field)
+    kinds = _allowed_types(field)
     if not words:
         if bool not in kinds:
             raise UserError(f"{flag} needs a value.")
@@ -68,8 +70,8 @@ def from_words(field: Field, words: list[str]) -> Any:
 
 
 def typed(field: Field, value: Any) -> Any:
-    kinds = _kinds(field)
-    if isinstance(value, Spelt):
+    kinds = _allowed_types(field)
+    if isinstance(value, NumberAsWritten):
         value = value.spelling if str in kinds and not kinds & {int, float} else value.number
     if isinstance(value, bool):
         if bool in kinds:
@@ -102,7 +104,9 @@ def _explain(error: pydantic.ValidationError, field: Field) -> str:
         return f"unknown key {key!r}.{suggest(key, _nested_keys(field.type))}"
     if detail["type"] == "missing":
         return f"an entry has no {key!r}."
-    is_inside = len(detail["loc"]) > 1 and not isinstance(detail["input"], dict | list) and _kinds(field) & {list, dict}
+    is_inside = (
+        len(detail["loc"]) > 1 and not isinstance(detail["input"], dict | list) and _allowed_types(field) & {list, dict}
+    )
     return f"{excerpt(redact(detail['input'], key))} does not fit. {detail['msg']}." if is_inside else ""
 
 
@@ -112,7 +116,7 @@ def _nested_keys(annotation: Any) -> list[str]:
     return [key for argument in typing.get_args(annotation) for key in _nested_keys(argument)]
 
 
-def _kinds(field: Field) -> set[Any]:
+def _allowed_types(field: Field) -> set[Any]:
     is_union = typing.get_origin(field.type) in (typing.Union, types.UnionType)
     kinds = {typing.get_origin(kind) or kind for kind in (typing.get_args(field.type) if is_union else [field.type])}
     return kinds | {bool} if field.name in _ALSO_TAKE_BOOLEANS or typing.Literal in kinds else kinds

@@ -65,7 +65,7 @@ def ask(
     """The `messages` and the `response_format` of a request."""
     criteria = "\n".join(f"- {name}: {question}" for name, question in questions.items())
     has_reference = reference not in (None, "")
-    form = _FORM.format(reference=_ABOUT_REFERENCE * has_reference, criteria=criteria, top=TOP_SCORE)
+    form = _FORM.format(reference=_ABOUT_REFERENCE if has_reference else "", criteria=criteria, top=TOP_SCORE)
     material = {"conversation": _turns(prompt, "user"), "reply": _turns(completion, "assistant")}
     score = {"type": "integer", "enum": list(range(TOP_SCORE + 1))}
     properties = {"reasoning": {"type": "string"}, **dict.fromkeys(questions, score)}
@@ -104,8 +104,8 @@ def read_verdict(response: Any, criteria: Sequence[str]) -> Verdict:
     except (ValueError, RecursionError):
         answer = None
     if not isinstance(answer, dict):
-        cut = " It ran out of tokens." * (response.choices[0].finish_reason == "length")
-        raise UserError(f"the judge's answer is no JSON object: {excerpt(text)}.{cut}")
+        hint = " It ran out of tokens." if response.choices[0].finish_reason == "length" else ""
+        raise UserError(f"the judge's answer is no JSON object: {excerpt(text)}.{hint}")
     for name in criteria:
         if isinstance(answer.get(name), bool) or answer.get(name) not in range(TOP_SCORE + 1):
             raise UserError(

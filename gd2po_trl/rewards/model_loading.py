@@ -21,7 +21,8 @@ def load_classifier(
     with loading("reward model", name), unsharded():
         renames = None
         if (outputs := _paper_head_outputs(name, hub_options)) is not None:
-            config.num_labels, renames = outputs, {r"^score_head\.": "score."}
+            config.num_labels = outputs
+            renames = {r"^score_head\.": "score."}
         model, report = AutoModelForSequenceClassification.from_pretrained(
             name,
             config=config,

@@ -15,10 +15,10 @@ def completion_text(completion: Any) -> str:
     if not isinstance(completion, list):
         return content_text(completion)
     turns = (turn for turn in completion if isinstance(turn, dict) and turn.get("role", "assistant") == "assistant")
-    return "\n".join(_written(turn) for turn in turns)
+    return "\n".join(_turn_text(turn) for turn in turns)
 
 
-def _written(turn: dict[str, Any]) -> str:
+def _turn_text(turn: dict[str, Any]) -> str:
     """Puts back the blocks that TRL takes out of the content when the tokenizer has a response template."""
     parts = []
     if (thought := turn.get("reasoning_content", turn.get("thinking"))) is not None:

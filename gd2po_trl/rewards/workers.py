@@ -31,7 +31,7 @@ class Host:
     """
 
     def __init__(self, job: Callable[..., Any]) -> None:
-        self._pool = ProcessPool(1, initializer=_set_up, initargs=[job, None], context=_CONTEXT)
+        self._pool = ProcessPool(1, initializer=_init_worker, initargs=[job, None], context=_CONTEXT)
         self._pool.schedule(os.getpid).result()
 
     async def run(self, *args: Any) -> Any:
@@ -46,32 +46,32 @@ class Workers:
     """At most `count` calls may be under way, each in its own `slot` from 0 to `count` − 1."""
 
     def __init__(self, func: RewardFunc, count: int) -> None:
-        self._busy = _CONTEXT.RawArray("q", count)  # the process of each slot's last call
-        self._pool = ProcessPool(count, initializer=_set_up, initargs=[func, self._busy], context=_CONTEXT)
+        self._pids = _CONTEXT.RawArray("q", count)  # the process of each slot's last call
+        self._pool = ProcessPool(count, initializer=_init_worker, initargs=[func, self._pids], context=_CONTEXT)
 
     async def call(self, kwargs: dict[str, Any], slot: int, timeout: float | None) -> Outcome:
-        self._busy[slot] = 0
+        self._pids[slot] = 0
         future = self._pool.schedule(_call, [kwargs, slot], timeout=timeout)
         try:
             return await asyncio.wrap_future(future)
         except ProcessExpired as error:
-            _end_group(self._busy[slot])
+            _kill_process_group(self._pids[slot])
             raise RuntimeError(f"its worker process died, with status {error.exitcode}") from None
         except TimeoutError as error:
             if error.args != ("Task timeout", timeout):  # the reward raised it, not the pool
                 raise
-            _end_group(self._busy[slot])
+            _kill_process_group(self._pids[slot])
             raise TimeoutError(f"no result within its timeout of {timeout:g} s") from None
 
 
-def _end_group(leader: int) -> None:
+def _kill_process_group(leader: int) -> None:
     if leader and hasattr(os, "killpg"):
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(leader, signal.SIGKILL)
 
 
-def _set_up(func: RewardFunc, busy: Any) -> None:
-    _in_worker.update(func=func, busy=busy, pid=os.getpid())
+def _init_worker(func: RewardFunc, pids: Any) -> None:
+    _in_worker.update(func=func, pids=pids, pid=os.getpid())
     if hasattr(os, "setsid"):
         os.setsid()
     signal.signal(signal.SIGTERM, _exit_with_descendants)
@@ -85,7 +85,7 @@ def _run_job(*args: Any) -> Any:
 
 
 def _call(kwargs: dict[str, Any], slot: int) -> Outcome:
-    _in_worker["busy"][slot] = os.getpid()
+    _in_worker["pids"][slot] = os.getpid()
     return call_with_notes(_in_worker["func"], kwargs)
 
 
@@ -94,7 +94,7 @@ def _exit_with_descendants(*_: object) -> None:
         with suppress(psutil.Error):
             process.kill()
     if os.getpid() == _in_worker["pid"]:  # not a child that has inherited this handler
-        _end_group(os.getpid())
+        _kill_process_group(os.getpid())
     os._exit(1)
 
 
