@@ -11,7 +11,10 @@ from gd2po_trl.shared_config import SharedConfig, option
 
 @dataclass
 class GD2POConfig(SharedConfig, GRPOConfig):
-    """`GRPOConfig` with the fields of `SharedConfig` and these. Without an accelerator it is set up for the CPU."""
+    """The settings of `GD2POTrainer`: those of `GRPOConfig` and `SharedConfig`, and the fields below.
+
+    Without an accelerator, the config sets itself up for the CPU.
+    """
 
     skip_dropped_rollouts: bool = option(
         True, "Leave rollouts with advantage 0 out of the update, where the gradient stays the same."
@@ -32,7 +35,7 @@ class GD2POConfig(SharedConfig, GRPOConfig):
 
 @dataclass
 class AsyncGD2POConfig(SharedConfig, AsyncGRPOConfig):
-    """`AsyncGRPOConfig` with the fields of `SharedConfig` and these."""
+    """The settings of `AsyncGD2POTrainer`: those of `AsyncGRPOConfig` and `SharedConfig`, and the fields below."""
 
     reward_weights: list[float] | None = option(None, "One for each reward, 1 each by default.")  # noqa: RUF009
     window_groups: int = option(
@@ -63,6 +66,6 @@ class AsyncGD2POConfig(SharedConfig, AsyncGRPOConfig):
 
 
 def own_fields(config: type[SharedConfig] = GD2POConfig) -> list[Field[Any]]:
-    """The fields that we add to TRL's, or give another default."""
+    """The fields of `config` that this package adds to TRL's, or gives another default."""
     ours = {name for cls in config.__mro__ if cls.__module__.startswith("gd2po_trl.") for name in cls.__annotations__}
     return [each for each in fields(config) if each.name in ours]

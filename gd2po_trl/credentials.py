@@ -34,10 +34,10 @@ _known_secrets: set[str] = set()
 
 
 def names_credential(name: object) -> bool:
-    """Whether `name` is like `HF_TOKEN`, `apiKey` or `X-Api-Key`, and not like `max_tokens` or `answer_key`."""
+    """Whether `name` is that of a credential, like `HF_TOKEN` or `X-Api-Key`, unlike `max_tokens` or `answer_key`."""
     snake_case = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()).strip("_")
     words = re.split(r"[^a-z]+", snake_case)
-    if words[-1] in ("env", "var", "variable", "file", "path", "column"):  # where to find one
+    if words[-1] in ("env", "var", "variable", "file", "path", "column"):  # it says where a credential is
         return False
     if any(word in _CREDENTIAL_WORDS or word.endswith(_CREDENTIAL_ENDINGS) for word in words):
         return True
@@ -65,7 +65,7 @@ def _redact_after_scheme(rest: str) -> str:
 
 
 def redact_text(text: str) -> str:
-    """`text` without the credentials that show by their form, as in a library's error message."""
+    """Redact remembered secrets, and credentials recognizable by their form, from text such as a library's error."""
     for secret in sorted(_known_secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
     text = _KNOWN_SHAPES.sub(REDACTED, redact_urls(text))
@@ -73,7 +73,7 @@ def redact_text(text: str) -> str:
 
 
 def remember_secrets(value: Any, name: object = "") -> None:
-    """So that `redact_text` also knows them where a reward's own error quotes one."""
+    """Record the credentials nested in `value`, so that `redact_text` removes them when a reward's error quotes one."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             remember_secrets(item, key)
@@ -117,7 +117,7 @@ def _holds_credential(text: str, name: object) -> bool:
 
 
 def redacted_places(value: Any, path: str = "") -> Iterator[str]:
-    """Where `redact` has left its mark in `value`."""
+    """Yield the dotted path of each string nested in `value` that `redact` has changed."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from redacted_places(item, f"{path}.{key}" if path else str(key))

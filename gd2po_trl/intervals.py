@@ -11,6 +11,8 @@ _LEVEL = 0.95
 
 
 class Estimate(NamedTuple):
+    """A mean and its 95% confidence interval. Either is None where there are too few values."""
+
     mean: float | None
     interval: tuple[float, float] | None
 
@@ -35,7 +37,10 @@ def mean(values: Sequence[float]) -> Estimate:
 
 
 def of_reward(values: Sequence[float]) -> Estimate:
-    """A reward of only 0 and 1 is a share, for which Student's interval would reach past what is possible."""
+    """The mean of a reward, with Wilson's interval if all values are 0 or 1, and Student's otherwise.
+
+    For such a share, Student's interval could reach outside [0, 1].
+    """
     return share(values) if values and set(values) <= {0, 1} else mean(values)
 
 
@@ -45,6 +50,7 @@ def of_shares(values: Sequence[float]) -> Estimate:
 
 
 def as_share(estimate: Estimate) -> Estimate:
+    """`estimate` with its interval clipped to [0, 1]."""
     center, interval = estimate
     return Estimate(center, interval and (max(interval[0], 0.0), min(interval[1], 1.0)))
 
@@ -58,7 +64,7 @@ def at_least_as_wide(estimate: Estimate, other: Estimate) -> Estimate:
 
 
 def difference(first: Estimate, second: Estimate) -> Estimate:
-    """Of two independent estimates, from their intervals alone (Newcombe's method, which also suits Wilson's)."""
+    """Subtract independent estimates, from their intervals alone (Newcombe's method, which also suits Wilson's)."""
     if first.mean is None or second.mean is None:
         return Estimate(None, None)
     center = first.mean - second.mean
@@ -70,6 +76,6 @@ def difference(first: Estimate, second: Estimate) -> Estimate:
 
 
 def from_spread(center: float, std: float, count: int) -> Estimate:
-    """Student's interval, where only the standard deviation of the values is known."""
+    """An estimate with Student's interval, from the mean, standard deviation and count of the values."""
     margin = float(stats.t.interval(_LEVEL, count - 1)[1]) * std / math.sqrt(count) if count > 1 else None
     return Estimate(center, None if margin is None else (center - margin, center + margin))

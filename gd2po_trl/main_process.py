@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def on_main_process(work: Callable[[], Result]) -> Result:
-    """Call on every process. The others wait for the result, or for the error."""
+    """Run `work` on the main process, and share its result or `UserError` with all. Every process must call this."""
     outcome: Result | UserError | None = None
     if is_main_process():
         try:

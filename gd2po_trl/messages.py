@@ -10,7 +10,7 @@ from gd2po_trl.credentials import redact_text
 
 
 class _Redacted(Exception):
-    """Messages quote what libraries have said, and those print whole URLs and headers."""
+    """An error without credentials in its message, which may quote a library that prints whole URLs and headers."""
 
     def __init__(self, message: str) -> None:
         super().__init__(redact_text(message))
@@ -51,15 +51,16 @@ def excerpt(value: object, width: int = 80) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with everything but line breaks escaped that a terminal would act on."""
+    """Escape the characters that a terminal would act on, except line breaks."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 def first_line(error: BaseException) -> str:
+    """The first non-blank line of the error's message, or else the name of its type."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
 
 
 def safe_cause(error: BaseException) -> BaseException | None:
-    """`error` to raise from, unless its traceback would show a credential."""
+    """The cause for `raise … from`: `error`, or None if its traceback would show a credential."""
     shown = "".join(traceback.format_exception(error, limit=0))
     return error if redact_text(shown) == shown else None

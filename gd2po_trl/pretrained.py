@@ -24,6 +24,7 @@ _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only
 
 @contextmanager
 def loading(what: str, name: str) -> Iterator[None]:
+    """Turn a failure to load into a `UserError`: "Cannot load the `what` `name`"."""
     try:
         yield
     except UserError:
@@ -33,7 +34,7 @@ def loading(what: str, name: str) -> Iterator[None]:
 
 
 def clean_token(token: Any, name: str) -> Any:
-    """Without the line break that a file of secrets leaves. An HTTP client would print a token that it cannot send."""
+    """Strip a Hub token's whitespace, and refuse a malformed one, which an HTTP client would print in its error."""
     if not isinstance(token, str):
         return token
     if not re.fullmatch(r"[!-~]*", token := token.strip()):
@@ -42,12 +43,13 @@ def clean_token(token: Any, name: str) -> Any:
 
 
 def hub_options(model_init_kwargs: dict[str, Any] | None, trust_remote_code: bool) -> dict[str, Any]:
-    """Those of a model's loading options that say where its files are."""
+    """Pick the options in `model_init_kwargs` that say where a model's files are, and add `trust_remote_code`."""
     given = {name: value for name, value in (model_init_kwargs or {}).items() if name in _HUB_OPTIONS}
     return {"trust_remote_code": trust_remote_code, **given}
 
 
 def load_config(name: str, **options: Any) -> PreTrainedConfig:
+    """Load a model's config, and refuse a folder that holds only an adapter."""
     if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
         raise UserError(
             f"{name} holds an adapter, not a whole model. Resume from its checkpoint, merge it into its base, or in "
@@ -63,7 +65,7 @@ def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
 
 
 def load_processor(name: str, **options: Any) -> PreTrainedTokenizerBase | ProcessorMixin:
-    """The tokenizer, or the processor of a model that has one."""
+    """Load the processor of a model that has one, and otherwise its tokenizer."""
     with loading("tokenizer of", name):
         return AutoProcessor.from_pretrained(name, **options)
 
@@ -79,7 +81,7 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 
 def steady_rotary_length(config: PreTrainedConfig) -> int | None:
-    """Past this length, a dynamic or long RoPE changes with the longest sequence of a pass."""
+    """The length past which a dynamic or long RoPE depends on the longest sequence of a pass. None for other kinds."""
     text_config = config.get_text_config()
     given = getattr(text_config, "rope_parameters", None) or {}
     by_layer_type = [each for each in given.values() if isinstance(each, dict)]
@@ -93,7 +95,10 @@ def steady_rotary_length(config: PreTrainedConfig) -> int | None:
 
 @contextmanager
 def unsharded() -> Iterator[None]:
-    """Under ZeRO-3 and FSDP, transformers would shard any model that it loads, and nothing would gather this one."""
+    """Within the block, load models whole on every process.
+
+    Under ZeRO-3 and FSDP, transformers would shard any model that it loads, and nothing would gather this one.
+    """
     with ExitStack() as stack:
         stack.enter_context(patch_environment(fsdp_cpu_ram_efficient_loading="false"))
         if deepspeed.is_deepspeed_zero3_enabled():

@@ -1,4 +1,4 @@
-"""What the configs of both trainers have: the method's settings, their checks, and the care with credentials."""
+"""The settings that both trainers' configs share, their checks, and the removal of credentials from them."""
 
 import copy
 import json
@@ -48,12 +48,13 @@ _POSITIVE_COUNTS = (
 
 
 def option(default: Any, description: str) -> Any:
+    """A dataclass field with a default and a `--help` text."""
     return field(default=default, metadata={"help": description})
 
 
 @dataclass
 class SharedConfig(_TrlConfig):
-    """Goes before one of TRL's configs among the bases of a class."""
+    """The settings that both trainers add to TRL's. A mixin, which goes before TRL's config among a class's bases."""
 
     conflict_filter: str = option(
         DEFAULTS.conflict_filter,
@@ -107,7 +108,7 @@ class SharedConfig(_TrlConfig):
         self._warn_about_ignored_settings()
 
     def __getstate__(self) -> dict[str, Any]:
-        """No pickle holds a credential, whoever writes `training_args.bin`."""
+        """Leave credentials out of every pickle, whoever writes `training_args.bin`."""
         given = {option.name: vars(self)[option.name] for option in fields(self) if option.name in vars(self)}
         if "token" in (options := given.get("model_init_kwargs") or {}):  # so that a copy falls back on the login
             given["model_init_kwargs"] = {**options, "token": None}
@@ -120,7 +121,10 @@ class SharedConfig(_TrlConfig):
         return self._copy_with(copy.deepcopy(self.__dict__, memo))
 
     def _copy_with(self, values: dict[str, Any]) -> Self:
-        """A copy of a trainer's config cannot push, since a plain `Trainer` would upload all of `output_dir`."""
+        """Make a copy that holds `values`.
+
+        A copy of a trainer's config cannot push, since a plain `Trainer` would upload all of `output_dir`.
+        """
         duplicate: Any = object.__new__(type(self))
         vars(duplicate).update(values)
         if self._belongs_to_a_trainer and self.push_to_hub:
@@ -128,7 +132,10 @@ class SharedConfig(_TrlConfig):
         return duplicate
 
     def _claim(self) -> None:
-        """For our trainers, which upload a known list of files, and so get back what a copy has held back."""
+        """Mark this config as belonging to one of our trainers, and restore the push that copying switched off.
+
+        That is safe because our trainers upload only a known list of files.
+        """
         if self._uploads is not None:
             self.push_to_hub = True
             self.hub_token = self.hub_token or self._uploads[0]
@@ -214,5 +221,6 @@ def is_plain_grpo(args: SharedConfig) -> bool:
 
 
 def estimator_options(args: SharedConfig) -> EstimatorOptions:
+    """The advantage estimator's settings in `args`. Plain GRPO never drops flat groups."""
     options = EstimatorOptions(**{name: getattr(args, name) for name in ESTIMATOR_FIELDS})
     return replace(options, drop_flat_groups=False) if is_plain_grpo(args) else options

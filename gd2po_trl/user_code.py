@@ -13,22 +13,27 @@ _imported: dict[str, Path] = {}  # by the module's name
 
 
 def imported_files() -> dict[str, Path]:
+    """The user's files that have been imported so far, by module name."""
     return dict(_imported)
 
 
 def import_files(files: Mapping[str, Path]) -> None:
-    """In a spawned process, so that what another has pickled from these files can be found under the same names."""
+    """Import `files` under their module names, so that a spawned process can unpickle what was defined in them."""
     for name, path in files.items():
         if name not in sys.modules:
             _import_as(name, path)
 
 
 def is_reference(source: str) -> bool:
+    """Whether `source` has the form `file.py:name` or `package.module.name`."""
     return bool(_split(source)[0]) and not source.endswith(".py")
 
 
 def find(source: str, folder: Path, what: str) -> Callable[..., Any]:
-    """`folder` is searched after the working directory. `what` names the thing in a message."""
+    """Import the function or class that `source` names, looking in the working directory and in `folder`.
+
+    `what` is its kind in error messages, such as "reward".
+    """
     if not is_reference(source):
         raise UserError(f"The {what} {source!r} must be given as file.py:name or package.module.name.")
     location, name = _split(source)

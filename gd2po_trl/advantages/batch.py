@@ -1,4 +1,4 @@
-"""The batch stage: step 5, which gives the advantages of a generation batch one scale."""
+"""The batch stage, which gives the advantages of a generation batch one scale (step 5 of the estimator)."""
 
 import torch
 from torch import Tensor
@@ -14,9 +14,10 @@ def batch_stage(
     lengths: Tensor,  # (N,)
     advantage_normalization: str = DEFAULTS.advantage_normalization,
 ) -> Tensor:
-    """δ · (a − μ) / √(v + 1e-8), where μ and v count each kept rollout by its length ("token") or once ("rollout").
+    """Normalize the kept advantages over the batch: δ · (a − μ) / √(v + 1e-8).
 
-    A total count under 2 has no variance, and gives zeros. "none" only zeroes the rollouts that are not kept.
+    The mean μ and variance v count each kept rollout by its length ("token") or once ("rollout"). A total count under 2
+    has no variance, and gives zeros. "none" only zeroes the rollouts that are not kept.
     """
     EstimatorOptions(advantage_normalization=advantage_normalization)  # refuses an unknown one
     advantages, keep, lengths = (torch.as_tensor(values) for values in (advantages, keep, lengths))

@@ -16,7 +16,10 @@ SNR_BINS = 20
 
 @dataclass(frozen=True)
 class ConflictStats:
-    """Shares are of the scored rollouts, or of the groups that have one. A share of nothing is NaN."""
+    """How often the rewards of a batch conflict, and how much the filter keeps.
+
+    Shares are of the scored rollouts, or of the groups that have one. They are NaN where there is nothing to count.
+    """
 
     conflict_rate: float
     keep_fraction: float
@@ -38,7 +41,7 @@ class ConflictStats:
 
 
 def conflict_stats(result: AdvantageResult, groups: Tensor) -> ConflictStats:
-    """Summarize `result`. `groups` is (N,): each rollout's group, numbered from 0."""
+    """Compute the conflict statistics of `result`. `groups` is (N,): each rollout's group, numbered from 0."""
     num_scored = result.scored.sum().double()
     scored_in_group = torch.bincount(groups, weights=result.scored.double())[groups]
     group_share = result.scored / scored_in_group.clamp(min=1)  # sums to 1 in each group, whatever its size
@@ -66,7 +69,7 @@ def keep_fraction_by_threshold(result: AdvantageResult, thresholds: Tensor) -> T
 def filter_uneven_groups(
     rewards: Tensor, groups: Tensor, weights: Sequence[float], conflict_filter: str, snr_threshold: float
 ) -> AdvantageResult:
-    """The group stage, for rows in any order and groups of any size."""
+    """Run `group_stage` on rollouts in any order and in groups of any size. The result keeps their order."""
     sizes = torch.bincount(groups)[groups]
     by_group = groups.argsort(stable=True)
     order = by_group[sizes[by_group].argsort(stable=True)]
@@ -83,15 +86,17 @@ def filter_uneven_groups(
 
 
 @dataclass(frozen=True)
-class ChanceConflicts:
-    """The conflicts that unrelated rewards would have: each keeps its signs in a group, dealt out anew."""
+class Chance:
+    """The conflict rates of independent rewards: those expected if each reward's signs were shuffled in each group."""
 
     conflict_rate: float
     pair_conflict_rate: Tensor  # (M, M)
-    pair_error: Tensor  # (M, M) the standard deviation of a pair's rate under such dealing
+    pair_error: Tensor  # (M, M) the standard deviation of a pair's rate over such shuffles
 
 
-def conflicts_by_chance(result: AdvantageResult, groups: Tensor) -> ChanceConflicts:
+def conflicts_by_chance(result: AdvantageResult, groups: Tensor) -> Chance:
+    """Compute the chance conflict rates for the signs in `result`, in closed form."""
+
     def group_sums(flags: Tensor) -> Tensor:
         zeros = torch.zeros(int(groups.max()) + 1, flags.size(1), dtype=torch.float64)
         return zeros.index_add(0, groups, flags.double())
@@ -108,4 +113,4 @@ def conflicts_by_chance(result: AdvantageResult, groups: Tensor) -> ChanceConfli
     variance = crossed + crossed.T + 2 * (weight * joint).T @ joint
     total = sizes.sum()
     conflict_rate = float(((1 - no_conflict) * sizes[:, 0]).sum() / total)
-    return ChanceConflicts(conflict_rate, (opposed + opposed.T) / total, variance.sqrt() / total)
+    return Chance(conflict_rate, (opposed + opposed.T) / total, variance.sqrt() / total)

@@ -76,6 +76,7 @@ def compute_advantages(
 
 
 def check_weights(weights: Tensor, num_rewards: int) -> None:
+    """Raise `ValueError` unless there is one finite weight for each reward, and not all of them are 0."""
     if weights.dim() != 1:
         raise ValueError(f"The reward weights must be a flat list, not of the shape {tuple(weights.shape)}.")
     if len(weights) != num_rewards:

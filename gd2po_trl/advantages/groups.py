@@ -29,11 +29,12 @@ class AdvantageResult:
     snr_threshold: float  # the τ that was used
 
     def per_rollout(self) -> dict[str, Tensor]:
+        """The fields that have one row for each rollout, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options: EstimatorOptions) -> AdvantageResult:
-    """a = κ · δ · Σ s, from (N, M) rewards and (M,) weights in float64. Only an adaptive τ looks beyond a group."""
+    """Normalize, filter and reweight each group: a = κ · δ · Σ s, from (N, M) rewards and (M,) weights in float64."""
 
     def group_sum(per_rollout: Tensor) -> Tensor:
         return per_rollout.view(-1, num_generations).sum(1).repeat_interleave(num_generations)
@@ -48,7 +49,7 @@ def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options:
 
     keep = scored & ~flat if options.drop_flat_groups else scored
     threshold = options.snr_threshold
-    if options.target_keep_fraction is not None:
+    if options.target_keep_fraction is not None:  # the only step that looks beyond a group
         wanted = options.target_keep_fraction * int(scored.sum())
         threshold = highest_threshold(snr[conflict], wanted - int((keep & ~conflict).sum()), threshold)
     if options.conflict_filter != "none":
@@ -71,7 +72,10 @@ def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options:
 
 
 def normalize_within_groups(rewards: Tensor, num_generations: int) -> Tensor:
-    """(r − mean) / (sample std + 1e-6) over the values that a group has; 0 for a missing one or for rounding noise."""
+    """Standardize each reward within its group: (r − mean) / (sample std + 1e-6).
+
+    Missing values are left out of the mean and std. They get 0, as does a deviation that is only rounding noise.
+    """
     grouped = rewards.reshape(-1, num_generations, rewards.size(1))  # (P, G, M)
     present = ~grouped.isnan()
     values = grouped.nan_to_num(0.0)

@@ -9,9 +9,10 @@ _EPSILON = 1e-4
 
 
 def grpo_advantages(rewards: Tensor, num_generations: int, weights: Tensor, scale_rewards: str) -> Tensor:
-    """(Σ w·r − its group mean) / (its std + 1e-4), with the std of the "group", of the "batch", or "none".
+    """Compute GRPO's advantages: (Σ w·r − its group mean) / (its std + 1e-4).
 
-    A rollout without any reward is left out, and gets 0.
+    `scale_rewards` picks the std of the "group", of the "batch", or "none". A rollout without any reward is left out of
+    the mean and std, and gets 0.
     """
     totals = (rewards * weights).nansum(1).masked_fill(rewards.isnan().all(1), float("nan"))
     groups = totals.view(-1, num_generations)  # (P, G)
@@ -22,7 +23,7 @@ def grpo_advantages(rewards: Tensor, num_generations: int, weights: Tensor, scal
 
 
 def on_common_scale(rewards: Tensor, num_generations: int, weights: Tensor, bounded: Tensor) -> Tensor:
-    """`rewards` with each `bounded` one centred in its groups, and as wide as the maximized one that pulls hardest.
+    """Centre each `bounded` reward in its groups, and scale it to the spread of the strongest maximized reward.
 
     GRPO adds raw values up, so otherwise a ceiling on tokens would start hundreds of times too strong.
     """

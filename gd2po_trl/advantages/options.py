@@ -8,7 +8,7 @@ NORMALIZATIONS = ("token", "rollout", "none")
 
 @dataclass(frozen=True)
 class EstimatorOptions:
-    """Named as in `GD2POConfig`. The defaults are the paper's."""
+    """The advantage estimator's settings, checked, and named as in `GD2POConfig`. The defaults are the paper's."""
 
     conflict_filter: str = "snr"
     snr_threshold: float = 0.8

@@ -19,7 +19,7 @@ _TOTALS_LABEL = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt
 
 
 def column_key(name: object) -> str:
-    """The form in which column names are compared: `Ground Truth` and `ground_truth` are the same."""
+    """Normalize a column name for comparison, so that `Ground Truth` and `ground_truth` are the same."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
@@ -32,7 +32,7 @@ class _Header:
 
 
 def read_delimited(path: Path, expected: Collection[str], quiet: bool = False) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row with its line number. The header is the first line that names one of the `expected` columns."""
+    """Yield each row with its line number. The header is the first line that names one of the `expected` columns."""
     warn: Callable[[str], None] = (lambda _: None) if quiet else logger.warning
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     with open_text(path) as file:
@@ -48,9 +48,7 @@ def read_delimited(path: Path, expected: Collection[str], quiet: bool = False) -
         for (line, cells), following in pairwise(chain(records, [None])):  # type: ignore[misc]
             if cells == header_cells:
                 warn(f"{path}, line {line}: the header is repeated, and is not read as a row.")
-            elif (
-                following is None and count and _TOTALS_LABEL.fullmatch(label := next(filter(str.strip, cells)).strip())
-            ):
+            elif following is None and count and (label := _totals_label(cells)):
                 warn(f"{path}, line {line}: the last row, {label!r}, sums the others up, and is not read.")
             else:
                 if _holds_whole_rows(cells, header.delimiter):
@@ -76,6 +74,12 @@ def _records(path: Path, reader: Any, header: _Header) -> Iterator[tuple[int, li
         raise UserError(
             f"{path}, line {line}: {error}. A cell with a quote in it must be quoted, with that quote doubled."
         ) from None
+
+
+def _totals_label(cells: list[str]) -> str | None:
+    """The row's first non-blank cell, if it is a word such as "Total"."""
+    label = next(filter(str.strip, cells)).strip()
+    return label if _TOTALS_LABEL.fullmatch(label) else None
 
 
 def _holds_whole_rows(cells: list[str], delimiter: str) -> bool:

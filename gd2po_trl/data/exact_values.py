@@ -14,7 +14,7 @@ from gd2po_trl.messages import UserError
 
 @dataclass
 class ExactJson(Json):
-    """`Json` parses with pandas, which rounds 0.3 to its neighbour and overflows past 64 bits."""
+    """A lossless JSON column. `Json` parses with pandas, which rounds 0.3 to its neighbour and overflows 64 bits."""
 
     _type: str = field(default="ExactJson", init=False, repr=False)
 
@@ -25,13 +25,17 @@ class ExactJson(Json):
         return None if example_data is None else json.loads(example_data)
 
 
-with warnings.catch_warnings(action="ignore"):  # that this function is experimental
+with warnings.catch_warnings(action="ignore"):  # register_feature warns that it is experimental
     register_feature(ExactJson, "ExactJson")
 
 
 def dataset_from_columns(columns: dict[str, list[Any]], source: str) -> Dataset:
-    """Arrow would turn 1 into 1.0 beside 2.5, and pad dicts with each other's keys. Such columns are kept as JSON."""
-    arrays, as_json = {}, []
+    """Build a `Dataset`, storing as JSON each column whose values Arrow would alter.
+
+    Arrow turns 1 into 1.0 beside 2.5, and pads dicts with each other's keys. `source` names the data in errors.
+    """
+    arrays = {}
+    as_json = []
     for name, values in columns.items():
         try:
             if (array := _exact_array(values)) is None:
@@ -67,6 +71,7 @@ def _is_uniform(values: list[Any]) -> bool:
 
 
 def with_columns(dataset: Dataset, columns: dict[str, list[Any]], source: str) -> Dataset:
+    """`dataset` with `columns` added or replaced, and their values kept exactly."""
     if not columns:
         return dataset
     added = dataset_from_columns(columns, source)

@@ -20,7 +20,10 @@ def row_place(places: Sequence[str] | None, index: int) -> str:
 def preprocessed(
     dataset: Data, preprocess: Callable[[dict[str, Any]], Any], source: str, places: Sequence[str] | None
 ) -> tuple[Data, Sequence[str] | None]:
-    """With the columns that `preprocess` returns for each row, and without the rows for which it returns None."""
+    """Apply the user's `preprocess` to each row: merge in the columns that it returns, or drop the row on None.
+
+    Returns the new data set, and each remaining row's place in its file (None for a stream).
+    """
 
     def changes(row: dict[str, Any], index: int) -> Mapping[str, Any] | None:
         place = f"{source}, {row_place(places, index)}"
@@ -52,6 +55,7 @@ def preprocessed(
 
 
 def with_constants(dataset: Data, values: Mapping[str, str | None]) -> Data:
+    """`dataset` with a column for each of `values`, which holds that value in every row."""
     if not values:
         return dataset
     if isinstance(dataset, Dataset):
@@ -62,13 +66,16 @@ def with_constants(dataset: Data, values: Mapping[str, str | None]) -> Data:
 
 
 def with_gaps_of(training: Any, dataset: Any) -> Any:
-    """`dataset` with None for each column that it lacks and that is None in some of `training`, as in a mixture."""
+    """Give `dataset` the optional columns of `training` that it lacks, filled with None.
+
+    A column is optional if some training rows have None in it, as happens in a mixture of sources.
+    """
     if not isinstance(training, Dataset | IterableDataset) or not isinstance(dataset, Dataset | IterableDataset):
         return dataset
     if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
         return dataset
     first_row = next(iter(dataset), None)
     missing = [name for name in training.column_names or () if first_row and name not in first_row and name != "prompt"]
-    if isinstance(training, Dataset):  # of a stream, nobody can tell
+    if isinstance(training, Dataset):  # a stream's missing values cannot be counted
         missing = [name for name in missing if training.data.column(name).null_count]
     return with_constants(dataset, dict.fromkeys(missing))

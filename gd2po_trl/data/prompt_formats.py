@@ -27,11 +27,13 @@ _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)
 
 @dataclass(frozen=True)
 class PromptOptions:
+    """The recipe's settings for turning a source's rows into prompts."""
+
     column: str | None = None
     as_chat: bool = False
     system_prompt: str | None = None
     preprocess: str | None = None
-    folder: Path = Path()  # where its file is looked for, after the working directory
+    folder: Path = Path()  # where the file of `preprocess` is looked for, after the working directory
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class _Layout:
 
 
 def to_prompt_layout(dataset: Data, options: PromptOptions, source: str, places: Sequence[str] | None = None) -> Data:
-    """`dataset` with TRL's `prompt` column, and `ground_truth` where the layout has one. Other columns stay."""
+    """Give `dataset` TRL's `prompt` column, and `ground_truth` where its layout has one. Other columns stay."""
     first = next(iter(dataset), None)
     columns = list(dataset.column_names or first or [])
     if first is None:

@@ -1,4 +1,4 @@
-"""Holds prompts to `max_prompt_length`, and says how many were affected."""
+"""Enforces `max_prompt_length`, and reports how many prompts were dropped or cut."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -17,6 +17,8 @@ Processor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
 @dataclass
 class PromptLimit:
+    """Fits prompts to `max_prompt_length` or the model's context, by dropping long ones or cutting their start."""
+
     tokenizer: PreTrainedTokenizerBase
     max_length: int | None
     drops: bool
@@ -36,6 +38,7 @@ class PromptLimit:
         can_cut: bool,
         served_length: int | None = None,
     ) -> "PromptLimit":
+        """Build the limit for a model or its name, loading the config and tokenizer where they are not given."""
         options = hub_options(args.model_init_kwargs, args.trust_remote_code)
         config = load_config(model, **options) if isinstance(model, str) else model.config
         if processing_class is None:
@@ -52,6 +55,7 @@ class PromptLimit:
         can_cut: bool = True,
         served_length: int | None = None,
     ) -> "PromptLimit":
+        """Build the limit for a model's config. `served_length` is the context of a vLLM server."""
         vllm_length = args.vllm_max_model_length if getattr(args, "use_vllm", False) else served_length
         context = min((length for length in (context_length(config), vllm_length) if length), default=None)
         return cls(
@@ -64,7 +68,7 @@ class PromptLimit:
         )
 
     def apply(self, dataset: Dataset | IterableDataset, label: str) -> Dataset | IterableDataset:
-        """`dataset` without its overlong rows, or whole when they are to be cut."""
+        """Drop the overlong rows of `dataset`, or only warn if they are to be cut. `label` names it in messages."""
         columns = set(first := next(iter(dataset)))
         if self.max_length is None or "prompt" not in columns:
             return dataset
@@ -94,7 +98,7 @@ class PromptLimit:
         return dataset.select(fitting) if self.drops else dataset
 
     def cut(self, prompt_ids: list[list[int]], fields: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
-        """The last `max_length` tokens of each prompt, and of the per-token `fields` that go with it."""
+        """Keep the last `max_length` tokens of each prompt, and of the per-token `fields` that go with it."""
         limit = self.max_length
         if limit is None or not (overlong := sum(len(ids) > limit for ids in prompt_ids)):
             return prompt_ids, fields

@@ -19,7 +19,7 @@ _HELD_OUT_SHARE = 0.2
 
 
 def tool_call_rows(split: str) -> list[dict[str, Any]]:
-    """The rows of "train" or "test". No call occurs in both, and the rows are the same on every machine."""
+    """Generate the "train" or "test" split. No call occurs in both, and the rows are the same on every machine."""
     rng = random.Random(0)
     calls = list(product(_REQUESTS, _CITIES, _DAYS))
     rng.shuffle(calls)

@@ -18,7 +18,7 @@ _BUILDERS = ("csv", "json", "parquet")  # as in `load_dataset("csv", data_files=
 
 @dataclass
 class Source:
-    """An entry of `datasets` or `eval_datasets`: TRL's fields, and the last three of ours."""
+    """One source of prompts in `datasets` or `eval_datasets`. The last three fields are ours, and the rest TRL's."""
 
     path: str
     name: str | None = None
@@ -43,10 +43,13 @@ class DataFile(NamedTuple):
 
 @dataclass(frozen=True)
 class SplitFiles:
+    """The files of a split, and the part of their rows to read."""
+
     files: list[DataFile]
     part: str = ""  # as in "train[:512]"
 
     def rows_of(self, count: int) -> slice:
+        """The slice that `part` selects from `count` rows."""
         try:
             (rows,) = datasets.ReadInstruction.from_spec(f"train{self.part}").to_absolute({"train": count})
         except ValueError:
@@ -55,11 +58,16 @@ class SplitFiles:
 
 
 def is_saved_dataset(folder: Path) -> bool:
+    """Whether `folder` was written by `save_to_disk` of `datasets`."""
     return any((folder / name).is_file() for name in ("dataset_dict.json", "state.json"))
 
 
 def find_files(source: Source, split: str) -> SplitFiles | None:
-    """None where `datasets` has to find them: on the Hub, by a folder's own card, or in a format that we don't read."""
+    """Find the files of `split`, downloading those that are given by URL.
+
+    Returns None where `datasets` has to find them: on the Hub, by a folder's own card, or in a format that we don't
+    read.
+    """
     name = source.path
     path = Path(name).expanduser()
     if name in _BUILDERS:
@@ -127,7 +135,7 @@ def _plain_suffix(name: str, default: str | None) -> str | None:
 
 
 def _one_format_each(suffixes: dict[str, str]) -> dict[str, str | None]:
-    """train.csv beside train.parquet is the same rows twice."""
+    """Keep one format of each file, since train.csv beside train.parquet is the same rows twice."""
     chosen: dict[str, str] = {}
     for name in sorted(suffixes, key=lambda name: SUFFIXES.index(suffixes[name])):
         stem = name[: name.lower().rindex(suffixes[name])]

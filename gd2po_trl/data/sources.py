@@ -22,7 +22,7 @@ from gd2po_trl.messages import UserError, first_line, safe_cause
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Rows hold no cycles, and searching them for some takes nearly as long as reading them."""
+    """Pause the cycle collector: rows hold no cycles, and searching them takes nearly as long as reading them."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -34,7 +34,10 @@ def _without_garbage_collection() -> Iterator[None]:
 
 @_without_garbage_collection()
 def load_source(source: Source, split: str, options: PromptOptions, streaming: bool = False) -> Data:
-    """`split` counts where the source names none, and a single file is its own only split."""
+    """Load one source, preprocess it, and convert it to TRL's prompt layout.
+
+    `split` applies where the source names none. A single file has no splits, and is read whole.
+    """
     split = source.split or split
     label = redact_urls(source.path)
     if source.limit is not None and source.limit < 1:
@@ -67,10 +70,10 @@ def first_rows(dataset: Data, count: int) -> Data:
 
 
 def _load_files(found: SplitFiles, options: PromptOptions, streaming: bool) -> tuple[Data, list[str] | None]:
-    """Their rows, and where each stands. Text goes through our own reader, which keeps values as they are written."""
+    """Read the files' rows and their places. Text goes through our own reader, which keeps values as written."""
     if all(file.suffix == ".parquet" for file in found.files):
         for file in found.files:
-            next(read_rows(file.path, suffix=file.suffix))  # says so when the file is broken or empty
+            next(read_rows(file.path, suffix=file.suffix))  # raises if the file is broken or empty
         # Through `datasets`, so that a large file stays on disk and images stay images.
         paths = [str(file.path) for file in found.files]
         return _load_with_datasets(Source("parquet", data_files=paths), f"train{found.part}", streaming), None

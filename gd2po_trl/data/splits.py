@@ -1,4 +1,4 @@
-"""From a recipe's data settings to the training data and the evaluation sets."""
+"""Loads the training data and the evaluation sets that a recipe's data settings describe."""
 
 import re
 from dataclasses import dataclass, field
@@ -54,7 +54,7 @@ class DataSettings:
 
 
 def load_splits(settings: DataSettings, train: bool, evaluation: bool) -> tuple[Data | None, dict[str, Data]]:
-    """The training data and the evaluation sets by name, each where asked for."""
+    """Load the training data if `train`, and the evaluation sets by name if `evaluation`."""
     holds_out = settings.test_split_size is not None
     training = _load_training(settings) if train or (evaluation and (holds_out or len(settings.datasets) > 1)) else None
     sets: dict[str, Data] = {}
@@ -106,7 +106,7 @@ def _hold_out(data: Data, settings: DataSettings) -> tuple[Dataset, Dataset]:
 
 
 def _mix(parts: list[Any], sources: list[Source]) -> Data:
-    """All `parts`; with fractions, the largest mixture in those shares that repeats no row."""
+    """Concatenate `parts`. With fractions, take the largest mixture in those shares that repeats no row."""
     fractions = [source.fraction for source in sources if source.fraction is not None]
     if fractions:
         if len(fractions) < len(parts) or min(fractions) < 0 or not any(fractions) or not isinstance(parts[0], Dataset):

@@ -14,6 +14,7 @@ _NUMPY_SPELLING = re.compile(
 
 
 def parse_cell(text: str, what: str) -> Any:
+    """Parse a cell that holds JSON or a printed Python value. `what` names the cell in the error."""
     for parse in (json.loads, _parse_printed):
         try:
             return parse(text.strip())
@@ -23,5 +24,5 @@ def parse_cell(text: str, what: str) -> Any:
 
 
 def _parse_printed(text: str) -> Any:
-    """A list that came from parquet is an array to pandas, which prints it without commas."""
+    """Parse a value as pandas prints it. A list that came from parquet is an array, printed without commas."""
     return ast.literal_eval(_NUMPY_SPELLING.sub(lambda match: match["text"] or ("," if match["gap"] else ""), text))

@@ -17,6 +17,7 @@ _PARQUET_BATCH_ROWS = 8192
 
 
 def file_format(name: str) -> str | None:
+    """The one of `SUFFIXES` that `name` ends in, before any ".gz", or None."""
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     return suffix if suffix in SUFFIXES else None
 
@@ -24,7 +25,7 @@ def file_format(name: str) -> str | None:
 def read_rows(
     path: Path, expected: Collection[str] = (), suffix: str | None = None, only: Set[int] | None = None
 ) -> Rows:
-    """Each row with its place in the file, such as "line 7". `expected` names columns by which to know a header.
+    """Yield each row with its place in the file, such as "line 7". The `expected` columns identify a CSV's header.
 
     `only` picks rows by their index, on a second reading.
     """
@@ -64,7 +65,7 @@ def _read_parquet(path: Path, only: Set[int] | None) -> Rows:
 
 
 def _read_json(path: Path) -> Rows:
-    """JSON Lines or one JSON document, whichever the file holds: both go by either suffix."""
+    """Read JSON Lines or one JSON document, whichever the file holds, whatever its suffix says."""
     count = 0
     for place, value in _json_values(path):
         if not isinstance(value, dict):

@@ -20,7 +20,7 @@ _BINARY_STARTS = (b"PK\x03\x04", b"PAR1", b"\xd0\xcf")
 
 
 def open_text(path: Path) -> IO[str]:
-    """The text of `path`, with "\\n" for every kind of line end."""
+    """Open `path`, gzipped or not, in its detected encoding, with "\\n" for every kind of line end."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as file:
@@ -33,7 +33,11 @@ def open_text(path: Path) -> IO[str]:
 
 
 def _encoding_evidence(number: int, block: bytes) -> bytes:
-    """Of an ASCII block only its line breaks, for the line in a message, and an even count of bytes, for UTF-16."""
+    """The bytes of a block that encoding detection needs.
+
+    A later ASCII block shrinks to its line breaks, for line numbers in messages, and keeps its length's parity, for
+    UTF-16.
+    """
     if number == 0 or not block.isascii():
         return block
     return b"\n" * (lines := block.count(b"\n")) + b" " * (2 - (len(block) - lines) % 2)

@@ -22,7 +22,7 @@ _MAX_SPECIAL_TOKENS = 8  # more than any tokenizer adds around a text
 
 
 def render_prompts(tokenizer: PreTrainedTokenizerBase, prompts: list[Any], **template_options: Any) -> list[str]:
-    """Plain text as it is, and messages through the chat template."""
+    """Render prompts as text: messages go through the chat template, and plain text stays as it is."""
     if all(isinstance(prompt, str) for prompt in prompts):
         return prompts
     try:
@@ -34,7 +34,7 @@ def render_prompts(tokenizer: PreTrainedTokenizerBase, prompts: list[Any], **tem
 def tokenize_prompts(
     tokenizer: PreTrainedTokenizerBase, prompts: list[Any], **template_options: Any
 ) -> list[list[int]]:
-    """The tokens that the model gets for each prompt."""
+    """Render and tokenize prompts, into the token ids that the model gets."""
     return _tokenize(tokenizer, render_prompts(tokenizer, prompts, **template_options), isinstance(prompts[0], str))
 
 
@@ -54,12 +54,14 @@ def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], is_plain: bo
 
 @dataclass(frozen=True)
 class LengthCheck:
+    """Finds the prompts of a data set that are empty or longer than `max_length` tokens."""
+
     tokenizer: PreTrainedTokenizerBase
     template_options: dict[str, Any]
     max_length: int
 
     def misfits(self, dataset: Dataset, label: str) -> dict[int, int]:
-        """The length, by row, of each prompt that is empty or too long. A large set's is kept in `datasets`' cache."""
+        """The length of each empty or overlong prompt, by row. Cached in `datasets`' folder for a large set."""
         is_large = len(dataset) > _BATCH_PROMPTS
         # A transform may give other prompts each time.
         if not is_large or not datasets.is_caching_enabled() or dataset.format["type"] == "custom":
@@ -97,11 +99,11 @@ class LengthCheck:
         return [*map(len, backend.encode_batch_fast(texts, add_special_tokens=is_plain))]
 
     def _surely_fits(self, text: str) -> bool:
-        """A token of ASCII text has at least one character, and most prompts are far below the limit."""
+        """Whether `text` fits without being tokenized, as most do: ASCII has at least one character a token."""
         return len(text) + _MAX_SPECIAL_TOKENS <= self.max_length and text.isascii() and bool(text.strip())
 
     def _fingerprint(self, dataset: Dataset) -> str:
-        """Of the prompts themselves, since that of a data set changes with the time of its file."""
+        """Hash the tokenizer and the prompts themselves: a data set's own fingerprint changes with its file's time."""
         hasher = Hasher()
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         vocabulary = backend.to_str() if backend else self.tokenizer

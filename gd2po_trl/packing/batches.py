@@ -26,16 +26,17 @@ _PER_TOKEN_KEYS = (
 
 
 def loss_mask(batch: Batch) -> Tensor:
+    """The mask of the tokens that count in the loss: the completion's, without tool results."""
     return batch["completion_mask"] * batch.get("tool_mask", 1)
 
 
 def has_images(batch: Batch) -> bool:
-    """Also of the arguments with which TRL scores a batch."""
+    """Whether a batch, or the keyword arguments with which TRL scores one, holds image inputs."""
     return any(batch.get(key) is not None for key in _IMAGE_KEYS)
 
 
 def join(batches: Sequence[Batch]) -> Batch:
-    """The rows of all `batches`, padded to the widest: prompts on the left, the rest on the right."""
+    """Concatenate the rows of `batches`, padded to the widest: prompts on the left, the rest on the right."""
     joined = dict(batches[0])
     for key, value in joined.items():
         parts = [batch[key] for batch in batches]
@@ -50,14 +51,17 @@ def join(batches: Sequence[Batch]) -> Batch:
 
 
 def take(batch: Batch, rows: Sequence[int], multiple: int | None) -> Batch:
-    """The given rows, without the completion columns that are padding in all of them."""
+    """Select `rows`, and trim the completion padding that all of them have, to a width that `multiple` divides."""
     taken = permute_sequence_dict(batch, torch.tensor(rows))
     width = max(int(taken["completion_mask"].sum(1).max()), 2)  # TRL reads a width of 1 as "one value a sequence"
     return _cut_completions(taken, width + -width % (multiple or 1))
 
 
 def placeholder(batch: Batch) -> Batch:
-    """One row of three tokens that count in no loss, so that every weight still gets a gradient, of zero."""
+    """Build a dummy batch whose loss is zero, so that every weight still gets a gradient.
+
+    It has one row of three tokens, none of which counts in the loss.
+    """
     unneeded = ("old_per_token_logps", "sampling_mask")
     row = permute_sequence_dict({k: v for k, v in batch.items() if k not in unneeded}, torch.tensor([0]))
     row = _cut_completions(row, 2)
@@ -72,7 +76,7 @@ def placeholder(batch: Batch) -> Batch:
 
 
 def loss_scale(loss_type: str, computed: Batch, whole: Batch, micro_batch_size: int) -> float | Tensor:
-    """What turns TRL's loss on the `computed` rows into the sum of its losses on the micro-batches of `whole`."""
+    """The factor that turns TRL's loss on the `computed` rows into the sum of its losses on `whole`'s micro-batches."""
     if loss_type in _MEAN_OVER_GENERATION_BATCH:
         return 1.0
     if loss_type in _MEAN_OVER_ROWS:

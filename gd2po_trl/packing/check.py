@@ -31,6 +31,8 @@ _FEATURES = {"s_aux": "attention sinks", "softcap": "capped attention logits", "
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of `check_packing`: whether a model can be packed, and within what limits."""
+
     problem: str | None = None  # why the model cannot be packed
     free_positions: int = 0  # up to this length, only the distances between positions count
     has_windows: bool = False
@@ -38,6 +40,8 @@ class Verdict:
 
 @dataclass
 class _AttentionAudit:
+    """A hook on each attention call, which records the model's features that packed attention lacks."""
+
     loaded_attention: str
     problems: list[str] = field(default_factory=list)
     queries_and_keys: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # each (S, heads, D)
@@ -67,7 +71,7 @@ def _is_causal_window(mask: MaskRule, device: torch.device) -> bool:
 
 
 def probe_tokens(model: PreTrainedModel, count: int) -> np.ndarray:
-    """From the low middle of the vocabulary, where there are no special tokens."""
+    """Fixed token ids for a trial pass, from the low middle of the vocabulary, which has no special tokens."""
     vocabulary = model.config.get_text_config().vocab_size
     return np.random.default_rng(0).integers(vocabulary // 8, max(vocabulary // 4, 1), count)
 
@@ -79,12 +83,14 @@ def rounding_tolerance(model: PreTrainedModel) -> float:
 
 
 def errors_by_token(actual: Tensor, expected: Tensor) -> Tensor:
+    """The relative error of each row of `actual`, with infinity in place of NaN."""
     actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)).nan_to_num(torch.inf)
 
 
 @contextmanager
 def without_training(model: torch.nn.Module) -> Iterator[None]:
+    """Turn off gradients and training mode, and restore each module's own mode afterwards."""
     with torch.no_grad(), ExitStack() as stack:
         for module in model.modules():
             stack.enter_context(replaced(module, training=False))
@@ -92,13 +98,16 @@ def without_training(model: torch.nn.Module) -> Iterator[None]:
 
 
 def needs_whole_rows(model: torch.nn.Module) -> bool:
-    """Whether an adapter acts on each whole sequence, which a short trial would not show of aLoRA."""
+    """Whether an adapter (prompt learning, aLoRA) acts on whole sequences. A short trial would not reveal aLoRA."""
     adapters = getattr(model, "peft_config", {}).values()
     return any(each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None) for each in adapters)
 
 
 def check_packing(model: torch.nn.Module, bare: PreTrainedModel, device: torch.device) -> Verdict:
-    """`bare` is `model` without its wrappers. It draws no random numbers."""
+    """Test whether `model` gives the same outputs on a packed row as on padded rows.
+
+    `bare` is `model` without its wrappers. The test leaves the global random state alone.
+    """
     audit = _AttentionAudit(bare.config.get_text_config()._attn_implementation or "")
     try:
         with without_training(model):
@@ -153,9 +162,8 @@ def _compare(
         audit.problems.append(
             "its tokens meet outside attention, as in a recurrent layer of a kind that is not handled"
         )
-    if not all(
-        agree(states[twin_completion], states[completion]) for pair in audit.queries_and_keys for states in pair
-    ):
+    attention_inputs = (states for pair in audit.queries_and_keys for states in pair)
+    if not all(agree(states[twin_completion], states[completion]) for states in attention_inputs):
         audit.problems.append("it counts positions by itself")
     if not (
         agree(packed[first], padded[0, :_LENGTH])
@@ -175,7 +183,7 @@ def _compare(
 
 
 def _first_scores_differ(audit: _AttentionAudit, path: np.ndarray, other: np.ndarray) -> bool:
-    """The first attention has the least rounding behind it, so there a slight effect of position shows."""
+    """Whether two paths' attention scores differ in the first layer, where rounding hides a position's effect least."""
     if not audit.queries_and_keys:
         return False
     query, key = audit.queries_and_keys[0]

@@ -1,4 +1,4 @@
-"""For each token, decoding on a CPU multiplies a few rows by every weight, which BLAS lays out anew each time."""
+"""Speeds up decoding on a CPU, where BLAS would otherwise lay out every weight matrix anew for each token."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 from gd2po_trl.scoped import replaced
 
-_MIN_LAYER_WEIGHTS = 2**17  # of a layer, below which the call costs more than it saves
-_MAX_MODEL_WEIGHTS = 2**29  # of a model, since they are copied: 2 GiB
+_MIN_LAYER_WEIGHTS = 2**17  # below this, the call costs more than it saves
+_MAX_MODEL_WEIGHTS = 2**29  # they are copied: 2 GiB
 
 
 @contextmanager
 def weights_laid_out_once(model: nn.Module, rows: int) -> Iterator[None]:
-    """Meanwhile the large float32 layers compute with a copy in oneDNN's layout, and without gradients."""
+    """Within the block, run large float32 linear layers on a copy of their weights in oneDNN's layout.
+
+    These layers then compute no gradients. `rows` is the batch size that the layout is tuned for.
+    """
     layers = [
         layer
         for layer in model.modules()

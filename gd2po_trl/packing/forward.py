@@ -21,7 +21,7 @@ def without_adapter_wrapper(model: torch.nn.Module) -> PreTrainedModel:
 
 @contextmanager
 def reading_packed_rows(model: PreTrainedModel) -> Iterator[None]:
-    """Meanwhile the language model inside `model` takes only what `packed_inputs` gives."""
+    """Switch `model`'s decoder to packed attention and recurrence. In the block, it takes only `packed_inputs`."""
     decoder = model.get_decoder()
     configs = (model.config.get_text_config(), getattr(decoder, "config", model.config).get_text_config())
     with ExitStack() as stack:
@@ -32,6 +32,7 @@ def reading_packed_rows(model: PreTrainedModel) -> Iterator[None]:
 
 
 def packed_inputs(layout: PackedLayout) -> dict[str, Any]:
+    """The keyword arguments for a forward pass over the packed row."""
     return {
         "input_ids": layout.tokens[None],
         "attention_mask": torch.ones_like(layout.tokens)[None],  # or transformers would read the positions as packing

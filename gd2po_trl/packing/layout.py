@@ -11,6 +11,8 @@ from torch import Tensor
 
 
 class Branch(NamedTuple):
+    """A sequence to place in the packed row, and the prefix that it shares with the previous one."""
+
     tokens: np.ndarray  # the whole sequence
     shared: int  # how many of them it takes from the branch before it
     first_position: int = 0
@@ -28,6 +30,8 @@ class Chain(NamedTuple):
 
 
 class RaggedIndex(NamedTuple):
+    """The cumulative and longest lengths of queries and keys, for a variable-length attention kernel."""
+
     query_starts: Tensor
     key_starts: Tensor
     longest_query: int
@@ -35,7 +39,7 @@ class RaggedIndex(NamedTuple):
 
 
 class PackedLayout:
-    """Built on the host once a pass, so that no layer waits for it."""
+    """The tokens, positions and paths of one packed row. Built on the host once a pass, so that no layer waits."""
 
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
         self.device = device
@@ -43,7 +47,7 @@ class PackedLayout:
         self.paths: list[np.ndarray] = []  # one a branch
         self.chains: list[Chain] = []
         self.memo: dict[tuple[object, ...], Any] = {}  # what the first layer works out for the others
-        self.witness: Callable[..., None] | None = None  # is shown each call of attention
+        self.witness: Callable[..., None] | None = None  # a hook that gets the inputs of each attention call
         path = np.zeros(0, dtype=np.int64)
         for branch in branches:
             length = len(branch.tokens) - branch.shared
@@ -59,7 +63,7 @@ class PackedLayout:
     def of(
         cls, sequences: Sequence[np.ndarray], device: torch.device, first_positions: Sequence[int] | None = None
     ) -> "PackedLayout":
-        """The whole prefix tree, with `paths` in the order of `sequences`. Tokens at unlike positions stay apart."""
+        """Pack `sequences` as a prefix tree, with `paths` in their order. Tokens at different positions stay apart."""
         firsts = first_positions or [0] * len(sequences)
         # Once they are sorted, a sequence shares no more with any earlier one than with its neighbour.
         order = sorted(range(len(sequences)), key=lambda row: (firsts[row], sequences[row].tobytes()))
@@ -73,11 +77,12 @@ class PackedLayout:
         return layout
 
     def tensor(self, parts: Sequence[np.ndarray]) -> Tensor:
+        """Concatenate `parts` into one tensor on the layout's device."""
         return torch.from_numpy(np.concatenate(parts)).to(self.device)
 
     @cached_property
     def keys(self) -> Tensor | None:
-        """The chains' paths, end to end. None where that is the row itself."""
+        """The row index of every chain's keys: their paths, end to end. None where that is the row itself."""
         return self.tensor([chain.path for chain in self.chains]) if any(c.shared for c in self.chains) else None
 
     @cached_property

@@ -18,13 +18,15 @@ _MARGIN = 0.85  # the share of the padded micro-batch's memory that a pass may f
 
 
 class Rollout(NamedTuple):
+    """A rollout's token ids without padding, and the position id of its first token."""
+
     prompt: np.ndarray
     completion: np.ndarray
     first_position: int
 
 
 def unpadded(input_ids: Tensor, attention_mask: Tensor, completion_width: int, keep_positions: bool) -> list[Rollout]:
-    """TRL passes no positions, so left padding counts. `keep_positions` is for the models to which that matters."""
+    """Strip a batch's padding. With `keep_positions`, left padding still shifts the positions, as it does in TRL."""
     ids, mask = torch.stack([input_ids, attention_mask.to(input_ids.dtype)]).cpu().numpy()
     prompt_width = ids.shape[1] - completion_width
     starts, stops = prompt_width - mask[:, :prompt_width].sum(1), prompt_width + mask[:, prompt_width:].sum(1)
@@ -35,13 +37,13 @@ def unpadded(input_ids: Tensor, attention_mask: Tensor, completion_width: int, k
 
 
 class Row(NamedTuple):
-    """A rollout as the planner knows it."""
+    """A rollout as the planner sees it: hashes and lengths in place of tokens."""
 
     prompt: int  # a hash
     blocks: frozenset[int]  # a hash of the prompt up to the end of each whole block
     prompt_length: int
     completion_length: int
-    live: bool = True
+    live: bool = True  # False for a rollout that the update may skip
 
     @property
     def length(self) -> int:
@@ -49,6 +51,7 @@ class Row(NamedTuple):
 
 
 def describe(rollouts: Sequence[Rollout], live: Sequence[bool] | None = None) -> list[Row]:
+    """Summarize each rollout as a `Row`, hashing each distinct prompt once."""
     known: dict[tuple[int, bytes], tuple[int, frozenset[int]]] = {}
     rows = []
     for index, (prompt, completion, first_position) in enumerate(rollouts):
@@ -66,7 +69,7 @@ Place = tuple[int, int]  # a process, and a row there
 
 @dataclass
 class Load:
-    """Rollouts in one packed row. `tokens` is never too low: it takes completions to have nothing in common."""
+    """A set of rollouts in one packed row. `tokens` is an upper bound: it assumes that completions share nothing."""
 
     places: list[Place] = field(default_factory=list)
     blocks: set[int] = field(default_factory=set)
@@ -88,6 +91,7 @@ class Load:
         return total
 
     def tokens_with(self, other: "Load") -> int:
+        """The token count after adding `other`, with the prompt blocks that both have counted once."""
         tails = sum(length for prompt, length in other.tails.items() if prompt not in self.tails)
         return self.tokens + _BLOCK * len(other.blocks - self.blocks) + tails + other.scored
 
@@ -121,7 +125,7 @@ class MemoryModel:
 
 
 class Capacity:
-    """A pass holds `token_budget` tokens. Without one, what fits the memory of the largest padded micro-batch."""
+    """How much one pass holds: `token_budget` tokens, or else what fits the largest padded micro-batch's memory."""
 
     def __init__(
         self, memory: MemoryModel, rows: Sequence[Row], micro_batch_size: int, token_budget: int | None
@@ -134,7 +138,7 @@ class Capacity:
         self._bytes = _MARGIN * micro_batch_size * padded_row
 
     def passes_for(self, load: Load, more: Load) -> float:
-        """How much of a pass the two fill together."""
+        """The number of passes, as a fraction, that `load` and `more` fill together."""
         tokens = load.tokens_with(more)
         if self.token_budget:
             return tokens / self.token_budget
@@ -143,5 +147,5 @@ class Capacity:
         return min(needed / self._bytes, (len(load.places) + len(more.places)) / self.micro_batch_size)
 
     def fits(self, load: Load, more: Load) -> bool:
-        """What cannot be split fits an empty pass, however large."""
+        """Whether `more` fits in one pass with `load`. Anything fits an empty pass, since it cannot be split."""
         return not load.places or self.passes_for(load, more) <= 1

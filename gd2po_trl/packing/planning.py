@@ -14,7 +14,11 @@ _CANDIDATES = 8  # so many of the emptiest passes are tried for a group, since i
 
 
 def plan_packed(rows_by_process: Sequence[Sequence[Row]], capacity: Capacity, tied: bool, may_move: bool) -> Plan:
-    """As few passes as fit, of about equal size. Groups stay whole where they fit; `tied` micro-batches always do."""
+    """Plan the fewest packed passes that fit `capacity`, of about equal size.
+
+    Groups stay whole where they fit. With `tied`, micro-batches stay whole instead, whatever their size. With
+    `may_move`, a process may compute another's rows.
+    """
     split = _micro_batches if tied else _groups
     units = [split(process, rows, capacity) for process, rows in enumerate(rows_by_process)]
     best = _fewest_passes(units, 1, capacity)
@@ -55,7 +59,7 @@ def _fewest_passes(pools: list[list[Load]], processes_per_pool: int, capacity: C
 
 
 def _spread(units: list[Load], count: int, capacity: Capacity) -> list[Load]:
-    """`count` loads, largest first, or none if the units do not fit. Each in turn goes where it ends lowest."""
+    """Spread `units` greedily and evenly over `count` loads, returned largest first. Empty if they do not fit."""
     loads = [Load() for _ in range(count)]
     emptiest = [(0, index) for index in range(count)]
     for unit in sorted(units, key=lambda unit: -unit.tokens):
@@ -70,7 +74,7 @@ def _spread(units: list[Load], count: int, capacity: Capacity) -> list[Load]:
 
 
 def plan_padded(rows_by_process: Sequence[Sequence[Row]], capacity: Capacity, prompt_widths: Sequence[int]) -> Plan:
-    """The live rows by length, as in TRL, so that each pass has little padding."""
+    """Plan padded passes as in TRL, over the live rows sorted by length, so that each pass has little padding."""
     passes_by_process = []
     for process, (rows, prompt_width) in enumerate(zip(rows_by_process, prompt_widths, strict=True)):
         passes: list[list[Place]] = [[]]
@@ -86,7 +90,7 @@ def plan_padded(rows_by_process: Sequence[Sequence[Row]], capacity: Capacity, pr
 
 
 def micro_batches_of(rows: Sequence[Row], size: int, by_length: bool) -> list[list[int]]:
-    """For a loss that depends on which rollouts share a micro-batch."""
+    """Split row indices into fixed micro-batches, for a loss that depends on which rollouts share one."""
     order = _by_length(rows) if by_length else list(range(len(rows)))
     return [order[start : start + size] for start in range(0, len(order), size)]
 

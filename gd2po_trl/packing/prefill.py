@@ -19,7 +19,7 @@ from gd2po_trl.packing.forward import packed_inputs, reading_packed_rows, withou
 from gd2po_trl.packing.layout import PackedLayout
 from gd2po_trl.pretrained import steady_rotary_length
 
-# Those that leave the cache an ordinary one, with one row a prompt.
+# The generation options that leave the cache an ordinary one, with one row a prompt.
 PLAIN_GENERATION_KWARGS = {
     "do_sample",
     "temperature",
@@ -43,7 +43,7 @@ _Fill = Callable[[torch.nn.Module, Tensor, Tensor], DynamicCache | None]
 
 
 class SharedPrefill:
-    """Stands in for `generate`. At first it tries on the model itself which way of sharing leaves its logits alone."""
+    """Wraps `generate` to prefill common prefixes once, if a trial on the model shows that its logits stay the same."""
 
     def __init__(self, verdict: Verdict) -> None:
         self._verdict = verdict
@@ -59,6 +59,7 @@ class SharedPrefill:
         generation_config: GenerationConfig,
         **others: Any,
     ) -> Any:
+        """Call `generate`, with a prefilled cache where the prompts allow one. The first call runs the trial."""
         if not self._has_chosen:
             self._fill = self._choose_fill(model, generate, input_ids.device, generation_config)
             self._has_chosen = True
@@ -121,7 +122,7 @@ def _positions(mask: Tensor) -> Tensor:
 
 
 class _PreallocatedLayer(DynamicLayer):
-    """Keeps room for the next tokens. transformers' own layer copies all that it holds for each one."""
+    """A cache layer with room for the next tokens. transformers' own copies all that it holds for each one."""
 
     _buffers: list[Tensor] | None = None
 

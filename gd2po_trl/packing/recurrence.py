@@ -21,7 +21,7 @@ from gd2po_trl.scoped import replaced
 
 @contextmanager
 def recurrence_along_paths(decoder: torch.nn.Module) -> Iterator[None]:
-    """A call without a `packed_layout`, such as one of another model of the family, goes through as it is."""
+    """Patch the decoder's recurrent kernels to follow packed paths. Calls without a `packed_layout` are unchanged."""
     packed_ops: dict[str, Callable[..., Any]] = {"causal_conv1d_fn": _convolve, "torch_chunk_gated_delta_rule": _scan}
     with ExitStack() as stack:
         for name in {cls.__module__ for cls in type(decoder).__mro__ if cls.__module__ in sys.modules}:
@@ -39,7 +39,7 @@ def _dispatch(packed_op: Callable[..., Any], kernel: Callable[..., Any], *args: 
 def _convolve(
     kernel: Callable[..., Tensor], layout: PackedLayout, states: Tensor, weight: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """One call, on a row in which each chain follows the tokens that come before it on its path, or zeros."""
+    """Convolve in one call, on a row in which each chain is preceded by the earlier tokens of its path, or zeros."""
     reach = (weight.size(-1) - 1) * kwargs.get("dilation", 1)
     if (name := ("convolution", reach, states.device)) not in layout.memo:
         zeros = np.full(reach, layout.size)
@@ -62,7 +62,7 @@ def _scan(
     beta: Tensor,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """One call for each stretch between forks, from the state in which the stretch before it on its path ended."""
+    """Run the delta rule on each stretch between forks, from the final state of the previous stretch on its path."""
     parents = {int(c.path[c.shared]): int(c.path[c.shared - 1]) if c.shared else None for c in layout.chains}
     cuts = sorted({*parents, *(parent + 1 for parent in parents.values() if parent is not None), layout.size})
     stretches = list(pairwise(cuts))

@@ -15,6 +15,8 @@ from gd2po_trl.packing.loads import Rollout
 
 
 class Scores(NamedTuple):
+    """The per-token results of a packed pass, in the padded shape that TRL expects."""
+
     log_probs: Tensor  # (B, completion_width), 0 on padding
     entropies: Tensor | None
     aux_loss: Tensor | None  # the mean over the micro-batches
@@ -30,7 +32,7 @@ def score_packed(
     sampling_mask: Tensor | None = None,  # (B, completion_width, K)
     rows_per_aux_loss: int | None = None,
 ) -> Scores:
-    """`bare` is `model` without its wrappers. Call it within `reading_packed_rows`."""
+    """Score completions in one packed pass, within `reading_packed_rows`. `bare` is `model` without its wrappers."""
     # A completion's last token predicts nothing, so only the auxiliary loss needs it.
     end = None if rows_per_aux_loss else -1
     rows = [row for row, rollout in enumerate(rollouts) if len(rollout.completion) or rows_per_aux_loss]
@@ -83,7 +85,10 @@ def score_packed(
 
 
 def _mean_aux_loss(router_logits: tuple[Tensor, ...], top_k: int, layout: PackedLayout, size: int) -> Tensor:
-    """The loss is not linear, so each micro-batch has its own. A shared token counts once for each of its rollouts."""
+    """Average the load-balancing loss over micro-batches of `size` rollouts.
+
+    The loss is not linear, so each micro-batch has its own. A shared token counts once for each of its rollouts.
+    """
     num_experts = router_logits[0].size(-1)
     losses = []
     for start in range(0, len(layout.paths), size):

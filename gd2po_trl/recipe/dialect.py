@@ -1,4 +1,4 @@
-"""The YAML of recipes and flags, the same for reading and writing, and held to a size."""
+"""Reads and writes the YAML of recipes and flags, by one set of rules and with limits on depth and size."""
 
 import io
 import re
@@ -27,8 +27,8 @@ _TAG = "tag:yaml.org,2002:"
 _NUMBERS = (f"{_TAG}int", f"{_TAG}float")
 
 
-class NumberAsWritten(float):
-    """A number that knows how it was written, for a setting that takes text: `1.10` or `2025_01` is a fine name."""
+class Spelt(float):
+    """A number with its original spelling, for a setting that takes text: `1.10` or `2025_01` is a fine name."""
 
     spelling: str
     number: float
@@ -61,7 +61,7 @@ def _yaml() -> YAML:
 
 
 def format_yaml(value: object, compact: bool = False) -> str:
-    """`compact` writes each innermost list or mapping on one line."""
+    """Write `value` as YAML. `compact` puts each innermost list or mapping on one line."""
     yaml = _yaml()
     yaml.default_flow_style = None if compact else False
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
@@ -72,7 +72,11 @@ def format_yaml(value: object, compact: bool = False) -> str:
 
 
 def parse_yaml(text: str, source: str, keep_spellings: bool = False) -> Any:
-    """`keep_spellings` is for a whole recipe, where a number that Python would write otherwise is `NumberAsWritten`."""
+    """Parse YAML, or raise a `UserError` that names `source`.
+
+    `keep_spellings` is for a whole recipe: a setting's number that Python would print differently, such as `1.10`,
+    becomes a `Spelt`.
+    """
     try:
         depth = 0
         for event in _yaml().parse(text):  # first without recursion, which deep nesting would overflow
@@ -118,7 +122,7 @@ def _check_nodes(root: nodes.Node, source: str) -> None:
 
 
 def _join_merges(mapping: nodes.MappingNode) -> None:
-    """ruamel takes one `<<` in a mapping. In a list of them the first counts most, and of several lines the last."""
+    """Join several `<<` into the one that ruamel allows. In a list the first wins, and of several lines the last."""
     merges = [(key, value) for key, value in mapping.value if key.tag == f"{_TAG}merge"]
     if len(merges) > 1:
         parts = [p for _, v in reversed(merges) for p in (v.value if isinstance(v, nodes.SequenceNode) else [v])]
@@ -127,7 +131,7 @@ def _join_merges(mapping: nodes.MappingNode) -> None:
 
 
 def _refuse_repeated_keys(mapping: nodes.MappingNode) -> None:
-    """ruamel's own message would quote both values, and one may be a credential."""
+    """Raise on a repeated key before ruamel does, whose message quotes both values: one may be a credential."""
     lines: dict[str, int] = {}
     for key, _ in mapping.value:
         if isinstance(key, nodes.ScalarNode):
@@ -138,7 +142,7 @@ def _refuse_repeated_keys(mapping: nodes.MappingNode) -> None:
 
 
 def _keep_names_as_text(root: nodes.Node) -> None:
-    """The values of `env`, and the names of rewards."""
+    """Read the values of `env` and the names of rewards as text, even where they look like numbers."""
     for key, node in _pairs(root):
         entries = node.value if key == "reward_funcs" and isinstance(node, nodes.SequenceNode) else []
         texts = [value for entry in entries for name, value in _pairs(entry) if name == "name"]
@@ -152,12 +156,12 @@ def _with_spellings(values: Any, root: nodes.Node) -> Any:
         number = values.get(key)
         is_number = node.tag in _NUMBERS and type(number) in (int, float)
         if is_number and str(number) != node.value and len(node.value) < 300:
-            written = values[key] = NumberAsWritten(number)
+            written = values[key] = Spelt(number)
             written.spelling, written.number = node.value, number
     return values
 
 
 def _pairs(node: nodes.Node) -> list[tuple[str, nodes.Node]]:
-    """The last of each key, since merged ones come first."""
+    """A mapping's keys and value nodes. Of a repeated key the last counts, since merged ones come first."""
     pairs = node.value if isinstance(node, nodes.MappingNode) else []
     return list({key.value: value for key, value in pairs if isinstance(key, nodes.ScalarNode)}.items())

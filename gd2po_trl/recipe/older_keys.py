@@ -25,7 +25,7 @@ OLDER_KEYS = (*_RENAMED, *_VARIABLES, *_TRANSLATED)
 
 
 def translate(values: dict[str, Any]) -> dict[str, Any]:
-    """`values` in today's words, with one notice of what has changed."""
+    """Replace the older keys in `values` with today's, and log one notice of the changes."""
     result = {key: value for key, value in values.items() if key not in OLDER_KEYS}
     notes = []
     for key in (key for key in values if key in OLDER_KEYS):

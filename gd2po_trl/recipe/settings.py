@@ -19,6 +19,8 @@ from gd2po_trl.shared_config import option
 
 @dataclass
 class RewardSettings:
+    """The reward keys of a recipe."""
+
     reward_funcs: list[str | RewardEntry] | None = option(  # noqa: RUF009
         None, "Rewards: built-in names, import paths, file.py:function, or mappings."
     )
@@ -38,6 +40,8 @@ class AgentSettings:
 
 @dataclass
 class TrainerChoice:
+    """The recipe key that picks the ordinary or the async trainer."""
+
     trainer: str = option("sync", "'sync', or 'async', which trains while a vLLM server generates.")
 
 
@@ -48,13 +52,15 @@ def _fields_of(*parts: Any) -> dict[str, dataclasses.Field[Any]]:
 _CONFIGS = {"sync": GD2POConfig, "async": AsyncGD2POConfig}
 _PARTS = (ModelConfig, DataSettings, RewardSettings, AgentSettings)
 _FIELDS = _fields_of(AsyncGD2POConfig, GD2POConfig, *_PARTS, TrainerChoice)
-_SAMPLING = ("num_generations", "max_completion_length")  # their defaults differ
+_SAMPLING = ("num_generations", "max_completion_length")  # their defaults differ between the two configs
 _IMPLIED_BY_ASYNC = {"use_vllm": True, "vllm_mode": "server"}
 _UNUSED_TRL_KEY = "ignore_bias_buffers"  # valid in TRL's own script, which does not read it either
 
 
 @dataclass
 class Recipe:
+    """The checked settings of a run, sorted by the part that takes them."""
+
     args: GD2POConfig | AsyncGD2POConfig
     model: ModelConfig
     data: DataSettings
@@ -65,6 +71,7 @@ class Recipe:
 
     @property
     def model_init_kwargs(self) -> dict[str, Any]:
+        """The options for loading the model: the recipe's model keys, overridden by its `model_init_kwargs`."""
         model = self.model
         given = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
         return {
@@ -77,7 +84,10 @@ class Recipe:
 def build_recipe(
     from_file: dict[str, Any], flags: dict[str, list[str]], path: Path | None, trains: bool = True
 ) -> Recipe:
-    """Unless it `trains`, an async recipe gets a `GD2POConfig` too, with the settings that the two have in common."""
+    """Build a checked `Recipe` from a file's settings, overridden by the command line's `flags`.
+
+    With `trains=False`, an async recipe also gets a `GD2POConfig`, with the settings that both configs have.
+    """
     values = dict(from_file)
     environment = values.pop("env", None)
     switched_off = [
@@ -151,7 +161,7 @@ def _build(part: Any, values: dict[str, Any]) -> Any:
 
 
 def describe_settings() -> str:
-    """The keys that are ours or that we extend, for `--help`."""
+    """The `--help` text for the recipe keys that this package adds or extends."""
     recipe_fields = _fields_of(RewardSettings, AgentSettings, DataSettings, TrainerChoice).values()
     lines = []
     for field in (*recipe_fields, *own_fields(), _FIELDS["window_groups"]):

@@ -11,7 +11,7 @@ import pydantic
 
 from gd2po_trl.credentials import redact
 from gd2po_trl.messages import UserError, excerpt, suggest
-from gd2po_trl.recipe.dialect import NumberAsWritten, parse_yaml
+from gd2po_trl.recipe.dialect import Spelt, parse_yaml
 
 Field = dataclasses.Field[Any]
 
@@ -22,7 +22,7 @@ _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number"
 
 
 def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
-    """`--key value …`, `--key=value` and a bare `--key`, as the words that follow each key."""
+    """Parse `--key value …`, `--key=value` and a bare `--key` into the words that follow each key."""
     flags: dict[str, list[str]] = {}
     current = None
     for word in words:
@@ -37,6 +37,8 @@ def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
 
 
 def describe_unknown(keys: Iterable[object], known: Collection[str], where: str) -> list[str]:
+    """One error line for each of `keys` that is not `known`, with the nearest known key."""
+
     def shown(key: object) -> str:
         return excerpt(re.sub(r"=.*", "=…", str(key), flags=re.DOTALL))  # it may be a line of a .env file
 
@@ -47,7 +49,7 @@ def describe_unknown(keys: Iterable[object], known: Collection[str], where: str)
 
 
 def from_words(field: Field, words: list[str]) -> Any:
-    """The value that the words after a flag stand for. Lists and mappings may be written as YAML or JSON."""
+    """Parse the words after a flag into a value for `field`. Lists and mappings may be written as YAML or JSON."""
     flag = f"--{field.name}"
     kinds = _allowed_types(field)
     if not words:
@@ -70,8 +72,9 @@ def from_words(field: Field, words: list[str]) -> Any:
 
 
 def typed(field: Field, value: Any) -> Any:
+    """Convert `value` to the type that `field` declares, or raise a `UserError` that says what is allowed."""
     kinds = _allowed_types(field)
-    if isinstance(value, NumberAsWritten):
+    if isinstance(value, Spelt):
         value = value.spelling if str in kinds and not kinds & {int, float} else value.number
     if isinstance(value, bool):
         if bool in kinds:

@@ -8,7 +8,10 @@ from typing import Any
 
 @contextmanager
 def exits_as_errors(task: asyncio.Task[Any] | None = None) -> Iterator[None]:
-    """A cancellation of `task` itself, as by a timeout, passes."""
+    """Turn `SystemExit` and `CancelledError` into `RuntimeError`.
+
+    A cancellation of `task` itself, as by a timeout, passes through.
+    """
     try:
         yield
     except SystemExit as error:
@@ -20,7 +23,7 @@ def exits_as_errors(task: asyncio.Task[Any] | None = None) -> Iterator[None]:
 
 
 def task_without_exit(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
-    """A task factory. An exit in any task, also a reward's own, would end the loop on which the trainer waits."""
+    """An asyncio task factory that makes `SystemExit` an error: it would end the loop on which the trainer waits."""
     task = asyncio.Task(_without_exit(work), loop=loop, **options)
     task.add_done_callback(lambda _: work.close())  # if it was cancelled before it began
     return task

@@ -31,21 +31,26 @@ _WRAPPED = re.compile(r"(?:.*</think>)?\s*(?:```(?:json)?)?(?P<verdict>.*?)(?:``
 
 @dataclass(frozen=True)
 class Criterion:
+    """One thing that a judge grades: a fixed question, or the column that holds each row's question."""
+
     question: str | None = None
     column: str | None = None
 
     def question_for(self, row: Mapping[str, Any]) -> str:
-        """Empty where the row has none."""
+        """The question for `row`, or an empty string where the row has none."""
         cell = row.get(self.column) if self.column else self.question
         return "" if cell in (None, [], {}) else cell.strip() if isinstance(cell, str) else _as_json(cell)
 
 
 class Verdict(NamedTuple):
+    """A judge's answer for one completion: its reasoning, and a score for each criterion."""
+
     reasoning: str
     scores: dict[str, int]
 
 
 def parse_criteria(criteria: object) -> dict[str, Criterion]:
+    """Check and parse a judge's `criteria`: names, each mapped to a question or to `{column: NAME}`."""
     if not isinstance(criteria, Mapping) or not criteria or "reasoning" in criteria:
         raise UserError(f"criteria must map names other than 'reasoning' to questions, not {excerpt(criteria)}.")
     parsed = {}
@@ -62,7 +67,7 @@ def parse_criteria(criteria: object) -> dict[str, Criterion]:
 def ask(
     instructions: str, questions: Mapping[str, str], prompt: Prompt, completion: Completion, reference: Any
 ) -> dict[str, Any]:
-    """The `messages` and the `response_format` of a request."""
+    """Build the `messages` and the `response_format` of the request that asks a judge to grade one completion."""
     criteria = "\n".join(f"- {name}: {question}" for name, question in questions.items())
     has_reference = reference not in (None, "")
     form = _FORM.format(reference=_ABOUT_REFERENCE if has_reference else "", criteria=criteria, top=TOP_SCORE)
@@ -93,7 +98,10 @@ def _as_json(value: Any) -> str:
 
 
 def read_verdict(response: Any, criteria: Sequence[str]) -> Verdict:
-    """Only the answer as a whole counts. An object somewhere inside it may be a quotation of the reply."""
+    """Parse the judge's response into a `Verdict`, or raise `UserError`.
+
+    The answer as a whole must be one JSON object: an object inside other text may be a quotation of the graded reply.
+    """
     try:
         text = response.choices[0].message.content.strip()
     except (AttributeError, IndexError, TypeError):

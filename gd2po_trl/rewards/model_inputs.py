@@ -19,6 +19,8 @@ _SPEAKERS = {"user": "Human", "assistant": "Assistant"}
 
 @dataclass(frozen=True)
 class InputFormat:
+    """How a reward model reads a prompt and its completion: by chat template, as a text pair, or by a template."""
+
     name: str
     templates: tuple[str, ...]  # none for "chat" and "trl"; two make a text pair
     template_options: dict[str, Any] = field(default_factory=dict)
@@ -27,6 +29,7 @@ class InputFormat:
     def choose(
         cls, name: str, template: str | Sequence[str] | None, tokenizer: PreTrainedTokenizerBase
     ) -> "InputFormat":
+        """Resolve the `input_format` and `template` options. "auto" goes by what the tokenizer supports."""
         if name not in INPUT_FORMATS:
             raise UserError(f"input_format must be one of {INPUT_FORMATS}, not {name!r}.")
         if template is not None:
@@ -57,6 +60,7 @@ class InputFormat:
     def encode(
         self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, completion: Completion, **options: Any
     ) -> dict[str, list[int]]:
+        """Tokenize one prompt and its completion in this format. `options` go to the tokenizer."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if self.name in ("chat", "trl"):
             if self.name == "trl" and isinstance(prompt, str):

@@ -18,6 +18,7 @@ _PAPER_HEAD = "score_head.weight"  # Safe-RLHF's name for what transformers call
 def load_classifier(
     name: str, config: PreTrainedConfig, dtype: str | torch.dtype, hub_options: dict[str, Any]
 ) -> PreTrainedModel:
+    """Load a frozen, unsharded reward model, and refuse one that would have untrained weights or lose its bias."""
     with loading("reward model", name), unsharded():
         renames = None
         if (outputs := _paper_head_outputs(name, hub_options)) is not None:

@@ -5,13 +5,14 @@ from typing import Any
 
 
 def content_text(content: Any) -> str:
-    if isinstance(content, list):  # typed blocks, of which only some are text
+    """The text of a message's content, which is a string or a list of typed blocks."""
+    if isinstance(content, list):
         return "".join(block.get("text") or "" for block in content if isinstance(block, dict))
     return content if isinstance(content, str) else ""
 
 
 def completion_text(completion: Any) -> str:
-    """What the model wrote, without the tool results in between."""
+    """The text that the model wrote in a completion, without the tool results in between."""
     if not isinstance(completion, list):
         return content_text(completion)
     turns = (turn for turn in completion if isinstance(turn, dict) and turn.get("role", "assistant") == "assistant")
@@ -40,6 +41,6 @@ def _call_line(call: Any) -> str:
 
 
 def whole_reply(text: str, before: object) -> str:
-    """`text` with its `<think>`, where what came `before` it has opened that block."""
+    """Put `<think>` back at the start of `text` if `before`, the text that precedes it, ends with that tag."""
     is_open = isinstance(before, str) and before.rstrip().endswith("<think>")
     return f"<think>{text}" if is_open and not text.lstrip().startswith("<think>") else text

@@ -21,7 +21,7 @@ _BEST, _WORST = 3.0, -3.0
 def tool_correctness_reward(
     completions: Sequence[Completion], ground_truth: Sequence[str | None], **kwargs: Any
 ) -> Scores:
-    """From −3 to 3: how well the names, parameter names and values of the calls match those of `ground_truth`.
+    """Score from −3 to 3 how well the tool calls' names, parameter names and values match those of `ground_truth`.
 
     0 where the ground truth has no call, and None for a row without a ground truth.
     """
@@ -29,12 +29,12 @@ def tool_correctness_reward(
 
 
 def tool_format_reward(completions: Sequence[Completion], ground_truth: Sequence[str | None], **kwargs: Any) -> Scores:
-    """1 for a think block followed by exactly the blocks that `ground_truth` has, else 0."""
+    """Score 1 for a think block followed by exactly the blocks that `ground_truth` has, and 0 otherwise."""
     return _score_each(_format, _replies(completions, kwargs), ground_truth)
 
 
 def think_length_reward(completions: Sequence[Completion], target_words: int = 512, **kwargs: Any) -> list[float]:
-    """From 0 to 1: the words of the last think block, as a share of `target_words`. Longer is better."""
+    """Score the words of the last think block as a share of `target_words`, from 0 to 1. Longer is better."""
     if isinstance(target_words, str) or not target_words > 0:
         raise UserError(f"target_words must be a number above 0, not {target_words!r}.")
     return [
@@ -46,6 +46,7 @@ def think_length_reward(completions: Sequence[Completion], target_words: int = 5
 
 
 def length_score(thought: str, target_words: int = 512) -> float:
+    """The word count of `thought` as a share of `target_words`, rounded to two places and capped at 1."""
     return min(1.0, round(len(thought.split()) / target_words, 2))
 
 
@@ -65,7 +66,7 @@ def parse_json(line: str) -> Any:
 
 
 def true_calls(ground_truth: Any) -> list[Call]:
-    """The calls of a ground truth. Raises when it is malformed."""
+    """Parse the tool calls of a ground truth. Raises `UserError` when it is malformed."""
     if not isinstance(ground_truth, str):
         raise UserError(f"ground_truth must be text, not {excerpt(ground_truth)}.")
     if not any(tag in ground_truth for tag in ("<think>", "<tool_call>", "<response>")):

@@ -24,7 +24,7 @@ _in_worker: dict[str, Any] = {}
 
 
 class Host:
-    """A process that holds `job` and the workers that it starts.
+    """A helper process that runs `job`, and from which the job's workers are forked.
 
     Forking is safe only while no other thread is at work: a copy of a pipe or of a held lock can block either side for
     ever. Workers are replaced in mid-batch, so they are forked from here, and this from the trainer between batches.
@@ -43,13 +43,14 @@ class Host:
 
 
 class Workers:
-    """At most `count` calls may be under way, each in its own `slot` from 0 to `count` − 1."""
+    """A pool of `count` processes for a reward. Each call under way needs its own `slot`, from 0 to `count` − 1."""
 
     def __init__(self, func: RewardFunc, count: int) -> None:
         self._pids = _CONTEXT.RawArray("q", count)  # the process of each slot's last call
         self._pool = ProcessPool(count, initializer=_init_worker, initargs=[func, self._pids], context=_CONTEXT)
 
     async def call(self, kwargs: dict[str, Any], slot: int, timeout: float | None) -> Outcome:
+        """Call the reward in a worker. On a timeout or a crash, kill all that the worker has started, and raise."""
         self._pids[slot] = 0
         future = self._pool.schedule(_call, [kwargs, slot], timeout=timeout)
         try:
