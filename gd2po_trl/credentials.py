@@ -29,15 +29,15 @@ _HEADER = re.compile(r"""(?:^|["'])\s*(?P<name>[\w-]{1,80})["']?\s*:\s*\S""")
 _LABEL = re.compile(r"--?[\w-]+|[A-Za-z]+([_-][A-Za-z]+)+|Authorization|Cookie")
 _RANDOM = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{24,}")
 _FLAG = re.compile(r"(?:^|\s)--(?P<name>[\w-]{1,80}) \S")
-_SHORTEST_REMEMBERED = 12  # a shorter one may be an ordinary word too
+_MIN_SECRET_LENGTH = 12  # a shorter one may be an ordinary word too
 _known_secrets: set[str] = set()
 
 
 def names_credential(name: object) -> bool:
-    """Whether `name` is like `HF_TOKEN`, `apiKey` or `X-Api-Key`, and not like `max_tokens` or `answer_key`."""
+    """Whether `name` is that of a credential, like `HF_TOKEN` or `X-Api-Key`, unlike `max_tokens` or `answer_key`."""
     snake_case = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()).strip("_")
     words = re.split(r"[^a-z]+", snake_case)
-    if words[-1] in ("env", "var", "variable", "file", "path", "column"):  # where to find one
+    if words[-1] in ("env", "var", "variable", "file", "path", "column"):  # it says where a credential is
         return False
     if any(word in _CREDENTIAL_WORDS or word.endswith(_CREDENTIAL_ENDINGS) for word in words):
         return True
@@ -51,10 +51,10 @@ def names_credential(name: object) -> bool:
 
 def redact_urls(text: str) -> str:
     """`text` with each URL's user, query and fragment taken out."""
-    return _URL.sub(lambda url: url["scheme"] + _public_part(url["rest"]), text) if "://" in text else text
+    return _URL.sub(lambda url: url["scheme"] + _redact_after_scheme(url["rest"]), text) if "://" in text else text
 
 
-def _public_part(rest: str) -> str:
+def _redact_after_scheme(rest: str) -> str:
     user, at, place = rest.rpartition("@")
     # A password may hold any character. In hf://org/name@revision, no colon comes before the first slash.
     if not at or not re.match(r"[^/:@]*(:|@|$)", user):
@@ -65,7 +65,7 @@ def _public_part(rest: str) -> str:
 
 
 def redact_text(text: str) -> str:
-    """`text` without the credentials that show by their form, as in a library's error message."""
+    """Redact remembered secrets, and credentials recognizable by their form, from text such as a library's error."""
     for secret in sorted(_known_secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
     text = _KNOWN_SHAPES.sub(REDACTED, redact_urls(text))
@@ -73,11 +73,11 @@ def redact_text(text: str) -> str:
 
 
 def remember_secrets(value: Any, name: object = "") -> None:
-    """So that `redact_text` also knows them where a reward's own error quotes one."""
+    """Record the credentials nested in `value`, so that `redact_text` removes them when a reward's error quotes one."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             remember_secrets(item, key)
-    elif isinstance(value, str) and len(value.strip()) >= _SHORTEST_REMEMBERED and _is_named_credential(name, value):
+    elif isinstance(value, str) and len(value.strip()) >= _MIN_SECRET_LENGTH and _is_named_credential(name, value):
         _known_secrets.add(value.strip())
 
 
@@ -117,7 +117,7 @@ def _holds_credential(text: str, name: object) -> bool:
 
 
 def redacted_places(value: Any, path: str = "") -> Iterator[str]:
-    """Where `redact` has left its mark in `value`."""
+    """Yield the dotted path of each string nested in `value` that `redact` has changed."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from redacted_places(item, f"{path}.{key}" if path else str(key))

@@ -16,7 +16,10 @@ SNR_BINS = 20
 
 @dataclass(frozen=True)
 class ConflictStats:
-    """Shares are of the scored rollouts, or of the groups that have one. A share of nothing is NaN."""
+    """How often the rewards of a batch conflict, and how much the filter keeps.
+
+    Shares are of the scored rollouts, or of the groups that have one. They are NaN where there is nothing to count.
+    """
 
     conflict_rate: float
     keep_fraction: float
@@ -29,13 +32,7 @@ class ConflictStats:
 
     def scalars(self, reward_names: Sequence[str]) -> dict[str, float]:
         """The statistics by metric name, without those that this batch leaves undefined."""
-        named = {
-            "conflict_rate": self.conflict_rate,
-            "keep_fraction": self.keep_fraction,
-            "mean_query_weight": self.mean_query_weight,
-            "conflict_snr": self.conflict_snr,
-            "flat_group_fraction": self.flat_group_fraction,
-        }
+        named = {name: value for name, value in vars(self).items() if not isinstance(value, Tensor)}
         for (i, first), (j, second) in combinations(enumerate(reward_names), 2):
             named[f"pair_conflict_rate/{first}_vs_{second}"] = float(self.pair_conflict_rate[i, j])
         for name, share in zip(reward_names, self.signal_kept.tolist(), strict=True):
@@ -44,7 +41,7 @@ class ConflictStats:
 
 
 def conflict_stats(result: AdvantageResult, groups: Tensor) -> ConflictStats:
-    """Summarize `result`. `groups` is (N,): each rollout's group, numbered from 0."""
+    """Compute the conflict statistics of `result`. `groups` is (N,): each rollout's group, numbered from 0."""
     num_scored = result.scored.sum().double()
     scored_in_group = torch.bincount(groups, weights=result.scored.double())[groups]
     group_share = result.scored / scored_in_group.clamp(min=1)  # sums to 1 in each group, whatever its size
@@ -72,14 +69,15 @@ def keep_fraction_by_threshold(result: AdvantageResult, thresholds: Tensor) -> T
 def filter_uneven_groups(
     rewards: Tensor, groups: Tensor, weights: Sequence[float], conflict_filter: str, snr_threshold: float
 ) -> AdvantageResult:
-    """The group stage, for rows in any order and groups of any size."""
+    """Run `group_stage` on rollouts in any order and in groups of any size. The result keeps their order."""
     sizes = torch.bincount(groups)[groups]
     by_group = groups.argsort(stable=True)
     order = by_group[sizes[by_group].argsort(stable=True)]
     distinct_sizes, counts = sizes[order].unique_consecutive(return_counts=True)
-    options, scales = EstimatorOptions(conflict_filter, snr_threshold), torch.tensor(weights, dtype=torch.float64)
+    options = EstimatorOptions(conflict_filter, snr_threshold)
+    reward_weights = torch.tensor(weights, dtype=torch.float64)
     parts = [
-        group_stage(rewards[rows].double(), size, scales, options).per_rollout()
+        group_stage(rewards[rows].double(), size, reward_weights, options).per_rollout()
         for size, rows in zip(distinct_sizes.tolist(), order.split(counts.tolist()), strict=True)
     ]
     restore = order.argsort()
@@ -89,33 +87,30 @@ def filter_uneven_groups(
 
 @dataclass(frozen=True)
 class Chance:
-    """The conflicts that unrelated rewards would have: each keeps its signs in a group, dealt out anew."""
+    """The conflict rates of independent rewards: those expected if each reward's signs were shuffled in each group."""
 
     conflict_rate: float
     pair_conflict_rate: Tensor  # (M, M)
-    pair_error: Tensor  # (M, M) the standard deviation of a pair's rate under such dealing
+    pair_error: Tensor  # (M, M) the standard deviation of a pair's rate over such shuffles
 
 
 def conflicts_by_chance(result: AdvantageResult, groups: Tensor) -> Chance:
-    def sums(flags: Tensor) -> Tensor:
-        return torch.zeros(int(groups.max()) + 1, flags.size(1), dtype=torch.float64).index_add(
-            0, groups, flags.double()
-        )
+    """Compute the chance conflict rates for the signs in `result`, in closed form."""
 
-    sizes = sums(result.scored[:, None])  # (P, 1)
-    up, down = (sums(flags) / sizes.clamp(min=1) for flags in (result.signals > 0, result.signals < 0))  # (P, M)
-    at_peace = (1 - up).prod(1) + (1 - down).prod(1) - (1 - up - down).prod(1)
+    def group_sums(flags: Tensor) -> Tensor:
+        zeros = torch.zeros(int(groups.max()) + 1, flags.size(1), dtype=torch.float64)
+        return zeros.index_add(0, groups, flags.double())
+
+    sizes = group_sums(result.scored[:, None])  # (P, 1)
+    up, down = (group_sums(flags) / sizes.clamp(min=1) for flags in (result.signals > 0, result.signals < 0))  # (P, M)
+    no_conflict = (1 - up).prod(1) + (1 - down).prod(1) - (1 - up - down).prod(1)
     opposed = (sizes * up).T @ down
     # The variance of a sum over a random permutation (Hoeffding, 1951), from the products of centred indicators.
-    weight, up_variance, down_variance, joint = (
-        sizes**2 / (sizes - 1).clamp(min=1),
-        up * (1 - up),
-        down * (1 - down),
-        up * down,
-    )
+    weight = sizes**2 / (sizes - 1).clamp(min=1)
+    up_variance, down_variance = up * (1 - up), down * (1 - down)
+    joint = up * down
     crossed = (weight * up_variance).T @ down_variance
     variance = crossed + crossed.T + 2 * (weight * joint).T @ joint
     total = sizes.sum()
-    return Chance(
-        float(((1 - at_peace) * sizes[:, 0]).sum() / total), (opposed + opposed.T) / total, variance.sqrt() / total
-    )
+    conflict_rate = float(((1 - no_conflict) * sizes[:, 0]).sum() / total)
+    return Chance(conflict_rate, (opposed + opposed.T) / total, variance.sqrt() / total)

@@ -15,12 +15,11 @@ MAX_CELL_CHARACTERS = 50_000_000
 _HEADER_SEARCH_LINES = 30
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, a comma is part of the text
-_FOOTER = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt):?", re.IGNORECASE)
-UNNAMED = "unnamed_"
+_TOTALS_LABEL = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt):?", re.IGNORECASE)
 
 
 def column_key(name: object) -> str:
-    """The form in which column names are compared: `Ground Truth` and `ground_truth` are the same."""
+    """Normalize a column name for comparison, so that `Ground Truth` and `ground_truth` are the same."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
@@ -33,14 +32,13 @@ class _Header:
 
 
 def read_delimited(path: Path, expected: Collection[str], quiet: bool = False) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row with its line number. The header is the first line that names one of the `expected` columns."""
+    """Yield each row with its line number. The header is the first line that names one of the `expected` columns."""
     warn: Callable[[str], None] = (lambda _: None) if quiet else logger.warning
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     with open_text(path) as file:
         header = _find_header(path, list(islice(file, _HEADER_SEARCH_LINES)), expected)
         file.seek(0)
-        above = [line for line in islice(file, header.line - 1) if line.strip(f"{_DELIMITERS} \n")]
-        if titles := [line for line in above if not line.lower().strip('"').startswith("sep=")]:
+        if titles := [line for line in islice(file, header.line - 1) if _has_content(line)]:
             warn(f"{path}: the header is on line {header.line}; {excerpt(titles)} above it is not read.")
         names = _column_names(path, header)
         reader = csv.reader(file, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
@@ -50,7 +48,7 @@ def read_delimited(path: Path, expected: Collection[str], quiet: bool = False) -
         for (line, cells), following in pairwise(chain(records, [None])):  # type: ignore[misc]
             if cells == header_cells:
                 warn(f"{path}, line {line}: the header is repeated, and is not read as a row.")
-            elif following is None and count and _FOOTER.fullmatch(label := next(filter(str.strip, cells)).strip()):
+            elif following is None and count and (label := _totals_label(cells)):
                 warn(f"{path}, line {line}: the last row, {label!r}, sums the others up, and is not read.")
             else:
                 if _holds_whole_rows(cells, header.delimiter):
@@ -78,6 +76,12 @@ def _records(path: Path, reader: Any, header: _Header) -> Iterator[tuple[int, li
         ) from None
 
 
+def _totals_label(cells: list[str]) -> str | None:
+    """The row's first non-blank cell, if it is a word such as "Total"."""
+    label = next(filter(str.strip, cells)).strip()
+    return label if _TOTALS_LABEL.fullmatch(label) else None
+
+
 def _holds_whole_rows(cells: list[str], delimiter: str) -> bool:
     """Whether the record has several lines, each of which would be a full row if its quotes were text."""
     if len(cells) < 2 or "\n" not in (text := delimiter.join(cells)):
@@ -93,12 +97,12 @@ def _row(path: Path, line: int, names: list[str], cells: list[str]) -> dict[str,
     return dict(zip(names, cells, strict=False))
 
 
+def _has_content(line: str) -> bool:
+    return bool(line.strip(f"{_DELIMITERS} \n")) and not line.lower().strip('"').startswith("sep=")
+
+
 def _find_header(path: Path, lines: list[str], expected: Collection[str]) -> _Header:
-    candidates = [
-        _split_header(number, line)
-        for number, line in enumerate(lines, start=1)
-        if line.strip(f"{_DELIMITERS} \n") and not line.lower().strip('"').startswith("sep=")
-    ]
+    candidates = [_split_header(number, line) for number, line in enumerate(lines, start=1) if _has_content(line)]
     if not candidates:
         raise UserError(f"{path} has no rows and no columns.")
     named = (header for header in candidates if any(column_key(name) in expected for name in header.names))
@@ -121,7 +125,7 @@ def _column_names(path: Path, header: _Header) -> list[str]:
     names = list(header.names)
     while names and not names[-1]:
         names.pop()
-    names = [name or f"{UNNAMED}{place}" for place, name in enumerate(names, start=1)]
+    names = [name or f"unnamed_{place}" for place, name in enumerate(names, start=1)]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise UserError(f"{path}, line {header.line}: more than one column is named {repeated[0]!r}.")
     return names

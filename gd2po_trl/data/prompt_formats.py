@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, IterableDataset
+from datasets import IterableDataset
 
 from gd2po_trl.data.delimited import column_key
 from gd2po_trl.data.exact_values import with_columns
+from gd2po_trl.data.preprocessing import Data, row_place
 from gd2po_trl.data.stored_values import parse_cell
 from gd2po_trl.messages import UserError, excerpt, suggest
 
@@ -20,17 +21,19 @@ PROMPT_SOURCES = ("prompt", "instruction", "question", "chosen", "messages", "co
 _TURN = re.compile(r"\n\n(Human|Assistant):")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
 _ONE_NUMBER = re.compile(r"[^\d,(\[{]*[1-9]\d{0,2}(,\d{3})+(\.\d+)?[^\d,]*")  # perhaps with a sign or a unit
-_ROWS_A_BATCH = 8192
+_BATCH_ROWS = 8192
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 @dataclass(frozen=True)
 class PromptOptions:
+    """The recipe's settings for turning a source's rows into prompts."""
+
     column: str | None = None
     as_chat: bool = False
     system_prompt: str | None = None
     preprocess: str | None = None
-    folder: Path = Path()  # where its file is looked for, after the working directory
+    folder: Path = Path()  # where the file of `preprocess` is looked for, after the working directory
 
 
 @dataclass(frozen=True)
@@ -39,45 +42,45 @@ class _Layout:
     convert: Callable[[Row], Row]  # to the columns that it adds or replaces
 
 
-def to_prompt_layout(
-    dataset: Dataset | IterableDataset, options: PromptOptions, source: str, places: Sequence[str] | None = None
-) -> Dataset | IterableDataset:
-    """`dataset` with TRL's `prompt` column, and `ground_truth` where the layout has one. Other columns stay."""
+def to_prompt_layout(dataset: Data, options: PromptOptions, source: str, places: Sequence[str] | None = None) -> Data:
+    """Give `dataset` TRL's `prompt` column, and `ground_truth` where its layout has one. Other columns stay."""
     first = next(iter(dataset), None)
     columns = list(dataset.column_names or first or [])
     if first is None:
         raise UserError(f"{source} has no rows. Its columns: {columns}.")
-    layout = _detect(columns, options, source)
+    layout = _detect_layout(columns, options, source)
 
     def convert(row: Row, index: int) -> Row:
         try:
             converted = layout.convert(row)
             return {**converted, "prompt": _checked_prompt(converted["prompt"], options)}
         except UserError as error:
-            raise UserError(f"{source}, {places[index] if places else f'row {index + 1}'}: {error}") from None
+            raise UserError(f"{source}, {row_place(places, index)}: {error}") from None
 
     if isinstance(dataset, IterableDataset):
         return dataset.map(convert, with_indices=True)
-    given = [
+    originals = [
         dict(zip(batch, values, strict=True))
-        for batch in dataset.select_columns(list(dict.fromkeys(layout.reads))).iter(_ROWS_A_BATCH)
+        for batch in dataset.select_columns(list(dict.fromkeys(layout.reads))).iter(_BATCH_ROWS)
         for values in zip(*batch.values(), strict=True)
     ]
-    rows = [convert(row, index) for index, row in enumerate(given)]
-    kinds = [isinstance(row["prompt"], str) for row in rows]
-    if len(set(kinds)) > 1:
-        index = kinds.index(not kinds[0])
+    rows = [convert(row, index) for index, row in enumerate(originals)]
+    is_plain = [isinstance(row["prompt"], str) for row in rows]
+    if len(set(is_plain)) > 1:
+        index = is_plain.index(not is_plain[0])
         raise UserError(
-            f"{source}, {places[index] if places else f'row {index + 1}'}: some prompts are plain text and some are "
+            f"{source}, {row_place(places, index)}: some prompts are plain text and some are "
             "messages. Set chat_prompts to true to make a user message of each plain one."
         )
-    names = [
-        name for name in rows[0] if any(new[name] is not old.get(name) for new, old in zip(rows, given, strict=True))
-    ]
-    return with_columns(dataset, {name: [row[name] for row in rows] for name in names}, source)
+    changed = {
+        name: [row[name] for row in rows]
+        for name in rows[0]
+        if any(new[name] is not old.get(name) for new, old in zip(rows, originals, strict=True))
+    }
+    return with_columns(dataset, changed, source)
 
 
-def _detect(columns: list[str], options: PromptOptions, source: str) -> _Layout:
+def _detect_layout(columns: list[str], options: PromptOptions, source: str) -> _Layout:
     def find(name: str) -> str | None:
         matches = [name] if name in columns else [c for c in columns if column_key(c) == column_key(name)]
         if len(matches) > 1:
@@ -97,7 +100,7 @@ def _detect(columns: list[str], options: PromptOptions, source: str) -> _Layout:
         extra = list(filter(None, [find("extra_info")]))
 
         def convert(row: Row) -> Row:
-            mappings = {name: _stored_mapping(row[name], name) for name in (verl, *extra)}
+            mappings = {name: _parse_mapping(row[name], name) for name in (verl, *extra)}
             truth = mappings[verl].get("ground_truth") if isinstance(mappings[verl], dict) else None
             return {**prompt.convert(row), **mappings, "ground_truth": truth}
 
@@ -112,10 +115,11 @@ def _prompt_layout(find: Callable[[str], str | None], chosen_column: str | None)
     if chosen_column:
         return None
     if instruction := find("instruction"):  # Alpaca
-        reads = [instruction, *filter(None, [find("input")])]
-        return _Layout(reads, lambda row: {"prompt": _alpaca(row[instruction], row.get(reads[-1]), len(reads) > 1)})
+        extra = find("input")
+        reads = [instruction, extra] if extra else [instruction]
+        return _Layout(reads, lambda row: {"prompt": _alpaca(row[instruction], row.get(extra) if extra else None)})
     if (question := find("question")) and (answer := find("answer")):  # GSM8K
-        names = ["ground_truth", *(["solution"] if not find("solution") else [])]
+        names = ["ground_truth"] if find("solution") else ["ground_truth", "solution"]
         return _Layout(
             [question, answer],
             lambda row: {"prompt": _as_chat(row[question]), **dict.fromkeys(names, _final_answer(row[answer]))},
@@ -128,13 +132,13 @@ def _prompt_layout(find: Callable[[str], str | None], chosen_column: str | None)
 
 
 def _as_chat(prompt: Any) -> Any:
-    prompt = _decoded(prompt)
+    prompt = _parse_messages(prompt)
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and prompt.strip() else prompt
 
 
-def _alpaca(instruction: Any, given: Any, has_input: bool) -> Any:
-    if isinstance(instruction, str) and instruction.strip() and has_input and given not in (None, ""):
-        instruction = f"{instruction}\n\n{given}"
+def _alpaca(instruction: Any, task_input: Any) -> Any:
+    if isinstance(instruction, str) and instruction.strip() and task_input not in (None, ""):
+        instruction = f"{instruction}\n\n{task_input}"
     return _as_chat(instruction)
 
 
@@ -151,12 +155,12 @@ def _from_sharegpt(turns: Any) -> Any:
             return turn
         return {"role": _SHAREGPT_ROLES.get(turn["from"].lower(), turn["from"].lower()), "content": turn.get("value")}
 
-    turns = _decoded(turns)
+    turns = _parse_messages(turns)
     return [message(turn) for turn in turns] if isinstance(turns, list) else turns
 
 
 def _without_last_reply(dialogue: Any) -> Any:
-    dialogue = _decoded(dialogue)
+    dialogue = _parse_messages(dialogue)
     if isinstance(dialogue, str):
         before, *parts = _TURN.split("\n\n" + dialogue.lstrip())
         if before.strip() or not parts:
@@ -173,18 +177,17 @@ def _without_last_reply(dialogue: Any) -> Any:
     return dialogue[:-1] if ends_in_reply and dialogue[-1].get("role") == "assistant" else dialogue
 
 
-def _stored_mapping(cell: Any, name: str) -> Any:
+def _parse_mapping(cell: Any, name: str) -> Any:
     return parse_cell(cell, name) if isinstance(cell, str) and re.match(r"""\s*\{\s*["'}]""", cell) else cell
 
 
-def _decoded(prompt: Any) -> Any:
-    return (
-        parse_cell(prompt, "the prompt") if isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt) else prompt
-    )
+def _parse_messages(prompt: Any) -> Any:
+    is_serialized = isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt)
+    return parse_cell(prompt, "the prompt") if is_serialized else prompt
 
 
 def _checked_prompt(prompt: Any, options: PromptOptions) -> str | Messages:
-    prompt = _as_chat(prompt) if options.as_chat or options.system_prompt else _decoded(prompt)
+    prompt = _as_chat(prompt) if options.as_chat or options.system_prompt else _parse_messages(prompt)
     if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
         raise UserError("the prompt is empty.")
     if isinstance(prompt, str):

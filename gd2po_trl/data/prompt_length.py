@@ -1,4 +1,4 @@
-"""Holds prompts to `max_prompt_length`, and says how many were affected."""
+"""Enforces `max_prompt_length`, and reports how many prompts were dropped or cut."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -17,13 +17,15 @@ Processor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
 @dataclass
 class PromptLimit:
+    """Fits prompts to `max_prompt_length` or the model's context, by dropping long ones or cutting their start."""
+
     tokenizer: PreTrainedTokenizerBase
     max_length: int | None
     drops: bool
     can_cut: bool
     is_multimodal: bool
     template_options: dict[str, Any]
-    _announced_cuts: bool = False
+    _warned_of_cuts: bool = False
     _dropped_from_stream: int = 0
 
     @classmethod
@@ -36,6 +38,7 @@ class PromptLimit:
         can_cut: bool,
         served_length: int | None = None,
     ) -> "PromptLimit":
+        """Build the limit for a model or its name, loading the config and tokenizer where they are not given."""
         options = hub_options(args.model_init_kwargs, args.trust_remote_code)
         config = load_config(model, **options) if isinstance(model, str) else model.config
         if processing_class is None:
@@ -52,14 +55,12 @@ class PromptLimit:
         can_cut: bool = True,
         served_length: int | None = None,
     ) -> "PromptLimit":
-        contexts = [
-            context_length(config),
-            args.vllm_max_model_length if getattr(args, "use_vllm", False) else served_length,
-        ]
-        context = min((length for length in contexts if length), default=None)
+        """Build the limit for a model's config. `served_length` is the context of a vLLM server."""
+        vllm_length = args.vllm_max_model_length if getattr(args, "use_vllm", False) else served_length
+        context = min((length for length in (context_length(config), vllm_length) if length), default=None)
         return cls(
             tokenizer=getattr(processing_class, "tokenizer", processing_class),
-            max_length=_longest_prompt(args, context),
+            max_length=_max_prompt_length(args, context),
             drops=args.overlong_prompts == "drop",
             can_cut=can_cut,
             is_multimodal=config.get_text_config() is not config,
@@ -67,11 +68,11 @@ class PromptLimit:
         )
 
     def apply(self, dataset: Dataset | IterableDataset, label: str) -> Dataset | IterableDataset:
-        """`dataset` without its overlong rows, or whole when they are to be cut."""
+        """Drop the overlong rows of `dataset`, or only warn if they are to be cut. `label` names it in messages."""
         columns = set(first := next(iter(dataset)))
         if self.max_length is None or "prompt" not in columns:
             return dataset
-        if columns & {"image", "images"} or not self._renders(first["prompt"]):
+        if columns & {"image", "images"} or not self._can_render(first["prompt"]):
             logger.warning(f"The {label} is not held to max_prompt_length: the tokenizer alone cannot measure it.")
             return dataset
         if isinstance(dataset, IterableDataset):
@@ -93,17 +94,16 @@ class PromptLimit:
         if not self.drops and not self.can_cut:
             raise UserError(f"{finding}, and rollout_func tokenizes them itself. Set overlong_prompts to 'drop'.")
         logger.warning(f"{finding}. They are {'dropped' if self.drops else 'cut on the left'}.")
-        self._announced_cuts = not self.drops
+        self._warned_of_cuts = not self.drops
         return dataset.select(fitting) if self.drops else dataset
 
     def cut(self, prompt_ids: list[list[int]], fields: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
-        """The last `max_length` tokens of each prompt, and of the per-token `fields` that go with it."""
+        """Keep the last `max_length` tokens of each prompt, and of the per-token `fields` that go with it."""
         limit = self.max_length
-        overlong = 0 if limit is None else sum(len(ids) > limit for ids in prompt_ids)
-        if limit is None or not overlong:
+        if limit is None or not (overlong := sum(len(ids) > limit for ids in prompt_ids)):
             return prompt_ids, fields
-        if not self._announced_cuts:
-            self._announced_cuts = True
+        if not self._warned_of_cuts:
+            self._warned_of_cuts = True
             logger.warning(
                 f"{overlong} of {len(prompt_ids)} rollouts in this batch have a prompt longer than max_prompt_length "
                 f"= {limit} tokens. These and any later ones are cut on the left."
@@ -115,7 +115,7 @@ class PromptLimit:
     def opening_of_replies(self) -> str:
         return opening_of_replies(self.tokenizer, **self.template_options)
 
-    def _renders(self, prompt: Any) -> bool:
+    def _can_render(self, prompt: Any) -> bool:
         try:
             tokenize_prompts(self.tokenizer, [prompt], **self.template_options)
         except UserError:
@@ -137,7 +137,7 @@ class PromptLimit:
         return False
 
 
-def _longest_prompt(args: SharedConfig, context: int | None) -> int | None:
+def _max_prompt_length(args: SharedConfig, context: int | None) -> int | None:
     if context is None:
         return args.max_prompt_length
     room = context - (args.max_completion_length or 1)

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import datasets
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 
 from gd2po_trl import user_code
 from gd2po_trl.credentials import redact_urls
 from gd2po_trl.data import quickstart
 from gd2po_trl.data.delimited import column_key
 from gd2po_trl.data.exact_values import dataset_from_columns
-from gd2po_trl.data.preprocessing import preprocessed, with_constants
+from gd2po_trl.data.preprocessing import Data, preprocessed, with_constants
 from gd2po_trl.data.prompt_formats import PROMPT_SOURCES, PromptOptions, to_prompt_layout
 from gd2po_trl.data.source_files import Source, SplitFiles, find_files, is_saved_dataset
 from gd2po_trl.data.tables import read_rows
@@ -22,7 +22,7 @@ from gd2po_trl.messages import UserError, first_line, safe_cause
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Rows hold no cycles, and searching them for some takes nearly as long as reading them."""
+    """Pause the cycle collector: rows hold no cycles, and searching them takes nearly as long as reading them."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -33,11 +33,13 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 @_without_garbage_collection()
-def load_source(
-    source: Source, split: str, options: PromptOptions, streaming: bool = False
-) -> Dataset | IterableDataset:
-    """`split` counts where the source names none, and a single file is its own only split."""
-    split, label = source.split or split, redact_urls(source.path)
+def load_source(source: Source, split: str, options: PromptOptions, streaming: bool = False) -> Data:
+    """Load one source, preprocess it, and convert it to TRL's prompt layout.
+
+    `split` applies where the source names none. A single file has no splits, and is read whole.
+    """
+    split = source.split or split
+    label = redact_urls(source.path)
     if source.limit is not None and source.limit < 1:
         raise UserError(f"The limit of {label} must be 1 or more, not {source.limit}.")
     places: Sequence[str] | None = None
@@ -54,7 +56,7 @@ def load_source(
             raise UserError(f"{label} has no column {missing[0]!r}. Its columns: {dataset.column_names}.")
         dataset = dataset.select_columns(source.columns)
     if source.limit is not None:
-        dataset = dataset.take(min(source.limit, len(dataset)) if isinstance(dataset, Dataset) else source.limit)
+        dataset = first_rows(dataset, source.limit)
     if preprocess := source.preprocess or options.preprocess:
         dataset, places = preprocessed(dataset, user_code.find(preprocess, options.folder, "preprocess"), label, places)
     dataset = to_prompt_layout(dataset, options, label, places)
@@ -63,19 +65,21 @@ def load_source(
     return dataset.to_iterable_dataset() if streaming and isinstance(dataset, Dataset) else dataset
 
 
-def _load_files(
-    found: SplitFiles, options: PromptOptions, streaming: bool
-) -> tuple[Dataset | IterableDataset, list[str] | None]:
-    """Their rows, and where each stands. Text goes through our own reader, which keeps values as they are written."""
-    expected, several = {*PROMPT_SOURCES, column_key(options.column or "prompt")}, len(found.files) > 1
+def first_rows(dataset: Data, count: int) -> Data:
+    return dataset.take(min(count, len(dataset)) if isinstance(dataset, Dataset) else count)
+
+
+def _load_files(found: SplitFiles, options: PromptOptions, streaming: bool) -> tuple[Data, list[str] | None]:
+    """Read the files' rows and their places. Text goes through our own reader, which keeps values as written."""
     if all(file.suffix == ".parquet" for file in found.files):
         for file in found.files:
-            next(read_rows(file.path, suffix=file.suffix))  # says so when the file is broken or empty
+            next(read_rows(file.path, suffix=file.suffix))  # raises if the file is broken or empty
         # Through `datasets`, so that a large file stays on disk and images stay images.
         paths = [str(file.path) for file in found.files]
         return _load_with_datasets(Source("parquet", data_files=paths), f"train{found.part}", streaming), None
+    expected = {*PROMPT_SOURCES, column_key(options.column or "prompt")}
     rows = [
-        (f"{file.path.name}, {place}" if several else place, record)
+        (f"{file.path.name}, {place}" if len(found.files) > 1 else place, record)
         for file in found.files
         for place, record in read_rows(file.path, expected, file.suffix)
     ]
@@ -85,7 +89,7 @@ def _load_files(
     return dataset_from_columns(columns, str(found.files[0].path)), [place for place, _ in rows]
 
 
-def _load_with_datasets(source: Source, split: str, streaming: bool) -> Dataset | IterableDataset:
+def _load_with_datasets(source: Source, split: str, streaming: bool) -> Data:
     try:
         if is_saved_dataset(Path(source.path)):
             saved = datasets.load_from_disk(source.path)
@@ -94,9 +98,6 @@ def _load_with_datasets(source: Source, split: str, streaming: bool) -> Dataset 
             source.path, source.name, source.data_dir, source.data_files, split, streaming=streaming
         )
     except Exception as error:  # the Hub client, fsspec and Arrow each raise their own kinds
-        cause = first_line(
-            error.__cause__
-            if isinstance(error, datasets.exceptions.DatasetGenerationError) and error.__cause__
-            else error
-        )
+        wrapped = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
+        cause = first_line(wrapped or error)
         raise UserError(f"Cannot load split {split!r} of the data set {source.path!r}: {cause}") from safe_cause(error)

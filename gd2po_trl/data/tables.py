@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Set
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ _PARQUET_BATCH_ROWS = 8192
 
 
 def file_format(name: str) -> str | None:
+    """The one of `SUFFIXES` that `name` ends in, before any ".gz", or None."""
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     return suffix if suffix in SUFFIXES else None
 
@@ -24,7 +25,7 @@ def file_format(name: str) -> str | None:
 def read_rows(
     path: Path, expected: Collection[str] = (), suffix: str | None = None, only: Set[int] | None = None
 ) -> Rows:
-    """Each row with its place in the file, such as "line 7". `expected` names columns by which to know a header.
+    """Yield each row with its place in the file, such as "line 7". The `expected` columns identify a CSV's header.
 
     `only` picks rows by their index, on a second reading.
     """
@@ -36,12 +37,9 @@ def read_rows(
     if suffix == ".parquet":
         return _read_parquet(path, only)
     if suffix in (".csv", ".tsv"):
-        rows = ((f"line {line}", row) for line, row in read_delimited(path, expected, quiet=only is not None))
-        return _picked(rows, only)
-    return _picked(_read_json(path), only)
-
-
-def _picked(rows: Rows, only: Set[int] | None) -> Rows:
+        rows: Rows = ((f"line {line}", row) for line, row in read_delimited(path, expected, quiet=only is not None))
+    else:
+        rows = _read_json(path)
     return rows if only is None else (row for index, row in enumerate(islice(rows, max(only) + 1)) if index in only)
 
 
@@ -67,7 +65,7 @@ def _read_parquet(path: Path, only: Set[int] | None) -> Rows:
 
 
 def _read_json(path: Path) -> Rows:
-    """JSON Lines or one JSON document, whichever the file holds: both go by either suffix."""
+    """Read JSON Lines or one JSON document, whichever the file holds, whatever its suffix says."""
     count = 0
     for place, value in _json_values(path):
         if not isinstance(value, dict):
@@ -89,9 +87,8 @@ def _json_values(path: Path) -> Iterator[tuple[str, Any]]:
             rows = _document_rows(_parse(path, file.read(), first_line_number=1))
             yield from ((f"row {number}", row) for number, row in enumerate(rows, start=1))
             return
-        for source in ((first, second), lines):
-            for number, line in source:
-                yield f"line {number}", _parse(path, line.strip().lstrip("\ufeff"), number)
+        for number, line in chain((first, second), lines):
+            yield f"line {number}", _parse(path, line.strip().lstrip("\ufeff"), number)
 
 
 def _parse(path: Path, text: str, first_line_number: int) -> Any:

@@ -20,20 +20,24 @@ _BINARY_STARTS = (b"PK\x03\x04", b"PAR1", b"\xd0\xcf")
 
 
 def open_text(path: Path) -> IO[str]:
-    """The text of `path`, with "\\n" for every kind of line end."""
+    """Open `path`, gzipped or not, in its detected encoding, with "\\n" for every kind of line end."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as file:
             # Blocks of plain ASCII read alike in all of these, so of a large file few have to be held.
             blocks = enumerate(iter(partial(file.read, _BLOCK_BYTES), b""))
-            encoding = _encoding(path, b"".join(_telling_part(*block) for block in blocks))
+            encoding = _encoding(path, b"".join(_encoding_evidence(*block) for block in blocks))
         return io.TextIOWrapper(opener(path, "rb"), encoding=_CODECS[encoding])
     except (OSError, EOFError) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _telling_part(number: int, block: bytes) -> bytes:
-    """Of an ASCII block only its line breaks, for the line in a message, and an even count of bytes, for UTF-16."""
+def _encoding_evidence(number: int, block: bytes) -> bytes:
+    """The bytes of a block that encoding detection needs.
+
+    A later ASCII block shrinks to its line breaks, for line numbers in messages, and keeps its length's parity, for
+    UTF-16.
+    """
     if number == 0 or not block.isascii():
         return block
     return b"\n" * (lines := block.count(b"\n")) + b" " * (2 - (len(block) - lines) % 2)
@@ -50,10 +54,10 @@ def _encoding(path: Path, content: bytes) -> str:
         raise UserError(f"{path} is not text. Save it as UTF-8 text, or give it the suffix of its real format.")
     if encoding in ("utf_8", "utf_16"):
         return encoding
-    good = re.split(r"[\udc80-\udcff]", content.decode("utf-8", "surrogateescape"), maxsplit=1)[0]
-    line = good.count("\n") + 1
+    valid_prefix = re.split(r"[\udc80-\udcff]", content.decode("utf-8", "surrogateescape"), maxsplit=1)[0]
+    line = valid_prefix.count("\n") + 1
     # With real UTF-8 in it, or the mark of UTF-16, a file is damaged and not in another encoding.
-    if encoding is None or not good.isascii() or content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if encoding is None or not valid_prefix.isascii() or content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise UserError(f"{path}, line {line}: this is not valid text. Save the file as UTF-8.")
     logger.warning(f"{path} is not UTF-8 (see line {line}), so it is read as Windows-1252.")
     return encoding

@@ -12,8 +12,8 @@ Batch = dict[str, Any]
 # How each loss type normalizes: by the rows of its micro-batch, or by a count that spans the generation batch.
 _MEAN_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
 _MEAN_OVER_GENERATION_BATCH = ("dapo", "cispo", "vespo")
-_OF_IMAGES = ("num_images", "pixel_values", "token_type_ids", "mm_token_type_ids")
-_BY_TOKEN = (
+_IMAGE_KEYS = ("num_images", "pixel_values", "token_type_ids", "mm_token_type_ids")
+_PER_TOKEN_KEYS = (
     "completion_ids",
     "completion_mask",
     "tool_mask",
@@ -26,38 +26,42 @@ _BY_TOKEN = (
 
 
 def loss_mask(batch: Batch) -> Tensor:
+    """The mask of the tokens that count in the loss: the completion's, without tool results."""
     return batch["completion_mask"] * batch.get("tool_mask", 1)
 
 
 def has_images(batch: Batch) -> bool:
-    """Also of the arguments with which TRL scores a batch."""
-    return any(batch.get(key) is not None for key in _OF_IMAGES)
+    """Whether a batch, or the keyword arguments with which TRL scores one, holds image inputs."""
+    return any(batch.get(key) is not None for key in _IMAGE_KEYS)
 
 
 def join(batches: Sequence[Batch]) -> Batch:
-    """The rows of all `batches`, padded to the widest: prompts on the left, the rest on the right."""
+    """Concatenate the rows of `batches`, padded to the widest: prompts on the left, the rest on the right."""
     joined = dict(batches[0])
     for key, value in joined.items():
         parts = [batch[key] for batch in batches]
         if isinstance(value, list):
             joined[key] = [item for part in parts for item in part]
         elif isinstance(value, Tensor) and value.dim():
-            even = all(part.shape[1:] == value.shape[1:] for part in parts)
+            same_width = all(part.shape[1:] == value.shape[1:] for part in parts)
             filler = -1 if key == "sampling_mask" else 0
             side = "left" if key in ("prompt_ids", "prompt_mask") else "right"
-            joined[key] = torch.cat(parts) if even else pad([row for part in parts for row in part], filler, side)
+            joined[key] = torch.cat(parts) if same_width else pad([row for part in parts for row in part], filler, side)
     return joined
 
 
 def take(batch: Batch, rows: Sequence[int], multiple: int | None) -> Batch:
-    """The given rows, without the completion columns that are padding in all of them."""
+    """Select `rows`, and trim the completion padding that all of them have, to a width that `multiple` divides."""
     taken = permute_sequence_dict(batch, torch.tensor(rows))
     width = max(int(taken["completion_mask"].sum(1).max()), 2)  # TRL reads a width of 1 as "one value a sequence"
     return _cut_completions(taken, width + -width % (multiple or 1))
 
 
 def placeholder(batch: Batch) -> Batch:
-    """One row of three tokens that count in no loss, so that every weight still gets a gradient, of zero."""
+    """Build a dummy batch whose loss is zero, so that every weight still gets a gradient.
+
+    It has one row of three tokens, none of which counts in the loss.
+    """
     unneeded = ("old_per_token_logps", "sampling_mask")
     row = permute_sequence_dict({k: v for k, v in batch.items() if k not in unneeded}, torch.tensor([0]))
     row = _cut_completions(row, 2)
@@ -72,7 +76,7 @@ def placeholder(batch: Batch) -> Batch:
 
 
 def loss_scale(loss_type: str, computed: Batch, whole: Batch, micro_batch_size: int) -> float | Tensor:
-    """What turns TRL's loss on the `computed` rows into the sum of its losses on the micro-batches of `whole`."""
+    """The factor that turns TRL's loss on the `computed` rows into the sum of its losses on `whole`'s micro-batches."""
     if loss_type in _MEAN_OVER_GENERATION_BATCH:
         return 1.0
     if loss_type in _MEAN_OVER_ROWS:
@@ -83,4 +87,6 @@ def loss_scale(loss_type: str, computed: Batch, whole: Batch, micro_batch_size: 
 
 
 def _cut_completions(batch: Batch, width: int) -> Batch:
-    return {key: value[:, :width] if key in _BY_TOKEN and value.dim() > 1 else value for key, value in batch.items()}
+    return {
+        key: value[:, :width] if key in _PER_TOKEN_KEYS and value.dim() > 1 else value for key, value in batch.items()
+    }

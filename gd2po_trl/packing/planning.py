@@ -14,7 +14,11 @@ _CANDIDATES = 8  # so many of the emptiest passes are tried for a group, since i
 
 
 def plan_packed(rows_by_process: Sequence[Sequence[Row]], capacity: Capacity, tied: bool, may_move: bool) -> Plan:
-    """As few passes as fit, of about equal size. Groups stay whole where they fit; `tied` micro-batches always do."""
+    """Plan the fewest packed passes that fit `capacity`, of about equal size.
+
+    Groups stay whole where they fit. With `tied`, micro-batches stay whole instead, whatever their size. With
+    `may_move`, a process may compute another's rows.
+    """
     split = _micro_batches if tied else _groups
     units = [split(process, rows, capacity) for process, rows in enumerate(rows_by_process)]
     best = _fewest_passes(units, 1, capacity)
@@ -28,7 +32,8 @@ def _groups(process: int, rows: Sequence[Row], capacity: Capacity) -> list[Load]
     parts_by_prompt: dict[int, list[Load]] = defaultdict(lambda: [Load()])
     for index, row in enumerate(rows):
         if row.live:
-            parts, load = parts_by_prompt[row.prompt], Load.of((process, index), row)
+            parts = parts_by_prompt[row.prompt]
+            load = Load.of((process, index), row)
             if not capacity.fits(parts[-1], load):
                 parts.append(Load())
             parts[-1].add(load)
@@ -41,35 +46,35 @@ def _micro_batches(process: int, rows: Sequence[Row], capacity: Capacity) -> lis
     return [Load.of_all(loads[start : start + size]) for start in range(0, len(loads), size)]
 
 
-def _fewest_passes(pools: list[list[Load]], processes_a_pool: int, capacity: Capacity) -> list[list[Load]]:
+def _fewest_passes(pools: list[list[Load]], processes_per_pool: int, capacity: Capacity) -> list[list[Load]]:
     least = max(min(capacity.passes_for(Load(), Load.of_all(pool)), len(pool)) for pool in pools)
-    count = max(math.ceil(least / processes_a_pool), 1)
+    count = max(math.ceil(least / processes_per_pool), 1)
     while True:
-        spread = [_spread(pool, count * processes_a_pool, capacity) for pool in pools]
+        spread = [_spread(pool, count * processes_per_pool, capacity) for pool in pools]
         if all(spread):
             # The loads are sorted, so those that run side by side are alike.
-            starts = range(0, count * processes_a_pool, processes_a_pool)
-            return [[load for loads in spread for load in loads[at : at + processes_a_pool]] for at in starts]
+            starts = range(0, count * processes_per_pool, processes_per_pool)
+            return [[load for loads in spread for load in loads[at : at + processes_per_pool]] for at in starts]
         count += 1 + count // 16
 
 
 def _spread(units: list[Load], count: int, capacity: Capacity) -> list[Load]:
-    """`count` loads, largest first, or none if the units do not fit. Each in turn goes where it ends lowest."""
+    """Spread `units` greedily and evenly over `count` loads, returned largest first. Empty if they do not fit."""
     loads = [Load() for _ in range(count)]
     emptiest = [(0, index) for index in range(count)]
     for unit in sorted(units, key=lambda unit: -unit.tokens):
         tried = [heapq.heappop(emptiest)[1] for _ in range(min(_CANDIDATES, count))]
-        roomy = [index for index in tried if capacity.fits(loads[index], unit)]
-        if not roomy:
+        fitting = [index for index in tried if capacity.fits(loads[index], unit)]
+        if not fitting:
             return []
-        loads[min(roomy, key=lambda index: loads[index].tokens_with(unit))].add(unit)
+        loads[min(fitting, key=lambda index: loads[index].tokens_with(unit))].add(unit)
         for index in tried:
             heapq.heappush(emptiest, (loads[index].tokens, index))
     return sorted(loads, key=lambda load: -load.tokens)
 
 
 def plan_padded(rows_by_process: Sequence[Sequence[Row]], capacity: Capacity, prompt_widths: Sequence[int]) -> Plan:
-    """The live rows by length, as in TRL, so that each pass has little padding."""
+    """Plan padded passes as in TRL, over the live rows sorted by length, so that each pass has little padding."""
     passes_by_process = []
     for process, (rows, prompt_width) in enumerate(zip(rows_by_process, prompt_widths, strict=True)):
         passes: list[list[Place]] = [[]]
@@ -85,7 +90,7 @@ def plan_padded(rows_by_process: Sequence[Sequence[Row]], capacity: Capacity, pr
 
 
 def micro_batches_of(rows: Sequence[Row], size: int, by_length: bool) -> list[list[int]]:
-    """For a loss that depends on which rollouts share a micro-batch."""
+    """Split row indices into fixed micro-batches, for a loss that depends on which rollouts share one."""
     order = _by_length(rows) if by_length else list(range(len(rows)))
     return [order[start : start + size] for start in range(0, len(order), size)]
 

@@ -15,6 +15,8 @@ from gd2po_trl.packing.loads import Rollout
 
 
 class Scores(NamedTuple):
+    """The per-token results of a packed pass, in the padded shape that TRL expects."""
+
     log_probs: Tensor  # (B, completion_width), 0 on padding
     entropies: Tensor | None
     aux_loss: Tensor | None  # the mean over the micro-batches
@@ -30,15 +32,15 @@ def score_packed(
     sampling_mask: Tensor | None = None,  # (B, completion_width, K)
     rows_per_aux_loss: int | None = None,
 ) -> Scores:
-    """`bare` is `model` without its wrappers. Call it within `reading_packed_rows`."""
+    """Score completions in one packed pass, within `reading_packed_rows`. `bare` is `model` without its wrappers."""
     # A completion's last token predicts nothing, so only the auxiliary loss needs it.
     end = None if rows_per_aux_loss else -1
     rows = [row for row, rollout in enumerate(rollouts) if len(rollout.completion) or rows_per_aux_loss]
     if not rows:  # every process must run the model even so
-        two = np.repeat(rollouts[0].prompt[-1:], 2)
-        idle = score_packed(model, bare, [Rollout(two, two[:1], 0)], 1, device)
-        zeros = (0 * idle.log_probs).expand(len(rollouts), completion_width)
-        return Scores(zeros, None if idle.entropies is None else zeros, None, 0)
+        two_tokens = np.repeat(rollouts[0].prompt[-1:], 2)
+        dummy = score_packed(model, bare, [Rollout(two_tokens, two_tokens[:1], 0)], 1, device)
+        zeros = (0 * dummy.log_probs).expand(len(rollouts), completion_width)
+        return Scores(zeros, None if dummy.entropies is None else zeros, None, 0)
     kept = [rollouts[row] for row in rows]
     sequences = [np.concatenate([rollout.prompt, rollout.completion])[:end] for rollout in kept]
     layout = PackedLayout.of(sequences, device, [rollout.first_position for rollout in kept])
@@ -47,7 +49,8 @@ def score_packed(
     pairs = np.stack([np.concatenate(predictors), np.concatenate([rollout.completion for rollout in kept])])
     target_rows = layout.tensor([np.full(len(rollouts[row].completion), row) for row in rows])
     target_columns = layout.tensor([np.arange(len(rollout.completion)) for rollout in kept])
-    inputs, copies = packed_inputs(layout), np.arange(pairs.shape[1])
+    inputs = packed_inputs(layout)
+    copies = np.arange(pairs.shape[1])
     if not len(copies):  # the head needs a token
         pairs = np.zeros((2, 1), dtype=np.int64)
     elif sampling_mask is None:  # completions that begin alike are scored once, too
@@ -82,11 +85,13 @@ def score_packed(
 
 
 def _mean_aux_loss(router_logits: tuple[Tensor, ...], top_k: int, layout: PackedLayout, size: int) -> Tensor:
-    """The loss is not linear, so each micro-batch has its own. A shared token counts once for each of its rollouts."""
+    """Average the load-balancing loss over micro-batches of `size` rollouts.
+
+    The loss is not linear, so each micro-batch has its own. A shared token counts once for each of its rollouts.
+    """
+    num_experts = router_logits[0].size(-1)
     losses = []
     for start in range(0, len(layout.paths), size):
         counts = np.bincount(np.concatenate(layout.paths[start : start + size]), minlength=layout.size)
-        losses.append(
-            load_balancing_loss_func(router_logits, router_logits[0].size(-1), top_k, layout.tensor([counts]))
-        )
+        losses.append(load_balancing_loss_func(router_logits, num_experts, top_k, layout.tensor([counts])))
     return torch.stack(losses).mean()

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,36 +14,35 @@ from gd2po_trl.data.splits import DataSettings
 from gd2po_trl.messages import UserError, first_line, logger, safe_cause
 from gd2po_trl.recipe.reward_entries import RewardEntry
 from gd2po_trl.recipe.values import describe_unknown, from_words, typed
+from gd2po_trl.shared_config import option
 
 
 @dataclass
 class RewardSettings:
-    reward_funcs: list[str | RewardEntry] | None = field(
-        default=None, metadata={"help": "Rewards: built-in names, import paths, file.py:function, or mappings."}
+    """The reward keys of a recipe."""
+
+    reward_funcs: list[str | RewardEntry] | None = option(  # noqa: RUF009
+        None, "Rewards: built-in names, import paths, file.py:function, or mappings."
     )
-    reward_model_name_or_path: str | None = field(
-        default=None, metadata={"help": "One reward model, placed before reward_funcs, as in TRL."}
-    )
+    reward_model_name_or_path: str | None = option(None, "One reward model, placed before reward_funcs, as in TRL.")
 
 
 @dataclass
 class AgentSettings:
     """How the model is prompted, and what it can act on."""
 
-    chat_template: str | None = field(default=None, metadata={"help": "A Jinja template, in place of the tokenizer's."})
-    tools: list[str] | None = field(
-        default=None, metadata={"help": "Functions that the model may call, as file.py:name."}
-    )
-    environment_factory: str | dict[str, str] | None = field(
-        default=None, metadata={"help": "file.py:Class, or several by the names in the data's `environment` column."}
+    chat_template: str | None = option(None, "A Jinja template, in place of the tokenizer's.")
+    tools: list[str] | None = option(None, "Functions that the model may call, as file.py:name.")  # noqa: RUF009
+    environment_factory: str | dict[str, str] | None = option(  # noqa: RUF009
+        None, "file.py:Class, or several by the names in the data's `environment` column."
     )
 
 
 @dataclass
 class TrainerChoice:
-    trainer: str = field(
-        default="sync", metadata={"help": "'sync', or 'async', which trains while a vLLM server generates."}
-    )
+    """The recipe key that picks the ordinary or the async trainer."""
+
+    trainer: str = option("sync", "'sync', or 'async', which trains while a vLLM server generates.")
 
 
 def _fields_of(*parts: Any) -> dict[str, dataclasses.Field[Any]]:
@@ -53,13 +52,15 @@ def _fields_of(*parts: Any) -> dict[str, dataclasses.Field[Any]]:
 _CONFIGS = {"sync": GD2POConfig, "async": AsyncGD2POConfig}
 _PARTS = (ModelConfig, DataSettings, RewardSettings, AgentSettings)
 _FIELDS = _fields_of(AsyncGD2POConfig, GD2POConfig, *_PARTS, TrainerChoice)
-_SAMPLING = ("num_generations", "max_completion_length")  # their defaults differ
-_AS_ASYNC_DOES = {"use_vllm": True, "vllm_mode": "server"}
+_SAMPLING = ("num_generations", "max_completion_length")  # their defaults differ between the two configs
+_IMPLIED_BY_ASYNC = {"use_vllm": True, "vllm_mode": "server"}
 _UNUSED_TRL_KEY = "ignore_bias_buffers"  # valid in TRL's own script, which does not read it either
 
 
 @dataclass
 class Recipe:
+    """The checked settings of a run, sorted by the part that takes them."""
+
     args: GD2POConfig | AsyncGD2POConfig
     model: ModelConfig
     data: DataSettings
@@ -70,6 +71,7 @@ class Recipe:
 
     @property
     def model_init_kwargs(self) -> dict[str, Any]:
+        """The options for loading the model: the recipe's model keys, overridden by its `model_init_kwargs`."""
         model = self.model
         given = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
         return {
@@ -82,7 +84,10 @@ class Recipe:
 def build_recipe(
     from_file: dict[str, Any], flags: dict[str, list[str]], path: Path | None, trains: bool = True
 ) -> Recipe:
-    """Unless it `trains`, an async recipe gets a `GD2POConfig` too, with the settings that the two have in common."""
+    """Build a checked `Recipe` from a file's settings, overridden by the command line's `flags`.
+
+    With `trains=False`, an async recipe also gets a `GD2POConfig`, with the settings that both configs have.
+    """
     values = dict(from_file)
     environment = values.pop("env", None)
     switched_off = [
@@ -114,7 +119,7 @@ def build_recipe(
     if model.dtype not in (dtypes := _FIELDS["dtype"].metadata["choices"]):
         raise UserError(f"dtype must be one of {dtypes}, not {model.dtype!r}.")
     plain = {key: values[key] if _has_entries(value) else value for key, value in checked.items()}
-    defaults = {option.name: option.default for option in own_fields(config) if option.name not in plain}
+    defaults = {field.name: field.default for field in own_fields(config) if field.name not in plain}
     resolved = {**({"env": environment} if environment else {}), **plain, **defaults}
     data.folder = path.parent if path else Path()
     return Recipe(args, model, data, rewards, agent, resolved, data.folder)
@@ -127,16 +132,15 @@ def _choose_config(values: dict[str, Any], trains: bool) -> Any:
         return GD2POConfig
     known = _fields_of(_CONFIGS[name], *_PARTS, TrainerChoice).keys()
     refused = ["load_in_4bit", "load_in_8bit", "attn_implementation"] if name == "async" else []
-    foreign = [
+    unsupported = [
         key
         for key, value in values.items()
-        if (key not in known or key in refused) and value not in (_FIELDS[key].default, _AS_ASYNC_DOES.get(key))
+        if (key not in known or key in refused) and value not in (_FIELDS[key].default, _IMPLIED_BY_ASYNC.get(key))
     ]
-    if foreign:
-        advice = (
-            "They are for the ordinary trainer, trainer: sync" if name == "async" else "They are for trainer: async"
-        )
-        raise UserError(f"These settings cannot work with trainer: {name}: {', '.join(foreign)}. {advice}.")
+    if unsupported:
+        owner = "the ordinary trainer, trainer: sync" if name == "async" else "trainer: async"
+        keys = ", ".join(unsupported)
+        raise UserError(f"These settings cannot work with trainer: {name}: {keys}. They are for {owner}.")
     return _CONFIGS[name]
 
 
@@ -157,18 +161,11 @@ def _build(part: Any, values: dict[str, Any]) -> Any:
 
 
 def describe_settings() -> str:
-    """The keys that are ours or that we extend, for `--help`."""
-    own = [
-        *dataclasses.fields(RewardSettings),
-        *dataclasses.fields(AgentSettings),
-        *dataclasses.fields(DataSettings),
-        *dataclasses.fields(TrainerChoice),
-        *own_fields(),
-        _FIELDS["window_groups"],
-    ]
+    """The `--help` text for the recipe keys that this package adds or extends."""
+    recipe_fields = _fields_of(RewardSettings, AgentSettings, DataSettings, TrainerChoice).values()
     lines = []
-    for option in own:
-        if "help" in option.metadata:
-            default = "" if option.default in (None, dataclasses.MISSING) else f" (default: {option.default})"
-            lines.append(f"  --{option.name}{default}\n      {option.metadata['help']}")
+    for field in (*recipe_fields, *own_fields(), _FIELDS["window_groups"]):
+        if "help" in field.metadata:
+            default = "" if field.default in (None, dataclasses.MISSING) else f" (default: {field.default})"
+            lines.append(f"  --{field.name}{default}\n      {field.metadata['help']}")
     return "\n".join(lines)

@@ -15,14 +15,14 @@ from gd2po_trl.recipe.dialect import Spelt, parse_yaml
 
 Field = dataclasses.Field[Any]
 
-_MOST_NAMED = 50
+_MAX_UNKNOWN_KEYS = 50
 _STRICT_KEYS = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 _ALSO_TAKE_BOOLEANS = ("resume_from_checkpoint", "scale_rewards", "include_num_input_tokens_seen")
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
 
 
 def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
-    """`--key value …`, `--key=value` and a bare `--key`, as the words that follow each key."""
+    """Parse `--key value …`, `--key=value` and a bare `--key` into the words that follow each key."""
     flags: dict[str, list[str]] = {}
     current = None
     for word in words:
@@ -37,41 +37,43 @@ def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
 
 
 def describe_unknown(keys: Iterable[object], known: Collection[str], where: str) -> list[str]:
+    """One error line for each of `keys` that is not `known`, with the nearest known key."""
+
     def shown(key: object) -> str:
         return excerpt(re.sub(r"=.*", "=…", str(key), flags=re.DOTALL))  # it may be a line of a .env file
 
     unknown = [key for key in keys if key not in known]
-    return [f"Unknown key {shown(key)} {where}.{suggest(key, known, cutoff=0.8)}" for key in unknown[:_MOST_NAMED]]
+    return [
+        f"Unknown key {shown(key)} {where}.{suggest(key, known, cutoff=0.8)}" for key in unknown[:_MAX_UNKNOWN_KEYS]
+    ]
 
 
 def from_words(field: Field, words: list[str]) -> Any:
-    """The value that the words after a flag stand for. Lists and mappings may be written as YAML or JSON."""
-    kinds = _kinds(field)
+    """Parse the words after a flag into a value for `field`. Lists and mappings may be written as YAML or JSON."""
+    flag = f"--{field.name}"
+    kinds = _allowed_types(field)
     if not words:
         if bool not in kinds:
-            raise UserError(f"--{field.name} needs a value.")
+            raise UserError(f"{flag} needs a value.")
         return True
     first = words[0]
     if len(words) == 1:
         if first in ("null", "None") or (first == "none" and str not in kinds):
             return None
         if (first.startswith("[") and list in kinds) or (first.startswith("{") and dict in kinds):
-            return _parsed(first, field)
+            return parse_yaml(first, flag)
         if list not in kinds or str in kinds:
             is_number = kinds & {int, float} and re.fullmatch(r"-?[\d.]+(e-?\d+)?", first)
             is_boolean = bool in kinds and first.lower() in ("true", "false")
-            return _parsed(first, field) if is_number or is_boolean else first
+            return parse_yaml(first, flag) if is_number or is_boolean else first
     if list not in kinds:
-        raise UserError(f"--{field.name} takes one value, not {len(words)}.")
-    return [_parsed(word, field) if word.startswith("{") else word for word in words]
-
-
-def _parsed(word: str, field: Field) -> Any:
-    return parse_yaml(word, f"--{field.name}")
+        raise UserError(f"{flag} takes one value, not {len(words)}.")
+    return [parse_yaml(word, flag) if word.startswith("{") else word for word in words]
 
 
 def typed(field: Field, value: Any) -> Any:
-    kinds = _kinds(field)
+    """Convert `value` to the type that `field` declares, or raise a `UserError` that says what is allowed."""
+    kinds = _allowed_types(field)
     if isinstance(value, Spelt):
         value = value.spelling if str in kinds and not kinds & {int, float} else value.number
     if isinstance(value, bool):
@@ -91,12 +93,10 @@ def typed(field: Field, value: Any) -> Any:
             return pydantic.TypeAdapter(list[field.type], config=_STRICT_KEYS).validate_python([value])[0]  # type: ignore[name-defined]
         except pydantic.ValidationError as error:
             problem = _explain(error, field)
+    if problem:
+        raise UserError(f"{field.name}: {problem}")
     allowed = " or ".join(sorted({_DESCRIPTIONS.get(kind, "a list") for kind in kinds & {*_DESCRIPTIONS, list}}))
-    raise UserError(
-        f"{field.name}: {problem}"
-        if problem
-        else f"{field.name} must be {allowed}, not {excerpt(redact(value, field.name))}."
-    )
+    raise UserError(f"{field.name} must be {allowed}, not {excerpt(redact(value, field.name))}.")
 
 
 def _explain(error: pydantic.ValidationError, field: Field) -> str:
@@ -107,7 +107,9 @@ def _explain(error: pydantic.ValidationError, field: Field) -> str:
         return f"unknown key {key!r}.{suggest(key, _nested_keys(field.type))}"
     if detail["type"] == "missing":
         return f"an entry has no {key!r}."
-    is_inside = len(detail["loc"]) > 1 and not isinstance(detail["input"], dict | list) and _kinds(field) & {list, dict}
+    is_inside = (
+        len(detail["loc"]) > 1 and not isinstance(detail["input"], dict | list) and _allowed_types(field) & {list, dict}
+    )
     return f"{excerpt(redact(detail['input'], key))} does not fit. {detail['msg']}." if is_inside else ""
 
 
@@ -117,7 +119,7 @@ def _nested_keys(annotation: Any) -> list[str]:
     return [key for argument in typing.get_args(annotation) for key in _nested_keys(argument)]
 
 
-def _kinds(field: Field) -> set[Any]:
+def _allowed_types(field: Field) -> set[Any]:
     is_union = typing.get_origin(field.type) in (typing.Union, types.UnionType)
     kinds = {typing.get_origin(kind) or kind for kind in (typing.get_args(field.type) if is_union else [field.type])}
     return kinds | {bool} if field.name in _ALSO_TAKE_BOOLEANS or typing.Literal in kinds else kinds

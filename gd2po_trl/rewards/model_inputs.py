@@ -19,6 +19,8 @@ _SPEAKERS = {"user": "Human", "assistant": "Assistant"}
 
 @dataclass(frozen=True)
 class InputFormat:
+    """How a reward model reads a prompt and its completion: by chat template, as a text pair, or by a template."""
+
     name: str
     templates: tuple[str, ...]  # none for "chat" and "trl"; two make a text pair
     template_options: dict[str, Any] = field(default_factory=dict)
@@ -27,6 +29,7 @@ class InputFormat:
     def choose(
         cls, name: str, template: str | Sequence[str] | None, tokenizer: PreTrainedTokenizerBase
     ) -> "InputFormat":
+        """Resolve the `input_format` and `template` options. "auto" goes by what the tokenizer supports."""
         if name not in INPUT_FORMATS:
             raise UserError(f"input_format must be one of {INPUT_FORMATS}, not {name!r}.")
         if template is not None:
@@ -57,14 +60,14 @@ class InputFormat:
     def encode(
         self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, completion: Completion, **options: Any
     ) -> dict[str, list[int]]:
+        """Tokenize one prompt and its completion in this format. `options` go to the tokenizer."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if self.name == "trl" and isinstance(prompt, str):
-            return dict(
-                tokenizer(prompt + completion_text(completion), add_special_tokens=False, verbose=False, **options)
-            )
         if self.name in ("chat", "trl"):
-            reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-            text = tokenizer.apply_chat_template([*messages, *reply], tokenize=False, **self.template_options)
+            if self.name == "trl" and isinstance(prompt, str):
+                text = prompt + completion_text(completion)
+            else:
+                reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+                text = tokenizer.apply_chat_template([*messages, *reply], tokenize=False, **self.template_options)
             return dict(tokenizer(text, add_special_tokens=False, verbose=False, **options))
         turns = [(_SPEAKERS.get(m["role"], m["role"].title()), content_text(m.get("content"))) for m in messages]
         transcript = "".join(f"\n\n{speaker}: {text}" for speaker, text in turns)
