@@ -71,7 +71,7 @@ def load_model(work: Workload, tokenizer: Any, options: argparse.Namespace) -> t
         return AutoModelForCausalLM.from_pretrained(options.model, dtype=DTYPE), tokenizer
     torch.manual_seed(0)
     with torch.device("cuda" if ON_GPU else "cpu"):
-        if work.family:
+        if work.family and not (work.family == "dense" and options.random_weights):
             return families.build(work.family, tokenizer, DTYPE)
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=DTYPE), tokenizer
 
@@ -137,7 +137,9 @@ def measure_apart(*arguments: Any) -> tuple[float, int, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--random_weights", action="store_true", help="take only the model's config and tokenizer")
+    parser.add_argument(
+        "--random_weights", action="store_true", help="take only the model's config and tokenizer, for all dense work"
+    )
     parser.add_argument("--rlla", help="RLLA-4K's test.parquet; default: made-up prompts of its lengths")
     parser.add_argument("--alpaca", help="a file of Alpaca prompts; default: made-up prompts of its lengths")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the prompts of a step")

@@ -7,6 +7,9 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 import pytest
 import torch
 
+if torch.cuda.is_available():  # there, transformers downloads kernels from the Hub for each model that it loads
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+
 from tests.support import judge_server, tiny
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the tests run side by side

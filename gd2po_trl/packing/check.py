@@ -110,7 +110,8 @@ def check_packing(model: torch.nn.Module, bare: PreTrainedModel, device: torch.d
     """
     audit = _AttentionAudit(bare.config.get_text_config()._attn_implementation or "")
     try:
-        with without_training(model):
+        # oneDNN's bfloat16 product reads past the end of a row and multiplies that by 0, so NaN would cross rows.
+        with without_training(model), replaced(torch.backends.mkldnn, enabled=False):
             longest = steady_rotary_length(bare.config) or context_length(bare.config) or 1024
             return _compare(model, bare, device, longest, audit)
     except torch.OutOfMemoryError:

@@ -41,6 +41,7 @@ def test_turns_away(family, problem, dtype):
     ("family", "shape", "free_positions"),
     [
         ("llama", {}, 1024),
+        ("llama", {"intermediate_size": 80}, 1024),  # a width at which AMX reads on into the next row
         ("qwen3_moe", {}, 1024),
         ("qwen3_5_text", {}, 1024),
         ("gpt2", {}, 0),

@@ -128,10 +128,11 @@ def test_real_images_train_as_under_trl_and_text_between_them_is_shared(tmp_path
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="the variable-length kernel needs a GPU")
-@pytest.mark.parametrize("family", [*DENSE, *HYBRID])
+@pytest.mark.parametrize("family", [*DENSE, *HYBRID, *MOE, *families.MULTIMODAL])
 def test_the_gpu_kernel_in_bfloat16_is_as_exact_as_sdpa(tmp_path, warned, family):
     model = families.save(tmp_path / "model", family)
     arms = {"exact": OFF, "slow": OFF | {"bf16": True}, "fast": {"bf16": True}}
-    exact, slow, fast = (runs.train(model, output_dir=name, **o).gradients[0] for name, o in arms.items())
+    options = {"router_aux_loss_coef": 0.0} if family in MOE else {}
+    exact, slow, fast = (runs.train(model, output_dir=name, **arm | options).gradients[0] for name, arm in arms.items())
     assert warned() == []
     assert runs.relative_error(fast, exact) < 2 * runs.relative_error(slow, exact) < 0.2
