@@ -1,8 +1,10 @@
-"""What the files that this package writes have in common: a format version, and digests."""
+"""What the files that this package writes have in common: JSON with a format version, and digests."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from gd2po_trl.messages import UserError, excerpt
@@ -11,11 +13,12 @@ FORMAT_VERSION = 1
 
 
 def stamped(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the format version to a file's `content`."""
     return {"format_version": FORMAT_VERSION, **content}
 
 
 def unstamped(content: Mapping[str, Any], source: object) -> dict[str, Any]:
-    """`content` without its version, where this release can read it: that is every version but a newer one."""
+    """Remove the format version from a file's `content`, and refuse one that is newer than this release's."""
     version = content.get("format_version", 1)
     if not isinstance(version, int | float) or not version >= 1:
         raise UserError(f"{source}: format_version must be a whole number from 1, not {excerpt(version)}.")
@@ -27,6 +30,34 @@ def unstamped(content: Mapping[str, Any], source: object) -> dict[str, Any]:
     return {key: value for key, value in content.items() if key != "format_version"}
 
 
+def write_json(path: Path, content: Mapping[str, Any], atomic: bool = False, end: str = "\n", **options: Any) -> None:
+    """Write `content` with the format version. `options` go to `json.dumps`, and `atomic` never leaves half a file."""
+    options.setdefault("indent", 2)
+    draft = path.with_name(f"{path.name}.tmp") if atomic else path
+    draft.write_text(json.dumps(stamped(content), **options) + end, encoding="utf-8")
+    if atomic:
+        draft.replace(path)
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The JSON object in a file, or None where the file is missing or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return content if isinstance(content, dict) else None
+
+
+def read_stamped(path: Path) -> dict[str, Any]:
+    """The content that `write_json` has written, which is empty where the file is missing or damaged."""
+    return unstamped(read_json(path) or {}, path)
+
+
+def without_nan(values: Iterable[float]) -> list[float | None]:
+    """Replace NaN, which JSON lacks, by None."""
+    return [None if math.isnan(value) else value for value in values]
+
+
 def digest(value: Any) -> str:
-    """Tells plain values apart without showing them."""
+    """A short hash of a plain value, which tells values apart without showing them."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

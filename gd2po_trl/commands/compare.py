@@ -1,7 +1,6 @@
-"""`gd2po compare`."""
+"""`gd2po compare`: prints and writes a comparison of runs and evaluations, and names the best."""
 
 import argparse
-import json
 from pathlib import Path
 
 from gd2po_trl.commands.startup import make_output_dir
@@ -20,16 +19,16 @@ def run(options: argparse.Namespace) -> None:
     from gd2po_trl.comparison.folders import read_candidates
     from gd2po_trl.comparison.summary import summarize
     from gd2po_trl.comparison.tables import tables
-    from gd2po_trl.reporting.pages import write_page
+    from gd2po_trl.reporting.pages import write_report
     from gd2po_trl.reporting.text_tables import print_table
 
     comparison = Comparison(read_candidates(options.runs, Path(options.output_dir)), goals, options.tolerance)
-    summary, shown, folder = summarize(comparison), tables(comparison), make_output_dir(options.output_dir)
-    (folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-    write_page(
-        folder / "report.html",
+    summary = summarize(comparison)
+    shown = tables(comparison)
+    written = write_report(
+        make_output_dir(options.output_dir),
         "comparison/report.html",
-        summary=summary,
+        summary,
         tables=shown,
         best=comparison.best,
         styles=styles(comparison.arms),
@@ -39,5 +38,5 @@ def run(options: argparse.Namespace) -> None:
     for table in shown:
         print_table(table.title, table.header, table.rows, table.caption, table.is_prose)
     notes = [f"Note: {note}" for note in summary["notes"]]
-    for line in (*notes, *summary["findings"], f"Wrote {folder / 'report.html'} and summary.json"):
+    for line in (*notes, *summary["findings"], written):
         print(printable(line.replace("\n", " ")))

@@ -1,4 +1,4 @@
-"""`gd2po dashboard`."""
+"""`gd2po dashboard`: saves a wandb workspace with GD²PO's charts."""
 
 import argparse
 

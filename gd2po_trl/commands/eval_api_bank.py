@@ -1,4 +1,4 @@
-"""`gd2po eval api-bank`."""
+"""`gd2po eval api-bank`: scores a model, or a file of its completions, on API-Bank."""
 
 import argparse
 from pathlib import Path
@@ -16,7 +16,7 @@ from gd2po_trl.messages import logger
 from gd2po_trl.pretrained import context_length
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.rewards.text import whole_reply
-from gd2po_trl.runs.evaluation_folder import METRICS, ScoredRow, describe_origin, write_rows
+from gd2po_trl.runs.evaluation_folder import ScoredRow, describe_origin, write_results
 from gd2po_trl.runs.policy import Policy
 
 
@@ -29,20 +29,19 @@ def run(options: argparse.Namespace) -> None:
     else:
         completions = _decode(options, wanted, digest([q.messages for q in questions.values()]), folder)
 
-    parts = {str(level): [row for row in wanted if row[0] == level] for level in api_bank.LEVELS} | {
-        "all": list(wanted)
-    }
-    results = {name: api_bank.estimates(completions, questions, rows) for name, rows in parts.items()}
+    scores = {row: api_bank.scores(completions[row], question) for row, question in wanted.items()}
+    parts = {str(level): [scores[row] for row in wanted if row[0] == level] for level in api_bank.LEVELS}
+    parts["all"] = list(scores.values())
+    results = {name: api_bank.estimates(scored) for name, scored in parts.items()}
 
     def entry(part: str) -> dict[str, Any]:
         intervals = {name: estimate.interval for name, estimate in results[part].items()}
         return {**{name: e.mean for name, e in results[part].items()}, "rows": len(parts[part]), "intervals": intervals}
 
     by_level = {str(level): entry(str(level)) for level in api_bank.LEVELS}
-    scored = ((question, api_bank.scores(completions[row], question)) for row, question in wanted.items())
-    write_rows(folder, (ScoredRow("API-Bank", i, 0, digest(q.messages), each) for i, (q, each) in enumerate(scored)))
+    rows = (ScoredRow("API-Bank", i, 0, digest(wanted[row].messages), scores[row]) for i, row in enumerate(wanted))
     origin = {"decoding": "greedy", **describe_origin(options.model)} if options.model else {}
-    completion_store.write_json(folder / METRICS, {**entry("all"), "by_level": by_level, **origin})
+    write_results(folder, {**entry("all"), "by_level": by_level, **origin}, rows)
     print_table(
         "API-Bank, with 95% intervals",
         ["level", "rows", "accuracy", "format", "length"],
@@ -56,11 +55,9 @@ def _decode(
     tune_for_cpu()
     is_slow_in_half = not torch.accelerator.is_available() and not cpu_has_fast_bfloat16()
     dtype = "float32" if options.dtype == "auto" and is_slow_in_half else options.dtype
-    loading = {"dtype": dtype, "trust_remote_code": options.trust_remote_code}
-    decoder = Decoder(
-        Policy(options.model, loading), options.batch_size, EngineSettings() if options.use_vllm else None
-    )
-    context = min(api_bank.CONTEXT_TOKENS, context_length(decoder.config) or api_bank.CONTEXT_TOKENS)
+    policy = Policy(options.model, {"dtype": dtype, "trust_remote_code": options.trust_remote_code})
+    decoder = Decoder(policy, options.batch_size, EngineSettings() if options.use_vllm else None)
+    context = min(api_bank.CONTEXT_TOKENS, context_length(policy.config) or api_bank.CONTEXT_TOKENS)
     prompts = tokenize_prompts(decoder.tokenizer, [question.messages for question in wanted.values()])
     requests = [
         completion_store.Request(
@@ -70,8 +67,9 @@ def _decode(
     ]
     if overlong := sum(request.budget < 1 for request in requests):
         logger.warning(f"{overlong} prompts fill the context of {context} tokens. They count as wrong.")
-    settings, opening = {"data": data, "max_new_tokens": options.max_new_tokens}, opening_of_replies(decoder.tokenizer)
-    records = completion_store.complete(
+    settings = {"data": data, "max_new_tokens": options.max_new_tokens}
+    opening = opening_of_replies(decoder.tokenizer)
+    records = completion_store.load_or_decode(
         requests, decoder, folder, settings, lambda ids: {"completion": whole_reply(decoder.text(ids), opening)}
     )
     return {row: record["completion"] for row, record in zip(wanted, records, strict=True)}

@@ -1,17 +1,14 @@
-"""`gd2po eval rewards`."""
+"""`gd2po eval rewards`: scores a model with a recipe's rewards on its evaluation sets."""
 
 import argparse
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.standing import standing
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.recipe.values import split_flags
-
-if TYPE_CHECKING:
-    from gd2po_trl.goals.language import Goal
 
 
 def run(options: argparse.Namespace) -> None:
@@ -34,28 +31,29 @@ def run(options: argparse.Namespace) -> None:
         logger.warning("generation_kwargs switches sampling off, so each prompt gets one greedy completion.")
         samples = None
     metrics = evaluate(recipe.args, rollouts, datasets, folder, samples, options.limit, options.unique_prompts)
-    _print(metrics, parse_goals(recipe.args.reward_goals))
+    _print(metrics)
 
 
 def _samples_implied(overrides: list[str], generation_kwargs: dict[str, Any]) -> int | None:
-    """A recipe's own sampling settings are for training, but a flag can only be meant for this command."""
-    from gd2po_trl.evaluation.sampling_options import RANDOM_CHOICE
+    """One sample if a flag sets a sampling option. The recipe's own are for training, and imply none."""
+    from gd2po_trl.evaluation.sampling_options import SAMPLING_KEYS
 
     flags = split_flags(overrides)
     given = [*flags, *(generation_kwargs if "generation_kwargs" in flags else ())]
-    if name := next((name for name in given if name in RANDOM_CHOICE and generation_kwargs.get(name, 1)), None):
+    if name := next((name for name in given if name in SAMPLING_KEYS and generation_kwargs.get(name, 1)), None):
         logger.warning(f"{name} is a setting of sampling, so this evaluation samples, as with --samples 1.")
     return 1 if name else None
 
 
-def _print(metrics: dict[str, Any], goals: dict[str, "Goal"]) -> None:
+def _print(metrics: dict[str, Any]) -> None:
     from gd2po_trl.intervals import Estimate
     from gd2po_trl.reporting.text_tables import print_table
 
     def show(entry: dict[str, Any], spec: str = ".3f") -> str:
         return Estimate(entry["mean"], entry["interval"]).show(spec)
 
-    sets, samples = metrics["sets"], metrics["samples"]
+    sets = metrics["sets"]
+    samples = metrics["samples"]
     names = list(next(iter(sets.values()))["rewards"])
     how = f"{metrics['decoding']}, {samples} a prompt" if samples > 1 else metrics["decoding"]
     rows = (
@@ -68,6 +66,7 @@ def _print(metrics: dict[str, Any], goals: dict[str, "Goal"]) -> None:
     if samples > 1 and (passing := [(*place, entry["pass_at"]) for *place, entry in found if "pass_at" in entry]):
         header = ["set", "reward", *(f"pass@{k}" for k in passing[0][-1])]
         print_table("Rewards of 0 and 1", header, ((*place, *map(show, at.values())) for *place, at in passing))
+    goals = parse_goals(metrics["reward_goals"])
     bounds = []
     for name, reward, entry in found:
         if bound := sets[name]["bounds"].get(reward):

@@ -93,6 +93,7 @@ def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand in `argv`, and return the exit status."""
     argv = sys.argv[1:] if argv is None else argv
     options, overrides = build_parser(argv).parse_known_args(argv)
     if overrides and options.module != "train" and not getattr(options, "config", None):
@@ -100,7 +101,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options.overrides = overrides
     if isinstance(sys.stdout, io.TextIOWrapper):  # a log file in a narrow encoding must not end a run at its first ≥
         sys.stdout.reconfigure(errors="backslashreplace")
-    handler, level = logging.StreamHandler(), logger.level
+    level = logger.level
+    handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -22,11 +22,13 @@ _GLIBC_TRIM_THRESHOLD, _GLIBC_MMAP_THRESHOLD = -1, -3
 
 
 def load_recipe(name: str | None, overrides: list[str], trains: bool = True, **fixed: Any) -> "Recipe":
-    """`fixed` values replace the file's, and `overrides` replace both."""
+    """Read a recipe, and set up the process for it. `fixed` values replace the file's, and `overrides` both."""
     path = find_recipe(name) if name else None
-    values, flags = read_recipe_file(path) if path else {}, split_flags(overrides)
+    values = read_recipe_file(path) if path else {}
+    flags = split_flags(overrides)
     older = {key: parse_yaml(" ".join(flags.pop(key)) or "true", f"--{key}") for key in OLDER_KEYS if key in flags}
-    values, from_flags = translate(values), translate(older)
+    values = translate(values)
+    from_flags = translate(older)
     if "env" in from_flags and isinstance(values.get("env"), dict):
         from_flags["env"] = values["env"] | from_flags["env"]
     values |= from_flags
@@ -47,6 +49,7 @@ def load_recipe(name: str | None, overrides: list[str], trains: bool = True, **f
 
 
 def make_output_dir(name: str) -> Path:
+    """Create the output folder, and check now that it can be written to."""
     folder = Path(name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -57,6 +60,7 @@ def make_output_dir(name: str) -> Path:
 
 
 def tune_for_cpu() -> None:
+    """Set torch's threads and glibc's allocator for running a model on the CPU."""
     import torch
 
     if not torch.accelerator.is_available():
@@ -72,7 +76,7 @@ def tune_for_cpu() -> None:
 
 
 def cpu_has_fast_bfloat16() -> bool:
-    """Without these instructions, a bfloat16 matrix product is 6 to 50 times slower than a float32 one."""
+    """Whether the CPU has bfloat16 instructions. Without them a product is 6 to 50 times slower than in float32."""
     import torch
 
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
@@ -82,4 +86,6 @@ def _avoid_emulated_bfloat16(recipe: "Recipe") -> None:
     uses_bfloat16 = recipe.model.dtype == "bfloat16" or recipe.args.bf16
     if uses_bfloat16 and not cpu_has_fast_bfloat16():
         logger.info("This CPU has no fast bfloat16, so the model runs in float32.")
-        recipe.model.dtype, recipe.args.bf16, recipe.args.mixed_precision = "float32", False, "no"
+        recipe.model.dtype = "float32"
+        recipe.args.bf16 = False
+        recipe.args.mixed_precision = "no"

@@ -1,4 +1,4 @@
-"""`gd2po train`."""
+"""`gd2po train`: trains from a recipe, then saves the result and pushes it where the recipe says so."""
 
 import argparse
 from pathlib import Path
@@ -28,9 +28,8 @@ def run(options: argparse.Namespace) -> None:
     output_dir = make_output_dir(recipe.args.output_dir)
     identity = digest(redact({key: value for key, value in recipe.values.items() if key != "resume_from_checkpoint"}))
     with output_folder.claimed(output_dir):
-        if str(recipe.args.resume_from_checkpoint).lower() == "true" and output_folder.has_finished(
-            output_dir, identity
-        ):
+        resumes = str(recipe.args.resume_from_checkpoint).lower() == "true"
+        if resumes and output_folder.has_finished(output_dir, identity):
             logger.info(f"This run has finished, and its result is in {output_dir}. There is nothing left to do.")
             recipe.args.distributed_state.destroy_process_group()
             return
@@ -68,13 +67,13 @@ def _set_up(recipe: "Recipe") -> tuple["SharedOverrides", str | None]:
 def _finish(trainer: "SharedOverrides", recipe: "Recipe", output_dir: Path) -> None:
     from gd2po_trl.reporting.history import history_of_final_model, standings
     from gd2po_trl.reporting.terminal import print_before_and_after, print_standings
-    from gd2po_trl.runs.output_folder import CURVES
+    from gd2po_trl.runs.layout import CURVES
 
     is_main = trainer.is_world_process_zero()
-    goals, of_model = parse_goals(recipe.args.reward_goals), history_of_final_model(trainer.args, trainer.state)
     if is_main:
-        print_before_and_after(of_model)
-        print_standings(standings(goals, of_model))
+        history = history_of_final_model(trainer.args, trainer.state)
+        print_before_and_after(history)
+        print_standings(standings(parse_goals(recipe.args.reward_goals), history))
     if recipe.args.push_to_hub:
         trainer.push_to_hub(dataset_name=recipe.data.hub_dataset)  # saves first
     else:

@@ -1,8 +1,9 @@
 """What a comparison knows of one run or evaluation."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,24 +12,27 @@ from gd2po_trl.goals.language import Goal
 from gd2po_trl.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost
 
-LONE_SET = "test"  # as `eval rewards` names a set that has no name of the user's
-TRAINING = "training"
 PromptKey = tuple[str, int]  # a digest, and how often it has come before in its set
 Curve = dict[float, float]  # by step
 
 
 class Column(NamedTuple):
+    """One reward on one evaluation set, or on the training data."""
+
     set: str
     reward: str
 
 
 class Measure(NamedTuple):
+    """A reward's mean on one set, with its interval and each prompt's mean where those are known."""
+
     mean: float
     interval: tuple[float, float] | None = None
-    by_prompt: Mapping[PromptKey, float] | None = None
+    by_prompt: Mapping[PromptKey, float] = {}
 
     @classmethod
     def of_prompts(cls, by_prompt: Mapping[PromptKey, float]) -> "Measure":
+        """The mean of the prompts' means, with its interval over the prompts."""
         values = list(by_prompt.values())
         center, interval = (intervals.of_shares if _are_shares(values) else intervals.of_reward)(values)
         assert center is not None
@@ -36,19 +40,19 @@ class Measure(NamedTuple):
 
     @classmethod
     def pooled(cls, measures: Sequence["Measure"]) -> "Measure":
-        """Of several runs, with the interval that the choice of prompts gives their mean."""
-        scores = [each.by_prompt or {} for each in measures]
+        """The mean of several runs' measures, with the interval that the choice of prompts gives it."""
+        scores = [each.by_prompt for each in measures]
         if shared := [key for key in scores[0] if all(key in each for each in scores)]:
             return cls.of_prompts({key: fmean(each[key] for each in scores) for key in shared})
+        mean = fmean(each.mean for each in measures)
         ends = [each.interval for each in measures if each.interval]
-        interval = (
-            (fmean(low for low, _ in ends), fmean(high for _, high in ends)) if len(ends) == len(measures) else None
-        )
-        return cls(fmean(each.mean for each in measures), interval)
+        if len(ends) < len(measures):
+            return cls(mean)
+        return cls(mean, (fmean(low for low, _ in ends), fmean(high for _, high in ends)))
 
     @property
     def is_share(self) -> bool:
-        return _are_shares(list((self.by_prompt or {}).values()))
+        return _are_shares(self.by_prompt.values())
 
     @property
     def estimate(self) -> Estimate:
@@ -57,13 +61,16 @@ class Measure(NamedTuple):
 
 @dataclass(eq=False)
 class Candidate:
+    """One run, checkpoint or evaluation in a comparison: its settings, its cost and its measured rewards."""
+
     name: str  # as it was given
     settings: dict[str, Any]
     cost: Cost
     goals: dict[str, Goal]
-    weights: dict[str, float]  # of the rewards for which they are known
-    held_out: dict[Column, Measure]
-    prompts: dict[str, list[PromptKey]]  # by set, where they are known
+    is_checkpoint: bool = False
+    weights: dict[str, float] = field(default_factory=dict)  # of the rewards for which they are known
+    held_out: dict[Column, Measure] = field(default_factory=dict)
+    prompts: dict[str, list[PromptKey]] = field(default_factory=dict)  # by set, where they are known
     end_of_training: dict[Column, Measure] = field(default_factory=dict)
     training_curves: dict[str, Curve] = field(default_factory=dict)
     held_out_curves: dict[Column, Curve] = field(default_factory=dict)
@@ -74,27 +81,15 @@ class Candidate:
     def seed(self) -> int | None:
         return seed if type(seed := self.settings.get("seed")) is int else None
 
+    def add_scores(self, set_name: str, digests: Iterable[str], rewards: Mapping[str, Sequence[float | None]]) -> None:
+        """Record a held-out set from its prompts' digests, and each reward's mean on each prompt."""
+        seen: defaultdict[str, Iterator[int]] = defaultdict(count)  # rows with one text may differ in an image
+        keys = self.prompts[set_name] = [(digest, next(seen[digest])) for digest in digests]
+        for name, values in rewards.items():
+            if by_prompt := {key: value for key, value in zip(keys, values, strict=True) if value is not None}:
+                self.held_out[Column(set_name, name)] = Measure.of_prompts(by_prompt)
 
-def _are_shares(values: Sequence[float]) -> bool:
-    """As far as each prompt's mean can tell."""
+
+def _are_shares(values: Collection[float]) -> bool:
+    """Whether a reward seems to be pass or fail, as far as each prompt's mean can tell."""
     return all(0 <= value <= 1 for value in values) and any(value in (0, 1) for value in values)
-
-
-def prompt_keys(digests: Iterable[str]) -> list[PromptKey]:
-    """Rows may share their text, and differ in an image or an answer."""
-    seen: Counter[str] = Counter()
-    keys = []
-    for digest in digests:
-        keys.append((digest, seen[digest]))
-        seen[digest] += 1
-    return keys
-
-
-def measures_of(
-    set_name: str, keys: Sequence[PromptKey], rewards: Mapping[str, Sequence[float | None]]
-) -> dict[Column, Measure]:
-    present = {
-        name: {key: value for key, value in zip(keys, values, strict=True) if value is not None}
-        for name, values in rewards.items()
-    }
-    return {Column(set_name, name): Measure.of_prompts(values) for name, values in present.items() if values}

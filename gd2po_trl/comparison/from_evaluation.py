@@ -1,21 +1,22 @@
-"""A candidate from the folder of `gd2po eval rewards` or `gd2po eval api-bank`."""
+"""Turns the folder of `gd2po eval rewards` or `gd2po eval api-bank` into a candidate of a comparison."""
 
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from gd2po_trl.comparison.candidate import Candidate, Column, Measure, measures_of, prompt_keys
-from gd2po_trl.comparison.from_run import stored_goals
-from gd2po_trl.formats import unstamped
+from gd2po_trl.comparison.candidate import Candidate, Column, Measure
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.runs.checkpoints import read_json
-from gd2po_trl.runs.evaluation_folder import GENERATION, METRICS, SCORES, ScoredRow, read_scored_rows
+from gd2po_trl.runs.evaluation_folder import ScoredRow, read_results, read_scored_rows
+from gd2po_trl.runs.layout import METRICS, SCORES
 from gd2po_trl.runs.stored_run import Cost, finite_numbers
+from gd2po_trl.runs.stored_settings import stored_goals
 
 
 def from_evaluation(name: str, folder: Path) -> Candidate:
-    metrics, generation = (unstamped(read_json(folder / file) or {}, folder / file) for file in (METRICS, GENERATION))
+    """Read an evaluation as a candidate, with the settings and cost of the run that has made its model."""
+    metrics, generation = read_results(folder)
     try:
         run = metrics.get("run", {})
         settings = {"model": metrics.get("model", generation.get("model")), **run.get("settings", {})}
@@ -23,8 +24,8 @@ def from_evaluation(name: str, folder: Path) -> Candidate:
         settings |= {"decoding": metrics.get("decoding", "greedy"), "samples": metrics.get("samples", 1)}
         settings |= {f"evaluation's {key}": generation.get(key) for key in ("dtype", "max_new_tokens", "generation")}
         cost = Cost(*map(finite_numbers(run.get("cost")).get, Cost._fields))
-        goals = stored_goals(metrics.get("reward_goals"))
-        candidate = Candidate(name, settings, cost, goals, finite_numbers(metrics.get("reward_weights")), {}, {})
+        candidate = Candidate(name, settings, cost, parse_goals(stored_goals(metrics)))
+        candidate.weights = finite_numbers(metrics.get("reward_weights"))
         candidate.held_out = _reported(metrics)
         candidate.prompt_counts = {name: int(each["rows"]) for name, each in metrics.get("sets", {}).items()}
     except (KeyError, TypeError, ValueError, AttributeError):
@@ -66,5 +67,4 @@ def _add_prompts(candidate: Candidate, set_name: str, rows: list[ScoredRow]) -> 
         for samples in by_prompt.values():
             values = [value for row in samples if (value := row.rewards.get(name)) is not None]
             means[name].append(fmean(values) if values else None)
-    candidate.prompts[set_name] = prompt_keys(digest for _, digest in by_prompt)
-    candidate.held_out |= measures_of(set_name, candidate.prompts[set_name], means)
+    candidate.add_scores(set_name, (digest for _, digest in by_prompt), means)

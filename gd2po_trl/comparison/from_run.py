@@ -1,34 +1,32 @@
-"""A candidate from the folder of a training run."""
+"""Turns a training run's log and held-out scores into a candidate of a comparison."""
 
-import json
 import math
-from contextlib import suppress
 from itertools import count
-from typing import Any
-
-import pyarrow
-import pyarrow.parquet
 
 from gd2po_trl import intervals
-from gd2po_trl.comparison.candidate import LONE_SET, TRAINING, Candidate, Column, Measure, measures_of, prompt_keys
-from gd2po_trl.goals.language import Goal, parse_goals
-from gd2po_trl.reporting.history import end_of_training, is_evaluation, reward_means
-from gd2po_trl.runs import held_out
-from gd2po_trl.runs.stored_run import Entry, StoredRun, finite_numbers
+from gd2po_trl.comparison.candidate import Candidate, Column, Measure
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.reporting.history import end_of_training, reward_curves, reward_means
+from gd2po_trl.runs import held_out, layout
+from gd2po_trl.runs.evaluation_folder import describe_sampling
+from gd2po_trl.runs.stored_run import Entry, StoredRun, finite_numbers, is_evaluation
+from gd2po_trl.runs.stored_settings import stored_goals
+
+_UNNAMED_SET = "test"  # as `eval rewards` calls it
 
 
 def from_run(name: str, run: StoredRun) -> Candidate:
+    """Read a run as a candidate, measured by its last evaluation of each set and by the end of its training."""
     settings = dict(run.settings)
     if temperature := finite_numbers(settings).get("temperature"):
-        settings["decoding"] = f"sampled at temperature {temperature:g}"
-    candidate = Candidate(name, settings, run.cost, stored_goals(settings.get("reward_goals")), {}, {}, {})
-    for entry in (entry for entry in run.history if not is_evaluation(entry)):
-        for (_, reward), mean in reward_means(entry).items():
-            candidate.training_curves.setdefault(reward, {})[entry["step"]] = mean
+        settings["decoding"] = describe_sampling(temperature)
+    candidate = Candidate(name, settings, run.cost, parse_goals(stored_goals(settings)), run.is_checkpoint)
+    curves = reward_curves(run.history).items()
+    candidate.training_curves = {reward: dict(points) for (set_name, reward), points in curves if set_name is None}
     for reward, curve in candidate.training_curves.items():
         if points := [(step, mean) for step, mean in curve.items() if step <= run.model_step]:
             center, interval = intervals.mean(end_of_training(points, run.model_step))
-            candidate.end_of_training[Column(TRAINING, reward)] = Measure(center or 0.0, interval)
+            candidate.end_of_training[Column("training", reward)] = Measure(center or 0.0, interval)
     oldest = _add_evaluations(candidate, run)
     _add_weights(candidate, run)
 
@@ -42,14 +40,16 @@ def from_run(name: str, run: StoredRun) -> Candidate:
 
 
 def _add_evaluations(candidate: Candidate, run: StoredRun) -> float:
-    """Returns the step of the oldest one that stands for the model."""
+    """Add the run's evaluations, and return the step of the oldest one by which its model is measured."""
     last: dict[str, int] = {}  # by set, a place in the log
-    steps, ended_at = {}, None
+    steps = {}
+    ended_at = None
     for place, entry in enumerate(run.history):
         ended_at = entry["step"] if "train_runtime" in entry else ended_at
         if not (is_evaluation(entry) and reward_means(entry)):
             continue
-        name, step = _set_of(entry), entry["step"]
+        name = layout.set_name(_prefix_of(entry)) or _UNNAMED_SET
+        step = entry["step"]
         if step == ended_at == run.history[-1]["step"]:  # of the final model, and perhaps on other prompts
             names = (name if number == 1 else f"{name} {number}" for number in count(1))
             name = next(each for each in names if each not in last or _is_same_set(run, last[each], place))
@@ -57,7 +57,8 @@ def _add_evaluations(candidate: Candidate, run: StoredRun) -> float:
         for (_, reward), mean in reward_means(entry).items():
             candidate.held_out_curves.setdefault(Column(name, reward), {})[step] = mean
         if 0 < step <= run.model_step:  # that of step 0 tells nothing of the training
-            last[name], steps[name] = place, step
+            last[name] = place
+            steps[name] = step
     for name, place in last.items():
         _add_evaluation(candidate, run, name, place)
     return min(steps.values(), default=run.model_step)
@@ -65,9 +66,8 @@ def _add_evaluations(candidate: Candidate, run: StoredRun) -> float:
 
 def _scores_of(run: StoredRun, place: int) -> held_out.PromptScores | None:
     entry = run.history[place]
-    return held_out.read_scores(
-        held_out.scores_file(run.folder, _prefix_of(entry), int(entry["step"]), run.history[:place])
-    )
+    path = layout.scores_file(run.folder, _prefix_of(entry), int(entry["step"]), run.history[:place])
+    return held_out.read_scores(path)
 
 
 def _prompts_in(entry: Entry) -> int:
@@ -82,28 +82,17 @@ def _is_same_set(run: StoredRun, first: int, second: int) -> bool:
     return math.isclose(_prompts_in(run.history[first]), _prompts_in(run.history[second]), rel_tol=0.01)
 
 
-def stored_goals(given: Any) -> dict[str, Goal]:
-    with suppress(ValueError):  # as a flag, they are text
-        given = json.loads(given) if isinstance(given, str) else given
-    return parse_goals(given)
-
-
 def _prefix_of(entry: Entry) -> str:
-    """Plain TRL logs the rewards of every set under the same keys, so only the others tell which set it was."""
+    """The prefix of an evaluation's metrics, from its runtime's key: plain TRL's reward keys do not name the set."""
     named = next(iter(reward_means(entry)))[0]
     runtimes = (key.removesuffix("_runtime") for key in entry if key.endswith("_runtime"))
     return next(runtimes, f"eval_{named}".rstrip("_"))
 
 
-def _set_of(entry: Entry) -> str:
-    return _prefix_of(entry).removeprefix("eval").removeprefix("_") or LONE_SET
-
-
 def _add_evaluation(candidate: Candidate, run: StoredRun, set_name: str, place: int) -> None:
     entry = run.history[place]
     if scores := _scores_of(run, place):
-        candidate.prompts[set_name] = prompt_keys(scores.prompts)
-        candidate.held_out |= measures_of(set_name, candidate.prompts[set_name], scores.rewards)
+        candidate.add_scores(set_name, scores.prompts, scores.rewards)
         return
     # The logged spread is of rollouts, and so no smaller than that of the prompts' means.
     prompts = candidate.prompt_counts[set_name] = _prompts_in(entry)
@@ -118,7 +107,7 @@ def _add_weights(candidate: Candidate, run: StoredRun) -> None:
     names = {*candidate.training_curves, *(column.reward for column in candidate.held_out_curves)}
     given = run.settings.get("reward_weights")
     weights = list(finite_numbers(dict(enumerate(given))).values()) if isinstance(given, list) else []
-    order = _order_of_rewards(run, names)
+    order = run.reward_order(names)
     if len(set(weights)) <= 1:
         candidate.weights = dict.fromkeys(order or sorted(names), weights[0] if weights else 1.0)
     elif order:
@@ -128,13 +117,3 @@ def _add_weights(candidate: Candidate, run: StoredRun) -> None:
             f"{candidate.name} does not record which reward has which of the weights {weights}. In --reward_goals, "
             "{NAME: {weight: -1}} marks a cost."
         )
-
-
-def _order_of_rewards(run: StoredRun, names: set[str]) -> list[str]:
-    """A saved log has its keys sorted."""
-    if isinstance(described := run.settings.get("rewards"), list):
-        return [name for each in described for name in sorted(names) if str(each).startswith(f"{name}: ")]
-    for path in run.folder.glob("completions/completions_*.parquet"):
-        with suppress(pyarrow.ArrowException, OSError):
-            return [name for name in pyarrow.parquet.read_schema(path).names if name in names]
-    return []

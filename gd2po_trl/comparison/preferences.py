@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean
 
 from gd2po_trl.comparison.candidate import Candidate, Column
-from gd2po_trl.comparison.common_ground import listed
+from gd2po_trl.comparison.shared_measures import join_words
 from gd2po_trl.goals.language import Goal, check_reward_names
 from gd2po_trl.goals.standing import standing
 
@@ -15,20 +15,21 @@ Means = Mapping[Column, float]
 
 @dataclass
 class Preferences:
+    """The bounds that a run must meet, and the weights by which those that do are ranked."""
+
     bounds: dict[str, Goal]
     weights: dict[str, float]  # of the rewards without a bound; negative for a cost, and 0 for one that is only logged
     tolerance: float
     can_rank: bool  # without goals, the weights give only directions
-    notes: list[str] = field(default_factory=list)
-
-    def is_met(self, reward: str, mean: float) -> bool:
-        return standing(self.bounds[reward], mean, tolerance=self.tolerance).is_met
+    notes: list[str]
 
     def bounds_met(self, means: Means) -> dict[Column, bool]:
-        return {each: self.is_met(each.reward, mean) for each, mean in means.items() if each.reward in self.bounds}
+        """Whether each column with a bound meets it, within the tolerance."""
+        goals = {each: self.bounds[each.reward] for each in means if each.reward in self.bounds}
+        return {each: standing(goal, means[each], tolerance=self.tolerance).is_met for each, goal in goals.items()}
 
     def shortfall(self, means: Means) -> float:
-        """The sum of the gaps, each as a share of its bound's level."""
+        """How far `means` miss their bounds: the sum of the gaps, each as a share of its bound's level."""
         bounds = (
             (bound, mean) for each, mean in means.items() for bound in self.bounds.get(each.reward, Goal()).bounds
         )
@@ -40,13 +41,14 @@ class Preferences:
         return sum(weight * fmean(by_reward[name]) for name, weight in self.weights.items())
 
     def merit(self, reward: str, mean: float) -> float:
-        """Higher is better. Within a band, all values are equally good."""
+        """A reward's mean, turned so that higher is better. Within a band, all values are equally good."""
         if reward not in self.bounds:
             return math.copysign(1, self.weights[reward]) * mean if self.weights[reward] else 0.0
         goal = self.bounds[reward]
         return -max(standing(goal, mean).gap or 0, 0) if len(goal.bounds) == 2 else goal.bounds[0].direction * mean
 
     def dominates(self, means: Means, others: Means) -> bool:
+        """Pareto dominance: whether `means` are no worse than `others` on any column, and better on one."""
         gains = [self.merit(each.reward, means[each]) - self.merit(each.reward, others[each]) for each in means]
         return min(gains) >= 0 and max(gains) > 0
 
@@ -54,18 +56,19 @@ class Preferences:
 def preferences(
     candidates: Sequence[Candidate], rewards: Sequence[str], given: dict[str, Goal] | None, tolerance: float
 ) -> Preferences:
-    """`given` goals replace those of the candidates."""
-    notes, stating = [], [candidate for candidate in candidates if candidate.goals]
+    """Work out the bounds and weights to choose by, from the `given` goals or else from the candidates' own."""
+    notes = []
+    stating = [candidate for candidate in candidates if candidate.goals]
+    goals = given or {}
     if given is not None:
         check_reward_names(given, rewards)
-        bounds, can_rank = _bounds_of(given), bool(given)
-    elif all(_levels(candidate.goals) == _levels(stating[0].goals) for candidate in stating):
-        bounds, can_rank = _bounds_of(stating[0].goals) if stating else {}, bool(stating)
-    else:
-        bounds, can_rank = {}, False
+    elif any(_levels(candidate.goals) != _levels(stating[0].goals) for candidate in stating):
         notes.append("The runs have different bounds, so none of those is applied.")
-    if unshared := [name for name in bounds if name not in rewards]:
-        notes.append(f"The bound on {listed(unshared)} is not applied, since not all were measured on it.")
+    elif stating:
+        goals = stating[0].goals
+    if unshared := [name for name in _levels(goals) if name not in rewards]:
+        notes.append(f"The bound on {join_words(unshared)} is not applied, since not all were measured on it.")
+    bounds = {name: goals[name] for name in rewards if name in _levels(goals)}
     weights = {}
     for name in (name for name in rewards if name not in bounds):
         stated = _weight_in(given[name]) if given and name in given else None
@@ -75,19 +78,15 @@ def preferences(
             notes.append(f"{name} is a cost in some runs and a reward in others. Here more of it counts as better.")
         agreed = used.pop() if len(used) == 1 else math.copysign(1, max(used)) if used else 0.0 if of_runs else 1.0
         weights[name] = agreed if stated is None else stated
-    return Preferences({name: bounds[name] for name in rewards if name in bounds}, weights, tolerance, can_rank, notes)
-
-
-def _bounds_of(goals: Mapping[str, Goal]) -> dict[str, Goal]:
-    return {name: goal for name, goal in goals.items() if goal.bounds}
+    return Preferences(bounds, weights, tolerance, bool(goals), notes)
 
 
 def _levels(goals: Mapping[str, Goal]) -> dict[str, object]:
-    return {name: goal.bounds for name, goal in _bounds_of(goals).items()}
+    return {name: goal.bounds for name, goal in goals.items() if goal.bounds}
 
 
 def _weight_in(goal: Goal) -> float | None:
-    """A schedule is at its end."""
+    """The weight that a goal states, which for a schedule is its last."""
     return list(goal.schedule.values())[-1] if goal.schedule else goal.weight
 
 

@@ -1,14 +1,13 @@
 """A comparison's tables, as text for the terminal and the page alike."""
 
 import json
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gd2po_trl.comparison.arms import Arm, Difference, difference
-from gd2po_trl.comparison.candidate import Column
+from gd2po_trl.comparison.arms import Arm, Difference, arm_estimate
 from gd2po_trl.comparison.choice import Comparison
 from gd2po_trl.intervals import Estimate
+from gd2po_trl.runs.stored_run import Cost
 
 _LONGEST_SETTING = 200
 _UNKNOWN = "–"
@@ -16,6 +15,8 @@ Cell = str | tuple[str, ...]  # a figure may come with what is said of it, such 
 
 
 class Table(NamedTuple):
+    """A table of text cells, with one row for each of its arms."""
+
     title: str
     caption: str
     header: Sequence[Cell]
@@ -25,29 +26,25 @@ class Table(NamedTuple):
 
 
 def tables(comparison: Comparison) -> list[Table]:
+    """The tables of results, of differences from the first arm, and of differing settings, unless they are empty."""
     return [table for make in (_results, _differences, _settings) if (table := make(comparison)).rows]
 
 
-def number_format(comparison: Comparison, column: Column) -> str:
-    """Three significant digits of the largest mean, and at least one decimal."""
-    largest = max(abs(means[column]) for means in comparison.of_runs.values())
-    return f".{min(max(2 - math.floor(math.log10(largest * 0.999 or 0.5)), 1), 8)}f"
-
-
 def _results(comparison: Comparison) -> Table:
-    ground, bounds = comparison.ground, comparison.preferences.bounds
-    headers = [
-        (ground.title(column), *([bounds[column.reward].describe_bounds()] if column.reward in bounds else []))
-        for column in ground.columns
+    shared = comparison.shared
+    bounds = comparison.preferences.bounds
+    rewards = [
+        (shared.title(column), *([bounds[column.reward].describe_bounds()] if column.reward in bounds else []))
+        for column in shared.columns
     ]
+    costs = [name.replace("_", " ") for name in Cost._fields]
+    header: list[Cell] = ["run", "", *rewards, *["bounds met"] * bool(bounds), *costs]
+    formats = {column: f"z{comparison.number_format(column)}" for column in shared.columns}
     rows: list[list[Cell]] = [
         [
             arm.name,
-            _standing(comparison, arm),
-            *(
-                _figure(arm.estimate(ground, column), f"z{number_format(comparison, column)}")
-                for column in ground.columns
-            ),
+            _rank(comparison, arm),
+            *(_figure(arm_estimate(comparison.by_seed(arm, column)), spec) for column, spec in formats.items()),
             *([_bounds_met(comparison, arm)] if bounds else []),
             *(_UNKNOWN if value is None else f"{value:,.{int(value < 10)}f}" for value in arm.cost),
         ]
@@ -57,20 +54,11 @@ def _results(comparison: Comparison) -> Table:
     caption = "Costs are of training, for one run."
     caption += " A row of several runs is their mean." * any(len(arm.runs) > 1 for arm in comparison.arms)
     caption += f" A bound counts as met within {tolerance * 100:g}% of its level." * bool(bounds and tolerance)
-    header: list[Cell] = [
-        "run",
-        "",
-        *headers,
-        *["bounds met"] * bool(bounds),
-        "generated tokens",
-        "update tokens",
-        "seconds",
-    ]
-    title = f"{'Held-out' if ground.is_held_out else 'Training'} rewards, with 95% intervals"
+    title = f"{'Held-out' if shared.is_held_out else 'Training'} rewards, with 95% intervals"
     return Table(title, caption, header, rows, comparison.arms)
 
 
-def _standing(comparison: Comparison, arm: Arm) -> str:
+def _rank(comparison: Comparison, arm: Arm) -> str:
     if comparison.best in arm.runs:
         return "best"
     return "Pareto" if len(comparison.candidates) > 1 and any(run in comparison.pareto for run in arm.runs) else ""
@@ -79,18 +67,17 @@ def _standing(comparison: Comparison, arm: Arm) -> str:
 def _bounds_met(comparison: Comparison, arm: Arm) -> str:
     if len(arm.runs) > 1:
         return f"all in {sum(map(comparison.meets_its_bounds, arm.runs))} of {len(arm.runs)} runs"
-    met = comparison.preferences.bounds_met(comparison.of_arms[arm])
+    met = comparison.preferences.bounds_met(comparison.run_means[arm.runs[0]])
     return f"{sum(met.values())} of {len(met)}"
 
 
 def _differences(comparison: Comparison) -> Table:
-    ground, (first, *others) = comparison.ground, comparison.arms
+    first, *others = comparison.arms
     rows: list[list[Cell]] = []
-    for arm in others:
-        gaps = {column: difference(ground, arm, first, column) for column in ground.columns}
+    for arm, gaps in comparison.differences.items():
         pairing = " or ".join(dict.fromkeys(gap.paired_by or "nothing" for gap in gaps.values()))
-        rows.append([arm.name, pairing, *(_show(gap, number_format(comparison, each)) for each, gap in gaps.items())])
-    header = ["run", "paired by", *map(ground.title, ground.columns)]
+        rows.append([arm.name, pairing, *(_show(gap, comparison.number_format(each)) for each, gap in gaps.items())])
+    header = ["run", "paired by", *map(comparison.shared.title, comparison.shared.columns)]
     caption = "None is corrected for the number of comparisons."
     return Table(f"Differences from {first.name}", caption, header, rows, others)
 
@@ -100,11 +87,12 @@ def _figure(estimate: Estimate, spec: str) -> tuple[str, ...]:
 
 
 def _show(gap: Difference, spec: str) -> Cell:
-    return (*_figure(gap.estimate, f"+z{spec}"), *([] if gap.is_clear else [gap.verdict]))
+    return (*_figure(gap.estimate, f"+z{spec}"), *([] if gap.is_within_noise is False else [gap.verdict]))
 
 
 def _settings(comparison: Comparison) -> Table:
-    rows, first = [], comparison.arms[0]
+    first = comparison.arms[0]
+    rows = []
     for arm in comparison.arms if comparison.settings else ():
         lines = [
             f"{name}: {_as_text(values[arm])}" if arm in values else f"{name} is not recorded"

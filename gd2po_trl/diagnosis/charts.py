@@ -1,44 +1,31 @@
 """The charts of the conflict report, from the content of `summary.json`."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from gd2po_trl.reporting.figures import BLUE, GREY, ORANGE, label, tidy
+from gd2po_trl.diagnosis.summary import Summary
+from gd2po_trl.reporting.figures import BLUE, GREY, ORANGE, label, share_axis, step_axis, tidy
 from gd2po_trl.reporting.pages import Chart
 
-Summary = dict[str, Any]
 _MOST_LABELLED_CELLS = 10
 
 
 def conflict_charts(summary: Summary) -> list[Chart]:
-    height = max(3.0, 0.22 * len(summary["rewards"]))
-
-    def chart(title: str, caption: str, draw: Callable[[Axes, Summary], None]) -> Chart:
-        figure = Figure(figsize=(5, height), layout="constrained")
-        draw(figure.add_subplot(), summary)
-        return Chart(title, caption, figure)
-
+    opposite = "Rollouts on which two rewards pull opposite ways (and would by chance). Orange is above chance."
     charts = [
-        chart(
-            "Which rewards fight",
-            "Rollouts on which two rewards pull opposite ways (and would by chance). Orange is above chance.",
-            _matrix,
-        ),
-        chart(
-            "How sharply", "At SNR 0 the rewards cancel; near 1, one outweighs the rest. Orange is dropped.", _histogram
-        ),
-        chart("What τ keeps", "The share of rollouts that the SNR filter keeps at each threshold.", _keep_curve),
-        chart("Signal that survives", "The share of each reward's Σ|s| that is on kept rollouts.", _signal),
-        chart("Flat groups", "The share of groups in which a reward, or every reward, is the same throughout.", _flat),
+        ("Which rewards fight", _matrix, opposite),
+        ("How sharply", _histogram, "At SNR 0 the rewards cancel; near 1, one outweighs the rest. Orange is dropped."),
+        ("What τ keeps", _keep_curve, "The share of rollouts that the SNR filter keeps at each threshold."),
+        ("Signal that survives", _signal, "The share of each reward's Σ|s| that is on kept rollouts."),
+        ("Flat groups", _flat, "The share of groups in which a reward, or every reward, is the same throughout."),
     ]
     if summary["trend"]:
-        charts.append(chart("Over the run", "Shares of the rollouts at each step, under the SNR filter.", _trend))
-    return charts
+        charts.append(("Over the run", _trend, "Shares of the rollouts at each step, under the SNR filter."))
+    height = max(3.0, 0.22 * len(summary["rewards"]))
+    return [Chart(title, partial(draw, summary=summary), caption, height) for title, draw, caption in charts]
 
 
 def _matrix(axes: Axes, summary: Summary) -> None:
@@ -62,7 +49,8 @@ def _matrix(axes: Axes, summary: Summary) -> None:
 
 
 def _histogram(axes: Axes, summary: Summary) -> None:
-    counts, threshold = summary["snr_histogram"], summary["snr_threshold"]
+    counts = summary["snr_histogram"]
+    threshold = summary["snr_threshold"]
     centers = (np.arange(len(counts)) + 0.5) / len(counts)
     axes.bar(centers, counts, 0.9 / len(counts), color=[ORANGE if x < threshold else BLUE for x in centers])
     axes.axvline(threshold, color=GREY, linestyle="--")
@@ -72,28 +60,26 @@ def _histogram(axes: Axes, summary: Summary) -> None:
 
 
 def _keep_curve(axes: Axes, summary: Summary) -> None:
-    curve, kept = summary["keep_by_threshold"], summary["keep_fraction"]
+    curve = summary["keep_by_threshold"]
+    kept = summary["keep_fraction"]
     axes.plot(curve["threshold"], curve["keep_fraction"], color=BLUE, label="SNR filter")
     axes.axhline(kept["hard"], color=GREY, linestyle=":", label="Hard filter")
     axes.plot(summary["snr_threshold"], kept["snr"], "o", color=ORANGE, label=f"τ = {summary['snr_threshold']:.2g}")
-    _as_shares(axes, "τ")
+    axes.set_xlabel("τ")
+    _as_shares(axes)
 
 
 def _trend(axes: Axes, summary: Summary) -> None:
     trend = summary["trend"]
-    for key, name, color in (
-        ("keep_fraction", "kept", BLUE),
-        ("conflict_rate", "in conflict", ORANGE),
-        ("flat", "flat", GREY),
-    ):
-        axes.plot(trend["step"], trend[key], color=color, label=name)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    _as_shares(axes, "step")
+    axes.plot(trend["step"], trend["keep_fraction"], color=BLUE, label="kept")
+    axes.plot(trend["step"], trend["conflict_rate"], color=ORANGE, label="in conflict")
+    axes.plot(trend["step"], trend["flat"], color=GREY, label="flat")
+    step_axis(axes)
+    _as_shares(axes)
 
 
-def _as_shares(axes: Axes, x_label: str) -> None:
-    axes.set(xlabel=x_label, ylim=(-0.03, 1.03))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+def _as_shares(axes: Axes) -> None:
+    share_axis(axes)
     axes.figure.legend(frameon=False, loc="outside upper center", ncols=3)
     tidy(axes)
 

@@ -1,17 +1,18 @@
-"""A summary in a few plain sentences. The cut-offs are rules of thumb, which docs/diagnose.md states."""
+"""Puts a conflict report into sentences. The cut-offs are rules of thumb, which docs/diagnose.md states."""
 
 import math
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
 
 from scipy import stats
 
-from gd2po_trl.diagnosis.trial import Trial
+from gd2po_trl.diagnosis.rollout_table import RolloutTable
+from gd2po_trl.diagnosis.simulation import Simulation
+from gd2po_trl.diagnosis.summary import Summary
 from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.runs.logged_rollouts import LoggedRollouts
 
-Summary = dict[str, Any]
-
+_SNR_NEEDS = {"conflict_filter": "snr", "multi_objective_aggregation": "normalize_then_sum"}
 _RARE_CONFLICT = 0.05
 _BEYOND_CHANCE = 0.03
 _FALSE_ALARMS = 0.01  # how often unrelated rewards are said to fight
@@ -23,11 +24,12 @@ _MANY_BOUNDS = 4
 _RARE = 0.25  # of the groups in which the reward that varies most often does
 
 
-def findings(summary: Summary, trial: Trial) -> list[str]:
-    names = [name for name, weight in zip(trial.names, trial.weights, strict=True) if weight]
+def findings(summary: Summary, simulation: Simulation, source: LoggedRollouts) -> list[str]:
+    """Sentences on how often and which rewards conflict, and advice on the conflict filter."""
+    names = list(simulation.active_weights)
     if len(names) < 2:
         return [f"There is only one reward, {names[0]}, so nothing can conflict and the filter would drop nothing."]
-    sentences = _about_conflicts(summary, trial) if summary["conflict_rate"] else ["The rewards never conflict."]
+    sentences = _about_conflicts(summary, simulation) if summary["conflict_rate"] else ["The rewards never conflict."]
     if silent := [name for name in names if not summary["varies_in_groups"][name]]:
         sentences.append(f"No group varies in {' or '.join(silent)}, so no method would learn from it here.")
     if summary["flat_group_fraction"] >= _MANY_FLAT:
@@ -35,27 +37,50 @@ def findings(summary: Summary, trial: Trial) -> list[str]:
             f"{summary['flat_group_fraction']:.0%} of the groups are flat: no reward tells their rollouts apart, so "
             "those prompts are too easy or too hard, or the model has settled on one reply."
         )
-    return [*sentences, *_against_the_filter(summary, trial, names), _about_the_filter(trial)]
+    return [*sentences, *_filter_warnings(summary, simulation), _filter_advice(simulation, source)]
 
 
-def fighting_pairs(summary: Summary) -> list[tuple[str, str]]:
-    """The pairs that pull opposite ways clearly more often than unrelated rewards would, the worst first."""
-    rates, chance = summary["pair_conflict_rate"], summary["by_chance"]
+def describe_input(summary: Summary, table: RolloutTable, source: LoggedRollouts) -> list[str]:
+    """Sentences on which rollouts and rewards were read, and which were left out."""
+    sizes = summary["group_size"]
+    size = str(sizes["min"]) if sizes["min"] == sizes["max"] else f"{sizes['min']} to {sizes['max']}"
+    grouping = " and ".join(table.group_columns)
+    weighted = zip(summary["rewards"], summary["reward_weights"], strict=True)
+    counted = {
+        "rollouts are alone in their group, and are left out": summary["rollouts_alone_in_their_group"],
+        "rollouts have no reward, and count in no share": summary["rollouts_without_a_reward"],
+        "files repeat the step before them, and are left out": source.repeated_files,
+        "files hold an evaluation's rollouts, and are left out": source.held_out_files,
+    }
+    return [
+        f"{summary['rollouts']:,} rollouts in {summary['groups']:,} groups of {size}, by {grouping}.",
+        f"Rewards: {', '.join(f'{name} (weight {weight:.3g})' for name, weight in weighted)}.",
+        *([f"Not taken as rewards: {', '.join(table.left_out)}. --rewards chooses."] if table.left_out else []),
+        *(f"{name} holds words, so it is no reward. As 1 and 0, or yes and no, it would be." for name in table.labels),
+        *(f"{count:,} {text}." for text, count in counted.items() if count),
+    ]
+
+
+def conflicting_pairs(summary: Summary) -> list[tuple[str, str]]:
+    """The pairs of rewards that conflict clearly more often than unrelated ones would, the worst first."""
+    rates = summary["pair_conflict_rate"]
+    chance = summary["by_chance"]
     excess = {(a, b): rates[a][b] - chance["pair_conflict_rate"][a][b] for a, b in combinations(summary["rewards"], 2)}
     errors = stats.norm.isf(_FALSE_ALARMS / max(len(excess), 1))
     clear = [(a, b) for (a, b), by in excess.items() if by > max(_BEYOND_CHANCE, errors * chance["pair_error"][a][b])]
     return sorted(clear, key=lambda pair: -excess[pair])
 
 
-def _about_conflicts(summary: Summary, trial: Trial) -> list[str]:
-    chance, kept = summary["by_chance"], summary["keep_fraction"]
+def _about_conflicts(summary: Summary, simulation: Simulation) -> list[str]:
+    chance = summary["by_chance"]
+    kept = summary["keep_fraction"]
     verdict = "No two rewards pull opposite ways clearly more often than by chance."
-    for a, b in fighting_pairs(summary)[:1]:
+    for a, b in conflicting_pairs(summary)[:1]:
         verdict = (
             f"{a} and {b} fight most: they pull opposite ways on {summary['pair_conflict_rate'][a][b]:.0%}, against "
             f"{chance['pair_conflict_rate'][a][b]:.0%} by chance."
         )
-    weakest, share = _weakest(trial)
+    weakest, share = _least_signal_kept(simulation)
     loss = f"{weakest}, which keeps {share:.0%} of its signal"
     return [
         f"The rewards conflict on {summary['conflict_rate']:.0%} of the rollouts, where unrelated ones would on "
@@ -68,17 +93,17 @@ def _about_conflicts(summary: Summary, trial: Trial) -> list[str]:
     ]
 
 
-def _weakest(trial: Trial) -> tuple[str, float]:
-    shares = zip(trial.names, trial.stats.signal_kept.tolist(), strict=True)
+def _least_signal_kept(simulation: Simulation) -> tuple[str, float]:
+    shares = zip(simulation.names, simulation.stats.signal_kept.tolist(), strict=True)
     return min(((name, share) for name, share in shares if not math.isnan(share)), key=lambda item: item[1])
 
 
-def _against_the_filter(summary: Summary, trial: Trial, names: list[str]) -> list[str]:
-    """The two cases in which it did harm in the study of docs/comparison.md."""
-    bounds = sum(bool(goal.bounds) for goal in parse_goals(trial.goals).values())
-    varies = {name: share for name in names if (share := summary["varies_in_groups"][name])}
+def _filter_warnings(summary: Summary, simulation: Simulation) -> list[str]:
+    """Warn of the two cases in which the filter did harm in the project's study: many bounds, or a rare reward."""
+    bounds = sum(bool(goal.bounds) for goal in parse_goals(simulation.goals).values())
+    varies = {name: share for name in simulation.active_weights if (share := summary["varies_in_groups"][name])}
     rare = [name for name, share in varies.items() if share < _RARE * max(varies.values())]
-    if trial.stats.conflict_rate < _RARE_CONFLICT:
+    if simulation.stats.conflict_rate < _RARE_CONFLICT:
         return []
     if bounds >= _MANY_BOUNDS:
         return [f"With {bounds} bounds, leave a margin or try --conflict_filter none, which held many more reliably."]
@@ -90,22 +115,25 @@ def _against_the_filter(summary: Summary, trial: Trial, names: list[str]) -> lis
     return []
 
 
-def _about_the_filter(trial: Trial) -> str:
-    def is_sound(candidate: Trial) -> bool:
-        return candidate.stats.keep_fraction >= _LOW_KEEP and _weakest(candidate)[1] >= _STARVED
+def _filter_advice(simulation: Simulation, source: LoggedRollouts) -> str:
+    def is_sound(candidate: Simulation) -> bool:
+        return candidate.stats.keep_fraction >= _LOW_KEEP and _least_signal_kept(candidate)[1] >= _STARVED
 
-    if trial.stats.conflict_rate < _RARE_CONFLICT:
+    if simulation.stats.conflict_rate < _RARE_CONFLICT:
         return "With so few conflicts, expect GD²PO to train like GDPO (--conflict_filter none)."
-    if is_sound(trial):
+    if is_sound(simulation):
         return (
             "The filter needs no change. Expect a cheaper update from it, not a higher reward: gd2po compare can set "
             "it against --conflict_filter none."
         )
+    flags = "".join(
+        f"--{key} {value} " for key, value in _SNR_NEEDS.items() if source.settings.get(key, value) != value
+    )
     for target in _TARGETS:
-        if is_sound(candidate := replace(trial, target_keep_fraction=target)):
-            share = _weakest(candidate)[1]
+        if is_sound(candidate := replace(simulation, target_keep_fraction=target)):
+            share = _least_signal_kept(candidate)[1]
             return (
-                f"Try {trial.flags_for_snr}--target_keep_fraction {target}. On these rollouts that is --snr_threshold "
+                f"Try {flags}--target_keep_fraction {target}. On these rollouts that is --snr_threshold "
                 f"{math.floor(candidate.result.snr_threshold * 1000) / 1000:g}, which keeps "
                 f"{candidate.stats.keep_fraction:.0%} of them, and {share:.0%} or more of every reward's signal."
             )

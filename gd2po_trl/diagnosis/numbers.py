@@ -19,28 +19,33 @@ _LONGEST_NUMBER = 400
 
 
 class BadCell(Exception):
+    """A cell cannot be read as a number. `problem` completes a sentence about the cell."""
+
     def __init__(self, row: int, problem: str) -> None:
-        self.row, self.problem = row, problem
+        self.row = row
+        self.problem = problem
 
 
-def _plain(cell: str) -> str:
+def _normalized(cell: str) -> str:
     text = cell.lower().strip().translate(_SPELLING)
     return f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text  # the accountants' minus
 
 
 def is_missing(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and _plain(cell) in _MISSING)
+    return cell is None or (isinstance(cell, str) and _normalized(cell) in _MISSING)
 
 
 def looks_numeric(cell: Any) -> bool:
     if not isinstance(cell, str):
         return isinstance(cell, int | float)
-    return len(cell) < _LONGEST_NUMBER and (_plain(cell) in _TRUTH_VALUES or bool(_NUMBER.fullmatch(_plain(cell))))
+    return len(cell) < _LONGEST_NUMBER and (
+        _normalized(cell) in _TRUTH_VALUES or bool(_NUMBER.fullmatch(_normalized(cell)))
+    )
 
 
 def decimal_mark(columns: Iterable[list[Any]]) -> str | None:
-    """The mark that the cells use, or None when they have commas and none of them shows what a comma means."""
-    has_comma, shows_point = False, False
+    """The cells' decimal mark, or None when they have commas and none of them shows what a comma means."""
+    has_comma = shows_point = False
     for cells in columns:
         with_comma = [cell for cell in cells if isinstance(cell, str) and "," in cell]
         has_comma = has_comma or bool(with_comma)
@@ -53,46 +58,42 @@ def decimal_mark(columns: Iterable[list[Any]]) -> str | None:
 def _shows_decimal(cell: str, mark: str) -> bool:
     if mark not in cell or not looks_numeric(cell):
         return False
-    text = _plain(cell).rstrip("%")
+    text = _normalized(cell).rstrip("%")
     return text.rfind(mark) > text.rfind(_OTHER_MARK[mark]) and not _THOUSANDS[mark].fullmatch(text)
 
 
 def to_numbers(cells: list[Any], mark: str | None) -> np.ndarray:
-    """NaN for a missing value. Raises `BadCell` for the first cell that is no finite number."""
+    """Parse a column's cells, with NaN for a missing one. Raises `BadCell` for the first that is no finite number."""
     values = np.empty(len(cells))
     for row, cell in enumerate(cells):
         try:
             try:
                 # The common case first: this runs millions of times.
-                values[row] = float(cell) if mark != "," or not isinstance(cell, str) else _parse(cell, mark)
+                values[row] = float(cell) if mark != "," or not isinstance(cell, str) else _parse(row, cell, mark)
             except (TypeError, ValueError):
-                values[row] = _parse(cell, mark)
-        except (ValueError, OverflowError) as error:
-            raise BadCell(row, str(error) if isinstance(error, _Unclear) else "is not a number") from None
+                values[row] = _parse(row, cell, mark)
+        except (ValueError, OverflowError):
+            raise BadCell(row, "is not a number") from None
     if np.isinf(values).any():
         raise BadCell(int(np.isinf(values).argmax()), "is infinite")
     return values
 
 
-class _Unclear(ValueError):
-    pass
-
-
-def _parse(cell: Any, mark: str | None) -> float:
+def _parse(row: int, cell: Any, mark: str | None) -> float:
     if cell is None:
         return np.nan
     if not isinstance(cell, str):
         raise ValueError
-    text = _plain(cell)
+    text = _normalized(cell)
     if text in _MISSING or text in _TRUTH_VALUES:
         return _TRUTH_VALUES.get(text, np.nan)
     if not _NUMBER.fullmatch(text):
         raise ValueError
     if mark is None and "," in text:
-        raise _Unclear("may have a decimal comma or a thousands separator. Say which with --decimal")
+        raise BadCell(row, "may have a decimal comma or a thousands separator. Say which with --decimal")
     mark = mark or "."
     whole, point, fraction = text.removesuffix("%").partition(mark)
     if _OTHER_MARK[mark] in whole and not _THOUSANDS[_OTHER_MARK[mark]].fullmatch(whole):
-        raise _Unclear(f"does not have the decimal mark {mark!r} of the other cells")
+        raise BadCell(row, f"does not have the decimal mark {mark!r} of the other cells")
     value = float(whole.replace(_OTHER_MARK[mark], "") + ("." if point else "") + fraction)
     return value / 100 if text.endswith("%") else value

@@ -28,6 +28,8 @@ _SUMS = ("reward", "total", "total_reward", "reward_total", "sum")
 
 @dataclass
 class RolloutTable:
+    """The rewards, groups and steps of N logged rollouts, and the files in which their texts lie."""
+
     files: list[Path]
     header_hints: set[str]
     file_starts: list[int] = field(default_factory=list)
@@ -40,6 +42,7 @@ class RolloutTable:
     steps: np.ndarray | None = None  # (N,)
 
     def scan(self) -> Iterator[dict[str, Any]]:
+        """Yield the rows of all files, and note the index at which each file starts."""
         count = 0
         for path in self.files:
             self.file_starts.append(count)
@@ -48,18 +51,20 @@ class RolloutTable:
                 yield row
 
     def fetch(self, indices: Sequence[int]) -> dict[int, tuple[str, dict[str, Any]]]:
-        """Whole rows by their index, each with its file and place."""
+        """Read whole rows again by their index, each with its file and its place there."""
         by_file: dict[int, list[int]] = {}
         for index in sorted(indices):
             by_file.setdefault(bisect_right(self.file_starts, index) - 1, []).append(index)
         found = {}
         for number, wanted in by_file.items():
-            path, start = self.files[number], self.file_starts[number]
+            path = self.files[number]
+            start = self.file_starts[number]
             rows = read_rows(path, self.header_hints, only={index - start for index in wanted})
             found.update({index: (f"{path}, {place}", row) for index, (place, row) in zip(wanted, rows, strict=True)})
         return found
 
     def error_at(self, index: int, column: str, problem: str) -> UserError:
+        """The error for a bad cell, which names its file, its place and its value."""
         place, row = self.fetch([index])[index]
         return UserError(f"{place}: {excerpt(row.get(column))} in column {column!r} {problem}.")
 
@@ -71,6 +76,10 @@ def read_rollouts(
     decimal: str | None,
     surely_rewards: Collection[str] = (),
 ) -> RolloutTable:
+    """Read tables of rollouts, and infer the columns of rewards and groups where they are not given.
+
+    A column in `surely_rewards` counts as a reward even if its name, such as "rank", usually means something else.
+    """
     hints = {"group", "group_id", "prompt", "input", *map(column_key, [*(group_by or []), *(reward_columns or [])])}
     table = RolloutTable(files, hints)
     rows = table.scan()
@@ -84,7 +93,9 @@ def read_rollouts(
     known = {name for name in columns if _NOT_REWARDS.fullmatch(column_key(name))} - {*surely_rewards}
     known |= set(table.group_columns)
     cells: dict[str, list[Any]] = {name: [] for name in chosen or (n for n in columns if n not in texts | known)}
-    step_cells, keys, seen = [], [], set(columns)
+    step_cells = []
+    keys = []
+    seen = set(columns)
 
     for index, row in enumerate(chain(sample, rows)):
         if not chosen and not seen.issuperset(row):  # JSON rows may leave out a reward that does not apply
@@ -122,6 +133,7 @@ def read_rollouts(
 
 
 def find_column(columns: Sequence[str], name: str) -> str | None:
+    """The column called `name`, or else one that only spells it differently, or None."""
     return name if name in columns else next((c for c in columns if column_key(c) == column_key(name)), None)
 
 
@@ -146,7 +158,7 @@ def _group_part(cell: Any) -> str:
 
 
 def _may_be_numeric(cells: list[Any]) -> bool:
-    """A few stray cells do not make a column text: they are reported, so that no reward goes missing unnoticed."""
+    """Whether most cells are numbers. Stray ones are then reported, so that no reward goes missing unnoticed."""
     present = [cell for cell in cells if not numbers.is_missing(cell)]
     return 2 * sum(map(numbers.looks_numeric, present)) >= len(present)
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gd2po_trl.diagnosis.findings import Summary, fighting_pairs
-from gd2po_trl.diagnosis.trial import Trial
+from gd2po_trl.diagnosis.findings import conflicting_pairs
+from gd2po_trl.diagnosis.simulation import Simulation
+from gd2po_trl.diagnosis.summary import Summary
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.standing import standing
 
@@ -19,24 +20,24 @@ _NAMES_A_COST = re.compile(
 _HIGH_FLOOR = 0.95
 
 
-def starting_goals(summary: Summary, trial: Trial) -> tuple[dict[str, Any], list[str]]:
-    """The goals, which are the trial's own where it has some, and sentences about them."""
-    latest = _by_name(trial, trial.latest)
-    if trial.goals:
-        return dict(trial.goals), [*_standing(trial.goals, latest), "These are the goals that were applied:"]
-    weights = {
-        name: weight for name, weight in zip(trial.names, trial.weights, strict=True) if weight and len(latest[name])
-    }
+def starting_goals(summary: Summary, simulation: Simulation) -> tuple[dict[str, Any], list[str]]:
+    """Propose goals, or repeat those that were applied, and return them with sentences about them."""
+    latest = _by_name(simulation, simulation.latest)
+    if simulation.goals:
+        sentences = [*_describe_standings(simulation.goals, latest), "These are the goals that were applied:"]
+        return dict(simulation.goals), sentences
+    weights = {name: weight for name, weight in simulation.active_weights.items() if len(latest[name])}
     if len(weights) < 2:
         return {}, []
     main = max(
         weights,
         key=lambda n: (bool(_NAMES_A_MAIN_REWARD.search(n)), not _is_cost(n, weights[n], latest[n]), abs(weights[n])),
     )
-    rivals = {name for pair in fighting_pairs(summary) if main in pair for name in pair}
-    notes, levels = [], latest
-    if (peak := trial.peak_before_a_fall(main)) is not None:
-        levels = _by_name(trial, peak)
+    rivals = {name for pair in conflicting_pairs(summary) if main in pair for name in pair}
+    notes = []
+    levels = latest
+    if (peak := simulation.peak_before_a_fall(main)) is not None:
+        levels = _by_name(simulation, peak)
         notes.append(
             f"{main} went from {float(levels[main].mean()):.3g} at its best to {float(latest[main].mean()):.3g}. "
             "The levels below are those of that time."
@@ -54,28 +55,26 @@ def starting_goals(summary: Summary, trial: Trial) -> tuple[dict[str, Any], list
             goals[name] = {"only_if": main}
         else:
             goals[name] = {"at_least": _rounded(float(values.mean()), ROUND_FLOOR)}
-    before, after = trial.stats, trial.with_goals(goals).stats
+    before = simulation.stats
+    after = simulation.with_goals(goals).stats
     return goals, [
         *notes,
         f"Goals to start from, which maximize {main}; set the levels to what you need. Under them "
         f"{after.conflict_rate:.0%} of these rollouts would conflict (now {before.conflict_rate:.0%}), and the SNR "
         f"filter would keep {after.keep_fraction:.0%} (now {before.keep_fraction:.0%}).",
         "A floor takes more to be better, and a ceiling less. A negative --reward_weights entry marks a cost.",
-        *_standing(goals, latest),
+        *_describe_standings(goals, latest),
     ]
 
 
-def _standing(goals: Any, latest: dict[str, Tensor]) -> list[str]:
-    means = {
-        name: (goal, float(latest[name].mean()))
-        for name, goal in parse_goals(goals).items()
-        if goal.bounds and len(latest[name])
-    }
-    return [
-        f"{name} is at {mean:.4g}, and so {'meets' if standing(goal, mean).is_met else 'misses'} "
-        f"{goal.describe_bounds()}."
-        for name, (goal, mean) in means.items()
-    ]
+def _describe_standings(goals: Any, latest: dict[str, Tensor]) -> list[str]:
+    sentences = []
+    for name, goal in parse_goals(goals).items():
+        if goal.bounds and len(latest[name]):
+            mean = float(latest[name].mean())
+            verb = "meets" if standing(goal, mean).is_met else "misses"
+            sentences.append(f"{name} is at {mean:.4g}, and so {verb} {goal.describe_bounds()}.")
+    return sentences
 
 
 def _is_cost(name: str, weight: float, values: Tensor) -> bool:
@@ -96,5 +95,5 @@ def _rounded(value: float, towards_met: str) -> float:
     return int(rounded) if rounded.is_integer() and abs(rounded) < 1e15 else rounded
 
 
-def _by_name(trial: Trial, rewards: Tensor) -> dict[str, Tensor]:
-    return {name: column[~column.isnan()] for name, column in zip(trial.names, rewards.T, strict=True)}
+def _by_name(simulation: Simulation, rewards: Tensor) -> dict[str, Tensor]:
+    return {name: column[~column.isnan()] for name, column in zip(simulation.names, rewards.T, strict=True)}

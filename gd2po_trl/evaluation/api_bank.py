@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,14 @@ RowId = tuple[int, int]  # level, and index from 0
 
 @dataclass(frozen=True)
 class Question:
+    """One row of API-Bank: the chat so far, and the tool call that is the right answer."""
+
     messages: list[dict[str, str]]
     answer: dict[str, Any]
 
 
 def load_questions(folder: Path) -> dict[RowId, Question]:
+    """Read the questions of all three levels from ToolRL's files in `folder`."""
     questions = {}
     for level in LEVELS:
         path = folder / f"level-{level}-api_processed.json"
@@ -42,7 +45,7 @@ def load_questions(folder: Path) -> dict[RowId, Question]:
 
 
 def read_completions(path: Path, wanted: Collection[RowId], existing: Collection[RowId]) -> dict[RowId, str]:
-    """One completion for each `wanted` row. Other `existing` rows are passed over."""
+    """Read exactly one completion for each `wanted` row from a file. Other `existing` rows are passed over."""
     found = []
     for place, row in read_rows(
         path, expected=["completion"], suffix=None if path.suffix in (".csv", ".tsv") else ".jsonl"
@@ -71,6 +74,7 @@ def _name_rows(rows: list[RowId]) -> str:
 
 
 def is_correct(completion: str, answer: dict[str, Any]) -> bool:
+    """Whether any tool call in the completion has the answer's name and exactly its parameters."""
     for call in map(parse_json, tool_call_lines(completion) or []):
         if not isinstance(call, dict):
             continue
@@ -82,7 +86,7 @@ def is_correct(completion: str, answer: dict[str, Any]) -> bool:
 
 
 def is_well_formed(completion: str) -> bool:
-    """A think block, then a tool call, a response, or both in that order. Looser than the training reward."""
+    """Whether a think block precedes a tool call, a response, or both in that order. Looser than training's reward."""
     places = []
     for tag in _TAGS:
         marks = (f"<{tag}>", f"</{tag}>")
@@ -95,6 +99,7 @@ def is_well_formed(completion: str) -> bool:
 
 
 def think_length(completion: str) -> float:
+    """The length score of the completion's think block, or 0 where that is missing or not closed."""
     thought, closed, _ = completion.partition("<think>")[2].partition("</think>")
     return length_score(thought) if closed else 0.0
 
@@ -107,9 +112,7 @@ def scores(completion: str, question: Question) -> dict[str, float]:
     }
 
 
-def estimates(
-    completions: dict[RowId, str], questions: dict[RowId, Question], rows: Iterable[RowId]
-) -> dict[str, intervals.Estimate]:
-    scored = [scores(completions[row_id], questions[row_id]) for row_id in rows]
+def estimates(scored: Collection[dict[str, float]]) -> dict[str, intervals.Estimate]:
+    """The mean of each score over the completions, with its confidence interval."""
     kinds = {"accuracy": intervals.share, "format": intervals.share, "length": intervals.mean}
     return {name: estimate([each[name] for each in scored]) for name, estimate in kinds.items()}

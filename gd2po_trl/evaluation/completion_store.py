@@ -3,48 +3,41 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from gd2po_trl.data.tables import read_rows
 from gd2po_trl.evaluation.decoding import Decoder
-from gd2po_trl.formats import digest, stamped, unstamped
-from gd2po_trl.messages import UserError, logger
-from gd2po_trl.runs.checkpoints import weight_files
-from gd2po_trl.runs.evaluation_folder import GENERATION
+from gd2po_trl.formats import digest
+from gd2po_trl.messages import logger
+from gd2po_trl.runs.evaluation_folder import resume_completions
+from gd2po_trl.runs.layout import COMPLETIONS, weight_files
 
-COMPLETIONS = "completions.jsonl"
 _SAMPLED_BYTES = 1 << 16
 _SAMPLES_A_FILE = 64
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
+    """One completion to decode."""
+
     key: dict[str, Any]  # names the row in the file
     prompt: list[int]
-    budget: int
+    budget: int  # of new tokens
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(stamped(content), indent=2) + "\n", encoding="utf-8")
-
-
-def complete(
+def load_or_decode(
     requests: Sequence[Request],
     decoder: Decoder,
     folder: Path,
     settings: dict[str, Any],
     describe: Callable[[list[int]], dict[str, Any]],
 ) -> list[dict[str, Any]]:
-    """A record for each request: from the folder's file where it has one, and decoded where not."""
+    """Return a completion's record for each request, and decode only those that the folder does not hold yet."""
     path = folder / COMPLETIONS
-    _check_same_run(
-        folder, {**settings, "model": _identify(decoder.policy.name), "dtype": str(decoder.policy.options.get("dtype"))}
-    )
-    done = {digest({name: record.get(name) for name in requests[0].key}): record for record in _earlier_records(path)}
+    model = {"model": _identify(decoder.policy.name), "dtype": str(decoder.policy.options.get("dtype"))}
+    earlier = resume_completions(folder, settings | model)
+    done = {digest({name: record.get(name) for name in requests[0].key}): record for record in earlier}
     waiting = [request for request in requests if digest(request.key) not in done]
     if len(waiting) < len(requests):
         logger.info(f"{len(requests) - len(waiting)} of {len(requests)} completions are already in {path}.")
@@ -58,7 +51,7 @@ def complete(
 
 
 def _identify(model: str) -> str:
-    """A local model by samples of its weights, since training again leaves its folder's name as it was."""
+    """Identify a local model by samples of its weights, since training again leaves its folder's name as it was."""
     files = weight_files(Path(model)) if Path(model).is_dir() else []
     content = hashlib.sha256()
     for path in files:
@@ -67,27 +60,3 @@ def _identify(model: str) -> str:
                 file.seek(offset)
                 content.update(file.read(_SAMPLED_BYTES))
     return f"weights {content.hexdigest()[:16]}" if files else model
-
-
-def _check_same_run(folder: Path, settings: dict[str, Any]) -> None:
-    if not (folder / COMPLETIONS).exists() or not (folder / COMPLETIONS).stat().st_size:
-        write_json(folder / GENERATION, settings)
-        return
-    try:
-        before = dict(json.loads((folder / GENERATION).read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError):
-        before = {}
-    before = unstamped(before, folder / GENERATION)
-    if differing := [name for name, value in (dict.fromkeys(before) | settings).items() if before.get(name) != value]:
-        raise UserError(
-            f"{folder / COMPLETIONS} is from another evaluation (it differs in: {', '.join(differing)}). "
-            "Choose another output_dir."
-        )
-
-
-def _earlier_records(path: Path) -> list[dict[str, Any]]:
-    if not path.exists():
-        return []
-    with path.open("rb+") as file:
-        size = file.truncate(file.read().rfind(b"\n") + 1)  # a killed run may have left half a line
-    return [record for _, record in read_rows(path)] if size else []

@@ -21,6 +21,8 @@ _SEEDS_APART = 1_000_003
 
 @dataclass
 class Decoder:
+    """Generates completions of tokenized prompts with a policy, through transformers or vLLM."""
+
     policy: Policy
     batch_size: int
     vllm: EngineSettings | None = None  # None decodes with transformers
@@ -30,12 +32,12 @@ class Decoder:
     def __post_init__(self) -> None:
         if self.vllm and find_spec("vllm") is None:
             raise UserError("vLLM is not installed. Install the vllm extra, or decode without use_vllm.")
-        self.tokenizer, self.config = self.policy.tokenizer, self.policy.config
+        self.tokenizer = self.policy.tokenizer
 
     @cached_property
     def stops(self) -> list[int]:
-        """As in training: the tokenizer's end, the model's, and in a chat the template's end of turn."""
-        declared = GenerationConfig.from_model_config(self.config).eos_token_id
+        """The tokens that end a completion, as in training: the tokenizer's, the model's, and a chat's end of turn."""
+        declared = GenerationConfig.from_model_config(self.policy.config).eos_token_id
         with suppress(OSError):  # a model need not have a generation config
             where = hub_options(self.policy.options, False)
             declared = GenerationConfig.from_pretrained(self.policy.base, **where).eos_token_id
@@ -46,12 +48,13 @@ class Decoder:
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
     def until_stop(self, tokens: list[int]) -> list[int]:
+        """Cut `tokens` after the first stop token."""
         return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in self.stops), None)]
 
     def decode(
         self, prompts: Sequence[list[int]], budgets: Sequence[int], already_done: int = 0
     ) -> Iterator[tuple[int, list[int]]]:
-        """Each prompt's index with at most its budget of new tokens, longest prompt first.
+        """Yield each prompt's index and its new tokens, at most its budget of them, the longest prompt first.
 
         The model is loaded for this call alone, which leaves the device to the reward models afterwards. Sampling
         that goes on after `already_done` completions draws other random numbers, or it would repeat those.

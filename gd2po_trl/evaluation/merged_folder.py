@@ -1,4 +1,4 @@
-"""Gives vLLM an adapter as a whole model.
+"""Saves an adapter merged into its base, so that vLLM can load it as a whole model.
 
 vLLM's own LoRA takes only some adapters, and only in half precision. Merged weights are also what it gets in training.
 """
@@ -17,7 +17,7 @@ from gd2po_trl.runs.policy import Policy
 
 @contextmanager
 def merged_folder(policy: Policy) -> Iterator[str]:
-    """A temporary folder with a whole model that computes what the adapter on its base does."""
+    """Merge the policy's adapter into its base, and yield a temporary folder with the whole model."""
     with tempfile.TemporaryDirectory(prefix="gd2po-merged-") as folder:
         logger.info(f"Merging the adapter into its base for vLLM, in {folder}.")
         _save_merged(policy, folder)

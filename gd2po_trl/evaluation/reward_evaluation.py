@@ -12,11 +12,10 @@ from gd2po_trl.data.splits import Data
 from gd2po_trl.evaluation import completion_store
 from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
 from gd2po_trl.evaluation.set_metrics import set_metrics
-from gd2po_trl.formats import digest
+from gd2po_trl.formats import digest, without_nan
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.messages import logger
-from gd2po_trl.runs.evaluation_folder import METRICS, ScoredRow, describe_origin, write_rows
-from gd2po_trl.runs.held_out import without_nan
+from gd2po_trl.runs.evaluation_folder import ScoredRow, describe_origin, describe_sampling, write_results
 
 
 def evaluate(
@@ -28,41 +27,42 @@ def evaluate(
     limit: int | None,
     unique_prompts: bool,
 ) -> dict[str, Any]:
-    """The content of `metrics.json`. Without `samples`, each prompt has one greedy completion."""
+    """Evaluate each set, write the results to `folder`, and return the metrics. Without `samples` it is greedy."""
     sets = {name: list(rollouts.usable(data, f"evaluation set {name!r}")) for name, data in datasets.items()}
     prompts = {name: rollouts.tokenize(rows) for name, rows in sets.items()}
     chosen = {name: _choose_rows(name, prompts[name], unique_prompts)[:limit] for name in sets}
     records = _decode(rollouts, prompts, chosen, samples, folder)
 
-    names, decoder, failures = rollouts.rewards.names, rollouts.decoder, rollouts.rewards.failures
-    by_set, scored_rows = {}, []
+    names = rollouts.rewards.names
+    failures = rollouts.rewards.failures
+    decoder = rollouts.decoder
+    goals = parse_goals(args.reward_goals)
+    by_set = {}
+    scored_rows = []
     for name, indices in chosen.items():
-        places, shape = list(product(indices, range(samples or 1))), (len(indices), samples or 1)
+        places = list(product(indices, range(samples or 1)))
+        shape = (len(indices), samples or 1)
         tokens = [decoder.until_stop(record["completion_ids"]) for record in records if record["set"] == name]
         failed_before = failures.counts()
         scores = rollouts.score([sets[name][index] for index, _ in places], tokens, f"evaluation set {name!r}")
         lengths = torch.tensor([len(ids) for ids in tokens]).view(shape)
         is_cut_off = torch.tensor([not ids or ids[-1] not in decoder.stops for ids in tokens]).view(shape)
-        by_set[name] = set_metrics(
-            scores.reshape(*shape, -1), names, lengths, is_cut_off, parse_goals(args.reward_goals)
-        )
+        by_set[name] = set_metrics(scores.reshape(*shape, -1), names, lengths, is_cut_off, goals)
         for reward, entry in by_set[name]["rewards"].items():
             entry["failed"] = failures.counts()[reward] - failed_before[reward]
         for (index, sample), values, ids in zip(places, scores.tolist(), tokens, strict=True):
             named = dict(zip(names, without_nan(values), strict=True))
             scored_rows.append(ScoredRow(name, index, sample, digest(sets[name][index]["prompt"]), named, len(ids)))
 
-    temperature = decoder.sampling.options.get("temperature")
     metrics = {
         "sets": by_set,
         "samples": samples or 1,
-        "decoding": f"sampled at temperature {temperature:g}" if samples else "greedy",
+        "decoding": describe_sampling(decoder.sampling.options["temperature"]) if samples else "greedy",
         "reward_goals": args.reward_goals,
         "reward_weights": dict(zip(names, args.reward_weights or [1.0] * len(names), strict=True)),
         **describe_origin(decoder.policy.name),
     }
-    write_rows(folder, scored_rows)
-    completion_store.write_json(folder / METRICS, metrics)
+    write_results(folder, metrics, scored_rows)
     return metrics
 
 
@@ -81,7 +81,7 @@ def _decode(
     samples: int | None,
     folder: Path,
 ) -> list[dict[str, Any]]:
-    """The number of samples is no part of an evaluation's identity, so a larger one adds to those that are there."""
+    """Decode the chosen rows. The number of samples is not recorded, so a larger one adds to those in the folder."""
     draws = [{"sample": sample} for sample in range(samples)] if samples else [{}]
     requests = [
         completion_store.Request({"set": name, "index": index, **draw}, prompts[name][index], rollouts.budget)
@@ -95,6 +95,6 @@ def _decode(
         settings["generation"] = special
     if samples:
         settings["seed"] = decoder.sampling.seed
-    return completion_store.complete(
+    return completion_store.load_or_decode(
         requests, decoder, folder, settings, lambda ids: {"completion": decoder.text(ids), "completion_ids": ids}
     )

@@ -1,7 +1,6 @@
 """Samples rollouts from a recipe's model, and writes them as a table. Trains nothing."""
 
 import json
-import math
 from itertools import islice
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from tqdm.auto import tqdm
 
 from gd2po_trl.data.splits import load_splits
 from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
+from gd2po_trl.formats import without_nan
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.types import RewardFunc
 
@@ -16,24 +16,19 @@ _ROLLOUTS_A_BATCH = 16
 
 
 def sample_rollouts(recipe: Recipe, rewards: list[RewardFunc], num_prompts: int, path: Path) -> list[str]:
-    """Returns the names of the reward columns."""
-    args, size = recipe.args, recipe.args.num_generations
+    """Write scored rollouts of `num_prompts` training prompts to `path`, and return the rewards' names."""
+    size = recipe.args.num_generations
     training, _ = load_splits(recipe.data, train=True, evaluation=False)
     assert training is not None
     rollouts = RecipeRollouts(recipe, rewards, None, size * max(1, _ROLLOUTS_A_BATCH // size), is_random=True)
-    prompts = list(islice(rollouts.usable(training, "training data").shuffle(seed=args.seed), num_prompts))
+    prompts = list(islice(rollouts.usable(training, "training data").shuffle(seed=recipe.args.seed), num_prompts))
     rows = [row for row in prompts for _ in range(size)]
     decoded = rollouts.decoder.decode(rollouts.tokenize(rows), [rollouts.budget] * len(rows))
     tokens = [ids for _, ids in sorted(tqdm(decoded, "Sampling", total=len(rows)))]
     scores = rollouts.score(rows, tokens, "sampling").tolist()
     with path.open("w", encoding="utf-8") as file:
         for index, (row, ids, values) in enumerate(zip(rows, tokens, scores, strict=True)):
-            named = {n: None if math.isnan(v) else v for n, v in zip(rollouts.rewards.names, values, strict=True)}
-            record = {
-                "group": index // size,
-                "prompt": row["prompt"],
-                "completion": rollouts.decoder.text(ids),
-                **named,
-            }
+            record = {"group": index // size, "prompt": row["prompt"], "completion": rollouts.decoder.text(ids)}
+            record.update(zip(rollouts.rewards.names, without_nan(values), strict=True))
             print(json.dumps(record), file=file)
     return rollouts.rewards.names

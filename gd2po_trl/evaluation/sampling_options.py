@@ -1,4 +1,4 @@
-"""How the next token is chosen."""
+"""The decoding settings of an evaluation: greedy, or those with which a recipe samples in training."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,21 +7,22 @@ import torch
 
 from gd2po_trl.config import GD2POConfig
 
-RANDOM_CHOICE = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
+SAMPLING_KEYS = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Greedy, and without the model's own generation settings, unless it is a recipe's."""
+    """The settings of decoding. By default it is greedy, and ignores the model's own generation config."""
 
     options: dict[str, Any] = field(default_factory=dict)  # for `generate`, or for vLLM's `SamplingParams`
     is_random: bool = False
-    follows_the_model: bool = False
+    uses_model_defaults: bool = False
     autocast: torch.dtype | None = None
     seed: int = 0
 
     @classmethod
     def of_training(cls, args: GD2POConfig, is_random: bool) -> "Sampling":
+        """The generation settings of a training config. Unless `is_random`, those of sampling are left out."""
         options = {
             name: getattr(args, name) for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
         }
@@ -29,7 +30,7 @@ class Sampling:
         if args.use_vllm and args.vllm_structured_outputs_regex is not None:
             options["structured_outputs"] = {"regex": args.vllm_structured_outputs_regex}
         is_random = is_random and options.pop("do_sample", True)
-        left_out = ("max_new_tokens", "max_tokens", *(() if is_random else RANDOM_CHOICE))  # each prompt has a budget
+        left_out = ("max_new_tokens", "max_tokens", *(() if is_random else SAMPLING_KEYS))  # each prompt has a budget
         kept = {name: value for name, value in options.items() if name not in left_out and value is not None}
         autocast = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
         return cls(kept, is_random, True, autocast, args.seed)

@@ -1,4 +1,4 @@
-"""The figures of one evaluation set. A prompt counts once, however often it was sampled."""
+"""Computes the metrics of one evaluation set. A prompt counts once, however often it was sampled."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,19 +14,23 @@ from gd2po_trl.goals.standing import standing
 def set_metrics(
     scores: Tensor, names: Sequence[str], lengths: Tensor, is_cut_off: Tensor, goals: Mapping[str, Goal]
 ) -> dict[str, Any]:
-    """`scores` is (prompts, samples, rewards), with NaN for a missing one; the next two are (prompts, samples)."""
+    """Compute each reward's mean and interval, the completions' length, and whether each bound is met.
+
+    `scores` is (prompts, samples, rewards), with NaN for a missing one. `lengths` and `is_cut_off` are
+    (prompts, samples).
+    """
     rewards = {name: _of_reward(values) for name, values in zip(names, scores.unbind(2), strict=True)}
     totals = scores.nansum(2).masked_fill(scores.isnan().all(2), math.nan)  # as in training, a missing one adds nothing
     total = _estimate(totals) if len(names) == 1 else intervals.mean(_by_prompt(totals))
-    means = {name: rewards[name]["mean"] for name, goal in goals.items() if goal.bounds}
     return {
         "rows": len(scores),
         "rewards": rewards,
         "sum": total._asdict(),
         "length": {**intervals.mean(_by_prompt(lengths))._asdict(), "cut_off": float(is_cut_off.double().mean())},
         "bounds": {
-            name: {"bound": goals[name].describe_bounds(), "met": standing(goals[name], mean).is_met}
-            for name, mean in means.items()
+            name: {"bound": goal.describe_bounds(), "met": standing(goal, rewards[name]["mean"]).is_met}
+            for name, goal in goals.items()
+            if goal.bounds
         },
     }
 

@@ -19,13 +19,13 @@ from gd2po_trl.runs.policy import Policy
 def decode_with_transformers(
     policy: Policy, sampling: Sampling, stops: list[int], prompts: list[list[int]], budgets: list[int], batch_size: int
 ) -> Iterator[list[int]]:
-    """The new tokens of each prompt, padded after its stop. The longest prompt must come first."""
+    """Yield the new tokens of each prompt, padded after its stop. The longest prompt must come first."""
     model = policy.load()
-    if not sampling.follows_the_model:  # its own config may hold a repetition penalty, for one
+    if not sampling.uses_model_defaults:  # its own config may hold a repetition penalty, for one
         without_adapter_wrapper(model).generation_config = GenerationConfig()
     pad_id = stops[0] if policy.tokenizer.pad_token_id is None else policy.tokenizer.pad_token_id
     options = {"pad_token_id": pad_id, "eos_token_id": stops, "do_sample": sampling.is_random}
-    if (image_token := getattr(policy.config, "image_token_id", None)) is not None and sampling.follows_the_model:
+    if (image_token := getattr(policy.config, "image_token_id", None)) is not None and sampling.uses_model_defaults:
         options["suppress_tokens"] = [image_token]
     prefill = _shared_prefill(model, sampling)
     for rows in _batches(policy.config, prompts, budgets, batch_size):
@@ -66,7 +66,8 @@ def _generate(
     config: GenerationConfig,
 ) -> list[list[int]]:
     rows = [torch.tensor(ids, device=model.device) for ids in prompts]
-    ids, mask = pad(rows, pad_id, "left"), pad([torch.ones_like(row) for row in rows], 0, "left")
+    ids = pad(rows, pad_id, "left")
+    mask = pad([torch.ones_like(row) for row in rows], 0, "left")
     with torch.autocast(model.device.type, sampling.autocast, enabled=sampling.autocast is not None):
         if prefill:
             output = prefill.generate(model, model.generate, ids, mask, config)

@@ -34,11 +34,13 @@ _HUB_OPTIONS = {"revision": "revision", "token": "hf_token", "cache_dir": "downl
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """The options with which a vLLM engine is started."""
+
     options: dict[str, Any] = field(default_factory=dict)  # for vLLM's `LLM`
 
     @classmethod
     def of_recipe(cls, recipe: Recipe) -> "EngineSettings":
-        """Only what the recipe states, since TRL's defaults leave most of the GPU to a trainer."""
+        """The engine options that a recipe states. TRL's defaults would leave most of the GPU to a trainer."""
         if recipe.args.vllm_mode == "server":
             logger.warning("vllm_mode is ignored: a server may hold other weights, so this command starts an engine.")
         stated = {theirs: getattr(recipe.args, key) for key, theirs in _RECIPE_KEYS.items() if key in recipe.values}
@@ -53,7 +55,7 @@ def decode_with_vllm(
     budgets: list[int],
     settings: EngineSettings,
 ) -> Iterator[list[int]]:
-    """The new tokens of each prompt."""
+    """Start a vLLM engine, and yield the new tokens of each prompt."""
     params = {budget: _sampling_params(policy, sampling, stops, budget) for budget in set(budgets)}
     # vLLM does not start unless its cache can hold one sequence of this length, by default the model's whole context.
     needed = max(len(ids) + budget for ids, budget in zip(prompts, budgets, strict=True))
@@ -69,7 +71,7 @@ def decode_with_vllm(
         for start in range(0, len(prompts), _PROMPTS_A_CALL):
             rows = slice(start, start + _PROMPTS_A_CALL)
             inputs = [{"prompt_token_ids": ids} for ids in prompts[rows]]
-            with _refusals("decode"):
+            with _as_user_error("decode"):
                 outputs = engine.generate(inputs, [params[budget] for budget in budgets[rows]], use_tqdm=False)
             yield from (list(output.outputs[0].token_ids) for output in outputs)
 
@@ -78,11 +80,11 @@ def _sampling_params(policy: Policy, sampling: Sampling, stops: list[int], budge
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
     options: dict[str, Any] = {"stop_token_ids": stops, "temperature": 0.0}
-    if (image_token := getattr(policy.config, "image_token_id", None)) is not None and sampling.follows_the_model:
+    if (image_token := getattr(policy.config, "image_token_id", None)) is not None and sampling.uses_model_defaults:
         options["logit_bias"] = {image_token: _LOWEST_BIAS}
     options |= sampling.options
     options.pop("eos_token_id", None)  # it is among the stops
-    with _refusals("take the sampling settings or generation_kwargs", TypeError):
+    with _as_user_error("take the sampling settings or generation_kwargs", TypeError):
         if isinstance(structure := options.get("structured_outputs"), dict):
             options["structured_outputs"] = StructuredOutputsParams(**structure)
         return SamplingParams(max_tokens=budget, **options)
@@ -102,7 +104,7 @@ def _engine(policy: Policy, options: dict[str, Any]) -> Iterator["LLM"]:
         else:
             hub = {theirs: policy.options[key] for key, theirs in _HUB_OPTIONS.items() if key in policy.options}
             source = {"model": policy.base, **hub}
-        with _refusals(f"start with {policy.name!r}", OSError, RuntimeError):
+        with _as_user_error(f"start with {policy.name!r}", OSError, RuntimeError):
             engine = LLM(
                 trust_remote_code=policy.options.get("trust_remote_code", False),
                 language_model_only=True,  # the prompts are text, and a merged folder has no image processor
@@ -115,7 +117,7 @@ def _engine(policy: Policy, options: dict[str, Any]) -> Iterator["LLM"]:
 
 
 @contextmanager
-def _refusals(action: str, *also: type[Exception]) -> Iterator[None]:
+def _as_user_error(action: str, *also: type[Exception]) -> Iterator[None]:
     from vllm.exceptions import VLLMValidationError
 
     refusals = (ValueError, VLLMValidationError, *also)

@@ -19,11 +19,13 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 def shipped_recipes() -> list[str]:
+    """The names of the recipes that come with the package."""
     paths = (path.relative_to(SHIPPED) for path in sorted(SHIPPED.rglob("*.yaml")))
     return [path.with_suffix("").as_posix() for path in paths if path.parts[0] != "accelerate"]
 
 
 def find_recipe(name: str) -> Path:
+    """The path of a recipe, given as a file or as the name of a shipped one."""
     if Path(name).expanduser().is_file():
         return Path(name).expanduser()
     shipped = shipped_recipes()
@@ -33,6 +35,7 @@ def find_recipe(name: str) -> Path:
 
 
 def read_recipe_file(path: Path) -> dict[str, Any]:
+    """Read a recipe's keys and values, without checking them against the settings."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES:,} bytes, the most that a recipe may be.")
     with open_text(path) as file:
@@ -43,7 +46,7 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
 
 
 def apply_environment(variables: Any) -> None:
-    """Sets a recipe's `env` block. A credential that was taken out on saving is left to the real environment."""
+    """Set the variables of a recipe's `env`. A credential that was redacted on saving keeps its real value."""
     if not isinstance(variables, dict | None):
         raise UserError("env must be a mapping from the names of environment variables to their values.")
     for name, value in (variables or {}).items():
@@ -54,6 +57,7 @@ def apply_environment(variables: Any) -> None:
 
 
 def save_recipe(values: dict[str, Any], folder: Path) -> None:
+    """Write a recipe into a run's folder, without its credentials."""
     public = stamped(redact({k: v for k, v in values.items() if k != "hub_token"}))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / SAVED_RECIPE).write_text(format_yaml(public), encoding="utf-8")

@@ -7,12 +7,11 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from gd2po_trl.goals.language import Goal
 from gd2po_trl.goals.standing import Standing, standing
-from gd2po_trl.reporting.figures import BLUE, GREY, label, tidy
-from gd2po_trl.reporting.history import StandingRow, is_evaluation, reward_means
+from gd2po_trl.reporting.figures import BLUE, GREY, label, share_axis, step_axis, tidy
+from gd2po_trl.reporting.history import StandingRow, reward_curves, set_label
 
 _PANELS_A_ROW = 4
 _LEGEND: dict[str, Any] = {"fontsize": "small", "edgecolor": "none"}
@@ -24,15 +23,13 @@ def plot_curves(
     goals: Mapping[str, Goal] | None = None,
     standings: Sequence[StandingRow] = (),
     saved_step: int | None = None,
-) -> bool:
-    """Returns whether there was anything to plot."""
+) -> None:
+    """Save the plot of a run's log at `path`, unless the log has no rewards."""
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
-    for entry in log_history:
-        for (set_name, reward), value in reward_means(entry).items():
-            line = f"held out {set_name}".strip() if is_evaluation(entry) else "training"
-            curves.setdefault(reward, {}).setdefault(line, []).append((entry["step"], value))
+    for (set_name, reward), points in reward_curves(log_history).items():
+        curves.setdefault(reward, {})[set_label(set_name)] = points
     if not curves:
-        return False
+        return
     count = len(curves) + 1 + bool(goals)
     rows = math.ceil(count / _PANELS_A_ROW)
     columns = math.ceil(count / rows)
@@ -60,14 +57,11 @@ def plot_curves(
     _draw_metrics(
         panels[-1], "rollouts", {"kept": "gd2po/keep_fraction", "in conflict": "gd2po/conflict_rate"}, log_history
     )
-    panels[-1].set(ylim=(-0.03, 1.03))
-    panels[-1].yaxis.set_major_formatter(PercentFormatter(1))
+    share_axis(panels[-1])
     for axes in panels:
-        axes.set_xlabel("step")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        step_axis(axes, ticks=5)
         tidy(axes)
     figure.savefig(path, dpi=130)
-    return True
 
 
 def _draw_bounds(axes: Axes, reward: str, goal: Goal, standings: Sequence[Standing]) -> None:

@@ -45,6 +45,7 @@ TABLES = {"Conflicts": "train/gd2po/conflict_matrix", "Samples": "completions"}
 
 
 def build_workspace(entity: str, project: str, name: str = "GD2PO") -> Any:
+    """Build the wandb workspace, without saving it."""
     try:
         import wandb_workspaces.reports.v2 as panels
         import wandb_workspaces.workspaces as workspaces

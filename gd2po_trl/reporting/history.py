@@ -1,4 +1,4 @@
-"""Reads the entries of a trainer's log."""
+"""Reads reward curves from a trainer's log, and how its last rewards stand against their bounds."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gd2po_trl.goals.language import Goal
 from gd2po_trl.goals.standing import Standing, standing
+from gd2po_trl.runs.layout import best_step
+from gd2po_trl.runs.stored_run import is_evaluation
 
 if TYPE_CHECKING:
     from transformers import TrainerState, TrainingArguments
@@ -21,17 +23,24 @@ def reward_means(logs: dict[str, Any]) -> dict[tuple[str, str], float]:
     return {(match[1] or "", match[2]): value for match, value in matches if match}
 
 
-def is_evaluation(logs: dict[str, Any]) -> bool:
-    return any(key.startswith("eval_") for key in logs)
+def reward_curves(history: Sequence[dict[str, Any]]) -> dict[tuple[str | None, str], list[tuple[int, float]]]:
+    """The steps and means of a log's rewards, by evaluation set (None for training) and reward."""
+    curves: dict[tuple[str | None, str], list[tuple[int, float]]] = {}
+    for entry in history:
+        for (set_name, reward), mean in reward_means(entry).items():
+            curves.setdefault((set_name if is_evaluation(entry) else None, reward), []).append((entry["step"], mean))
+    return curves
 
 
 def history_of_final_model(args: "TrainingArguments", state: "TrainerState") -> list[dict[str, Any]]:
     """The log up to the step whose weights a finished run is left with."""
-    best = re.search(r"checkpoint-(\d+)$", state.best_model_checkpoint or "") if args.load_best_model_at_end else None
-    return [entry for entry in state.log_history if best is None or entry["step"] <= int(best[1])]
+    best = best_step(state.best_model_checkpoint) if args.load_best_model_at_end else None
+    return [entry for entry in state.log_history if best is None or entry["step"] <= best]
 
 
 class StandingRow(NamedTuple):
+    """One row of the table of goals: a reward's bound, where it was measured, and how it stands."""
+
     reward: str
     bound: str
     measured_on: str
@@ -47,31 +56,29 @@ STANDING_HEADER = ("reward", "bound", "measured on", "value", "result")
 
 
 def standings(goals: Mapping[str, Goal], history: list[dict[str, Any]]) -> list[StandingRow]:
-    """Each bound against the last evaluation of each set, or else against the end of training."""
+    """Hold each bound against the last evaluation of each set, or else against the end of training."""
     result = []
     last_step = history[-1]["step"] if history else 0
+    curves = reward_curves(history)
     for name, goal in ((name, goal) for name, goal in goals.items() if goal.bounds):
-        logged = [
-            (entry, set_name, mean)
-            for entry in history
-            for (set_name, reward), mean in reward_means(entry).items()
-            if reward == name
-        ]
-        held_out = {
-            f"held out {set_name}".strip(): (entry["step"], mean)
-            for entry, set_name, mean in logged
-            if is_evaluation(entry) and (entry["step"] or not last_step)
-        }
-        values: dict[str, float | None] = {f"{place}, step {step}": mean for place, (step, mean) in held_out.items()}
-        if not values:
-            values = _mean_at_the_end([(e["step"], mean) for e, _, mean in logged if not is_evaluation(e)], last_step)
+        held_out = {}
+        for (set_name, reward), points in curves.items():
+            step, mean = points[-1]
+            is_before_training = step == 0 and last_step > 0
+            if reward == name and set_name is not None and not is_before_training:
+                held_out[f"{set_label(set_name)}, step {step}"] = mean
+        values = held_out or _mean_at_the_end(curves.get((None, name), []), last_step)
         for place, value in values.items():
             result.append(StandingRow(name, goal.describe_bounds(), place, value, standing(goal, value)))
     return result
 
 
+def set_label(set_name: str | None) -> str:
+    return "training" if set_name is None else f"held out {set_name}".strip()
+
+
 def end_of_training(points: Sequence[tuple[float, float]], last_step: int) -> list[float]:
-    """Of steps and values, the values of the last tenth of the steps, or else the last one."""
+    """The values of (step, value) points that lie in the last tenth of the steps, or else the last value."""
     return [mean for step, mean in points if step > (1 - _END_OF_TRAINING) * last_step] or [m for _, m in points[-1:]]
 
 

@@ -11,14 +11,15 @@ from transformers import ProgressCallback, TrainerCallback, TrainerControl, Trai
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.standing import standing
 from gd2po_trl.messages import printable
-from gd2po_trl.reporting.history import STANDING_HEADER, StandingRow, is_evaluation, reward_means
+from gd2po_trl.reporting.history import STANDING_HEADER, StandingRow, reward_curves, reward_means
 from gd2po_trl.reporting.text_tables import print_table
+from gd2po_trl.runs.stored_run import is_evaluation
 
-_FAILED = re.compile(r"(^|_)rewards/.+/failed$")
+_FAILED = re.compile(r"(?:^|_)rewards/(.+)/failed$")
 
 
 class StepLines(TrainerCallback):
-    """One short line for each log entry. Trackers and `trainer_state.json` get all the numbers."""
+    """Prints one short line for each log entry. Trackers and the saved log get all the numbers."""
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
@@ -33,11 +34,7 @@ class StepLines(TrainerCallback):
             parts.append(f"{name.removesuffix('_reward')} {value:5.2f}")
             if (goal := goals.get(name)) and goal.bounds:
                 parts[-1] += f" ({goal.describe_bounds()}: {standing(goal, value).word})"
-        failed = {
-            key.split("rewards/", 1)[1].removesuffix("/failed"): share
-            for key, share in logs.items()
-            if _FAILED.search(key) and share
-        }
+        failed = {match[1]: share for key, share in logs.items() if share and (match := _FAILED.search(key))}
         parts += [f"{name} failed {share:.0%}" for name, share in failed.items()]
         for text, key in (("conflict", "gd2po/conflict_rate"), ("kept", "gd2po/keep_fraction")):
             if key in logs:
@@ -51,16 +48,15 @@ class StepLines(TrainerCallback):
 
 
 class QuietProgressBar(ProgressCallback):
+    """The progress bar of transformers, without its printing of each log entry."""
+
     def on_log(self, *args: Any, **kwargs: Any) -> None:
         """Leaves the printing to `StepLines`."""
 
 
 def print_before_and_after(log_history: list[dict[str, Any]]) -> None:
-    """The first and the last evaluation of each reward, where there are two."""
-    series: dict[tuple[str, str], list[tuple[int, float]]] = {}
-    for entry in filter(is_evaluation, log_history):
-        for key, value in reward_means(entry).items():
-            series.setdefault(key, []).append((entry["step"], value))
+    """Print the first and the last evaluation of each reward that has two."""
+    series = reward_curves(list(filter(is_evaluation, log_history)))
     rows = [(key, points[0], points[-1]) for key, points in series.items() if points[0][0] != points[-1][0]]
     if rows:
         (first_step, _), (last_step, _) = rows[0][1:]

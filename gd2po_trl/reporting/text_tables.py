@@ -1,4 +1,4 @@
-"""Tables in the terminal, in which text stays text."""
+"""Prints tables in the terminal, and never reads a cell as markup."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ _LONGEST_FIRST_COLUMN = 28
 def print_table(
     title: str, header: Sequence[object], rows: Iterable[Sequence[object]], caption: str = "", is_prose: bool = False
 ) -> None:
-    """A cell that is a tuple may be broken between its parts. A table that is still too wide is printed in pieces."""
+    """Print a table. One that is too wide is broken between the parts of its tuple cells, and then into pieces."""
     console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
     console.print(Text.assemble((printable(f"\n{title}"), "bold"), f". {caption}" * bool(caption)))
     given = list(zip(header, *rows, strict=True))
@@ -28,9 +28,10 @@ def print_table(
         console.print(_table(columns, is_prose))
         return
     first, *others = ([_text(cell, "\n") for cell in column] for column in given)
-    pieces, room = [], 0
+    pieces = []
+    room = 0
     for column in others:
-        needed = _width([*column[0].split(), *column[1:]]) + _PADDING
+        needed = _wrapped_width(column) + _PADDING
         if needed > room:
             pieces.append([first])
             room = console.width - min(_width(first), _LONGEST_FIRST_COLUMN) - _PADDING - 1
@@ -39,7 +40,7 @@ def print_table(
     for piece in pieces:
         table = _table(piece, is_prose)
         for settings, column in zip(table.columns[1:], piece[1:], strict=True):
-            settings.width = _width([*column[0].split(), *column[1:]])
+            settings.width = _wrapped_width(column)
         console.print(table)
 
 
@@ -49,6 +50,10 @@ def _text(cell: object, separator: str) -> str:
 
 def _width(cells: Iterable[str]) -> int:
     return max((cell_len(line) for cell in cells for line in cell.split("\n")), default=0)
+
+
+def _wrapped_width(column: Sequence[str]) -> int:
+    return _width([*column[0].split(), *column[1:]])
 
 
 def _table(columns: Sequence[Sequence[str]], is_prose: bool) -> Table:

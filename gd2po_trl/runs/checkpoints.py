@@ -1,8 +1,6 @@
 """Which checkpoints are complete, and which one to resume from."""
 
-import json
 import os
-import re
 import zipfile
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,11 +8,11 @@ from typing import Any, Protocol
 from accelerate.utils import gather_object
 from safetensors import SafetensorError, safe_open
 
-from gd2po_trl.formats import stamped, unstamped
+from gd2po_trl.formats import read_json, unstamped, write_json
 from gd2po_trl.messages import UserError, logger
+from gd2po_trl.runs import layout
+from gd2po_trl.runs.layout import MANIFEST, TRAINER_STATE, list_checkpoints, step_of, training_state_files, weight_files
 
-MANIFEST = "gd2po_checkpoint.json"
-TRAINER_STATE = "trainer_state.json"
 SHAPE_OF_ADAPTER = (
     "peft_type",
     "r",
@@ -25,40 +23,9 @@ SHAPE_OF_ADAPTER = (
     "use_dora",
     "target_modules",
 )
-
-_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-    "pytorch_model.bin",
-)
-# What transformers, DeepSpeed and FSDP write for a resume, beside the weights.
-_TRAINING_STATE = (
-    "optimizer.pt",
-    "scheduler.pt",
-    "scaler.pt",
-    "rng_state.pth",
-    "rng_state_*.pth",
-    "latest",
-    "global_step*/*.pt",
-    "optimizer.bin",
-    "optimizer_0/*.distcp",
-    "optimizer_0/.metadata",
-    "pytorch_model_fsdp.bin",
-    "pytorch_model_fsdp_0/*.distcp",
-    "pytorch_model_fsdp_0/.metadata",
-    "ref/adapter_model.safetensors",
-    "ref/adapter_config.json",
-    "default/adapter_model.safetensors",
-    "default/adapter_config.json",
-    "entropy_ctrl_state.json",
-    "rollout_state.json",
-    "gd2po_reference_*.pt",
-)
 _UNFINISHED = "its writing was never finished"
-_ROLLOUTS = "gd2po_rollouts_{process}.pt"
+rollouts_file = layout.rollouts_file  # the trainer still takes these two from here
+reference_file = layout.reference_file
 
 
 class Stateful(Protocol):
@@ -69,74 +36,40 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
-def weight_files(folder: Path) -> list[Path]:
-    return _matching(folder, _WEIGHTS)
-
-
-def training_state_files(folder: Path) -> list[Path]:
-    return _matching(folder, _TRAINING_STATE)
-
-
-def rollouts_file(folder: Path, process: int) -> Path:
-    return folder / _ROLLOUTS.format(process=process)
-
-
-def reference_file(folder: Path, process: int) -> Path:
-    return folder / f"gd2po_reference_{process}.pt"
-
-
-def step_of(folder: Path) -> int:
-    return int(folder.name.removeprefix("checkpoint-"))
-
-
 def saved_step(folder: Path) -> int:
-    """Also of a checkpoint under another name, such as the Hub's last-checkpoint."""
+    """The step in a checkpoint's trainer state. Its folder may have any name, such as the Hub's last-checkpoint."""
     return (read_json(folder / TRAINER_STATE) or {}).get("global_step", 0)
 
 
 def is_model_only(folder: Path) -> bool:
-    """As `save_only_model` leaves a checkpoint."""
-    return not _matching(folder, ("optimizer*", "optimizer_0/*", "scheduler.pt", "rng_state*", "global_step*/*"))
+    """Whether a checkpoint has no training state, as `save_only_model` leaves it."""
+    return not _has(folder, *layout.NOT_IN_MODEL_ONLY)
 
 
-def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+def _has(folder: Path, *patterns: str) -> bool:
+    return any(path.is_file() for path in layout.matching(folder, patterns))
 
 
 def mark_unfinished(folder: Path) -> None:
-    """Without this, a checkpoint of ours that was cut short could pass for one of plain TRL."""
+    """Mark a checkpoint as unfinished before it is written. Cut short, it could pass for one of plain TRL."""
     draft = folder if folder.is_dir() else folder.with_name(f".{folder.name}.new")  # so that it never lacks the mark
     draft.mkdir(parents=True, exist_ok=True)
-    _write_manifest(draft, {"complete": False})
+    write_json(draft / MANIFEST, {"complete": False}, atomic=True, end="")
     draft.rename(folder)
 
 
 def mark_complete(folder: Path, details: dict[str, Any]) -> None:
-    """Call once every process has written its files."""
-    files = [*weight_files(folder), *training_state_files(folder), *folder.glob(_ROLLOUTS.format(process="*"))]
+    """Write a checkpoint's manifest, with the size of each file. Call once every process has written its files."""
+    files = [*weight_files(folder), *training_state_files(folder), *folder.glob(layout.ROLLOUTS)]
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-    _write_manifest(folder, {"complete": True, **details, "files": sizes})
-
-
-def _write_manifest(folder: Path, content: dict[str, Any]) -> None:
-    draft = folder / f"{MANIFEST}.tmp"
-    draft.write_text(json.dumps(stamped(content), indent=2), encoding="utf-8")
-    os.replace(draft, folder / MANIFEST)
+    write_json(folder / MANIFEST, {"complete": True, **details, "files": sizes}, atomic=True, end="")
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None for a checkpoint of plain TRL."""
+    """A checkpoint's manifest, or None for a checkpoint of plain TRL."""
     if not (folder / MANIFEST).exists():
         return None
     return unstamped(read_json(folder / MANIFEST) or {"complete": False}, folder)
-
-
-def read_json(path: Path) -> dict[str, Any] | None:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None
-    return content if isinstance(content, dict) else None
 
 
 def defect(folder: Path, num_processes: int) -> str | None:
@@ -150,7 +83,7 @@ def defect(folder: Path, num_processes: int) -> str | None:
         return _defect_without_manifest(folder, num_processes)
     for name, size in manifest["files"].items():
         # A copy from the Hub has no rollouts, because they hold the prompts.
-        if not (folder / name).is_file() and not name.startswith("gd2po_rollouts"):
+        if not (folder / name).is_file() and not Path(name).match(layout.ROLLOUTS):
             return f"{name} is missing"
         if (folder / name).is_file() and (folder / name).stat().st_size != size:
             return f"{name} is not of the size that was written"
@@ -158,24 +91,22 @@ def defect(folder: Path, num_processes: int) -> str | None:
 
 
 def _defect_without_manifest(folder: Path, num_processes: int) -> str | None:
-    def has(*patterns: str) -> bool:
-        return bool(_matching(folder, patterns))
-
-    index = read_json(folder / "model.safetensors.index.json") or {}
+    index = read_json(folder / layout.SHARD_INDEX) or {}
     shards_are_there = all((folder / shard).is_file() for shard in index.get("weight_map", {}).values())
-    is_deepspeed = has("latest") and has("global_step*/*model_states.pt")
-    if not (is_deepspeed or has("pytorch_model_fsdp_0/.metadata", "pytorch_model_fsdp.bin", *_WEIGHTS)):
+    is_deepspeed = all(_has(folder, pattern) for pattern in layout.DEEPSPEED_WEIGHTS)
+    if not (is_deepspeed or _has(folder, *layout.FSDP_WEIGHTS, *layout.WEIGHTS)):
         return "it has no weights"
-    if not shards_are_there or (has("model-*-of-*.safetensors") and not index):
+    if not shards_are_there or (_has(folder, layout.SHARDS) and not index):
         return "some of its weight files are missing"
     cut = next((path for path in [*weight_files(folder), *training_state_files(folder)] if not _is_whole(path)), None)
     if cut or is_model_only(folder):
         return f"{cut.relative_to(folder)} is cut short" if cut else None
-    if not has("optimizer.pt", "optimizer.bin", "optimizer_0/.metadata", "global_step*/*optim_states.pt"):
+    if not _has(folder, *layout.OPTIMIZER):
         return "it has no optimizer state"
-    if not (is_deepspeed or has("scheduler.pt")):
+    if not (is_deepspeed or _has(folder, layout.SCHEDULER)):
         return "it has no scheduler state"
-    if not (has("rng_state.pth") or all(has(f"rng_state_{process}.pth") for process in range(num_processes))):
+    of_processes = (layout.RANDOM_STATES.replace("*", str(process)) for process in range(num_processes))
+    if not (_has(folder, layout.RANDOM_STATE) or all(_has(folder, name) for name in of_processes)):
         return "it lacks the random state of a process"
     return None
 
@@ -189,12 +120,6 @@ def _is_whole(path: Path) -> bool:
         except SafetensorError:
             return False
     return path.stat().st_size > 0
-
-
-def list_checkpoints(output_dir: Path) -> list[Path]:
-    """Newest first."""
-    found = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted((path for path in found if path.is_dir()), key=lambda path: -step_of(path))
 
 
 def resolve_checkpoint(

@@ -15,7 +15,7 @@ from gd2po_trl.messages import UserError, first_line
 
 
 def check_write_access(repo: str, token: str | None, private: bool | None) -> str:
-    """Creates the repository where it is new, and returns its full id."""
+    """Check that the token may write to `repo`, create the repository where it is new, and return its full id."""
     if not (token or get_token()):
         raise UserError("Pushing to the Hub needs a token with write access: run `hf auth login`, or set HF_TOKEN.")
     api = HfApi(token=token)
@@ -38,7 +38,7 @@ def check_write_access(repo: str, token: str | None, private: bool | None) -> st
 
 @contextmanager
 def staged(files: Mapping[str, Path], beside: Path) -> Iterator[Path]:
-    """A folder with just `files` under their given names. It outlives a checkpoint that is deleted in mid-upload."""
+    """Gather `files` under their given names in a temporary folder, which outlives a checkpoint's deletion."""
     with tempfile.TemporaryDirectory(prefix="_upload-", dir=beside) as name:
         for target, source in files.items():
             path = Path(name) / target
@@ -56,7 +56,7 @@ def staged(files: Mapping[str, Path], beside: Path) -> Iterator[Path]:
 def upload(
     folder: Path, repo: str, message: str, token: str | None, revision: str | None, obsolete: list[str]
 ) -> CommitInfo:
-    """The same commit deletes the files that match `obsolete`, unless it brings new ones of their names."""
+    """Upload `folder` in one commit, which also deletes the files that match `obsolete` unless it replaces them."""
     api = HfApi(token=token)
     if revision not in (None, "main") and not str(revision).startswith("refs/"):
         api.create_branch(repo, branch=str(revision), exist_ok=True)
@@ -66,5 +66,6 @@ def upload(
 
 
 def retry_command(repo: str, folder: Path, names: list[str], revision: str | None) -> str:
+    """The shell command with which a user can repeat a failed upload."""
     options = [word for name in names for word in ("--include", name)] + (["--revision", revision] if revision else [])
     return shlex.join(["hf", "upload", repo, str(folder), ".", *options])

@@ -11,16 +11,18 @@ _LOADED_UNQUANTIZED = ("fp8", "mxfp4")  # by TRL
 
 
 class Unmergeable(Exception):
-    """Its text is the reason, as a clause."""
+    """An adapter cannot be merged into its base. The message is the reason, as a clause."""
 
 
 def check_base(name: str, stored: PreTrainedConfig) -> None:
+    """Raise `Unmergeable` if the base model is stored quantized."""
     quantization = getattr(stored, "quantization_config", None)
     if quantization and quantization.get("quant_method") not in _LOADED_UNQUANTIZED:
         raise Unmergeable(f"{name!r} is stored quantized, which would round the adapter away")
 
 
 def check_adapter(adapted: PeftModel) -> None:
+    """Raise `Unmergeable` if the adapter's effect cannot be expressed in its base's weights."""
     config: PeftConfig = adapted.active_peft_config
     layers = [layer for layer in adapted.modules() if isinstance(layer, BaseTunerLayer)]
     if not layers:
@@ -34,7 +36,7 @@ def check_adapter(adapted: PeftModel) -> None:
 
 
 def merge(adapted: PeftModel) -> PreTrainedModel:
-    """A whole model that computes what `adapted` does. That one is used up."""
+    """Merge an adapter into its base, and return the whole model. `adapted` cannot be used afterwards."""
     check_adapter(adapted)
     _unshare_adapted_weights(adapted)
     try:
@@ -44,7 +46,7 @@ def merge(adapted: PeftModel) -> PreTrainedModel:
 
 
 def _unshare_adapted_weights(adapted: PeftModel) -> None:
-    """Merged into a weight that two layers share, the adapter of one would change both."""
+    """Copy each adapted weight that two layers share, or merging the adapter of one would change both."""
     model = adapted.get_base_model()
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     parts = [layer.get_base_layer() for layer in ends if isinstance(layer, BaseTunerLayer)]

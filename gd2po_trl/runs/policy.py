@@ -13,13 +13,13 @@ from trl.trainer.utils import create_model_from_path
 
 from gd2po_trl.messages import UserError
 from gd2po_trl.pretrained import hub_options, load_config, load_tokenizer, loading
-from gd2po_trl.runs.checkpoints import list_checkpoints
+from gd2po_trl.runs.layout import list_checkpoints
 
 _PLACEMENT = ("device_map", "quantization_config")  # with these, transformers chooses the device
 
 
 class Policy:
-    """Reads the tokenizer and the config at once, and the weights only when asked.
+    """A model, adapter or checkpoint whose tokenizer and config are read at once, and its weights by `load`.
 
     `options` are for `from_pretrained`. Their revision is that of `revision_of`, which may be an adapter's base.
     """
@@ -30,11 +30,12 @@ class Policy:
 
         if Path(name).is_dir() and not any(Path(name).glob("*config.json")) and (saved := list_checkpoints(Path(name))):
             raise UserError(f"{name} holds no saved model. Its newest checkpoint is {saved[0]}.")
-        self.name, self._where = name, hub_options(options_for(name), False)
-        del self._where["trust_remote_code"]
+        self.name = name
+        self._hub_options = hub_options(options_for(name), False)
+        del self._hub_options["trust_remote_code"]
         with loading("model", name):
-            is_adapter = find_adapter_config_file(name, **self._where)
-            self.adapter = PeftConfig.from_pretrained(name, **self._where) if is_adapter else None
+            is_adapter = find_adapter_config_file(name, **self._hub_options)
+            self.adapter = PeftConfig.from_pretrained(name, **self._hub_options) if is_adapter else None
         self.base = self.adapter.base_model_name_or_path if self.adapter else name
         self.options = options_for(self.base)
         self.config = load_config(self.base, **hub_options(self.options, False))
@@ -44,7 +45,7 @@ class Policy:
             self.tokenizer = load_tokenizer(self.base, **hub_options(self.options, False))
 
     def load(self, for_merging: bool = False) -> PreTrainedModel | PeftModel:
-        """`for_merging` leaves the model on the CPU, and unquantized."""
+        """Load the weights, in evaluation mode. `for_merging` leaves the model on the CPU, and unquantized."""
         options = {key: value for key, value in self.options.items() if not (for_merging and key in _PLACEMENT)}
         # TRL trains the class that the config names. An adapter from elsewhere may be for its language model alone.
         for architecture in (None, AutoModelForCausalLM) if self.config.architectures else (AutoModelForCausalLM,):
@@ -58,10 +59,10 @@ class Policy:
         raise UserError(f"The weights of the adapter {self.name!r} do not fit the layers of its base {self.base!r}.")
 
     def _with_adapter(self, model: PreTrainedModel, device: str | None) -> PeftModel | None:
-        """None where some of it would stay untrained, of which PEFT only warns."""
+        """Put the adapter on `model`. None where some of it would stay untrained, of which PEFT only warns."""
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
             try:
-                return PeftModel.from_pretrained(model, self.name, torch_device=device, **self._where)
+                return PeftModel.from_pretrained(model, self.name, torch_device=device, **self._hub_options)
             except (UserWarning, NoMatchingPeftModuleError):
                 return None

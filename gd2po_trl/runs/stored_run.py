@@ -1,94 +1,157 @@
-"""A run's log, settings and cost, from its folder or one of its checkpoints. It may be ours or plain TRL's."""
+"""Reads a run's log, settings and cost from its folder or one of its checkpoints. It may be ours or plain TRL's."""
 
 import math
-import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow
+import pyarrow.parquet
+
+from gd2po_trl.formats import read_json
 from gd2po_trl.messages import UserError
-from gd2po_trl.runs import checkpoints
-from gd2po_trl.runs.checkpoints import TRAINER_STATE
+from gd2po_trl.runs import layout
+from gd2po_trl.runs.layout import TRAINER_STATE
 from gd2po_trl.runs.stored_settings import read_settings
 
 Entry = dict[str, float]
 
 
 class Cost(NamedTuple):
-    """Of training, without its evaluations. None where the log does not tell."""
+    """What training has cost, without its evaluations. A part is None where the log does not tell."""
 
     generated_tokens: float | None = None
     update_tokens: float | None = None
     seconds: float | None = None
 
+    @classmethod
+    def combine(cls, costs: Iterable["Cost"], reduce: Callable[[tuple[float, ...]], float]) -> "Cost":
+        """Reduce each part over `costs`. One that any of them lacks is None."""
+        return cls(*(None if None in values else reduce(values) for values in zip(*costs, strict=True)))
+
 
 @dataclass(frozen=True)
 class StoredRun:
-    folder: Path
-    history: list[Entry]  # the finite numbers of each log entry
-    settings: dict[str, Any]
-    model_step: int  # that of the weights which the folder stands for
-    unfinished: str | None = None  # such as "step 40 of 100"
-    is_checkpoint: bool = False
+    """A run as its files record it. A damaged log or settings file is an error only once it is needed."""
+
+    path: Path  # the run's folder or a checkpoint, as it was given
+    log_folder: Path | None  # the folder or checkpoint with the newest trainer state
+    state: dict[str, Any]  # empty where there is none, or it is damaged
+
+    @property
+    def has_log(self) -> bool:
+        """Whether a trainer state was found, even a damaged one. Without it, `path` is not known to be a run."""
+        return self.log_folder is not None
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return layout.is_checkpoint(self.path.resolve())
+
+    @property
+    def folder(self) -> Path:
+        """The run's own folder, also where `path` is one of its checkpoints."""
+        return self.path.resolve().parent if self.is_checkpoint else self.path
+
+    @property
+    def raw_log(self) -> list[Any]:
+        return self.state.get("log_history", [])
+
+    @cached_property
+    def history(self) -> list[Entry]:
+        """The finite numbers of each log entry that has a step."""
+        return [numbers for entry in self.raw_log if "step" in (numbers := finite_numbers(entry))]
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The run's settings, and under "checkpoint" the step of an unfinished run or a checkpoint, or "final"."""
+        assert self.log_folder
+        if not self.state:
+            damaged = self.log_folder / TRAINER_STATE
+            raise UserError(f"{damaged} is damaged, or no trainer's log: it has no list of log_history.")
+        checkpoint = self.state["global_step"] if self.is_checkpoint or self.unfinished else "final"
+        return {**read_settings(self.folder, self.log_folder), "checkpoint": checkpoint}
+
+    @property
+    def unfinished(self) -> str | None:
+        """How far an unfinished run has come, such as "step 40 of 100"."""
+        step = self.state["global_step"]
+        planned = finite_numbers(self.state).get("max_steps", 0)
+        has_ended = any("train_runtime" in entry and entry["step"] == step for entry in self.history)
+        return None if self.is_checkpoint or has_ended or step >= planned else f"step {step} of {planned}"
+
+    @cached_property
+    def model_step(self) -> int:
+        """The step of the weights that `path` stands for: the best one's, where the run has kept those."""
+        best = layout.best_step(self.state.get("best_model_checkpoint"))
+        has_kept_best = self.settings["checkpoint"] == "final" and self.settings.get("load_best_model_at_end")
+        return best if has_kept_best and best is not None else self.state["global_step"]
 
     @property
     def cost(self) -> Cost:
-        spent, step, tokens = [], 0.0, 0.0
-        steps = [entry for entry in self.history if entry.keys() & {"num_tokens", "step_time", "gd2po/update_tokens"}]
-        for entry in steps:  # one without a new generation batch has no num_tokens
-            sampled = entry.get("num_tokens", tokens) - tokens
-            spent.append(_cost_of(entry, entry["step"] - step, sampled, self.settings))
-            step, tokens = entry["step"], tokens + sampled
-        generated, computed, seconds = (
-            None if not steps or None in (parts := [each[place] for each in spent]) else sum(filter(None, parts))
-            for place in range(len(Cost._fields))
-        )
+        """The tokens and seconds of training, summed over the log."""
+        spent = []
+        step = tokens = 0.0
+        for entry in self.history:
+            if entry.keys() & {"num_tokens", "step_time", "gd2po/update_tokens"}:
+                sampled = entry.get("num_tokens", tokens) - tokens  # only a new generation batch logs num_tokens
+                spent.append(_cost_of(entry, entry["step"] - step, sampled, self.settings))
+                step = entry["step"]
+                tokens += sampled
+        total = Cost.combine(spent, lambda values: sum(filter(None, values)))
         runtimes = [entry["train_runtime"] for entry in self.history if "train_runtime" in entry]
-        return Cost(generated, computed, seconds or sum(runtimes) or None)
+        return total._replace(seconds=total.seconds or sum(runtimes) or None)
+
+    def reward_order(self, names: Collection[str]) -> list[str]:
+        """The rewards `names` in the order of their weights, which a saved log has lost. Empty where it is unknown."""
+        if isinstance(described := self.settings.get("rewards"), list):
+            return [name for each in described for name in sorted(names) if str(each).startswith(f"{name}: ")]
+        return in_column_order(names, layout.training_tables(self.folder / layout.COMPLETION_TABLES))
 
 
-def read_run(path: Path) -> StoredRun | None:
-    """None where `path` holds no log."""
-    is_checkpoint = bool(re.fullmatch(r"checkpoint-\d+", path.resolve().name))
-    places = [place for place in (path, *checkpoints.list_checkpoints(path)) if (place / TRAINER_STATE).is_file()]
-    if not places:
-        return None
+def read_run(path: Path) -> StoredRun:
+    """Read the run in a folder or a checkpoint. Any folder can be read, so check the result's `has_log`."""
+    places = [place for place in (path, *layout.list_checkpoints(path)) if (place / TRAINER_STATE).is_file()]
     # The folder's own log is older than a checkpoint's while a finished run is trained further.
-    states = {place: state for place in places[:3] if _is_a_state(state := _read_state(place))}
+    states = {place: state for place in places[:3] if (state := _read_state(place))}
     if not states:
-        raise UserError(f"{places[0] / TRAINER_STATE} is damaged, or no trainer's log: it has no list of log_history.")
-    saved = max(states, key=lambda place: states[place]["global_step"])
-    state, folder = states[saved], path.resolve().parent if is_checkpoint else path
-    history = [numbers for entry in state["log_history"] if "step" in (numbers := finite_numbers(entry))]
-    settings, step = read_settings(folder, saved), state["global_step"]
-    if is_checkpoint:
-        return StoredRun(folder, history, {**settings, "checkpoint": step}, step, is_checkpoint=True)
-    planned = finite_numbers(state).get("max_steps", 0)
-    if step < planned and not any("train_runtime" in entry and entry["step"] == step for entry in history):
-        return StoredRun(folder, history, {**settings, "checkpoint": step}, step, f"step {step} of {planned}")
-    best = re.search(r"checkpoint-(\d+)$", str(state.get("best_model_checkpoint")))
-    model_step = int(best[1]) if best and settings.get("load_best_model_at_end") else step
-    return StoredRun(folder, history, {**settings, "checkpoint": "final"}, model_step)
+        return StoredRun(path, next(iter(places), None), {})
+    newest = max(states, key=lambda place: states[place]["global_step"])
+    return StoredRun(path, newest, states[newest])
+
+
+def in_column_order(names: Collection[str], tables: Iterable[Path]) -> list[str]:
+    """The rewards `names` as the first readable completions table orders them, which is the order of their weights."""
+    for path in tables:
+        with suppress(pyarrow.ArrowException, OSError):
+            return [name for name in pyarrow.parquet.read_schema(path).names if name in names]
+    return []
+
+
+def is_evaluation(entry: Mapping[str, Any]) -> bool:
+    """Whether a log entry holds an evaluation's metrics, and not a training step's."""
+    return any(key.startswith("eval_") for key in entry)
 
 
 def finite_numbers(entry: object) -> Entry:
+    """The items of a dict whose values are finite numbers. Anything but a dict has none."""
     items = entry.items() if isinstance(entry, dict) else ()
     return {key: value for key, value in items if type(value) in (int, float) and abs(value) < 1e300}
 
 
 def _read_state(place: Path) -> dict[str, Any]:
-    state = checkpoints.read_json(place / TRAINER_STATE) or {}
-    if isinstance(log := state.get("log_history"), list) and type(state.get("global_step")) is not int:
+    state = read_json(place / TRAINER_STATE) or {}
+    if not isinstance(log := state.get("log_history"), list):
+        return {}
+    if type(state.get("global_step")) is not int:
         state["global_step"] = int(max((finite_numbers(entry).get("step", 0) for entry in log), default=0))
     return state
 
 
-def _is_a_state(state: dict[str, Any]) -> bool:
-    return isinstance(state.get("log_history"), list)
-
-
 def _cost_of(entry: Entry, steps: float, sampled: float, settings: dict[str, Any]) -> Cost:
-    """An entry holds means over the `steps` since the one before, in which `sampled` tokens were added."""
+    """The cost of a log entry, which holds means over the last `steps` steps, in which `sampled` tokens were added."""
     seconds = steps * entry.get("step_time", entry.get("perf/step_s", entry.get("perf/fwd_bwd_s", 0)))
     if "gd2po/update_tokens" in entry:
         return Cost(steps * entry.get("gd2po/generated_tokens", 0), steps * entry["gd2po/update_tokens"], seconds)

@@ -1,50 +1,73 @@
-"""The settings that a run had, from whichever of its files tell them. Nothing in a pickle is imported or called."""
+"""Writes a run's settings, and reads them from whichever files hold them. Nothing in a pickle is imported or called."""
 
 import io
 import json
 import pickle
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gd2po_trl.credentials import redact
-from gd2po_trl.formats import unstamped
+from gd2po_trl.formats import read_json, read_stamped, write_json
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.recipe.files import SAVED_RECIPE, read_recipe_file
-from gd2po_trl.runs import checkpoints
-from gd2po_trl.runs.output_folder import SETTINGS
+from gd2po_trl.runs import checkpoints, layout
+from gd2po_trl.runs.layout import SETTINGS
 
-_PICKLED = "training_args.bin"
 _MOST_PICKLED_BYTES = 10_000_000
 
 
-def read_settings(run: Path, saved: Path) -> dict[str, Any]:
-    """`saved` is the folder with the run's log: `run` itself, or one of its checkpoints."""
+def write_settings(run: Path, settings: Mapping[str, Any]) -> None:
+    """Write a run's settings file. A value that JSON cannot hold is written as the name of its type."""
+    write_json(run / SETTINGS, {"settings": settings}, default=lambda value: type(value).__name__)
+
+
+def read_settings(run: Path, log_folder: Path) -> dict[str, Any]:
+    """Read all of a run's settings. `log_folder` holds its log, and is `run` itself or one of its checkpoints."""
     recipe = read_recipe_file(run / SAVED_RECIPE) if (run / SAVED_RECIPE).is_file() else {}
     if (run / SETTINGS).is_file():
-        settings = unstamped(checkpoints.read_json(run / SETTINGS) or {}, run / SETTINGS).get("settings")
+        settings = read_stamped(run / SETTINGS).get("settings")
         if not isinstance(settings, dict):
             raise UserError(f"{run / SETTINGS} is damaged. Without it, the settings are read from the other files.")
     else:  # plain TRL, or our first release
-        places = [saved, *checkpoints.list_checkpoints(run)]
-        settings = next((_pickled_settings(place / _PICKLED) for place in places if (place / _PICKLED).is_file()), {})
+        places = [log_folder, *layout.list_checkpoints(run)]
+        pickles = (place / layout.TRAINING_ARGS for place in places)
+        settings = next((_pickled_settings(path) for path in pickles if path.is_file()), {})
         settings |= next(filter(None, map(checkpoints.read_manifest, places)), {}).get("settings", {})
-        if adapter := checkpoints.read_json(saved / "adapter_config.json"):
+        if adapter := read_json(log_folder / layout.ADAPTER_CONFIG):
             settings = {"model": adapter.get("base_model_name_or_path"), **settings}
-        if checkpoints.weight_files(saved):
+        if layout.weight_files(log_folder):
             settings |= adapter_settings(adapter)
     return json.loads(json.dumps(recipe | settings, default=str))
 
 
+def read_recipe_settings(run: Path) -> dict[str, Any]:
+    """Read only a run's saved recipe, or else the settings in its newest manifest. `gd2po diagnose` goes by these."""
+    if (run / SAVED_RECIPE).is_file():
+        return read_recipe_file(run / SAVED_RECIPE)
+    manifests = (read_json(place / layout.MANIFEST) for place in (run, *layout.list_checkpoints(run)))
+    return next((manifest for manifest in manifests if manifest is not None), {}).get("settings", {})
+
+
+def stored_goals(settings: Mapping[str, Any]) -> Any:
+    """The unparsed `reward_goals` of stored settings, in which they are JSON text if they came from a flag."""
+    goals = settings.get("reward_goals")
+    with suppress(ValueError):
+        goals = json.loads(goals) if isinstance(goals, str) else goals
+    return goals
+
+
 def adapter_settings(config: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The settings that record an adapter's kind and shape, from its PEFT config."""
     shape = {name: (config or {}).get(name) for name in checkpoints.SHAPE_OF_ADAPTER}
     ordered = {name: sorted(value) if isinstance(value, set | list) else value for name, value in shape.items()}
     kind = ordered.pop("peft_type")
     return {"adapter": kind, **{f"adapter's {name}": value for name, value in ordered.items() if kind}}
 
 
-class _Inert:
+class _Placeholder:
     """Stands for any object of a pickle, and only keeps what it would have been made from."""
 
     given: tuple[Any, ...] = ()
@@ -57,17 +80,17 @@ class _Inert:
         self.state = state
 
 
-class _InertUnpickler(pickle.Unpickler):
+class _PlaceholderUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
-        return type(name, (_Inert,), {})
+        return type(name, (_Placeholder,), {})
 
 
 def _pickled_settings(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
-            config = _InertUnpickler(io.BytesIO(archive.open(name).read(_MOST_PICKLED_BYTES))).load()
-        plain = json.loads(json.dumps(dict(config.state), default=_plain, skipkeys=True))
+            config = _PlaceholderUnpickler(io.BytesIO(archive.open(name).read(_MOST_PICKLED_BYTES))).load()
+        plain = json.loads(json.dumps(dict(config.state), default=_enum_value, skipkeys=True))
     except Exception:  # a pickle can fail in any way
         logger.warning(f"{path} cannot be read, so that run's settings are not known.")
         return {}
@@ -75,7 +98,7 @@ def _pickled_settings(path: Path) -> dict[str, Any]:
     return {**redact(settings), "trainer": type(config).__name__.removesuffix("Config") + "Trainer"}
 
 
-def _plain(value: Any) -> Any:
-    """An enum is made from its value alone."""
-    is_enum = isinstance(value, _Inert) and len(value.given) == 1 and isinstance(value.given[0], str)
+def _enum_value(value: Any) -> Any:
+    """The value of a pickled enum, which is made from that alone, or None for any other object."""
+    is_enum = isinstance(value, _Placeholder) and len(value.given) == 1 and isinstance(value.given[0], str)
     return value.given[0] if is_enum else None

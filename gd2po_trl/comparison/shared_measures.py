@@ -8,7 +8,9 @@ from gd2po_trl.messages import UserError
 
 
 @dataclass
-class CommonGround:
+class SharedMeasures:
+    """Every candidate's measures on the columns that all of them have."""
+
     columns: list[Column]
     measures: dict[Candidate, dict[Column, Measure]]
     is_held_out: bool
@@ -19,50 +21,55 @@ class CommonGround:
         return list(dict.fromkeys(column.reward for column in self.columns))
 
     def title(self, column: Column) -> str:
+        """A column's heading, which names its set only where there are several."""
         return column.reward if len({each.set for each in self.columns}) == 1 else f"{column.reward} on {column.set}"
 
 
-def common_ground(candidates: Sequence[Candidate]) -> CommonGround:
+def shared_measures(candidates: Sequence[Candidate]) -> SharedMeasures:
+    """Find the held-out columns and prompts that all candidates share, or else fall back on training rewards."""
     _match_sets_by_prompts(candidates)
     notes: list[str] = []
     measures = _on_shared_prompts(candidates, notes)
-    is_held_out = bool(_shared(measures.values()))
+    is_held_out = bool(_shared_columns(measures.values()))
     if not is_held_out:
         measures = {candidate: candidate.end_of_training for candidate in candidates}
-        if not _shared(measures.values()):
-            raise UserError("\n".join(["These have no reward in common on one set.", *notes, *map(_has, candidates)]))
+        if not _shared_columns(measures.values()):
+            raise UserError(
+                "\n".join(["These have no reward in common on one set.", *notes, *map(_describe_rewards, candidates)])
+            )
         lacking = [candidate.name for candidate in candidates if not candidate.held_out]
-        reason = f"There is no evaluation of {listed(lacking)}" if lacking else "No held-out reward is shared"
+        reason = f"There is no evaluation of {join_words(lacking)}" if lacking else "No held-out reward is shared"
         notes.append(
             f"{reason}, so these are training rewards, over the last tenth of each run. gd2po eval rewards gives "
             "held-out ones."
         )
     order = [*candidates[0].weights, *(column.reward for column in measures[candidates[0]])]
-    columns = sorted(_shared(measures.values()), key=lambda column: (column.set, order.index(column.reward)))
+    columns = sorted(_shared_columns(measures.values()), key=lambda column: (column.set, order.index(column.reward)))
     notes += _left_out(measures, columns) + (_unchecked_sets(candidates, columns) if is_held_out else [])
     decodings = dict.fromkeys(str(each.settings["decoding"]) for each in candidates if "decoding" in each.settings)
     if len(decodings) > 1:
         notes.append(f"The completions were not made alike ({'; '.join(decodings)}), which moves rewards by itself.")
     shared = {candidate: {column: each[column] for column in columns} for candidate, each in measures.items()}
-    return CommonGround(columns, shared, is_held_out, notes)
+    return SharedMeasures(columns, shared, is_held_out, notes)
 
 
-def listed(words: Iterable[str]) -> str:
+def join_words(words: Iterable[str]) -> str:
+    """Join words as a sentence does: "a, b and c"."""
     *first, last = words
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def _shared(measures: Iterable[dict[Column, Measure]]) -> set[Column]:
+def _shared_columns(measures: Iterable[dict[Column, Measure]]) -> set[Column]:
     return set.intersection(*map(set, measures))
 
 
-def _has(candidate: Candidate) -> str:
+def _describe_rewards(candidate: Candidate) -> str:
     columns = candidate.held_out or candidate.end_of_training
     return f"  {candidate.name}: {', '.join(f'{each.reward} on {each.set}' for each in columns) or 'no rewards'}"
 
 
 def _match_sets_by_prompts(candidates: Sequence[Candidate]) -> None:
-    """Sets of the same prompts are one, whatever their names."""
+    """Give one name to sets that have the same prompts."""
     names: dict[frozenset[object], str] = {}
     for candidate in candidates:
         for own, keys in list(candidate.prompts.items()):
@@ -76,7 +83,7 @@ def _match_sets_by_prompts(candidates: Sequence[Candidate]) -> None:
 
 def _on_shared_prompts(candidates: Sequence[Candidate], notes: list[str]) -> dict[Candidate, dict[Column, Measure]]:
     measures = {candidate: dict(candidate.held_out) for candidate in candidates}
-    for name in sorted({column.set for column in _shared(measures.values())}):
+    for name in sorted({column.set for column in _shared_columns(measures.values())}):
         known = [set(candidate.prompts[name]) for candidate in candidates if name in candidate.prompts]
         if not known or len(shared := set.intersection(*known)) == (most := max(map(len, known))):
             continue
@@ -90,7 +97,7 @@ def _on_shared_prompts(candidates: Sequence[Candidate], notes: list[str]) -> dic
             for column, measure in list(each.items()):
                 if column.set == name and (measure.by_prompt or not shared):
                     del each[column]
-                    if kept := {key: value for key, value in (measure.by_prompt or {}).items() if key in shared}:
+                    if kept := {key: value for key, value in measure.by_prompt.items() if key in shared}:
                         each[column] = Measure.of_prompts(kept)
     return measures
 
@@ -100,7 +107,9 @@ def _unchecked_sets(candidates: Sequence[Candidate], columns: list[Column]) -> l
     unknown = [each.name for each in candidates if sets.keys() - each.prompts.keys()]
     if not unknown or len(candidates) == 1:
         return []
-    notes = [f"The held-out prompts of {listed(unknown)} are not recorded, and are taken to be those of the others."]
+    notes = [
+        f"The held-out prompts of {join_words(unknown)} are not recorded, and are taken to be those of the others."
+    ]
     for name in sets:
         counts = {len(each.prompts.get(name, ())) or each.prompt_counts.get(name, 0) for each in candidates} - {0}
         if counts and max(counts) > 1.01 * min(counts):  # a count from the log is rounded
@@ -109,14 +118,11 @@ def _unchecked_sets(candidates: Sequence[Candidate], columns: list[Column]) -> l
 
 
 def _left_out(measures: dict[Candidate, dict[Column, Measure]], columns: list[Column]) -> list[str]:
-    sets, rewards = {column.set for column in columns}, {column.reward for column in columns}
-    others = {column for each in measures.values() for column in each} - set(columns)
-    described = {
-        f"the set {column.set}"
-        if column.set not in sets
-        else column.reward
-        if column.reward not in rewards
-        else f"{column.reward} on {column.set}"
-        for column in others
-    }
-    return [f"Left out, since not all have it: {listed(sorted(described))}."] if described else []
+    def describe(column: Column) -> str:
+        if all(column.set != each.set for each in columns):
+            return f"the set {column.set}"
+        is_shared_elsewhere = any(column.reward == each.reward for each in columns)
+        return f"{column.reward} on {column.set}" if is_shared_elsewhere else column.reward
+
+    described = {describe(column) for each in measures.values() for column in each if column not in columns}
+    return [f"Left out, since not all have it: {join_words(sorted(described))}."] if described else []

@@ -1,0 +1,135 @@
+"""Runs the conflict filter on logged rollouts, so that the report and each of its suggestions are computed alike."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gd2po_trl.advantages.conflict_stats import ConflictStats, conflict_stats, filter_uneven_groups
+from gd2po_trl.advantages.estimator import check_weights
+from gd2po_trl.advantages.groups import AdvantageResult, highest_threshold
+from gd2po_trl.advantages.options import DEFAULTS
+from gd2po_trl.diagnosis.rollout_table import RolloutTable
+from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.language import keep_fraction_under, parse_goals
+from gd2po_trl.messages import UserError
+from gd2po_trl.runs.logged_rollouts import LoggedRollouts
+
+_PARTS = 10  # into which a run's steps are cut to find a reward's peak
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """The conflict filter's effect on logged rollouts, under given weights, goals and threshold."""
+
+    names: list[str]
+    rows: Tensor  # (N,) in the table
+    rewards: Tensor  # (N, M) ungated
+    groups: Tensor  # (N,) numbered from 0
+    steps: Tensor | None  # (N,)
+    weights: list[float]
+    goals: Mapping[str, Any]
+    snr_threshold: float  # the highest; `target_keep_fraction` lowers it
+    target_keep_fraction: float | None
+    conflict_filter: str = "snr"
+
+    @property
+    def active_weights(self) -> dict[str, float]:
+        """The weights that are not 0, by reward."""
+        return {name: weight for name, weight in zip(self.names, self.weights, strict=True) if weight}
+
+    @cached_property
+    def result(self) -> AdvantageResult:
+        """The advantages and the kept rollouts, after the goals' gates and the conflict filter."""
+        gated = GoalController(self.goals, self.names).gate(self.rewards) if self.goals else self.rewards
+        result = filter_uneven_groups(gated, self.groups, self.weights, self.conflict_filter, self.snr_threshold)
+        target = keep_fraction_under(parse_goals(self.goals), self.conflict_filter, self.target_keep_fraction)
+        if target is None or self.conflict_filter != "snr":
+            return result
+        needed = target * int(result.scored.sum()) - int((result.scored & ~result.conflict).sum())
+        threshold = highest_threshold(result.snr[result.conflict], needed, self.snr_threshold)
+        return filter_uneven_groups(gated, self.groups, self.weights, "snr", threshold)
+
+    @cached_property
+    def stats(self) -> ConflictStats:
+        return conflict_stats(self.result, self.groups)
+
+    @cached_property
+    def latest(self) -> Tensor:
+        """The rewards of the last quarter of the steps, which tell where the model is now."""
+        if self.steps is None or self.steps.isnan().all():
+            return self.rewards
+        first, last = (extreme(self.steps[~self.steps.isnan()]) for extreme in (torch.min, torch.max))
+        return self.rewards[self.steps >= last - (last - first) / 4]
+
+    def peak_before_a_fall(self, name: str) -> Tensor | None:
+        """The rewards of the tenth of the steps in which `name` was best, where it has clearly fallen since."""
+        index = self.names.index(name)
+        if self.steps is None or len(distinct := self.steps[~self.steps.isnan()].unique()) < _PARTS:
+            return None
+        sign = math.copysign(1, self.weights[index])
+        part = torch.searchsorted(distinct, self.steps) * _PARTS // len(distinct)
+        parts = [self.rewards[part == number] for number in range(_PARTS)]
+        peak = max(parts, key=lambda rows: float((sign * rows[:, index]).nanmean().nan_to_num(-math.inf)))
+        column = self.rewards[:, index]
+        fall = sign * (peak[:, index].nanmean() - self.latest[:, index].nanmean())
+        # The rollouts of a prompt are alike, so chance goes by the number of groups.
+        groups = len(peak) * (int(self.groups.max()) + 1) / len(self.rewards)
+        return peak if fall > column[~column.isnan()].std() * max(0.5, 4 / math.sqrt(groups)) else None
+
+    def with_goals(self, goals: Mapping[str, Any]) -> "Simulation":
+        """A copy under `goals`, with the weights that the controller would give these rollouts as its first batch."""
+        controller = GoalController(goals, self.names)
+        weights = controller.with_stated_weights(torch.tensor(self.weights, dtype=torch.float64))
+        return replace(self, goals=goals, weights=controller.update(self.latest, 0, weights).tolist())
+
+
+def simulate(
+    table: RolloutTable,
+    source: LoggedRollouts,
+    given_weights: list[float] | None,
+    given_goals: Any,
+    given_threshold: float | None,
+) -> Simulation:
+    """Filter a table's rollouts with the given weights, goals and SNR threshold, or else with those of its source."""
+    groups = torch.from_numpy(table.groups)
+    rows = (torch.bincount(groups)[groups] > 1).nonzero()[:, 0]  # those that are not alone in their group
+    if not len(rows):
+        raise UserError(
+            f"Every row has its own {' and '.join(table.group_columns)}, so no rollouts can be compared. "
+            "Name the columns that the rollouts of a prompt share with --group_by."
+        )
+    names = table.reward_names
+    # A reward that an environment adds comes last, and has weight 1.
+    of_run = dict(zip(source.reward_names or names, source.settings.get("reward_weights") or [], strict=False))
+    weights = given_weights or [float(of_run.get(name, 1.0)) for name in names]
+    goals = given_goals
+    if goals is None:  # the source's own, without those on a reward that --rewards has left out
+        usable = (name for name, goal in parse_goals(source.goals).items() if {name, *goal.only_if} <= {*names})
+        goals = {name: source.goals[name] for name in usable}
+    try:
+        if given_weights or not goals:
+            check_weights(torch.tensor(weights), len(names))
+    except ValueError as error:
+        raise UserError(f"{error} The rewards are {names}.") from None
+    thresholds = (given_threshold, source.settings.get("snr_threshold"), DEFAULTS.snr_threshold)
+    simulation = Simulation(
+        names=names,
+        rows=rows,
+        rewards=torch.from_numpy(table.rewards)[rows],
+        groups=groups[rows].unique(return_inverse=True)[1],
+        steps=None if table.steps is None else torch.from_numpy(table.steps)[rows],
+        weights=weights,
+        goals=goals,
+        snr_threshold=next(threshold for threshold in thresholds if threshold is not None),
+        target_keep_fraction=source.settings.get("target_keep_fraction") if given_threshold is None else 0,
+    )
+    if not goals or given_weights:
+        return simulation
+    if given_goals is None and source.logged_weights.keys() >= {*names}:
+        return replace(simulation, weights=[source.logged_weights[name] for name in names])
+    return simulation.with_goals(goals)

@@ -1,0 +1,170 @@
+"""The name of every file in a run's folder, in its checkpoints and in an evaluation's folder."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from gd2po_trl.recipe.files import SAVED_RECIPE
+
+# In a run's folder.
+TRAINER_STATE = "trainer_state.json"
+SETTINGS = "gd2po_settings.json"
+FINISHED = "gd2po_finished.json"
+CURVES = "curves.png"
+MODEL_CARD = "README.md"
+LOCK = ".gd2po.lock"
+EARLIER_RUNS = "earlier_runs"
+ADAPTER = "adapter"  # beside a merged model
+COMPLETION_TABLES = "completions"
+TRAINING_TABLES = "completions_*.parquet"
+EVALUATION_TABLES = f"{COMPLETION_TABLES}/eval_*.parquet"
+HELD_OUT = "held_out"
+RECORDS = (TRAINER_STATE, f"{COMPLETION_TABLES}/{TRAINING_TABLES}", f"{HELD_OUT}/*.json")
+ABOUT_THE_MODEL = (SAVED_RECIPE, SETTINGS, MODEL_CARD, CURVES)
+
+# Of a saved model, in a run's folder or a checkpoint.
+TRAINING_ARGS = "training_args.bin"
+ADAPTER_CONFIG = "adapter_config.json"
+MODEL_CONFIGS = ("config.json", "generation_config.json")
+SHARD_INDEX = "model.safetensors.index.json"
+SHARDS = "model-*-of-*.safetensors"
+WEIGHTS = (
+    "model.safetensors",
+    SHARD_INDEX,
+    SHARDS,
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "pytorch_model.bin",
+)
+BESIDE_WEIGHTS = (
+    *MODEL_CONFIGS,
+    ADAPTER_CONFIG,
+    TRAINING_ARGS,
+    "tokenizer.*",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "*processor_config.json",
+    "ref",
+    ADAPTER,
+)
+
+# In a checkpoint: our own files, and what transformers, DeepSpeed and FSDP write for a resume.
+MANIFEST = "gd2po_checkpoint.json"
+ROLLOUTS = "gd2po_rollouts_*.pt"
+SCHEDULER = "scheduler.pt"
+DEEPSPEED_WEIGHTS = ("latest", "global_step*/*model_states.pt")
+FSDP_WEIGHTS = ("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0/.metadata")
+OPTIMIZER = ("optimizer.pt", "optimizer.bin", "optimizer_0/.metadata", "global_step*/*optim_states.pt")
+NOT_IN_MODEL_ONLY = ("optimizer*", "optimizer_0/*", SCHEDULER, "rng_state*", "global_step*/*")
+RANDOM_STATE = "rng_state.pth"
+RANDOM_STATES = "rng_state_*.pth"  # one for each process
+_REFERENCE = "gd2po_reference_*.pt"
+_TRAINING_STATE = (
+    *OPTIMIZER,
+    *FSDP_WEIGHTS,
+    SCHEDULER,
+    RANDOM_STATE,
+    RANDOM_STATES,
+    _REFERENCE,
+    "scaler.pt",
+    "latest",
+    "global_step*/*.pt",
+    "optimizer_0/*.distcp",
+    "pytorch_model_fsdp_0/*.distcp",
+    "ref/adapter_model.safetensors",
+    "ref/adapter_config.json",
+    "default/adapter_model.safetensors",
+    "default/adapter_config.json",
+    "entropy_ctrl_state.json",
+    "rollout_state.json",
+)
+
+# In an evaluation's folder.
+METRICS = "metrics.json"
+GENERATION = "generation.json"
+SCORES = "scores.jsonl"
+COMPLETIONS = "completions.jsonl"
+
+_CHECKPOINT = "checkpoint-"
+
+
+def checkpoint_folder(run: Path, step: int) -> Path:
+    return run / f"{_CHECKPOINT}{step}"
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return bool(re.fullmatch(rf"{_CHECKPOINT}\d+", folder.name))
+
+
+def step_of(checkpoint: Path) -> int:
+    """The step in a checkpoint folder's name."""
+    return int(checkpoint.name.removeprefix(_CHECKPOINT))
+
+
+def best_step(best_model_checkpoint: object) -> int | None:
+    """The step in a trainer state's `best_model_checkpoint`, which may be None or a path of another system."""
+    match = re.search(rf"{_CHECKPOINT}(\d+)$", str(best_model_checkpoint))
+    return int(match[1]) if match else None
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """The checkpoint folders of a run, the newest first."""
+    found = (path for path in run.glob(f"{_CHECKPOINT}*") if is_checkpoint(path) and path.is_dir())
+    return sorted(found, key=step_of, reverse=True)
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    """The files and folders in `folder` that match any of the glob patterns, sorted."""
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return [path for path in matching(folder, WEIGHTS) if path.is_file()]
+
+
+def training_state_files(checkpoint: Path) -> list[Path]:
+    """The files that a resume needs beside the weights: optimizer, scheduler, random state and reference model."""
+    return [path for path in matching(checkpoint, _TRAINING_STATE) if path.is_file()]
+
+
+def rollouts_file(checkpoint: Path, process: int) -> Path:
+    """The file with the rollouts that a process had sampled and not yet used up."""
+    return checkpoint / ROLLOUTS.replace("*", str(process))
+
+
+def reference_file(checkpoint: Path, process: int) -> Path:
+    """The file with a process's copy of the reference model."""
+    return checkpoint / _REFERENCE.replace("*", str(process))
+
+
+def completions_file(run: Path, step: int, evaluation: str | None = None) -> Path:
+    """The completions table of a training step, or of the evaluation whose metrics have the prefix `evaluation`."""
+    name = "completions" if evaluation is None else "_".join(filter(None, ["eval", set_name(evaluation)]))
+    return run / COMPLETION_TABLES / f"{quote(name, safe='')}_{step:05d}.parquet"
+
+
+def training_tables(folder: Path) -> list[Path]:
+    """The completions tables of training steps that lie in `folder`, the oldest first."""
+    return sorted(folder.glob(TRAINING_TABLES), key=lambda path: (len(path.name), path.name))
+
+
+def has_eval_table(folder: Path, step: int) -> bool:
+    """Whether the evaluation at `step` has a completions table of its own in `folder`."""
+    return any(folder.glob(f"eval_*{step:05d}.parquet"))
+
+
+def scores_file(run: Path, prefix: str, step: int, log_before: Sequence[Mapping[str, float]]) -> Path:
+    """The held-out scores of the evaluation whose metrics have `prefix`. A repeat at one step is numbered."""
+    repeats = sum(entry.get("step") == step and f"{prefix}_runtime" in entry for entry in log_before)
+    number = f".{repeats + 1}" if repeats else ""
+    return run / HELD_OUT / f"{quote(prefix, safe='')}_{step:05d}{number}.json"
+
+
+def set_name(prefix: str) -> str:
+    """The evaluation set in a prefix of metrics: "gsm8k" in "eval_gsm8k", and "" in "eval"."""
+    return prefix.removeprefix("eval").removeprefix("_")
