@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM := .venv-vllm
 
-.PHONY: install demo test test-vllm lint bench study
+.PHONY: install demo test test-fast test-deepspeed test-vllm lint bench study
 
 install: $(INSTALLED)
 
@@ -19,7 +19,7 @@ $(VLLM)/.installed: pyproject.toml constraints.txt tests/vllm/requirements.txt
 	$(PYTHON) -m venv --clear $(VLLM)
 	grep -vE '^(numpy|transformers)==' constraints.txt | cat - tests/vllm/requirements.txt > $(VLLM)/constraints.txt
 	$(VLLM)/bin/pip install --quiet --no-compile -c $(VLLM)/constraints.txt torch
-	$(VLLM)/bin/pip install --quiet --no-compile -c $(VLLM)/constraints.txt -e ".[judge]" pytest pyyaml
+	$(VLLM)/bin/pip install --quiet --no-compile -c $(VLLM)/constraints.txt -e ".[judge]" pytest pytest-timeout pyyaml
 	$(VLLM)/bin/pip install --quiet --no-compile --no-deps -r tests/vllm/requirements.txt
 	$(VLLM)/bin/python tests/vllm/name_as_vllm.py
 	touch $@
@@ -28,7 +28,14 @@ demo: $(INSTALLED)
 	$(BIN)/gd2po train --config configs/quickstart.yaml
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not deepspeed" $(ARGS)
+
+test-fast: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow" $(ARGS)
+
+# Each of these tests has two processes of its own.
+test-deepspeed: $(INSTALLED)
+	$(BIN)/pytest -m deepspeed $(ARGS)
 
 # Python compiles only the modules that the tests import, and must keep them for the processes that vLLM starts.
 test-vllm: $(VLLM)/.installed

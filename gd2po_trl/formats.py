@@ -5,11 +5,19 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from gd2po_trl.messages import UserError, excerpt
 
 FORMAT_VERSION = 1
+
+
+class Stateful(Protocol):
+    """A part of a trainer whose state goes into a checkpoint's manifest: plain JSON, the same on every process."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
 
 
 def stamped(content: Mapping[str, Any]) -> dict[str, Any]:

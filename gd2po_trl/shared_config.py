@@ -217,6 +217,7 @@ class SharedConfig(_TrlConfig):
 
 
 def is_plain_grpo(args: SharedConfig) -> bool:
+    """Whether the rewards are summed before they are normalized, as in GRPO."""
     return args.multi_objective_aggregation == "sum_then_normalize"
 
 

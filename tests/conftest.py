@@ -10,7 +10,7 @@ import torch
 if torch.cuda.is_available():  # there, transformers downloads kernels from the Hub for each model that it loads
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
-from tests.support import judge_server, tiny
+from tests.support import judge_server, processes, tiny
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the tests run side by side
 
@@ -30,7 +30,15 @@ def _work_in_a_scratch_folder(tmp_path, monkeypatch):
 def _curves_only_where_asked_for(request, monkeypatch):
     """Drawing them takes longer than most of these runs."""
     if not request.node.get_closest_marker("draws_curves"):
-        monkeypatch.setattr("gd2po_trl.trainer.run_record.plot_curves", lambda *_: None)
+        monkeypatch.setattr("gd2po_trl.trainer.outputs.run_record.plot_curves", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def _no_trainer_process_in_the_fast_tier(request, monkeypatch):
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(
+            processes, "run", lambda *_, **__: pytest.fail("Mark a test that starts a process as slow.")
+        )
 
 
 @pytest.fixture

@@ -8,13 +8,18 @@ from gd2po_trl.advantages.groups import normalize_within_groups
 _EPSILON = 1e-4
 
 
+def weighted_totals(rewards: Tensor, weights: Tensor) -> Tensor:
+    """(N,) each rollout's Σ w·r over the rewards that it has, and NaN where it has none."""
+    return (rewards * weights).nansum(1).masked_fill(rewards.isnan().all(1), torch.nan)
+
+
 def grpo_advantages(rewards: Tensor, num_generations: int, weights: Tensor, scale_rewards: str) -> Tensor:
     """Compute GRPO's advantages: (Σ w·r − its group mean) / (its std + 1e-4).
 
     `scale_rewards` picks the std of the "group", of the "batch", or "none". A rollout without any reward is left out of
     the mean and std, and gets 0.
     """
-    totals = (rewards * weights).nansum(1).masked_fill(rewards.isnan().all(1), float("nan"))
+    totals = weighted_totals(rewards, weights)
     groups = totals.view(-1, num_generations)  # (P, G)
     deviations = groups - groups.nanmean(1, keepdim=True)
     if scale_rewards != "none":

@@ -13,7 +13,7 @@ from gd2po_trl.recipe.files import shipped_recipes
 
 if TYPE_CHECKING:
     from gd2po_trl.recipe.settings import Recipe
-    from gd2po_trl.trainer.shared_overrides import SharedOverrides
+    from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 
 
 def run(options: argparse.Namespace) -> None:
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
     trainer.end()
 
 
-def _set_up(recipe: "Recipe") -> tuple["SharedOverrides", str | None]:
+def _set_up(recipe: "Recipe") -> tuple["TrainerAdapter", str | None]:
     from transformers import PrinterCallback, ProgressCallback
 
     from gd2po_trl.commands.wiring import build_trainer
@@ -64,7 +64,7 @@ def _set_up(recipe: "Recipe") -> tuple["SharedOverrides", str | None]:
     return trainer, checkpoint
 
 
-def _finish(trainer: "SharedOverrides", recipe: "Recipe", output_dir: Path) -> None:
+def _finish(trainer: "TrainerAdapter", recipe: "Recipe", output_dir: Path) -> None:
     from gd2po_trl.reporting.history import history_of_final_model, standings
     from gd2po_trl.reporting.terminal import print_before_and_after, print_standings
     from gd2po_trl.runs.layout import CURVES

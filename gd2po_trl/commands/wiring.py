@@ -15,23 +15,27 @@ from gd2po_trl.recipe.reward_entries import RewardEntry, load_rewards
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.trainer import GD2POTrainer
-from gd2po_trl.trainer.shared_overrides import SharedOverrides
+from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 
 
 def build_rewards(recipe: Recipe) -> list[RewardFunc]:
+    """Import and build the rewards that a recipe names."""
     first = None
     if name := recipe.rewards.reward_model_name_or_path:  # TRL's key, so with the options that TRL gives it
-        loading, args = recipe.model_init_kwargs, recipe.args
+        loading = recipe.model_init_kwargs
+        args = recipe.args
         options = {"input_format": "trl", "chat_template_kwargs": args.chat_template_kwargs, "dtype": loading["dtype"]}
         options |= {"token": loading.get("token"), "trust_remote_code": args.trust_remote_code}
         first = RewardEntry(model=name, args=options)
     return load_rewards(recipe.rewards.reward_funcs, first, recipe.folder)
 
 
-def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, Data]) -> SharedOverrides:
+def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, Data]) -> TrainerAdapter:
+    """Build the trainer that a recipe describes, with its model and rewards."""
     if getattr(recipe.args, "use_vllm", False) and find_spec("vllm") is None:
         raise UserError("use_vllm is on, but vLLM is not installed. Install the vllm extra, or pass --use_vllm false.")
-    rewards, agent = build_rewards(recipe), recipe.agent
+    rewards = build_rewards(recipe)
+    agent = recipe.agent
     recipe.args.model_init_kwargs = recipe.model_init_kwargs
     # A lone set without a name of the user's keeps TRL's metric names.
     is_named = recipe.data.eval_datasets and evaluation

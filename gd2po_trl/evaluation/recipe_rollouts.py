@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm.auto import trange
 from transformers import TrainerState
 from trl import get_quantization_config
 from trl.chat_template_utils import parse_response
@@ -17,17 +18,20 @@ from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.evaluation.with_vllm import EngineSettings
 from gd2po_trl.messages import UserError
 from gd2po_trl.recipe.settings import Recipe
+from gd2po_trl.rewards.collecting import collect_rewards
 from gd2po_trl.rewards.data_checks import check_reward_columns
-from gd2po_trl.rewards.given import check_rewards
-from gd2po_trl.rewards.reward_set import RewardSet
-from gd2po_trl.rewards.types import Completion, RewardFunc, Rollout
-from gd2po_trl.runs.checkpoints import TRAINER_STATE
+from gd2po_trl.rewards.scorer import Scorer
+from gd2po_trl.rewards.types import Completion, RewardFunc, Rollouts
+from gd2po_trl.runs.layout import TRAINER_STATE
 from gd2po_trl.runs.policy import Policy
 
 _TOKENS_WITHOUT_A_LIMIT = 1024  # where max_completion_length is null
+_ROLLOUTS_A_CALL = 64
 
 
 class RecipeRollouts:
+    """Samples and scores as training does, greedily unless `is_random`. `model` replaces the recipe's own."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -36,12 +40,13 @@ class RecipeRollouts:
         batch_size: int,
         is_random: bool,
     ) -> None:
-        args, own_model = recipe.args, recipe.model.model_name_or_path
+        args = recipe.args
+        own_model = recipe.model.model_name_or_path
         if recipe.agent.tools or recipe.agent.environment_factory:
             raise UserError(
                 "This command runs no tools or environments. Evaluate in training, and diagnose the run's folder."
             )
-        funcs = check_rewards(rewards, args, has_environment=False)
+        self._funcs = collect_rewards(rewards, args, has_environment=False)
         options = {"trust_remote_code": args.trust_remote_code, **recipe.model_init_kwargs}
         if quantization := get_quantization_config(recipe.model):
             options["quantization_config"] = quantization
@@ -62,12 +67,12 @@ class RecipeRollouts:
         if recipe.agent.chat_template:
             policy.tokenizer.chat_template = recipe.agent.chat_template
         self._limit = PromptLimit.for_config(policy.config, policy.tokenizer, args)
-        self.rewards = RewardSet(funcs, opening=self._limit.opening_of_replies)
+        self.rewards = Scorer(self._funcs, self._limit.opening_of_replies)
 
     def usable(self, dataset: Data, label: str) -> Data:
-        """`dataset` once it is checked, and held to the recipe's prompt length."""
+        """Check that `dataset` has the rewards' columns, and hold it to the recipe's prompt length."""
         first = next(iter(dataset))
-        check_reward_columns(self.rewards.funcs, dataset, list(first), label)
+        check_reward_columns(self._funcs, dataset, list(first), label)
         self.decoder.is_chat |= not isinstance(first["prompt"], str)
         return self._limit.apply(dataset, label)
 
@@ -76,12 +81,19 @@ class RecipeRollouts:
         return self._limit.cut(tokenize_prompts(self.decoder.tokenizer, prompts, **self._limit.template_options), {})[0]
 
     def score(self, rows: Sequence[dict[str, Any]], tokens: Sequence[list[int]], when: str) -> torch.Tensor:
-        parts = zip(rows, self.tokenize(rows), map(self.decoder.until_stop, tokens), strict=True)
-        scores = self.rewards.score(
-            [Rollout(row, self._completion(row, prompt, ids), ids) for row, prompt, ids in parts], when, self._state
-        )
+        """The (N, M) rewards of one completion, given as `tokens`, for each row. `when` is for messages."""
+        ids = [self.decoder.until_stop(each) for each in tokens]
+        completions = list(map(self._completion, rows, self.tokenize(rows), ids))
+        parts = []
+        try:
+            for start in trange(0, len(rows), _ROLLOUTS_A_CALL, desc="Scoring", leave=False):
+                part = slice(start, start + _ROLLOUTS_A_CALL)
+                rollouts = Rollouts.of_rows(rows[part], completions[part], ids[part])
+                parts.append(self.rewards.score(rollouts, when, self._state).rewards)
+        finally:
+            self.rewards.end_workers()
         self.rewards.failures.check_all_have_answered()
-        return scores
+        return torch.cat(parts)
 
     def _completion(self, row: dict[str, Any], prompt_ids: list[int], ids: list[int]) -> Completion:
         tokenizer = self.decoder.tokenizer

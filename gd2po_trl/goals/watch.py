@@ -81,7 +81,8 @@ class _BoundProgress:
         self.at_cap = self.at_cap + 1 if is_at_cap and gap > 0 else 0
         self.without_progress += 1
         if gap <= 0 or self.smallest_lately <= 0 or gap < _PROGRESS * self.smallest_lately:
-            self.smallest_lately, self.without_progress = gap, 0
+            self.smallest_lately = gap
+            self.without_progress = 0
 
 
 class GoalWatch:

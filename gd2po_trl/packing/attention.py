@@ -24,7 +24,8 @@ class MaskRule:
     """What a layer gets in place of a mask: the rule by which transformers would have built one."""
 
     def __init__(self, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> None:
-        self.is_visible, self.window = mask_function, local_size
+        self.is_visible = mask_function
+        self.window = local_size
 
 
 def packed_attention(
@@ -40,7 +41,8 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     if packed_layout.witness:
         packed_layout.witness(module, query, key, attention_mask, others)
-    device, window = query.device, attention_mask.window
+    device = query.device
+    window = attention_mask.window
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     shape = (query.size(1), key.size(1), query.size(3), value.size(3))

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from gd2po_trl.messages import UserError
-from gd2po_trl.rewards.finding import Imported, check_args, check_sources
+from gd2po_trl.rewards.importing import Imported, check_args, check_sources
 from gd2po_trl.rewards.judge import Judge
+from gd2po_trl.rewards.model import RewardModel
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.types import RewardFunc
 
@@ -16,6 +17,8 @@ _HOW_TO_CALL = ("when", "concurrency", "timeout", "retries", "on_error")
 
 @dataclass
 class RewardEntry:
+    """One mapping in a recipe's `reward_funcs`."""
+
     name: str | None = None
     func: str | None = None
     model: str | None = None
@@ -32,7 +35,7 @@ class RewardEntry:
 def load_rewards(
     entries: Sequence[str | RewardEntry] | None, first: RewardEntry | None, folder: Path
 ) -> list[RewardFunc]:
-    """One callable for each entry, or for each of its `keys` or criteria."""
+    """Build a recipe's rewards: one for each entry, or for each of its `keys` or criteria."""
     given = [RewardEntry(func=entry) if isinstance(entry, str) else entry for entry in entries or []]
     check_sources(entry.func for entry in given if entry.func)
     return [column for entry in filter(None, [first, *given]) for column in _load(entry, folder).columns]
@@ -40,7 +43,8 @@ def load_rewards(
 
 def _load(entry: RewardEntry, folder: Path) -> Reward:
     sources = [source for source in (entry.func, entry.model, entry.judge) if source is not None]
-    label, args = entry.name or next(iter(sources), ""), entry.args or {}
+    label = entry.name or next(iter(sources), "")
+    args = entry.args or {}
     if len(sources) != 1:
         raise UserError(f"The reward {label!r} needs either `func` or `model` or `judge`, and only one of them.")
     if entry.keys is not None and entry.func is None:
@@ -54,8 +58,6 @@ def _load(entry: RewardEntry, folder: Path) -> Reward:
         check_args(Judge, args, entry.judge, is_strict=True)
         return Judge(entry.judge, **{"criteria": None, "name": entry.name or "judge", **args, **options})
     if entry.model is not None:
-        from gd2po_trl.rewards.model import RewardModel
-
         check_args(RewardModel, args, entry.model, is_strict=True)
         return Reward(RewardModel(entry.model, **{"name": entry.name, **args}), entry.name, **options)
     return Reward(Imported(sources[0], args, folder.resolve()), entry.name, keys=entry.keys, **options)

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
 from gd2po_trl.goals.language import Goal, parse_goals
 from gd2po_trl.recipe.files import SAVED_RECIPE
 from gd2po_trl.reporting.history import STANDING_HEADER, standings
-from gd2po_trl.rewards.reward_set import RewardSet
+from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.shared_config import SharedConfig
 
 PAPER = {
@@ -31,9 +31,10 @@ _FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fra
 
 
 def add_method_section(
-    card: Path, args: SharedConfig, history: list[dict[str, Any]], rewards: RewardSet, weights: list[float]
+    card: Path, args: SharedConfig, history: list[dict[str, Any]], origins: Mapping[str, Origin], weights: list[float]
 ) -> None:
-    described = zip(rewards.names, rewards.origins, weights, strict=True)
+    """Add the rewards, goals, filter settings and final metrics to the card that TRL has written."""
+    described = zip(origins, origins.values(), weights, strict=True)
     goals = parse_goals(args.reward_goals)
     results = [standing.cells() for standing in standings(goals, history)]
     settings = (*ESTIMATOR_FIELDS, "multi_objective_aggregation", "num_generations", "loss_type", "beta")

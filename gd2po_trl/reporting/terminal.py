@@ -68,5 +68,6 @@ def print_before_and_after(log_history: list[dict[str, Any]]) -> None:
 
 
 def print_standings(standings: Sequence[StandingRow]) -> None:
+    """Print how each bound stands on each evaluation set."""
     if standings:
         print_table("Goals", STANDING_HEADER, (row.cells() for row in standings))

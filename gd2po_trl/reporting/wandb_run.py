@@ -1,5 +1,6 @@
 """What we add to a wandb run. Imports wandb only when `report_to` names it."""
 
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -13,28 +14,34 @@ from gd2po_trl.shared_config import SharedConfig
 _REST_PER_SECOND_SPENT = 200  # so that heavy items take at most 0.5% of a run
 
 
-class Pacer:
-    """Spaces out a recurring cost by what it took the last time."""
-
-    def __init__(self) -> None:
-        self._due_at = -float("inf")
-
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._due_at
-
-    @contextmanager
-    def timing(self) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        end = time.monotonic()
-        self._due_at = end + _REST_PER_SECOND_SPENT * (end - start)
-
-
 def is_logging(args: SharedConfig) -> bool:
+    """Whether this process is the one that logs to wandb."""
     return "wandb" in args.report_to and args.process_index == 0
 
 
-def log_charts(prefix: str, stats: ConflictStats, reward_names: Sequence[str], step: int) -> None:
+class Charts:
+    """Sends the latest batch's conflict charts, as often as their cost allows."""
+
+    def __init__(self, args: SharedConfig) -> None:
+        self._args = args
+        self.latest: dict[str, ConflictStats] = {}  # by "train" or "eval"
+        self._due_at: dict[str, float] = {}
+
+    def are_due(self, mode: str, set_prefix: str = "") -> bool:
+        is_rested = time.monotonic() >= self._due_at.get(mode + set_prefix, -math.inf)
+        return is_logging(self._args) and mode in self.latest and is_rested
+
+    @contextmanager
+    def sending(self, mode: str, set_prefix: str, reward_names: Sequence[str], step: int) -> Iterator[None]:
+        """Send the charts after the block, whose time also counts towards the rest before the next ones."""
+        start = time.monotonic()
+        yield
+        _log_charts(f"{mode}/{set_prefix}gd2po", self.latest.pop(mode), reward_names, step)
+        end = time.monotonic()
+        self._due_at[mode + set_prefix] = end + _REST_PER_SECOND_SPENT * (end - start)
+
+
+def _log_charts(prefix: str, stats: ConflictStats, reward_names: Sequence[str], step: int) -> None:
     import wandb
 
     if wandb.run is None:
@@ -101,6 +108,7 @@ class WandbRun:
 
 
 def log_table(key: str, columns: dict[str, list[object]]) -> None:
+    """Send `columns` to the open wandb run as a table."""
     import pandas
     import wandb
 

@@ -11,10 +11,10 @@ from datasets import Dataset, IterableDataset
 from trl.trainer.utils import get_callable_name
 
 from gd2po_trl.messages import UserError, excerpt, logger, suggest
-from gd2po_trl.rewards.adapters import layers
 from gd2po_trl.rewards.calls import matching_rows
+from gd2po_trl.rewards.importing import Imported
 from gd2po_trl.rewards.judge import JudgeCall
-from gd2po_trl.rewards.runner import Runner
+from gd2po_trl.rewards.reward import RewardColumn
 from gd2po_trl.rewards.tool_calling import tool_correctness_reward, tool_format_reward, true_calls
 from gd2po_trl.rewards.types import RewardFunc
 
@@ -23,12 +23,17 @@ TRAINING_DATA = "training data"
 _STREAMED_ROWS_CHECKED = 100
 
 
+def _function_of(func: RewardFunc) -> RewardFunc:
+    """What is really called. A user's own wrapper stays on, since it may fill in or hide arguments."""
+    called = RewardColumn.of(func).runner.func
+    return called.__wrapped__ if isinstance(called, Imported) else called
+
+
 def _signature(func: RewardFunc) -> inspect.Signature:
-    """Of what is really called. A user's wrapper may fill in or hide arguments of the function that it names."""
-    return inspect.signature([*layers(func)][-1], follow_wrapped=False)
+    return inspect.signature(_function_of(func), follow_wrapped=False)
 
 
-def required_arguments(func: RewardFunc) -> list[str]:
+def _required_arguments(func: RewardFunc) -> list[str]:
     try:
         parameters = _signature(func).parameters.values()
     except (TypeError, ValueError):  # written in C
@@ -43,6 +48,7 @@ def check_reward_columns(
     label: str,
     columns_are_complete: bool = True,
 ) -> None:
+    """Refuse data whose `columns` do not fit the rewards' parameters. `label` names the data in a message."""
     for column in ("prompts", "completions"):
         if column in columns:
             raise UserError(f"The {label} has a column {column!r}, the name of a reward's own argument. Rename it.")
@@ -51,7 +57,8 @@ def check_reward_columns(
         _check_takes_everything(func, [*FROM_TRAINER, *(set(columns) - {"prompt", "completion"})])
         if not _applies(func, dataset, columns, label):
             continue
-        for name in [*required_arguments(func), *(n for f in layers(func) if type(f) is JudgeCall for n in f.reads)]:
+        called = _function_of(func)
+        for name in [*_required_arguments(func), *(called.reads if isinstance(called, JudgeCall) else ())]:
             if name not in FROM_TRAINER and (name not in columns or name in ("prompt", "completion")):
                 raise UserError(
                     f"Reward {get_callable_name(func)!r} takes {name!r}, which is neither one of {FROM_TRAINER} nor "
@@ -63,7 +70,7 @@ def check_reward_columns(
 
 
 def _when(func: RewardFunc) -> Mapping[str, Sequence[Any]]:
-    return next((layer.options.when for layer in layers(func) if type(layer) is Runner), {})
+    return RewardColumn.of(func).runner.options.when
 
 
 def _applies(func: RewardFunc, dataset: Dataset | IterableDataset, columns: Sequence[str], label: str) -> bool:
@@ -110,7 +117,7 @@ def _check_takes_everything(func: RewardFunc, given: Sequence[str]) -> None:
 
 
 def _reads_tool_calls(func: RewardFunc) -> bool:
-    func = [*layers(func)][-1]
+    func = _function_of(func)
     while isinstance(func, partial):
         func = func.func
     return func is tool_correctness_reward or func is tool_format_reward

@@ -11,8 +11,8 @@ from typing import Any
 from gd2po_trl.credentials import remember_secrets
 from gd2po_trl.messages import UserError, excerpt, logger
 from gd2po_trl.pretrained import clean_token
-from gd2po_trl.rewards.adapters import Origin
 from gd2po_trl.rewards.judge_prompts import INSTRUCTIONS, TOP_SCORE, Criterion, ask, parse_criteria, read_verdict
+from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.runner import CallOptions, GivenUp
 
@@ -21,7 +21,7 @@ _OURS_TO_SET = ("model", "messages", "stream", "n")
 
 
 class Judge(Reward):
-    """Yields the rewards `NAME_CRITERION`, from 0 to 1, with one request for each rollout.
+    """A language model as a judge. One request for each rollout yields the rewards `NAME_CRITERION`, from 0 to 1.
 
     Args:
         model: As the server names it.
@@ -89,7 +89,7 @@ class _Server:
         return {**vars(self), "_clients": {}}  # and so without the key
 
     async def complete(self, fields: dict[str, Any]) -> Any:
-        """The client retries what is worth it, and waits as long as `Retry-After` says."""
+        """Request a chat completion. The client retries what is worth it, and waits as `Retry-After` says."""
         loop = asyncio.get_running_loop()
         if loop not in self._clients:
             self._clients[loop] = self._client()
@@ -117,13 +117,16 @@ class _Server:
 
 
 class JudgeCall:
-    """Judges one rollout."""
+    """The reward function behind a `Judge`: it asks the server about one rollout."""
 
     def __init__(
         self, name: str, server: _Server, criteria: dict[str, Criterion], reference: str | None, instructions: str
     ) -> None:
-        self.__name__, self._server, self._criteria = name, server, criteria
-        self._reference, self._instructions = reference, instructions
+        self.__name__ = name
+        self._server = server
+        self._criteria = criteria
+        self._reference = reference
+        self._instructions = instructions
         self.reads = [column for column in (reference, *(each.column for each in criteria.values())) if column]
         described = {"criteria": repr(criteria), "reference_column": reference, "instructions": instructions}
         self.origin = Origin(f"the judge {server.model}", described)
@@ -148,6 +151,7 @@ class JudgeCall:
         return [{name: verdict.scores[name] / TOP_SCORE if name in questions else None for name in self._criteria}]
 
     def identify_call(self, **kwargs: Any) -> str:
+        """The request as text, by which the `Runner` sends equal ones once."""
         return repr(self._request(**kwargs)[1])
 
     def _request(
@@ -159,10 +163,11 @@ class JudgeCall:
         return questions, ask(self._instructions, questions, prompts[0], completions[0], reference)
 
     async def check_server(self) -> None:
-        """A wrong address, key or model is an error. A server that is only busy, or muddled, may recover."""
+        """Send a trial request. A wrong address, key or model is an error; a busy server only gets a warning."""
         import openai
 
-        server, questions = self._server, dict.fromkeys(self._criteria, "Is the reply polite?")
+        server = self._server
+        questions = dict.fromkeys(self._criteria, "Is the reply polite?")
         try:
             response = await server.complete(ask(self._instructions, questions, "Hello.", "Hello to you too.", None))
         except (openai.APITimeoutError, TimeoutError, openai.RateLimitError, openai.InternalServerError) as error:

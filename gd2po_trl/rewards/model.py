@@ -10,9 +10,9 @@ from accelerate import PartialState
 
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.pretrained import clean_token, context_length, load_config, load_tokenizer
-from gd2po_trl.rewards.adapters import Origin
 from gd2po_trl.rewards.model_inputs import InputFormat
 from gd2po_trl.rewards.model_loading import load_classifier
+from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.rewards.types import Completion, Prompt
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -83,7 +83,9 @@ class RewardModel:
         self._model = load_classifier(model, config, dtype, hub_options)
         self._label = self._label_index(label)
         self._output = output or ("logit" if self._model.config.num_labels == 1 else "probability")
-        self._batch_size, self._device, self._offload = batch_size, device, offload
+        self._batch_size = batch_size
+        self._device = device
+        self._offload = offload
         self._warned_of_cuts = False
         self.origin = Origin(model, {"label": label} if label is not None else {})
         logger.info(f"Reward model {self.__name__!r} reads {self._format}, up to {self._max_length} tokens.")
@@ -95,7 +97,8 @@ class RewardModel:
         log_metric: Callable[[str, float], None] | None = None,
         **kwargs: Any,
     ) -> list[float]:
-        inputs, cuts = [], 0
+        inputs = []
+        cuts = 0
         for prompt, completion in zip(prompts, completions, strict=True):
             encoded = self._format.encode(self._tokenizer, prompt, completion)
             if len(encoded["input_ids"]) > self._max_length:

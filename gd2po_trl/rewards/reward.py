@@ -8,16 +8,17 @@ import torch
 from trl.trainer.utils import get_callable_name, is_async_callable
 
 from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.rewards.adapters import Named, OnceABatch, Origin, ScoreByKey, named
-from gd2po_trl.rewards.finding import Imported, with_args
+from gd2po_trl.rewards.calls import RewardLog
+from gd2po_trl.rewards.importing import Imported, with_args
 from gd2po_trl.rewards.model import RewardModel
-from gd2po_trl.rewards.runner import CallOptions, Runner
-from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.rewards.origin import Origin
+from gd2po_trl.rewards.runner import CallOptions, Results, Runner
+from gd2po_trl.rewards.types import RewardFunc, Scores
 from gd2po_trl.rewards.verl import VerlReward, text_parameter
 
 
 class Reward:
-    """Goes into `reward_funcs` as it is, also where it yields several rewards.
+    """A reward function with options for how it is called. It goes into `reward_funcs`, and may yield several rewards.
 
     Args:
         func: A function with TRL's signature or one of verl's, a `RewardModel`, or a name as in a recipe.
@@ -45,7 +46,8 @@ class Reward:
         on_error: str = "raise",
     ) -> None:
         func = _resolved(func, dict(args or {}))
-        label, origin = name or get_callable_name(func), Origin.of(func)
+        label = name or get_callable_name(func)
+        origin = Origin.of(func)
         try:
             options = CallOptions(_conditions(when), concurrency, timeout, retries, on_error)
             if keys is not None and not (
@@ -60,19 +62,54 @@ class Reward:
         is_async = is_async_callable(func.__wrapped__ if isinstance(func, Imported) else func)
         if text_parameter(func):
             func = VerlReward(func, takes_all_scores=keys is not None, is_async=is_async)
-        if options != CallOptions():
-            func = Runner(func, keys, options, is_async)
-            is_async = func.is_async
-        shared = OnceABatch(func)
-        funcs = (
-            {f"{name}_{key}" if name else key: ScoreByKey(shared, key, keys) for key in keys} if keys else {label: func}
-        )
-        self.columns: list[Named] = [named(each, title, origin, is_async) for title, each in funcs.items()]
+        runner = Runner(func, keys, options, is_async)
+        titles = [f"{name}_{key}" if name else key for key in keys] if keys else [label]
+        column = AsyncRewardColumn if runner.is_async else RewardColumn
+        self.columns = [column(runner, titles.index(title), title, origin) for title in dict.fromkeys(titles)]
 
     @property
     def names(self) -> list[str]:
-        """Of the rewards that it yields, in the order in which `reward_weights` counts them."""
+        """The names of the rewards that it yields, in the order in which `reward_weights` counts them."""
         return [column.__name__ for column in self.columns]
+
+
+class RewardColumn:
+    """One of the rewards that a `Reward` yields, as a trainer's `reward_funcs` holds it.
+
+    The `Scorer` calls the `runner` once for all of its columns. Anyone else may call a column like a TRL reward.
+    """
+
+    def __init__(self, runner: Runner, index: int, name: str, origin: Origin) -> None:
+        self.runner = runner
+        self.index = index  # among the runner's keys
+        self.origin = origin
+        self.__name__ = name
+        self.__wrapped__ = runner.func
+
+    @classmethod
+    def of(cls, func: RewardFunc) -> "RewardColumn":
+        """`func` if it is a column already, and otherwise the column of a bare function, which has no options."""
+        if isinstance(func, RewardColumn):
+            return func
+        return cls(Runner(func, None, CallOptions(), is_async_callable(func)), 0, "", Origin.of(func))
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return self._own_scores(self.runner.run(_without_hooks(kwargs)), kwargs)
+
+    def _own_scores(self, results: Results, kwargs: dict[str, Any]) -> Scores:
+        results.log.send_to(RewardLog().hooks | kwargs)
+        return results.scores[self.index]
+
+
+class AsyncRewardColumn(RewardColumn):
+    """A column that TRL recognizes as async."""
+
+    async def __call__(self, **kwargs: Any) -> Any:
+        return self._own_scores(await self.runner.run_async(_without_hooks(kwargs)), kwargs)
+
+
+def _without_hooks(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name not in RewardLog().hooks}
 
 
 def _resolved(func: object, args: dict[str, Any]) -> RewardFunc:

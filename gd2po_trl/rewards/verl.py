@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from gd2po_trl.rewards.adapters import is_list, pick, takes_any_keyword
+from gd2po_trl.rewards.calls import takes_any_keyword
+from gd2po_trl.rewards.outputs import is_list, pick
 from gd2po_trl.rewards.text import completion_text
 from gd2po_trl.rewards.types import Completion, RewardFunc
 
@@ -16,7 +17,7 @@ _COLUMNS = ("data_source", "ground_truth", "extra_info")
 
 
 def text_parameter(func: RewardFunc) -> str | None:
-    """The one by which `func` is known for verl's."""
+    """The parameter through which `func` takes a completion's text, if it has one of verl's signatures."""
     try:
         parameters = inspect.signature(func).parameters
     except ValueError:  # written in C
@@ -26,14 +27,15 @@ def text_parameter(func: RewardFunc) -> str | None:
 
 @dataclass
 class VerlReward:
-    """Of a dict the reward is its "score", and of a tuple the first, as in verl, unless `takes_all_scores`."""
+    """A verl function as a TRL reward. Of a dict it takes "score" and of a tuple the first, or all of either."""
 
     compute_score: RewardFunc
     takes_all_scores: bool
     is_async: bool
 
     def __call__(self, completions: Sequence[Completion], **columns: Any) -> Any:
-        text, parameters = str(text_parameter(self.compute_score)), inspect.signature(self.compute_score).parameters
+        text = str(text_parameter(self.compute_score))
+        parameters = inspect.signature(self.compute_score).parameters
         plural = "s" if text == "solution_strs" else ""
         wanted = [name for name in _COLUMNS if name + plural in parameters or takes_any_keyword(self.compute_score)]
         lists = {text: [*map(completion_text, completions)]}
@@ -68,6 +70,7 @@ class VerlReward:
 
 @contextmanager
 def noting_row(row: int | None) -> Iterator[None]:
+    """Add the row of the batch to any error that is raised in the block."""
     try:
         yield
     except Exception as error:

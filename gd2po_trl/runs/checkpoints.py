@@ -3,7 +3,7 @@
 import os
 import zipfile
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from accelerate.utils import gather_object
 from safetensors import SafetensorError, safe_open
@@ -24,16 +24,6 @@ SHAPE_OF_ADAPTER = (
     "target_modules",
 )
 _UNFINISHED = "its writing was never finished"
-rollouts_file = layout.rollouts_file  # the trainer still takes these two from here
-reference_file = layout.reference_file
-
-
-class Stateful(Protocol):
-    """A part of a trainer whose state goes into a checkpoint's manifest: plain JSON, the same on every process."""
-
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any) -> None: ...
 
 
 def saved_step(folder: Path) -> int:

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from gd2po_trl.formats import read_stamped, without_nan, write_json  # noqa: F401 (the trainer takes without_nan here)
+from gd2po_trl.formats import read_stamped, write_json
 from gd2po_trl.messages import UserError
-from gd2po_trl.runs.layout import scores_file  # noqa: F401 (the trainer still takes it from here)
 
 
 class PromptScores(NamedTuple):

@@ -15,7 +15,6 @@ from gd2po_trl.formats import read_stamped, write_json
 from gd2po_trl.main_process import on_main_process
 from gd2po_trl.messages import UserError, first_line, logger
 from gd2po_trl.runs import checkpoints, layout
-from gd2po_trl.runs.layout import ADAPTER, CURVES, SETTINGS  # noqa: F401 (the trainer still takes them from here)
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 

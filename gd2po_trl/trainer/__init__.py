@@ -1,4 +1,4 @@
-"""The one place that subclasses a TRL trainer or touches its private state."""
+"""The two trainers and their parts. Only `adapters/` touches the private state of TRL's and transformers' trainers."""
 
 from gd2po_trl.trainer.gd2po_trainer import GD2POTrainer
 

@@ -10,7 +10,6 @@ import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedModel
-from trl import GRPOTrainer
 
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.data.preprocessing import with_gaps_of
@@ -21,6 +20,7 @@ from gd2po_trl.messages import UserError, logger
 from gd2po_trl.rewards.data_checks import check_reward_columns
 from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.shared_config import SharedConfig
+from gd2po_trl.trainer.outputs.saving import TrainedModel
 
 EvalData: TypeAlias = Data | dict[str, Data] | None
 
@@ -30,6 +30,7 @@ _ROWS_FINGERPRINTED = 256
 
 
 def resolve_config(args: object, model: str | PreTrainedModel, kind: type[Config]) -> Config:
+    """Check that `args` is a config of the trainer's `kind`, or make a default one that is named after the model."""
     if args is None:
         name = model if isinstance(model, str) else model.config.name_or_path
         args = kind(f"{name.rstrip('/').split('/')[-1]}-GD2PO")
@@ -43,6 +44,7 @@ def resolve_config(args: object, model: str | PreTrainedModel, kind: type[Config
 
 
 def with_gaps_filled(train_dataset: Data | None, eval_dataset: EvalData) -> EvalData:
+    """Give each evaluation set the columns that only some of the training rows have, as missing values."""
     if isinstance(eval_dataset, dict):
         return {name: with_gaps_of(train_dataset, data) for name, data in eval_dataset.items()}
     return with_gaps_of(train_dataset, eval_dataset)
@@ -50,6 +52,8 @@ def with_gaps_filled(train_dataset: Data | None, eval_dataset: EvalData) -> Eval
 
 @dataclass
 class DataChecks:
+    """Checks that the data sets have the columns that the rewards read, and prompts that fit."""
+
     args: SharedConfig
     reward_funcs: list[RewardFunc | str]
     has_environment: bool
@@ -115,12 +119,13 @@ def check_something_trains(model: torch.nn.Module) -> None:
         raise UserError(f"None of the model's weights is trainable, so training would change nothing. {advice}")
 
 
-def warn_about_settings(trainer: GRPOTrainer) -> None:
-    if trainer.args.enable_jit_checkpoint:
+def warn_about_settings(args: SharedConfig, trained: TrainedModel) -> None:
+    """Warn of settings under which a run would work badly and say nothing."""
+    if args.enable_jit_checkpoint:
         logger.warning("enable_jit_checkpoint is not needed, and can save in mid-step: SIGTERM is handled anyway.")
-    has_master_copy = trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and trainer.args.bf16)
-    halves = {p.dtype for p in trainer.model.parameters() if p.requires_grad} & {torch.bfloat16, torch.float16}
-    if halves and not has_master_copy and not is_peft_model(trainer.model):
+    has_master_copy = trained.uses_deepspeed or (trained.fsdp_plugin is not None and args.bf16)
+    halves = {p.dtype for p in trained.model.parameters() if p.requires_grad} & {torch.bfloat16, torch.float16}
+    if halves and not has_master_copy and not is_peft_model(trained.model):
         logger.warning(
             f"All weights are trained in {halves.pop()} with no float32 master copy, so most small updates will round "
             "to nothing. Load the model with dtype float32 and set bf16 to true, or use LoRA or DeepSpeed."

@@ -18,7 +18,7 @@ _STDERR = 2
 
 
 class _Listener:
-    """One for the process, as its signal handlers are."""
+    """Handles SIGTERM while a block is `listening`. A process has one listener, as it has one handler."""
 
     def __init__(self) -> None:
         self._received_at: float | None = None
@@ -39,7 +39,7 @@ class _Listener:
             self._restore()
 
     def is_requested(self, accelerator: Accelerator) -> bool:
-        """On any process. All of them have to ask."""
+        """Whether any process has received SIGTERM. All of them have to ask."""
         vote = torch.tensor(float(self._received_at is not None), device=accelerator.device)
         return bool(accelerator.reduce(vote, "sum").item())
 
@@ -60,7 +60,7 @@ class _Listener:
         self._previous = self._received_at = None
 
     def _block(self) -> None:
-        """Until a forked child has dropped our handler, with which a reward's pool could never end its workers."""
+        """Block SIGTERM until a forked child has dropped our handler, or a reward's pool could not end its workers."""
         if self._previous is not None:
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 

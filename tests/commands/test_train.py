@@ -8,6 +8,8 @@ from peft import AutoPeftModelForCausalLM
 from gd2po_trl.commands.main import main
 from tests.support import processes
 
+pytestmark = pytest.mark.slow
+
 
 def test_accelerate_launch_trains_prints_little_and_saves_an_adapter(model):
     recipe = processes.write_recipe(

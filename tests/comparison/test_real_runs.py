@@ -13,6 +13,8 @@ from gd2po_trl import GD2POTrainer
 from tests.comparison.made_up import compare, gap, said
 from tests.support import processes, runs
 
+pytestmark = pytest.mark.slow
+
 HELD_OUT = Dataset.from_dict({"prompt": [f"held out {number}" for number in range(7)]})
 EVALUATED = {"eval_dataset": HELD_OUT, "eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 28}
 

@@ -13,6 +13,8 @@ from gd2po_trl.advantages.conflict_stats import conflict_stats, conflicts_by_cha
 from gd2po_trl.rewards import completion_length
 from tests.support import processes, runs
 
+pytestmark = pytest.mark.slow
+
 
 def table(make_row, count=2000, seed=0):
     rng = random.Random(seed)

@@ -10,6 +10,8 @@ from trl import GRPOConfig, GRPOTrainer
 from gd2po_trl.diagnosis.rollout_table import read_rollouts
 from tests.support import processes, runs
 
+pytestmark = pytest.mark.slow
+
 # The worked example of docs/method.md, and a pair that conflicts: 4 of 10 rollouts do.
 ROWS = [
     *(("p", a, b) for a, b in zip(*runs.MIXED, strict=True)),

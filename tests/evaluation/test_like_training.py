@@ -12,6 +12,8 @@ from gd2po_trl.messages import UserError
 from gd2po_trl.runs.policy import Policy
 from tests.support import processes, tiny
 
+pytestmark = pytest.mark.slow
+
 RECORDING = """
 def recording(completion_ids, completions, **kwargs):
     import json

@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import processes
 
+pytestmark = pytest.mark.slow
+
 SETS = {"near": ["a", "b c d", "a"], "far": ["something else"]}
 
 

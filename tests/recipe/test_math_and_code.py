@@ -10,6 +10,8 @@ from gd2po_trl.recipe.files import find_recipe, read_recipe_file
 from tests.support import processes, tiny
 from tests.support.judge_server import MODEL
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = "```python\n{}\n```"
 REPLIES = [r"\boxed{2}", r"\boxed{3}", *map(PROGRAM.format, ["def f(): return 1", "def f(): return 0", "exit(0)"])]
 

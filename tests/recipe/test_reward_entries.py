@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset
+from transformers import TrainerState
 
 from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.recipe.reward_entries import RewardEntry, load_rewards
-from gd2po_trl.rewards.reward_set import RewardSet
-from gd2po_trl.rewards.types import Rollout
+from gd2po_trl.rewards.scorer import Scorer
+from gd2po_trl.rewards.types import Rollouts
 from tests.support import classifiers, processes, runs
 
 SOURCE = """
@@ -57,8 +58,8 @@ def scores(*entries, texts=("ab", "x")):
 
 
 def scores_of(funcs, texts=("ab", "x")):
-    rewards, rollouts = RewardSet(funcs), [Rollout(*parts) for parts in zip(ROWS, texts, [[1], [2]], strict=True)]
-    return dict(zip(rewards.names, rewards.score(rollouts, "step 1").T.tolist(), strict=True))
+    scored = Scorer(funcs).score(Rollouts.of_rows(ROWS, texts, [[1], [2]]), "step 1", TrainerState())
+    return dict(zip(scored.names, scored.rewards.T.tolist(), strict=True))
 
 
 def calls_of(reward):
@@ -127,6 +128,7 @@ def test_mistakes(entry, message):
         scores(entry)
 
 
+@pytest.mark.slow
 def test_rewards_pickle_into_a_process_that_has_never_seen_their_file():
     rewards = load(
         {"func": "mine.py:scaled", "args": {"factor": 3}},

@@ -15,6 +15,8 @@ from gd2po_trl.data.quickstart import tool_call_rows
 from gd2po_trl.recipe.files import find_recipe, read_recipe_file, shipped_recipes
 from tests.support import classifiers, processes, tiny
 
+pytestmark = pytest.mark.slow
+
 PAPERS = ["tool_calling/two_rewards", "tool_calling/three_rewards", "safety/paper"]
 SIZES = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "max_completion_length": 8, "max_steps": 1}
 METHODS = {

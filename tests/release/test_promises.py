@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 from gd2po_trl import GD2POConfig
 from tests.release import surface
 
+pytestmark = pytest.mark.slow
+
 V1 = Path(__file__).parent / "v1"
 SECOND = Path(__file__).parent / "36e8b51"
 

@@ -15,7 +15,7 @@ from tests.support import processes, runs, wandb_files
 
 SECRETS = [b"flag-secret-value", b"env-secret-value", b"args-secret-value", b"kwargs-secret-value"]
 
-pytestmark = pytest.mark.xdist_group("wandb")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wandb")]
 
 
 @pytest.fixture(scope="module")
@@ -110,15 +110,16 @@ def test_the_dashboard_builds_and_charts_only_keys_of_a_real_run(folder):
 
 
 def test_heavy_items_rest_for_200_times_their_cost(monkeypatch):
-    now, pacer = [0.0], wandb_run.Pacer()
+    now, charts = [0.0], wandb_run.Charts(runs.config(report_to="wandb"))
     monkeypatch.setattr(wandb_run, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    assert pacer.is_due()
-    with pacer.timing():
+    charts.latest["train"] = None
+    assert charts.are_due("train")
+    with charts.sending("train", "", [], 1):
         now[0] += 0.5
-    now[0] = 100
-    assert not pacer.is_due()
+    charts.latest["train"], now[0] = None, 100
+    assert not charts.are_due("train")
     now[0] = 101
-    assert pacer.is_due()
+    assert charts.are_due("train")
 
 
 def test_tensorboard_gets_the_scalars_and_wandb_is_not_imported(model, monkeypatch):

@@ -7,11 +7,13 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from gd2po_trl.advantages.watch import PATIENCE
 from gd2po_trl.messages import RewardError, UserError
-from gd2po_trl.rewards.reward_set import distinct_names
+from gd2po_trl.pipeline.reward_watch import PATIENCE
+from gd2po_trl.rewards.scorer import distinct_names
 from tests.support import runs
 from tests.support.runs import AGREEING, OPPOSED
+
+pytestmark = pytest.mark.slow
 
 ONE_GROUP = {"gradient_accumulation_steps": 1}
 

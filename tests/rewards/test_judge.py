@@ -14,7 +14,7 @@ from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.rewards import Judge
 from tests.support import processes, runs
 from tests.support.judge_server import MODEL, material
-from tests.support.scoring import reward_set, score
+from tests.support.scoring import score, scorer
 
 GOOD = '{"reasoning": "fine", "clear": 7}'
 KEY = "a-made-up-key-for-the-judge"
@@ -25,7 +25,7 @@ def judge(server):
     """Makes a set with one judge, whose first request is then forgotten."""
 
     def make(criteria=None, **options):
-        rewards = reward_set(Judge(MODEL, criteria or {"clear": "Is it clear?"}, base_url=server.url, **options))
+        rewards = scorer(Judge(MODEL, criteria or {"clear": "Is it clear?"}, base_url=server.url, **options))
         server.requests.clear()
         server.times.clear()
         return rewards

@@ -10,6 +10,8 @@ from gd2po_trl.messages import UserError
 from gd2po_trl.rewards import RewardModel
 from tests.support import classifiers, tiny
 
+pytestmark = pytest.mark.slow
+
 RANKER, SENTIMENT = "cross-encoder/ms-marco-MiniLM-L6-v2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PROMPTS = ["What is the capital of France?", "Hi", "How many legs has a spider? Tell me all about it.", "Why?"]
 REPLIES = ["Paris is the capital of France.", "I hate this awful day.", "Eight {prompt}.", ""]

@@ -19,7 +19,7 @@ from datasets import Dataset
 from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.rewards import Reward
 from tests.support import processes, runs
-from tests.support.scoring import reward_set, score
+from tests.support.scoring import score, scorer
 
 TEXTS = ["a", "bb", "ccc"]
 
@@ -73,9 +73,7 @@ def test_args_names_and_pickling():
         Reward("completion_length"),
     ]
     expected = {"triple": [3, 6, 9], "twice": [2] * 3, "completion_length": [1] * 3}
-    assert (
-        score(reward_set(*entries), TEXTS) == expected == score(reward_set(*pickle.loads(pickle.dumps(entries))), TEXTS)
-    )
+    assert score(scorer(*entries), TEXTS) == expected == score(scorer(*pickle.loads(pickle.dumps(entries))), TEXTS)
 
 
 @pytest.mark.parametrize("options", [{}, {"concurrency": 2}], ids=str)
@@ -137,7 +135,7 @@ def test_a_timeout_ends_a_loop_and_all_that_it_has_started(warned, concurrency):
         return [sys.exit() if "exit" in completions else 1]
 
     before = psutil.Process().children(True)
-    rewards = reward_set(Reward(grade, timeout=2, concurrency=concurrency, on_error="missing"))
+    rewards = scorer(Reward(grade, timeout=2, concurrency=concurrency, on_error="missing"))
     assert score(rewards, ["fine", "crash", "exit", "loop"]) == {
         "grade": [1 if concurrency else None, None, None, None]
     }
@@ -161,6 +159,7 @@ score(Reward(killing, concurrency=2), ["a"])
 """
 
 
+@pytest.mark.slow
 def test_workers_end_with_a_trainer_that_is_killed():
     processes.run("-c", ORPHANING, status=-signal.SIGKILL)  # which waits until nothing holds its output open
     assert len(list(Path().glob("[0-9]*"))) == 1 and survivors(psutil.Process().children(True)) == []
@@ -210,7 +209,7 @@ def test_all_kinds_overlap_in_training_and_plain_functions_have_a_main_thread(mo
     before = psutil.Process().children(True)
     trainer = runs.train(model, rewards=[plain, Reward(plain, "pooled", timeout=99), waiting], max_steps=2)
     assert runs.logged(trainer, "reward") == [4, 4] and survivors(before) == []
-    assert score(reward_set(plain, Reward(plain, "pooled", timeout=99), waiting), ["a"])["waiting"] == [2]
+    assert score(scorer(plain, Reward(plain, "pooled", timeout=99), waiting), ["a"])["waiting"] == [2]
 
 
 def test_workers_that_are_replaced_in_mid_batch_hold_none_of_a_plain_rewards_pipes():
@@ -232,7 +231,7 @@ def test_workers_that_are_replaced_in_mid_batch_hold_none_of_a_plain_rewards_pip
         os.close(reading)
         return [has_ended] * len(completions)
 
-    rewards = reward_set(Reward(crashing, concurrency=1, on_error="missing"), piping)
+    rewards = scorer(Reward(crashing, concurrency=1, on_error="missing"), piping)
     assert score(rewards, ["a", "b"]) == {"crashing": [None, 1], "piping": [1, 1]}
 
 

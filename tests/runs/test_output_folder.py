@@ -18,6 +18,8 @@ from gd2po_trl.runs.checkpoints import resolve_checkpoint
 from tests.support import processes, runs
 from tests.support.runs import sampling
 
+pytestmark = pytest.mark.slow
+
 
 def names(folder, pattern="*"):
     return sorted(path.name for path in Path(folder).glob(pattern))

@@ -13,19 +13,18 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from transformers import TrainerState
 from trl.trainer.async_grpo_trainer import RolloutGroup, TrainingSequence
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer, compute_advantages
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.pipeline.window import Window
 from gd2po_trl.rewards import Judge, Reward, RewardModel
 from gd2po_trl.rewards.failures import FailureWatch
-from gd2po_trl.trainer.asynchronous import rollout_loop
+from gd2po_trl.trainer.adapters import async_grpo
 from gd2po_trl.trainer.asynchronous.group_log import GroupLog
 from gd2po_trl.trainer.asynchronous.reports import SamplesOnly
-from gd2po_trl.trainer.asynchronous.reward_funcs import collect_rewards
-from gd2po_trl.trainer.asynchronous.window import Window
+from gd2po_trl.trainer.asynchronous.reward_funcs import rewards_for_the_loop
 from tests.support import classifiers, judge_server, runs, tiny
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
 
@@ -43,7 +42,7 @@ class Harness:
 
     def __init__(self, rewards=(first, second), loop=None, environment=None, loop_options=None, **settings):
         self.args = AsyncGD2POConfig("out", num_generations=4, **settings)
-        funcs = pickle.loads(pickle.dumps(collect_rewards(list(rewards), self.args, environment, False)))
+        funcs = pickle.loads(pickle.dumps(rewards_for_the_loop(list(rewards), self.args, environment, None, False)))
         self.version, self.buffer, self.count = SimpleNamespace(value=1), queue.Queue(), 0
         shared = {"token_allowance": None, "heartbeat_value": None, "failed_event": threading.Event()}
         shared |= {"exception_info_queue": queue.Queue(), "metrics_queue": queue.Queue(), **(loop_options or {})}
@@ -51,8 +50,8 @@ class Harness:
         self.loop = (loop or AsyncGD2POTrainer.loop_cls)(
             self.args, "model", data, funcs, tiny.tokenizer(), [tiny.END], self.buffer, self.version, **shared
         )
-        self.window = Window(self.args, self.loop._rewards.names, FailureWatch())
-        self.log = GroupLog(self.window)
+        self.window = Window(self.args, self.loop.reward_func_names, FailureWatch())
+        self.log = GroupLog(self.args, self.window)
         self.queue = SamplesOnly(self.buffer, self.log.receive, lambda: None)
 
     def group(self, rewards, lengths=(3, 3, 3, 3), **changes):
@@ -148,7 +147,7 @@ def test_the_metrics_have_the_names_and_values_of_the_ordinary_trainer(model):
     harness = Harness(**options)
     for group in runs.GROUPS:
         harness.score(group)
-    ours = harness.log.flush(TrainerState())
+    ours = harness.log.flush(0)
     keys = {key for key in theirs if key.startswith(("gd2po/", "reward", "sources/", "frac_"))}
     keys -= {"gd2po/tokens_saved", "gd2po/generated_tokens", "gd2po/update_tokens"}
     assert ours.keys() == keys
@@ -175,7 +174,7 @@ def test_a_schedule_and_the_rewards_follow_the_trainers_step():
     harness = Harness(reward_goals=goals, weight_sync_steps=2, loop_options={"first_step": 10, "first_version": 7})
     harness.version.value = 9
     harness.score(AGREEING)
-    assert harness.log.flush(TrainerState())["gd2po/weight/second"] == pytest.approx(0.4)
+    assert harness.log.flush(0)["gd2po/weight/second"] == pytest.approx(0.4)
 
 
 def sizes_of_calls(completions, log_extra, log_metric, **_):
@@ -196,7 +195,7 @@ def test_waiting_groups_are_scored_in_one_call_and_logged_for_diagnose(gd2po):
         alone.score(AGREEING),
         [None] * 4,
     ]
-    assert harness.log.flush(TrainerState(global_step=1))["asked"] == 12
+    assert harness.log.flush(1)["asked"] == 12
     assert "12 rollouts in 3 groups of 4" in gd2po("diagnose", "out", "--output_dir", "report")
 
 
@@ -207,8 +206,8 @@ def test_a_judge_a_reward_model_and_a_pooled_grader(server, tmp_path):
     try:
         harness.score(AGREEING)
     finally:
-        harness.loop._rewards.end_workers()
-    metrics = harness.log.flush(TrainerState())
+        harness.loop._scorer.end_workers()
+    metrics = harness.log.flush(0)
     assert metrics["rewards/first/mean"] == 0.25
     assert all(metrics[f"rewards/{name}/std"] > 0 for name in ("judge_clear", "judge_kind", "model"))
 
@@ -235,6 +234,26 @@ def test_trls_hook_changes_the_advantages():
             return np.maximum(super().compute_advantages(group), 0)
 
     assert [advantage is not None for advantage in Harness(loop=OnlyPraise).score(AGREEING)] == [True] + [False] * 3
+
+
+def test_trls_hook_changes_the_rewards():
+    class Reversing(AsyncGD2POTrainer.loop_cls):
+        async def _calculate_rewards(self, group):
+            rewards = await super()._calculate_rewards(group)
+            rewards[self.reward_func_names.index("second")] *= -1
+            return rewards
+
+    harness = Harness(loop=Reversing)
+    assert harness.score(OPPOSED) == Harness().score((OPPOSED[0], [-value for value in OPPOSED[1]])) != [None] * 4
+    assert harness.log.flush(0)["rewards/second/mean"] == -0.5
+
+
+def test_a_group_of_equal_advantages_is_trained_on():
+    class AllAlike(AsyncGD2POTrainer.loop_cls):
+        def compute_advantages(self, group):
+            return np.ones(4)
+
+    assert Harness(loop=AllAlike).score(FLAT) == [1] * 4
 
 
 def broken(a, **_):
@@ -266,7 +285,7 @@ def test_a_restart_during_an_outage_keeps_the_count():
 
 
 def test_data_without_any_signal_ends_with_a_message(monkeypatch):
-    monkeypatch.setattr(rollout_loop, "MOST_GROUPS_WITHOUT_SIGNAL", 3)
+    monkeypatch.setattr(async_grpo, "MOST_GROUPS_WITHOUT_SIGNAL", 3)
     harness = Harness()
     harness.score(FLAT)
     harness.loop._dropped_in_a_row = 2  # TRL's loop counts them

@@ -18,7 +18,9 @@ from gd2po_trl.runs.checkpoints import defect
 from tests.support import classifiers, processes, runs
 from tests.support.distributed_worker import SCENARIOS, run_scenario
 
-needs_deepspeed = pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs the deepspeed extra")
+pytestmark = pytest.mark.slow
+
+needs_deepspeed = [pytest.mark.deepspeed, pytest.mark.skipif(not find_spec("deepspeed"), reason="needs that extra")]
 ZERO2, ZERO3, OFFLOAD = (pytest.param(name, marks=needs_deepspeed) for name in ("zero2", "zero3", "zero3_offload"))
 FSDP2 = pytest.param("fsdp2", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="FSDP needs a GPU"))
 

@@ -10,6 +10,8 @@ from trl.chat_template_utils import qwen3_chat_template
 from gd2po_trl.messages import UserError
 from tests.support import processes, runs, tiny
 
+pytestmark = pytest.mark.slow
+
 
 class Task:
     resets = 0

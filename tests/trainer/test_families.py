@@ -12,6 +12,8 @@ from trl import GRPOTrainer
 from tests.support import families, runs
 from tests.support.runs import OFF, assert_same_training
 
+pytestmark = pytest.mark.slow
+
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "gpt2", "smollm3", "olmo3", "phi3", "glm4"]
 DENSE += ["granite"]
 HYBRID = ["qwen3_5_text", "lfm2"]

@@ -11,7 +11,7 @@ from torch.torch_version import TorchVersion
 from trl.generation.vllm_generation import VLLMGeneration
 
 from gd2po_trl.messages import UserError
-from gd2po_trl.trainer import fsdp
+from gd2po_trl.trainer.update import fsdp
 from tests.support import runs
 
 
@@ -53,8 +53,7 @@ def test_without_resharding_they_cannot(model, mesh, monkeypatch):
 
 
 def test_an_older_torch_is_refused(monkeypatch):
-    trainer = SimpleNamespace(_dist=SimpleNamespace(fsdp_version=2))
-    fsdp.check_torch_version(trainer)
+    fsdp.check_torch_version(fsdp_version=2)
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cu128"))
     with pytest.raises(UserError, match=r"FSDP2 needs torch 2\.13 or later .* torch 2\.9\.1"):
-        fsdp.check_torch_version(trainer)
+        fsdp.check_torch_version(fsdp_version=2)

@@ -18,6 +18,8 @@ from gd2po_trl.rewards import completion_length
 from tests.support import letters, processes, runs
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
 
+pytestmark = pytest.mark.slow
+
 METHODS = {
     "snr": {},
     "hard": {"conflict_filter": "hard"},

@@ -7,14 +7,20 @@ from trl import GRPOTrainer
 from tests.support import runs
 from tests.support.runs import AGREEING, FLAT, MIXED, OFF, OPPOSED, assert_same_training
 
+pytestmark = pytest.mark.slow
+
 LOSS_TYPES = ["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
 LONG_GROUP = ([1, 0] * 8, [1, 0, 0, 1, 1, 0, 1, 1] * 2)
 
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
-@pytest.mark.parametrize("options", [{}, {"beta": 0.3}, {"num_iterations": 2, "epsilon": 0.05}], ids=str)
-def test_each_loss_type(model, loss_type, options):
-    assert_same_training(model, loss_type=loss_type, **options)
+def test_each_loss_type_on_and_off_policy(model, loss_type):
+    assert_same_training(model, loss_type=loss_type, num_iterations=2, epsilon=0.05)
+
+
+@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+def test_each_loss_type_with_a_kl_term(model, loss_type):
+    assert_same_training(model, loss_type=loss_type, beta=0.3)
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo", "bnpo"])

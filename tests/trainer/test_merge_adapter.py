@@ -9,6 +9,8 @@ from gd2po_trl.messages import UserError
 from tests.evaluation.adapters import KINDS, lora
 from tests.support import processes, runs, tiny
 
+pytestmark = pytest.mark.slow
+
 TOKENS = torch.tensor([[5, 6, 7, 250]])
 
 

@@ -14,6 +14,8 @@ from gd2po_trl import GD2POTrainer, compute_advantages
 from tests.support import runs, tiny
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED, parity, total
 
+pytestmark = pytest.mark.slow
+
 LOSS_TYPES = ["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
 # The worked example of docs/method.md.
 LENGTHS = [10, 20, 30, 40, 10, 10, 10, 10]

@@ -12,6 +12,8 @@ from gd2po_trl.messages import UserError
 from tests.support import docs, runs
 from tests.support.runs import AGREEING, MIXED
 
+pytestmark = pytest.mark.slow
+
 RARE = [([0, 0, 0, 0], [1, 0, 0, 0])] * 3 + [([1, 0, 0, 0], [0, 1, 0, 0])]  # the first reward varies in 1 group of 4
 GRPO = {"conflict_filter": "none", "multi_objective_aggregation": "sum_then_normalize"}
 

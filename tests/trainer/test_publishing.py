@@ -32,7 +32,7 @@ for loader, name in ((AutoModelForCausalLM, "merged"), (AutoPeftModelForCausalLM
     assert AutoTokenizer.from_pretrained(f"user/{name}").chat_template
 """
 
-pytestmark = pytest.mark.xdist_group("hub")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hub")]
 
 
 @pytest.fixture(scope="module")
@@ -165,8 +165,8 @@ def test_a_failed_upload_keeps_the_model_and_prints_a_command_that_works(pushed)
 
 def test_a_trainer_built_in_python_publishes_a_recipe_that_loads(model):
     trainer = runs.make(model, snr_threshold=0.5, reward_weights=[1, 2], hub_token=WRITE_TOKEN)
-    trainer.save_model()
-    saved = trainer._publisher.files(Path("out"))["gd2po_recipe.yaml"]
+    trainer._save_recipe()
+    saved = Path("out/gd2po_recipe.yaml")
     assert load_recipe(str(saved), []).args.to_dict() == trainer.args.to_dict() | {"hub_token": "<redacted>"}
     assert WRITE_TOKEN not in saved.read_text() and trainer.args.hub_token == WRITE_TOKEN
 

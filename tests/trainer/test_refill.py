@@ -14,9 +14,11 @@ from trl.chat_template_utils import qwen3_chat_template
 from gd2po_trl import GD2POTrainer
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.messages import RewardError, UserError
-from gd2po_trl.trainer.refill.refiller import PATIENCE, round_size
+from gd2po_trl.pipeline.refill import PATIENCE, round_size
 from tests.support import families, processes, runs, tiny
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
+
+pytestmark = pytest.mark.slow
 
 # Of four, the first round finds two live groups, and the second the rest.
 SPARSE = (MIXED, FLAT, OPPOSED, AGREEING, FLAT, AGREEING, MIXED, MIXED)

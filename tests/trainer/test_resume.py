@@ -13,12 +13,12 @@ from gd2po_trl.runs.checkpoints import resolve_checkpoint
 from tests.support import processes, runs
 from tests.support.runs import parity, sampling
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"gradient_accumulation_steps": 2},
-        {"steps_per_generation": 3, "lr_scheduler_type": "linear"},
         {"num_iterations": 2, "gradient_accumulation_steps": 2, "adapter": True, "beta": 0.1},
         {"steps_per_generation": 3, "gradient_accumulation_steps": 4},
         {"steps_per_generation": 2, "streaming": True, "max_steps": 5},

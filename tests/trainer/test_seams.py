@@ -150,6 +150,29 @@ def test_every_private_name_of_a_library_is_listed(model):
     assert {"_step", "_get_output_dir", "_shared_state"} <= foreign
 
 
+def test_only_the_adapters_touch_a_trainers_private_state():
+    private = {*METHODS, *CALLED, *ATTRIBUTES, *ASYNC, "_environment_pool", "_tr_loss"} - {"save_model"}
+    found = set()
+    for path in (Path(gd2po_trl.__file__).parent / "trainer").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            name = next((vars(node)[key] for key in ("attr", "arg", "name", "id") if key in vars(node)), None)
+            if name in private or name in ("GRPOTrainer", "AsyncGRPOTrainer", "AsyncRolloutLoop", "Trainer"):
+                found.add(path.parent.name)
+    assert found == {"adapters"}
+
+
+def test_no_part_holds_the_trainer(model):
+    trainer = runs.make(model, refill_rounds=1, reward_goals={"second": {"at_least": 0.5}})
+    trainer.train()
+    parts, seen = list(vars(trainer).values()), set()
+    for part in parts:
+        if type(part).__module__.startswith("gd2po_trl") and id(part) not in seen:
+            assert part is not trainer
+            seen.add(id(part))
+            parts += getattr(part, "__dict__", {}).values()
+    assert {id(trainer._pipeline.controller), id(trainer._speed_ups)} <= seen
+
+
 def test_the_config_takes_its_device_from_setup_devices():
     args = runs.config()
     args._setup_devices = torch.device("meta")

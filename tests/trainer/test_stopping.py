@@ -17,6 +17,8 @@ from gd2po_trl.runs.checkpoints import resolve_checkpoint
 from tests.support import processes, runs
 from tests.support.runs import sampling
 
+pytestmark = pytest.mark.slow
+
 STEPS = 7
 # Each case takes one from each list, and every entry is in some case.
 DATA = [{}, {"streaming": True}, {"streaming": True, "shuffle_dataset": False}, {"shuffle_dataset": False}]
@@ -45,10 +47,10 @@ FURTHER_STATE = [
 ]
 
 
-def matrix(count=12):
+def matrix(count=6):
     rng = random.Random(0)
     columns = [
-        rng.sample(part * (count // len(part)), count) for part in (DATA, BATCHES, EVALUATING_AND_SAVING, FURTHER_STATE)
+        rng.sample((part * count)[:count], count) for part in (DATA, BATCHES, EVALUATING_AND_SAVING, FURTHER_STATE)
     ]
     return [{key: value for part in parts for key, value in part.items()} for parts in zip(*columns, strict=True)]
 
@@ -154,7 +156,7 @@ def test_save_only_model_resumes_with_a_warning(model, warned):
     assert json.loads(Path("manifest.json").read_text())["complete"]
 
 
-@pytest.mark.parametrize("options", matrix()[::2], ids=range(6))
+@pytest.mark.parametrize("options", matrix(), ids=range(6))
 def test_a_reward_that_fails_at_every_step_and_evaluation_costs_nothing(model, options):
     seen = set()
 

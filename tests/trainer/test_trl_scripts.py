@@ -17,6 +17,8 @@ from gd2po_trl.commands.wiring import build_rewards
 from gd2po_trl.messages import UserError
 from tests.support import classifiers, processes, runs, tiny
 
+pytestmark = pytest.mark.slow
+
 PLAIN_TRL = {"config_class": GRPOConfig, "use_cpu": not torch.cuda.is_available()}
 GRPO = {"conflict_filter": "none", "multi_objective_aggregation": "sum_then_normalize"}
 
@@ -99,7 +101,7 @@ def test_a_reward_file_named_like_a_library_gets_the_library(model, monkeypatch,
     monkeypatch.syspath_prepend(tmp_path / "installed")
     monkeypatch.syspath_prepend(tmp_path)  # as `python -m` has it
     (reward,) = build_rewards(load_recipe(processes.write_recipe(model, reward_funcs=["some_grader.py:grade"]), []))
-    assert reward() == [7]
+    assert reward(completions=["a"]) == [7]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma"])

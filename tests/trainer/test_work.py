@@ -7,6 +7,8 @@ from trl import GRPOTrainer
 from tests.support import families, runs
 from tests.support.runs import AGREEING, MIXED, OPPOSED, count_passes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("micro_batch", [2, 4, 16])
 def test_each_live_prompt_and_completion_is_computed_once(model, micro_batch):

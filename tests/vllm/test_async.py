@@ -21,6 +21,8 @@ from gd2po_trl.runs.checkpoints import defect, read_manifest
 from gd2po_trl.trainer.asynchronous.server import Server
 from tests.support import async_on_cpu, hub_server, processes, runs
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"prompt": [{"role": "user", "content": f"private prompt {number}"}]} for number in range(40)]
 REWARDS = """
 def low(completion_ids, **kwargs):

@@ -15,6 +15,8 @@ from gd2po_trl.runs.policy import Policy
 from tests.evaluation.adapters import KINDS, save_adapter
 from tests.support import processes, tiny
 
+pytestmark = pytest.mark.slow
+
 API_BANK = processes.ROOT / "tests/reference/api_bank"
 PROMPTS = [f"private prompt {number}" for number in range(8)]
 WATCHING = """

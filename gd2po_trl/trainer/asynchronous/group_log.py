@@ -9,28 +9,30 @@ from typing import Any
 import pyarrow.parquet
 import torch
 from datasets import Dataset
-from transformers import TrainerState
 
 from gd2po_trl.advantages.groups import AdvantageResult
+from gd2po_trl.config import AsyncGD2POConfig
+from gd2po_trl.goals.standing import goal_metrics
 from gd2po_trl.messages import logger
+from gd2po_trl.pipeline.advantage_pipeline import Estimate
+from gd2po_trl.pipeline.metrics import pending_reward_means
+from gd2po_trl.pipeline.window import Window
 from gd2po_trl.reporting import wandb_run
-from gd2po_trl.reporting.by_source import SourceLog
-from gd2po_trl.reporting.conflict_log import ConflictLog
+from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.runs import output_folder
-from gd2po_trl.runs.run_folder import completions_file
+from gd2po_trl.runs.layout import completions_file
 from gd2po_trl.trainer.asynchronous.reports import GroupReport
-from gd2po_trl.trainer.asynchronous.window import Window
-from gd2po_trl.trainer.completions_table import print_rows
-from gd2po_trl.trainer.reward_metrics import reward_metrics
+from gd2po_trl.trainer.outputs.completions_table import print_rows
 
 
 class GroupLog:
-    """Keeps `window` as the rollout process had it after the last group that the trainer has taken."""
+    """Collects the reports, and keeps `window` as the rollout process had it after the last of them."""
 
-    def __init__(self, window: Window) -> None:
-        self._window, self._args, self._names = window, window.args, window.reward_func_names
+    def __init__(self, args: AsyncGD2POConfig, window: Window) -> None:
+        self._args = args
+        self._window = window
         self._reports: list[GroupReport] = []
-        self._sources, self.conflicts = SourceLog(), ConflictLog(window.args)
+        self._charts = wandb_run.Charts(args)
         self._table: dict[str, list[Any]] = {}
 
     def receive(self, report: GroupReport) -> None:
@@ -40,39 +42,35 @@ class GroupLog:
         for warning in report.warnings:
             logger.warning(warning)
 
-    def flush(self, state: TrainerState) -> dict[str, float]:
-        reports, self._reports = self._reports, []
-        window, size = self._window, self._args.num_generations
-        window.state = state
-        window.steering.begin_batch()
+    def flush(self, step: int) -> dict[str, float]:
+        """The metrics of the groups since the last call. With `log_completions`, this also writes their table."""
+        reports = self._reports
+        self._reports = []
         if not reports:
             return {}
-        rewards, results = torch.cat([each.rewards for each in reports]), [each.estimate.result for each in reports]
-        joined = {name: torch.cat([getattr(each, name) for each in results]) for name in results[0].per_rollout()}
-        result = AdvantageResult(**joined, snr_threshold=fmean(each.snr_threshold for each in results))
-        values, columns = self.conflicts.record(result, size, self._names, "train")
-        values |= reward_metrics(rewards, self._names, window.reward_weights, result.flat)
-        values |= window.steering.weight_metrics(torch.stack([each.estimate.weights for each in reports]).mean(0))
-        values["gd2po/live_group_fraction"] = fmean(each.estimate.is_live for each in reports)
-        if any(sources := [each.source for each in reports for _ in range(size)]):
-            values |= self._sources.metrics(sources, rewards, result, self._names)
-            columns["data_source"] = sources
-        metrics = defaultdict(list, {name: [value] for name, value in values.items()})
-        for name, value in (item for each in reports for item in each.metrics):
-            metrics[name].append(value)
-        window.steering.add_metrics(metrics, is_held_out=False)
-        if self._args.log_completions:
-            for name in dict.fromkeys(name for each in reports for name in each.columns):
-                columns[name] = [value for each in reports for value in each.columns.get(name, [None] * size)]
-            self._log_table(state.global_step, columns, rewards, result)
-        return {name: mean for name, each in metrics.items() if not math.isnan(mean := fmean(each))}
+        pipeline = self._window.pipeline
+        batch = ScoredBatch.join([each.scored for each in reports])
+        result = pipeline.describe(batch, self._window.context(step), _joined([each.estimate for each in reports]))
+        self._charts.latest["train"] = result.conflicts
+        logs = [each.scored.log for each in reports]
 
-    def _log_table(
-        self, step: int, extra: dict[str, list[Any]], rewards: torch.Tensor, result: AdvantageResult
-    ) -> None:
+        metrics = defaultdict(list, {name: [value] for name, value in (result.metrics | result.reward_metrics).items()})
+        for name, value in (item for log in logs for item in log.metrics):
+            metrics[name].append(value)
+        means = {name: mean for name, each in metrics.items() if not math.isnan(mean := fmean(each))}
+        if self._args.log_completions:
+            gap = [None] * self._args.num_generations
+            names = dict.fromkeys(name for log in logs for name in log.columns)
+            logged = {name: [value for log in logs for value in log.columns.get(name, gap)] for name in names}
+            self._log_table(step, batch, result.advantages.tolist(), result.columns | logged)
+        goals = pipeline.controller.goals
+        reward_means = pending_reward_means(metrics, batch.names)
+        return means | (goal_metrics(goals, reward_means) if goals and reward_means else {})
+
+    def _log_table(self, step: int, batch: ScoredBatch, advantages: list[float], extra: dict[str, list[Any]]) -> None:
         texts = {name: extra.pop(name) for name in ("prompt", "completion")}
-        named, advantages = dict(zip(self._names, rewards.T.tolist(), strict=True)), result.advantages.tolist()
-        table = {"step": [step] * len(rewards), **texts, **named, **extra, "advantage": advantages}
+        named = dict(zip(batch.names, batch.rewards.T.tolist(), strict=True))
+        table = {"step": [step] * len(advantages), **texts, **named, **extra, "advantage": advantages}
         path = completions_file(Path(self._args.output_dir), step)
         with output_folder.writing(path.parent):
             path.parent.mkdir(exist_ok=True)
@@ -82,7 +80,15 @@ class GroupLog:
         self._table = table
 
     def send_to_wandb(self, step: int) -> None:
-        if wandb_run.is_logging(self._args) and self.conflicts.charts_are_due("train", ""):
-            with self.conflicts.sending_charts("train", "", self._names, step):
+        if self._charts.are_due("train"):
+            with self._charts.sending("train", "", self._window.names, step):
                 if self._table:
                     wandb_run.log_table("completions", self._table)
+
+
+def _joined(estimates: list[Estimate]) -> Estimate:
+    """The estimates of single groups as that of one batch, with the mean of their weights and thresholds."""
+    results, weights, live = zip(*estimates, strict=True)
+    per_rollout = {name: torch.cat([getattr(each, name) for each in results]) for name in results[0].per_rollout()}
+    result = AdvantageResult(**per_rollout, snr_threshold=fmean(each.snr_threshold for each in results))
+    return Estimate(result, torch.stack(weights).mean(0), torch.cat(live))

@@ -6,24 +6,22 @@ from dataclasses import dataclass
 from queue import Empty
 from typing import Any
 
-from torch import Tensor
-
-from gd2po_trl.trainer.asynchronous.window import Estimate
+from gd2po_trl.pipeline.advantage_pipeline import Estimate
+from gd2po_trl.rewards.scored_batch import ScoredBatch
 
 
 @dataclass
 class GroupReport:
-    rewards: Tensor  # (G, M)
+    """One scored group, for the trainer's log and checkpoints."""
+
+    scored: ScoredBatch  # its `log` has the columns of the completions table
     estimate: Estimate
-    source: object
-    columns: dict[str, list[Any]]  # for the completions table
-    metrics: list[tuple[str, float]]
     warnings: list[str]
     state: dict[str, Any]  # of the window, with this group in it
 
 
-def sealed(message: GroupReport | Exception) -> bytes:
-    """torch would send a tensor as a handle, which dies with the sender."""
+def pickled(message: GroupReport | Exception) -> bytes:
+    """Pickle a message for the queue, in which torch would send a tensor as a handle that dies with the sender."""
     return pickle.dumps(message)
 
 
@@ -31,7 +29,9 @@ class SamplesOnly:
     """Stands in for the queue of samples. It hands each report to `receive`, and raises an error that comes."""
 
     def __init__(self, queue: Any, receive: Callable[[GroupReport], None], on_idle: Callable[[], None]) -> None:
-        self._queue, self._receive, self._on_idle = queue, receive, on_idle
+        self._queue = queue
+        self._receive = receive
+        self._on_idle = on_idle
         self.has_failed = False
 
     def get(self, timeout: float | None = None) -> Any:

@@ -1,8 +1,6 @@
 """The rewards as the rollout process takes them: pickled, and with those of an episode as functions like the rest."""
 
-import inspect
 import pickle
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +9,36 @@ from trl.trainer.utils import get_callable_name
 
 from gd2po_trl import user_code
 from gd2po_trl.config import AsyncGD2POConfig
+from gd2po_trl.data.splits import Data
 from gd2po_trl.messages import UserError, first_line
-from gd2po_trl.rewards.given import check_rewards, check_weights_and_goals
+from gd2po_trl.rewards.collecting import checked_weights, collect_rewards
+from gd2po_trl.rewards.environments import EnvironmentKind, environment_rewards
 from gd2po_trl.rewards.model import RewardModel
-from gd2po_trl.rewards.reward_set import distinct_names
+from gd2po_trl.rewards.origin import Origin
+from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.types import RewardFunc
 
-EPISODE = "episode_rewards"  # a column: the kind of the rollout's environment, its reward, and `Rollout.reward`
+# Columns that the rollout loop adds for the rewards.
+EPISODE = "finished_episode"
+ROLLOUT_REWARD = "own_rollout_reward"
 
 
-class FromEpisode:
-    """An environment's `get_reward`, or one of its `reward_names`. Without kinds, `Rollout.reward`."""
+def _rollout_reward(**columns: Any) -> list[Any]:
+    """What a subclass's own `generate_one` has put in `Rollout.reward`."""
+    return columns[ROLLOUT_REWARD]
 
-    def __init__(self, name: str, kinds: list[type]) -> None:
-        self.__name__, self._kinds = name, kinds
 
-    def __call__(self, episode_rewards: list[tuple[type | None, Any, Any]], **_: Any) -> list[Any]:
-        if not self._kinds:
-            return [of_rollout for *_, of_rollout in episode_rewards]
-        return [self._pick(kind, value) if kind in self._kinds else None for kind, value, _ in episode_rewards]
-
-    def _pick(self, kind: Any, value: Any) -> Any:
-        if not (names := getattr(kind, "reward_names", None)) or not isinstance(value, Mapping):
-            return value
-        if unknown := [key for key in value if key not in names]:
-            raise UserError(f"{kind.__name__} returned {unknown[0]!r} too. Name all in its attribute reward_names.")
-        return value.get(self.__name__)
+def reads_episodes(func: RewardFunc) -> bool:
+    """Whether a reward needs those two columns, without which the loop leaves them out."""
+    called = getattr(func, "__wrapped__", None)
+    return called is _rollout_reward or getattr(called, "finished_column", None) == EPISODE
 
 
 class Rewards(list[RewardFunc]):
-    """Pickles with the user's files, and as bytes: torch would put a reward model's weights in shared memory."""
+    """A list of rewards that pickles with the user's files, and as bytes.
+
+    Otherwise torch would put a reward model's weights in shared memory.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (user_code.imported_files(), pickle.dumps(list(self)))
@@ -51,21 +49,20 @@ def _unpickle(files: dict[str, Path], funcs: bytes) -> Rewards:
     return Rewards(pickle.loads(funcs))
 
 
-def collect_rewards(given: object, args: AsyncGD2POConfig, environment_factory: Any, has_own_rollouts: bool) -> Rewards:
-    factories = environment_factory.values() if isinstance(environment_factory, dict) else [environment_factory]
-    kinds = [factory if inspect.isclass(factory) else type(factory()) for factory in factories if factory]
-    by_name: dict[str, list[type]] = {}
-    for kind in (kind for kind in kinds if hasattr(kind, "get_reward")):
-        for name in getattr(kind, "reward_names", None) or [kind.__name__]:
-            by_name.setdefault(name, []).append(kind)
-    if has_own_rollouts:
-        by_name["rollout"] = []
-    of_episode = [FromEpisode(name, kinds) for name, kinds in by_name.items()]
-    funcs = [_for_the_rollout_process(func) for func in check_rewards(given, args, has_environment=bool(of_episode))]
-    weights = args.reward_weights
-    if weights is not None and len(weights) == len(funcs):
-        weights = [*weights, *[1.0] * len(of_episode)]
-    check_weights_and_goals(distinct_names([*map(get_callable_name, [*funcs, *of_episode])]), weights, args)
+def rewards_for_the_loop(
+    given: object, args: AsyncGD2POConfig, environment_factory: Any, dataset: Data | None, has_own_rollouts: bool
+) -> Rewards:
+    """The `given` rewards, then those of the environments, then that of a subclass's own rollouts."""
+    factories = environment_factory if isinstance(environment_factory, dict) else {None: environment_factory}
+    kinds = [EnvironmentKind.of_factory(name, factory) for name, factory in factories.items() if factory]
+    has_more = has_own_rollouts or any(hasattr(kind.cls, "get_reward") for kind in kinds)
+    funcs = [_for_the_rollout_process(func) for func in collect_rewards(given, args, has_environment=has_more)]
+    own = Reward(_rollout_reward, "rollout").columns if has_own_rollouts else []
+    names = [*map(get_callable_name, [*funcs, *own])]
+    of_episode = [*environment_rewards(kinds, names, args, dataset or (), finished_column=EPISODE), *own]
+    for column in of_episode:
+        column.origin = Origin(column.__name__)  # as checkpoints of this trainer record it
+    checked_weights(funcs, args, of_episode)
     return Rewards([*funcs, *of_episode])
 
 

@@ -18,13 +18,16 @@ _USUAL_MAX_LOGPROBS = 20
 
 @dataclass
 class Server:
+    """The vLLM server that a run with this config, model and adapter needs."""
+
     args: AsyncGD2POConfig
     model: str
     adapter: PeftConfig | None
 
     def check(self) -> int:
-        """Waits for it, and returns the length of its context."""
-        url, seconds = self.args.vllm_server_base_url, self.args.vllm_server_timeout
+        """Wait for the server, refuse one that lacks a flag, and return the length of its context."""
+        url = self.args.vllm_server_base_url
+        seconds = self.args.vllm_server_timeout
         if urlsplit(url).scheme not in ("http", "https"):
             raise UserError(f"vllm_server_base_url must begin with http:// or https://, not {url!r}.")
         if not _is_up(url, 0):
@@ -33,7 +36,8 @@ class Server:
                 raise UserError(f"No vLLM server has answered at {url} within {seconds:g} s. {self._advice}")
         client = AsyncVLLMClient(url, seconds)
         try:
-            info, length = client.get_server_info(), client.get_max_model_len()
+            info = client.get_server_info()
+            length = client.get_max_model_len()
         except RequestException as error:
             if getattr(error.response, "status_code", None) == 404:
                 raise self.lacks("VLLM_SERVER_DEV_MODE=1") from None
@@ -50,7 +54,7 @@ class Server:
 
     @property
     def _rank(self) -> int | None:
-        """Where vLLM can load the adapter by itself. Otherwise TRL sends merged weights."""
+        """The `--max-lora-rank` for an adapter that vLLM can load by itself. Otherwise TRL sends merged weights."""
         adapter = self.adapter
         is_plain = getattr(adapter, "peft_type", None) == "LORA"
         if adapter is None or not is_plain or adapter.use_dora or adapter.modules_to_save or adapter.bias != "none":
@@ -66,7 +70,9 @@ class Server:
         return self.args.num_sampler_logprobs if self.args.score_centering else 0
 
     def _missing_flags(self, info: dict[str, Any]) -> list[str]:
-        model, lora, rank = info.get("model_config", {}), info.get("lora_config"), self._rank
+        model = info.get("model_config", {})
+        lora = info.get("lora_config")
+        rank = self._rank
         takes_weights = info.get("weight_transfer_config", True) is not None
         served = model.get("served_model_name") or self.model
         is_served = self.model in ([served] if isinstance(served, str) else served)
@@ -91,7 +97,8 @@ class Server:
 
     @property
     def _advice(self) -> str:
-        args, url = self.args, urlsplit(self.args.vllm_server_base_url)
+        args = self.args
+        url = urlsplit(args.vllm_server_base_url)
         variables = ["VLLM_SERVER_DEV_MODE=1"]
         words = ["vllm", "serve", self.model, "--port", url.port or 8000, "--logprobs-mode", "processed_logprobs"]
         if url.hostname in ("localhost", "127.0.0.1"):  # whoever reaches such a server can replace its weights

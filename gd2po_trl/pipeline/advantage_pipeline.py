@@ -1,0 +1,153 @@
+"""`AdvantagePipeline`: from a `ScoredBatch` to a `BatchResult`, for both trainers and for refill."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gd2po_trl.advantages.conflict_stats import ConflictStats
+from gd2po_trl.advantages.groups import AdvantageResult
+from gd2po_trl.advantages.grpo import on_common_scale
+from gd2po_trl.formats import Stateful
+from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.watch import GoalWatch
+from gd2po_trl.pipeline.estimator import before_the_batch_stage, checked_result, configured_advantages, live_groups
+from gd2po_trl.pipeline.metrics import ConflictLog, SourceLog, reward_metrics
+from gd2po_trl.pipeline.reward_watch import RewardWatch
+from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.shared_config import SharedConfig, is_plain_grpo
+
+
+class BatchContext(NamedTuple):
+    """What the pipeline needs to know of the run at one batch."""
+
+    group_size: int
+    step: int  # optimizer steps done, for the goals' schedules
+    reward_weights: Tensor  # (M,) those of the maximized rewards, which a callback may change
+    is_training: bool = True  # only a training batch moves the goals' controller
+
+
+class Estimate(NamedTuple):
+    """The advantages of a batch of P groups, and the weights that gave them."""
+
+    result: AdvantageResult
+    weights: Tensor  # (M,) with the bounds' multipliers
+    live: Tensor  # (P,) whether a group has a gradient
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    """The advantages of one batch, and all that is logged about it."""
+
+    advantages: Tensor  # (N,)
+    reward_metrics: dict[str, float]  # under the names that TRL logs too
+    metrics: dict[str, float]  # our own
+    columns: dict[str, list[Any]]  # for the completions table, one value a rollout
+    conflicts: ConflictStats  # for wandb's charts
+
+
+class AdvantagePipeline:
+    """Applies the goals and the estimator to scored batches. Every process runs it alike, on the whole batch.
+
+    Args:
+        names: The rewards.
+        estimator: Takes the arguments of `GD2POTrainer.compute_advantages`. By default it is the one that `args` state.
+    """
+
+    def __init__(self, args: SharedConfig, names: Sequence[str], estimator: Callable[..., Any] | None = None) -> None:
+        goals: Any = args.reward_goals  # the config has parsed any text
+        self._args = args
+        self._estimator = estimator or partial(configured_advantages, args)
+        self.controller = GoalController(goals, names)
+        self._goal_watch = GoalWatch(self.controller)
+        self._reward_watch = RewardWatch()
+        self._source_log = SourceLog()
+        self.conflict_log = ConflictLog(args)
+
+    @property
+    def stateful_parts(self) -> dict[str, Stateful]:
+        """What `estimate` learns from training batches, by its keys in a checkpoint."""
+        return {"goals": self.controller, "goal_watch": self._goal_watch, "reward_watch": self._reward_watch}
+
+    def run(self, batch: ScoredBatch, context: BatchContext, sampled: ScoredBatch | None = None) -> BatchResult:
+        """Estimate the advantages of `batch`, and describe it.
+
+        Where refill has selected `batch`, `sampled` is all that it chose from. The goals and the rewards' metrics go by
+        that, since the selection is biased.
+        """
+        return self.describe(batch, context, self.estimate(batch, context, sampled), sampled)
+
+    def estimate(self, batch: ScoredBatch, context: BatchContext, sampled: ScoredBatch | None = None) -> Estimate:
+        """The first half of `run`: update the Lagrange multipliers, gate and weight the rewards, and estimate."""
+        size = context.group_size
+        observed = sampled or batch
+        self.controller.names = batch.names  # a callback may swap a reward
+        maximized = self.maximized_weights(context)
+        if context.is_training:
+            self.controller.update(observed.rewards, context.step, maximized)
+            self._goal_watch.observe(observed.rewards, maximized.tolist())
+
+        rewards, weights = self._with_goals(self.controller, batch, context)
+        if weights.any() or not self.controller.goals:
+            returned = self._estimator(rewards, num_generations=size, reward_weights=weights, lengths=batch.lengths)
+            result = checked_result(returned, rewards, size, weights)
+        else:  # every bound is met, and nothing is maximized
+            result = before_the_batch_stage(self._args, rewards, size, weights)
+
+        if context.is_training:
+            of_observed = self._group_stage(sampled, context) if sampled else result
+            self._reward_watch.observe(batch.names, maximized, observed.rewards, of_observed)
+        return Estimate(result, weights, live_groups(self._args, rewards, size, weights, batch.lengths))
+
+    def describe(
+        self, batch: ScoredBatch, context: BatchContext, estimate: Estimate, sampled: ScoredBatch | None = None
+    ) -> BatchResult:
+        """The second half of `run`: the metrics and the table's columns."""
+        observed = sampled or batch
+        of_observed = self._group_stage(sampled, context) if sampled else estimate.result
+        conflicts, metrics, columns = self.conflict_log.record(estimate.result, context.group_size, batch.names)
+        if self.controller.goals:
+            weights = zip(batch.names, estimate.weights.tolist(), strict=True)
+            metrics |= {f"gd2po/weight/{name}": weight for name, weight in weights}
+        if any(observed.sources):
+            metrics |= self._source_log.metrics(observed, of_observed)
+            columns["data_source"] = batch.sources
+        if context.is_training:
+            metrics["gd2po/live_group_fraction"] = float(estimate.live.double().mean())
+        of_rewards = reward_metrics(observed, self.maximized_weights(context), of_observed.flat)
+        return BatchResult(estimate.result.advantages, of_rewards, metrics, columns, conflicts)
+
+    def preview_live_groups(self, sampled: ScoredBatch, context: BatchContext) -> Tensor:
+        """(P,) which groups would have a gradient if `sampled` were the next training batch. It changes no state."""
+        controller = copy.deepcopy(self.controller)
+        controller.names = sampled.names
+        controller.update(sampled.rewards, context.step, self.maximized_weights(context))
+        rewards, weights = self._with_goals(controller, sampled, context)
+        return live_groups(self._args, rewards, context.group_size, weights, sampled.lengths)
+
+    def maximized_weights(self, context: BatchContext) -> Tensor:
+        """The (M,) weights of the logged `reward`: each schedule at this step, and 0 for a bounded reward."""
+        if not self.controller.goals:
+            return context.reward_weights
+        return self.controller.maximized_weights(context.step, context.reward_weights).float()
+
+    def _with_goals(
+        self, controller: GoalController, batch: ScoredBatch, context: BatchContext
+    ) -> tuple[Tensor, Tensor]:
+        """The (N, M) rewards after `only_if`, and their (M,) weights."""
+        rewards = controller.gate(batch.rewards)
+        weights = controller.weights(context.step, context.reward_weights)
+        bounded = torch.tensor(
+            [name in controller.goals and bool(controller.goals[name].bounds) for name in batch.names]
+        )
+        if is_plain_grpo(self._args) and bounded.any():
+            rewards = on_common_scale(rewards, context.group_size, weights, bounded)
+        return rewards, weights
+
+    def _group_stage(self, batch: ScoredBatch, context: BatchContext) -> AdvantageResult:
+        rewards, weights = self._with_goals(self.controller, batch, context)
+        return before_the_batch_stage(self._args, rewards, context.group_size, weights)

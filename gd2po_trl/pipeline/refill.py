@@ -1,0 +1,140 @@
+"""`refill_rounds`: sample in rounds until a generation batch is full of live groups, or the rounds run out."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from gd2po_trl.config import GD2POConfig
+from gd2po_trl.messages import logger
+from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
+from gd2po_trl.pipeline.prompt_cursor import PromptCursor, PromptSource, Row
+from gd2po_trl.rewards.scored_batch import ScoredBatch
+
+PATIENCE = 5  # generation batches in a row
+
+
+class Round(NamedTuple):
+    """The rollouts of one round of sampling."""
+
+    rollouts: list[Any]  # of this process, in whatever form the trainer needs to make a batch of them later
+    scored: ScoredBatch  # of all processes
+    tokens: int  # that all processes have generated
+    metrics: dict[str, float]  # that TRL has logged about the generation
+
+
+class Refilled(NamedTuple):
+    """The batch that refill has selected."""
+
+    rows: list[Row]  # this process's share of the prompts, one for each rollout
+    rollouts: list[Any]  # likewise, as the rounds have given them
+    rewards: Tensor  # (N, M) of all processes
+    sampled: ScoredBatch  # all that the rounds have sampled
+    metrics: dict[str, float]  # as if the rounds had been one batch
+
+
+class Refiller:
+    """Replaces the groups that have no gradient by groups of fresh prompts. All processes make the same choices."""
+
+    def __init__(self, args: GD2POConfig, pipeline: AdvantagePipeline) -> None:
+        self._args = args
+        self._pipeline = pipeline
+        self._prompts = PromptCursor(args)
+        self._batches_short = 0
+
+    def fill(self, source: PromptSource, sample: Callable[[list[Row]], Round], context: BatchContext) -> Refilled:
+        """Select one generation batch. `sample` generates and scores a rollout for each of this process's rows."""
+        args = self._args
+        size = context.group_size
+        wanted = args.generation_batch_size // size
+        prompts: list[Row] = []
+        rounds: list[Round] = []
+        rollouts: dict[int, Any] = {}  # by place among all sampled rollouts
+
+        def rows_at(places: list[int]) -> list[Row]:
+            return [copy.deepcopy(prompts[place // size]) for place in places]
+
+        number = wanted
+        while True:
+            first = len(prompts) * size
+            prompts += self._prompts.draw(number, source, context.step)
+            places = self._own_share(list(range(first, len(prompts) * size)))
+            rounds.append(sample(rows_at(places)))
+            rollouts |= zip(places, rounds[-1].rollouts, strict=True)
+            sampled = ScoredBatch.join([each.scored for each in rounds])
+            live = self._pipeline.preview_live_groups(sampled, context).tolist()
+            if sum(live) >= wanted or len(rounds) > args.refill_rounds:
+                break
+            number = round_size(wanted, sum(live), len(live), args.world_size // math.gcd(args.world_size, size))
+        self._warn_if_short(sum(live), wanted, len(live))
+
+        # A live group of the first round keeps its place, so that only later ones move between processes.
+        spare = (group for group in range(wanted, len(live)) if live[group])
+        groups = [group if live[group] else next(spare, group) for group in range(wanted)]
+        selected = [group * size + member for group in groups for member in range(size)]
+        late = {place: rollouts[place] for place in selected if place >= wanted * size and place in rollouts}
+        for of_process in gather_object([late]):
+            rollouts |= of_process
+        places = self._own_share(selected)
+        own = [rollouts[place] for place in places]
+        return Refilled(rows_at(places), own, sampled.rewards[selected], sampled, _joined_metrics(rounds))
+
+    def _own_share(self, places: list[int]) -> list[int]:
+        count = len(places) // self._args.world_size
+        return places[self._args.process_index * count :][:count]
+
+    def _warn_if_short(self, live: int, wanted: int, sampled: int) -> None:
+        if self._batches_short < PATIENCE:
+            self._batches_short = self._batches_short + 1 if live < wanted else 0
+            if self._batches_short == PATIENCE:
+                logger.warning(
+                    f"refill_rounds = {self._args.refill_rounds} has not filled the last {PATIENCE} generation "
+                    f"batches: the latest found {live} of {wanted} live groups, in {sampled} sampled. "
+                    "Training goes on with those. Raise it, or bring prompts on which the rewards vary."
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        drawn = self._prompts.state_dict() if self._args.refill_rounds else None
+        return {"prompts_drawn": drawn, "batches_short": self._batches_short}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._prompts.load_state_dict(state["prompts_drawn"])
+        self._batches_short = state["batches_short"]
+
+
+def round_size(wanted: int, live: int, sampled: int, multiple: int) -> int:
+    """The fewest groups whose expected live ones, less a standard deviation, make up the shortfall.
+
+    It is a `multiple`, so that the processes get equal shares, and at most one batch, which is known to fit in memory.
+    """
+    share = (live + 1) / (sampled + 2)
+    sizes = range(multiple, wanted, multiple)
+    return next((n for n in sizes if n * share - math.sqrt(n * share * (1 - share)) >= wanted - live), wanted)
+
+
+def _joined_metrics(rounds: list[Round]) -> dict[str, float]:
+    joined: dict[str, float] = {}
+    for key in dict.fromkeys(key for each in rounds for key in each.metrics):
+        counts = [_rollouts_counted(key, each) for each in rounds if key in each.metrics]
+        values = [each.metrics[key] for each in rounds if key in each.metrics]
+        present = [value for value, count in zip(values, counts, strict=True) if count] or values
+        if key == "num_tokens":  # a running total
+            joined[key] = values[-1]
+        elif key.startswith(("completions/min_", "completions/max_")):
+            joined[key] = min(present) if "/min_" in key else max(present)
+        else:
+            joined[key] = math.fsum(v * c for v, c in zip(values, counts, strict=True)) / (sum(counts) or 1)
+    joined["gd2po/refill_rounds"] = len(rounds) - 1
+    joined["gd2po/refill_tokens"] = sum(each.tokens for each in rounds[1:])
+    return joined
+
+
+def _rollouts_counted(key: str, of: Round) -> float:
+    """The rollouts, or tool calls, over which TRL has taken the metric `key`."""
+    count = len(of.scored.rewards)
+    if key.startswith("completions/") and "terminated" in key:
+        return count * (1 - of.metrics["completions/clipped_ratio"])
+    return count * of.metrics["tools/call_frequency"] if key == "tools/failure_frequency" else count

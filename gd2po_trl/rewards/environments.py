@@ -1,0 +1,146 @@
+"""The rewards of environments, for both trainers: `get_reward` returns a number, or a dict of named ones."""
+
+import ast
+import asyncio
+import inspect
+import textwrap
+import typing
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple, Self
+
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.rewards.reward import Reward, RewardColumn
+from gd2po_trl.shared_config import SharedConfig
+
+
+class EnvironmentKind(NamedTuple):
+    """One entry of `environment_factory`."""
+
+    name: str | None  # its value in the data's `environment` column, where there are several kinds
+    cls: type
+    example: Any  # an instance where one exists, or else the class
+    make: Callable[[], Any]  # gives an instance on which to begin an episode
+
+    @classmethod
+    def of_instance(cls, name: str | None, instance: Any) -> Self:
+        return cls(name, type(instance), instance, lambda: instance)
+
+    @classmethod
+    def of_factory(cls, name: str | None, factory: Callable[[], Any]) -> Self:
+        """A class is not called until an episode is needed, since an environment may be costly to make."""
+        return cls(name, factory, factory, factory) if inspect.isclass(factory) else cls.of_instance(name, factory())
+
+
+class FinishedEpisode(NamedTuple):
+    """Stands for an environment whose reward the async trainer has already taken."""
+
+    cls: type | None
+    reward: Any
+
+
+def environment_rewards(
+    kinds: Iterable[EnvironmentKind],
+    other_rewards: Collection[str],
+    args: SharedConfig,
+    dataset: Iterable[dict[str, Any]],
+    run_coroutine: Callable[[Any], Any] = asyncio.run,
+    finished_column: str | None = None,
+) -> list[RewardColumn]:
+    """One reward for each number that the environments give. Environments that use the same key share that reward.
+
+    The rewards read TRL's keyword `environments`, or else the `FinishedEpisode`s in `finished_column`.
+    """
+    scoring = {kind.cls: kind for kind in kinds if hasattr(kind.cls, "get_reward")}
+    known = [*other_rewards, *(cls.__name__ for cls in scoring)]
+    expects_more = bool(parse_goals(args.reward_goals).keys() - known) or len(args.reward_weights or ()) > len(known)
+    keys = {cls: _reward_names(kind, expects_more, dataset, run_coroutine) for cls, kind in scoring.items()}
+    keyed = {cls: names for cls, names in keys.items() if names}
+    shared = _columns(keyed, finished_column) if keyed else []
+    columns = (
+        column
+        for cls, names in keys.items()
+        for column in ([each for each in shared if each.__name__ in names] or _columns({cls: []}, finished_column))
+    )
+    return list(dict.fromkeys(columns))
+
+
+def _columns(names: Mapping[Any, list[str]], finished_column: str | None) -> list[RewardColumn]:
+    is_async = not finished_column and any(inspect.iscoroutinefunction(cls.get_reward) for cls in names)
+    scores = (_AsyncScores if is_async else _Scores)(names, finished_column)
+    return Reward(scores, None if scores.keys else next(iter(names)).__name__, keys=scores.keys or None).columns
+
+
+def _reward_names(
+    kind: EnvironmentKind, expects_more: bool, dataset: Iterable[dict[str, Any]], run_coroutine: Callable[[Any], Any]
+) -> list[str]:
+    """The keys of `get_reward`'s dict, or none for a number. An episode is begun only where there is a sign of keys."""
+    if declared := getattr(kind.example, "reward_names", None):
+        return list(declared)
+    returned = inspect.signature(kind.example.get_reward).return_annotation
+    if typing.is_typeddict(returned):
+        return list(returned.__annotations__)
+    is_annotated = any(word in str(returned) for word in ("dict", "Dict", "Mapping"))
+    if not (expects_more or is_annotated or _may_build_a_dict(kind.example.get_reward)):
+        return []
+    row: dict[str, Any] = next((row for row in dataset if kind.name in (None, row.get("environment"))), {})
+    try:
+        environment = kind.make()
+        environment.reset(**{key: value for key, value in row.items() if kind.name is None or key != "environment"})
+        result = environment.get_reward()
+        result = run_coroutine(result) if inspect.iscoroutine(result) else result
+    except Exception as error:
+        if not expects_more:  # it may well be a single number, which needs a finished episode
+            return []
+        raise RewardError(
+            f"{kind.cls.__name__} raised {type(error).__name__} when asked for its rewards after a reset: "
+            f"{error}. Name them in its attribute reward_names."
+        ) from error
+    return [str(key) for key in result] if isinstance(result, Mapping) else []
+
+
+def _may_build_a_dict(method: Callable[..., Any]) -> bool:
+    """Spares an environment that plainly returns a number an extra episode, which may be slow or cost money."""
+    try:
+        nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method))))
+    except (OSError, TypeError, SyntaxError):  # its source is not to be had
+        return True
+    return any(isinstance(node, ast.Dict | ast.DictComp) or getattr(node, "id", None) == "dict" for node in nodes)
+
+
+class _Scores:
+    """The reward function of some kinds of environment. It is missing for the rollouts of other kinds."""
+
+    def __init__(self, names: Mapping[type, list[str]], finished_column: str | None) -> None:
+        self._names = names
+        self.finished_column = finished_column
+        self.keys = list(dict.fromkeys(key for keys in names.values() for key in keys))
+        self.__name__ = " and ".join(cls.__name__ for cls in names) if self.keys else "get_reward"
+
+    def __call__(self, **columns: Any) -> Any:
+        if self.finished_column:
+            return [self._scores_of(*episode) for episode in columns[self.finished_column]]
+        return [self._scores_of(type(each), self._ask(each)) for each in columns["environments"]]
+
+    def _ask(self, environment: Any) -> Any:
+        return environment.get_reward() if type(environment) in self._names else None
+
+    def _scores_of(self, cls: type, reward: Any) -> Any:
+        if cls not in self._names:
+            return None
+        if not (self.keys and isinstance(reward, Mapping)):
+            return reward
+        if unknown := [key for key in reward if key not in self._names[cls]]:
+            raise UserError(f"{cls.__name__} returned {unknown[0]!r} too. Name all in its attribute reward_names.")
+        return {key: reward.get(key) for key in self.keys}
+
+
+class _AsyncScores(_Scores):
+    async def __call__(self, **columns: Any) -> Any:
+        async def score(environment: Any) -> Any:
+            reward = self._ask(environment)
+            return self._scores_of(type(environment), await reward if inspect.isawaitable(reward) else reward)
+
+        if not self.keys:  # one after the other, as TRL asks them
+            return [await score(each) for each in columns["environments"]]
+        return await asyncio.gather(*map(score, columns["environments"]))

@@ -1,0 +1,116 @@
+"""Finds a reward's function by its name in a recipe, and gives it its arguments."""
+
+import inspect
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import trl.rewards
+from trl.trainer.utils import get_callable_name
+
+import gd2po_trl.rewards
+from gd2po_trl import user_code
+from gd2po_trl.messages import RewardError, UserError, suggest
+from gd2po_trl.rewards.calls import takes_any_keyword
+from gd2po_trl.rewards.origin import Origin
+from gd2po_trl.rewards.verl import VERL_TEXTS
+
+_OURS = tuple(name for name in gd2po_trl.rewards.__all__ if name.islower())
+_TRLS = (
+    "accuracy_reward",
+    "reasoning_accuracy_reward",
+    "think_format_reward",
+    "get_soft_overlong_punishment",
+    "get_repetition_penalty_reward",
+    "get_cosine_scaled_reward",
+)
+# What TRL's own script passes.
+_DEFAULT_ARGS = {"get_soft_overlong_punishment": {"max_completion_len": 1280, "soft_punish_cache": 256}}
+_FROM_OPEN_R1 = {
+    "accuracy": "accuracy_reward",
+    "format": "think_format_reward",
+    "cosine": "get_cosine_scaled_reward",
+    "repetition_penalty": "get_repetition_penalty_reward",
+    "soft_overlong_punishment": "get_soft_overlong_punishment",
+}
+
+
+class Imported:
+    """A reward that is given by name. It pickles as that name, since another process could not find a closure."""
+
+    def __init__(self, source: str, args: dict[str, Any], folder: Path) -> None:
+        self.__wrapped__ = with_args(_find(source, folder), {**_DEFAULT_ARGS.get(source, {}), **args}, source)
+        self._given = (source, args, folder)
+        self.origin = Origin(source, args)
+        self.__name__ = get_callable_name(self.__wrapped__)
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return self.__wrapped__(**kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Imported, self._given
+
+
+def with_args(found: Any, args: dict[str, Any], source: str) -> Any:
+    """The reward that `found` gives with `args`: `found` with them bound, or what it builds from them."""
+    parameters = inspect.signature(found).parameters
+    takes_any = takes_any_keyword(found)
+    is_reward = takes_any or {"completions", "completion_ids", *VERL_TEXTS} & parameters.keys()
+    check_args(found, args, source, is_strict=source in _OURS + _TRLS or not takes_any)
+    if source == "think_length_reward":
+        found([], **args)  # refuses a bad target now, not at the first step
+    if is_reward and not inspect.isclass(found):
+        return partial(found, **args) if args else found
+    try:
+        inspect.signature(found).bind(**args)
+    except TypeError as error:
+        raise UserError(
+            f"The reward {source!r} takes no `completions`, so it is taken to build a reward from its args: {error}."
+        ) from None
+    try:
+        built = found(**args)
+    except Exception as error:
+        raise RewardError(f"Building the reward {source!r} raised {type(error).__name__}: {error}") from error
+    if not callable(built):
+        raise UserError(f"The reward {source!r} takes no `completions`, and returns no function that does.")
+    return built
+
+
+def check_args(func: Any, args: dict[str, Any], source: str, is_strict: bool) -> None:
+    """Refuse an argument that `func` does not name, which its **kwargs would swallow."""
+    parameters = inspect.signature(func).parameters.values()
+    known = [
+        p.name
+        for p in parameters
+        if p.kind is not p.VAR_KEYWORD and p.name not in ("completions", "completion_ids", "model")
+    ]
+    for key in args:
+        if key not in known and is_strict:
+            raise UserError(f"The reward {source!r} has no argument {key!r}.{suggest(key, known)} It has {known}.")
+
+
+def check_sources(sources: Iterable[str]) -> None:
+    """Refuse reward names that are neither built in nor a path to a function, all of them in one message."""
+    unknown = [
+        f"Unknown reward {source!r}."
+        + (
+            f" TRL's built-in for it is {_FROM_OPEN_R1[source]!r}."
+            if source in _FROM_OPEN_R1
+            else suggest(source, _OURS + _TRLS)
+        )
+        for source in sources
+        if source not in _OURS + _TRLS and not user_code.is_reference(source)
+    ]
+    if unknown:
+        raise UserError(
+            f"{' '.join(unknown)} Give a built-in ({', '.join(_OURS + _TRLS)}), package.module.function, or "
+            "file.py:function."
+        )
+
+
+def _find(source: str, folder: Path) -> Any:
+    check_sources([source])
+    if source in _OURS + _TRLS:
+        return getattr(gd2po_trl.rewards if source in _OURS else trl.rewards, source)
+    return user_code.find(source, folder, "reward")

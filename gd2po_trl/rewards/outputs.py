@@ -1,0 +1,86 @@
+"""Reads what a reward has returned: a list of numbers, or dicts or tuples of several scores."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gd2po_trl.messages import UserError, excerpt, suggest
+from gd2po_trl.rewards.types import Scores
+
+_FLOAT32_MAX = 3.4e38
+
+
+class BadOutput(Exception):
+    """A reward has `returned` something that is no score, for one `row` or for the whole call."""
+
+    def __init__(self, returned: str, advice: str, row: int | None = None) -> None:
+        super().__init__(returned, advice, row)
+        self.returned = returned
+        self.advice = advice
+        self.row = row
+
+    def __str__(self) -> str:
+        return f"it returned {self.returned}. {self.advice}"
+
+
+def read_scores(output: Any, keys: Sequence[str] | None, rows: Sequence[int]) -> list[Scores]:
+    """The scores in the `output` of a call on `rows`: one list for each of `keys`, or a single list without keys."""
+    if not keys:
+        columns = [_as_list(output, len(rows))]
+    elif isinstance(output, Mapping) or _is_tuple_of_columns(output):
+        columns = [_as_list(pick(output, key, keys), len(rows)) for key in keys]
+    else:
+        by_rollout = _as_list(output, len(rows))
+        columns = [[pick(scores, key, keys) for scores in by_rollout] for key in keys]
+    return [[_as_score(value, row) for value, row in zip(column, rows, strict=True)] for column in columns]
+
+
+def is_list(output: Any) -> bool:
+    """Whether `output` holds one result a rollout, as a list, an array or a generator does."""
+    return (
+        isinstance(output, Iterable)
+        and not isinstance(output, str | bytes | Mapping | set)
+        and getattr(output, "ndim", 1) != 0
+    )
+
+
+def pick(scores: Any, key: str, keys: Sequence[str]) -> Any:
+    """Take the score `key` from a dict by its name, or from a tuple by its place in `keys`."""
+    if scores is None:
+        return None
+    if isinstance(scores, tuple | list) and len(scores) >= len(keys):
+        return scores[keys.index(key)]
+    if not isinstance(scores, Mapping):
+        raise UserError(
+            f"`keys` needs a dict of scores or a tuple of {len(keys)}, but the function gave {excerpt(scores)}."
+        )
+    if key not in scores:
+        found = [str(name) for name in scores]
+        raise UserError(f"its scores have no {key!r}, only {found}.{suggest(key, found)} `keys` chooses among them.")
+    return scores[key]
+
+
+def _is_tuple_of_columns(output: Any) -> bool:
+    return isinstance(output, tuple) and all(isinstance(each, list) or getattr(each, "ndim", 0) for each in output)
+
+
+def _as_list(output: Any, count: int) -> list[Any]:
+    values = list(output) if is_list(output) else None
+    if values is None or len(values) != count:
+        returned = excerpt(output) if values is None else f"{len(values)} values"
+        raise BadOutput(returned, f"It must return a list of {count}: one number or None for each completion.")
+    return values
+
+
+def _as_score(value: Any, row: int) -> float | None:
+    advice = "A reward is a finite number, or None where it does not apply"
+    try:
+        if isinstance(value, str | bytes):
+            raise TypeError
+        score = None if value is None else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        if isinstance(value, Mapping):
+            advice += " (several need `keys`, or an environment's reward_names)"
+        raise BadOutput(excerpt(value), f"{advice}.", row) from None
+    if abs(score or 0) > _FLOAT32_MAX:
+        raise BadOutput("an infinite value (in float32)", f"{advice}.", row)
+    return score

@@ -1,0 +1,42 @@
+"""`ScoredBatch`: what the `Scorer` gives, and the `AdvantagePipeline` takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from gd2po_trl.messages import UserError
+from gd2po_trl.rewards.calls import RewardLog
+
+
+@dataclass(frozen=True)
+class ScoredBatch:
+    """N rollouts with M rewards each, on the CPU. The rollouts of a prompt are consecutive."""
+
+    names: list[str]  # (M,)
+    rewards: Tensor  # (N, M) in float64, with NaN for a missing reward
+    lengths: Tensor  # (N,) tokens that count in the loss
+    sources: list[object]  # (N,) each rollout's `data_source`, or None
+    failed: dict[str, float] = field(default_factory=dict)  # for `on_error: missing`, each reward's failed share
+    log: RewardLog = field(default_factory=RewardLog)
+
+    def __post_init__(self) -> None:
+        if self.rewards.shape != (shape := (len(self.lengths), len(self.names))):
+            raise UserError(
+                f"The rewards must have the shape {shape}, a row for each rollout of all processes and a column for "
+                f"each of {self.names}; not {tuple(self.rewards.shape)}."
+            )
+        for row, column in self.rewards.isinf().nonzero()[:1].tolist():
+            raise UserError(f"Reward {self.names[column]!r} is infinite for row {row} of the batch.")
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        """The rollouts of all `batches` as one, without their failures and logs."""
+        return cls(
+            batches[0].names,
+            torch.cat([batch.rewards for batch in batches]),
+            torch.cat([batch.lengths for batch in batches]),
+            [source for batch in batches for source in batch.sources],
+        )

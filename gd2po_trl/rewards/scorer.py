@@ -1,0 +1,181 @@
+"""`Scorer`: from rollouts to a `ScoredBatch`. Both trainers, `eval rewards` and `diagnose` score through it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from transformers import TrainerState
+from trl.trainer.utils import get_callable_name, start_event_loop_in_daemon
+
+from gd2po_trl.rewards.calls import RewardLog, takes_any_keyword
+from gd2po_trl.rewards.exits import task_without_exit
+from gd2po_trl.rewards.failures import FailureWatch, explained, for_another_process
+from gd2po_trl.rewards.reward import RewardColumn
+from gd2po_trl.rewards.runner import Results, Runner, Tally
+from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.rewards.types import RewardFunc, Rollouts, Scores
+
+TABLE_COLUMNS = ("step", "prompt", "completion", "advantage", "kept", "snr", "group")
+
+
+class Scorer:
+    """Scores batches of rollouts with a run's rewards, and keeps count of their failures.
+
+    Args:
+        funcs: The rewards, as `collect_rewards` gives them.
+        opening: What the chat template has written of each reply.
+        loop: For the async rewards. One serves all batches, since a reward may keep a client that is bound to it.
+    """
+
+    def __init__(
+        self, funcs: Sequence[RewardFunc], opening: str = "", loop: asyncio.AbstractEventLoop | None = None
+    ) -> None:
+        self.opening = opening
+        self.failures = FailureWatch()
+        self.has_failed = False  # whether a reward has ended the last batch, on every process alike
+        self._loop = loop
+        self.use(funcs, distinct_names([get_callable_name(func) for func in funcs]))
+
+    def use(self, funcs: Sequence[RewardFunc], names: Sequence[str]) -> None:
+        """Score with these rewards from now on: a callback may swap a trainer's."""
+        self.columns = [RewardColumn.of(func) for func in funcs]
+        self.names = list(names)
+
+    def score(self, rollouts: Rollouts, when: str, state: TrainerState, is_training: bool = False) -> ScoredBatch:
+        """Call each reward once on `rollouts`. `when` is for messages, such as "step 3"."""
+        scoring = self.start(rollouts, when, state)
+        try:
+            return scoring.finish(is_training)
+        finally:
+            scoring.cancel()
+
+    def start(self, rollouts: Rollouts, when: str, state: TrainerState, first_row: int = 0) -> "Scoring":
+        """Begin a batch whose scores the caller takes one by one. This process has its rows from `first_row` on."""
+        self.has_failed = False
+        self.start_workers()
+        return Scoring(self, rollouts, when, state, first_row)
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The event loop of the async rewards, which runs on a thread of its own."""
+        if self._loop is None:
+            _, self._loop, is_ready = start_event_loop_in_daemon(name="gd2po-rewards")
+            is_ready.wait()
+        if self._loop.get_task_factory() is None:
+            self._loop.set_task_factory(task_without_exit)
+        return self._loop
+
+    def start_workers(self) -> None:
+        for column in self.columns:
+            column.runner.start_workers()
+
+    def end_workers(self) -> None:
+        for column in self.columns:
+            column.runner.end_workers()
+
+
+class Scoring:
+    """One batch while it is being scored. The async rewards start at once, and a plain one when it is asked for.
+
+    An error is held back until `finish`, or the other processes would wait for this one forever.
+    """
+
+    def __init__(self, scorer: Scorer, rollouts: Rollouts, when: str, state: TrainerState, first_row: int) -> None:
+        self.rollouts = rollouts
+        self._scorer = scorer
+        self._when = when
+        self._first_row = first_row
+        self._keywords: dict[str, Any] = {**rollouts.as_keywords(), "trainer_state": state}
+        self._errors: list[Exception] = []
+        self._results: dict[Runner, Results] = {}
+        runners = dict.fromkeys(column.runner for column in scorer.columns if column.runner.is_async)
+        self._started: dict[Runner, Future[Results]] = {
+            runner: asyncio.run_coroutine_threadsafe(self._run_async(runner), scorer.loop) for runner in runners
+        }
+
+    def scores(self, index: int) -> Scores:
+        """The scores of the reward at `index`, for which this waits if it is async."""
+        column = self._scorer.columns[index]
+        if (runner := column.runner) not in self._results:
+            self._results[runner] = self._started[runner].result() if runner.is_async else self._run(runner)
+        return self._results[runner].scores[column.index]
+
+    async def scores_async(self, index: int) -> Scores:
+        """`scores` of an async reward, for a caller on an event loop."""
+        await asyncio.wrap_future(self._started[self._scorer.columns[index].runner])
+        return self.scores(index)
+
+    def finish(self, is_training: bool) -> ScoredBatch:
+        """This process's batch, or the first error of any process. All of them have to call."""
+        scorer = self._scorer
+        places = range(len(scorer.columns))
+        for index in sorted(places, key=lambda index: scorer.columns[index].runner.is_async):
+            self.scores(index)
+        scorer.has_failed = True
+        everyones = gather_object([for_another_process(error) for error in self._errors[:1]])
+        if errors := self._errors or everyones:
+            raise errors[0]
+        tallies = {
+            name: self._results[column.runner].tally
+            for name, column in zip(scorer.names, scorer.columns, strict=True)
+            if column.runner.options.on_error == "missing"
+        }
+        failed = scorer.failures.observe(tallies, self._when, is_training)
+        scorer.has_failed = False
+
+        log = RewardLog()
+        for results in self._results.values():
+            log.columns |= results.log.columns
+            log.metrics += results.log.metrics
+        columns = [[torch.nan if score is None else score for score in self.scores(index)] for index in places]
+        lengths = torch.tensor([len(ids) for ids in self.rollouts.completion_ids])
+        rewards = torch.tensor(columns, dtype=torch.float32).view(-1, len(lengths)).T  # rounded as TRL rounds them
+        sources = self.rollouts.columns.get("data_source") or [None] * len(lengths)
+        return ScoredBatch(scorer.names, rewards.double(), lengths, sources, failed, log)
+
+    def cancel(self) -> None:
+        """End the async rewards that are still running, as after Ctrl-C."""
+        for future in self._started.values():
+            future.cancel()
+
+    def _run(self, runner: Runner) -> Results:
+        try:
+            return runner.run(self._keywords_for(runner))
+        except Exception as error:
+            return self._held_back(error, runner)
+
+    async def _run_async(self, runner: Runner) -> Results:
+        try:
+            return await runner.run_async(self._keywords_for(runner))
+        except Exception as error:
+            return self._held_back(error, runner)
+
+    def _keywords_for(self, runner: Runner) -> dict[str, Any]:
+        prompts = self.rollouts.prompts
+        if self._scorer.opening and not isinstance(prompts[0], str) and takes_any_keyword(runner.func):
+            return {"reply_opening": [self._scorer.opening] * len(prompts), **self._keywords}
+        return self._keywords
+
+    def _held_back(self, error: Exception, runner: Runner) -> Results:
+        name = self._scorer.names[[column.runner for column in self._scorer.columns].index(runner)]
+        self._errors.append(explained(error, name, self._when, self.rollouts.prompts, self._first_row))
+        zeros: Scores = [0.0] * len(self.rollouts.prompts)
+        return Results([zeros] * len(runner.keys or [None]), RewardLog(), Tally())
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Put a number after each reward name that is repeated, or that the completions table uses itself."""
+    counts = Counter([*names, *TABLE_COLUMNS])
+    taken = set(counts)
+    result = []
+    for name in names:
+        if counts[name] > 1:
+            numbered = (f"{name.strip('<>')}_{number}" for number in range(1, len(taken) + 2))
+            name = next(candidate for candidate in numbered if candidate not in taken)
+            taken.add(name)
+        result.append(name)
+    return result

@@ -1,0 +1,558 @@
+"""All that `GD2POTrainer` needs of the private methods and state of TRL's `GRPOTrainer`."""
+
+import copy
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.utils import gather_object
+from datasets import IterableDataset
+from torch import Tensor
+from transformers import Trainer
+from trl import GRPOTrainer
+
+from gd2po_trl.data.prompt_length import PromptLimit
+from gd2po_trl.formats import Stateful
+from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.packing.batches import Batch, loss_mask
+from gd2po_trl.pipeline.advantage_pipeline import BatchResult
+from gd2po_trl.pipeline.prompt_cursor import PromptSource, Row
+from gd2po_trl.pipeline.refill import Refilled, Round
+from gd2po_trl.reporting import wandb_run
+from gd2po_trl.rewards.environments import EnvironmentKind
+from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.rewards.scorer import Scorer
+from gd2po_trl.rewards.types import Completion, Prompt
+from gd2po_trl.scoped import replaced
+from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
+from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
+from gd2po_trl.trainer.checkpoints.data_position import DataPosition
+from gd2po_trl.trainer.checkpoints.owed_evaluation import OwedEvaluation
+from gd2po_trl.trainer.checkpoints.ranking import ModelRanking
+from gd2po_trl.trainer.checkpoints.reference_model import load_reference, save_reference
+from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
+from gd2po_trl.trainer.checkpoints.step_boundary import StepBoundary
+from gd2po_trl.trainer.checkpoints.unfinished_batch import load_batch, save_batch
+from gd2po_trl.trainer.outputs import completions_table
+from gd2po_trl.trainer.reward_stand_ins import RewardStandIns
+from gd2po_trl.trainer.update import fsdp, packed_scoring
+from gd2po_trl.trainer.update.passes import Passes
+from gd2po_trl.trainer.update.speed_ups import SpeedUps, TrainingSetup
+from gd2po_trl.trainer.update.step_plan import Pass
+
+# What a micro-step changes in a trainer, besides its gradients.
+_COUNTERS = ("_step", "_buffered_inputs", "entropy_coef", "_last_world_entropy")
+# A subclass that overrides one of these expects TRL's own micro-batches.
+_UPDATE_HOOKS = (
+    "compute_loss",
+    "_compute_loss",
+    "training_step",
+    "_prepare_inputs",
+    "_get_per_token_logps_and_entropies",
+)
+_OWN_MODULES = ("gd2po_trl.", "trl.trainer.grpo_trainer", "transformers.trainer")
+
+
+class _Rollout(NamedTuple):
+    """One rollout of a refill round, with all that TRL needs to put it in a batch on any process."""
+
+    row: Row
+    generated: list[Any]  # its share of the first six results of `_generate`
+    images: list[Any] | None
+    tool_images: list[Any]
+    logged: dict[str, Any]  # by the rewards, for the completions table
+
+
+class _RoundIsScored(BaseException):
+    """Ends TRL's method once it has the rewards. No `except Exception` of a subclass may catch it."""
+
+
+class _FinishedEnvironment:
+    def reset(self, **_: Any) -> None:
+        """The episodes are over, and the prompts hold their observations."""
+
+
+class GRPOAdapter(TrainerAdapter, GRPOTrainer):
+    """Overrides TRL's hooks, and hands each over to `GD2POTrainer` or one of its parts in plain values."""
+
+    _tag_names = ["trl", "grpo", "gd2po"]  # noqa: RUF012
+    # Set by `GD2POTrainer`.
+    _prompt_limit: PromptLimit
+    _scorer: Scorer
+    _ranking: ModelRanking
+
+    def _attach_grpo_parts(self, stateful: Mapping[str, Stateful], data: str | None) -> None:
+        fsdp.check_torch_version(self._dist.fsdp_version)
+        self._refilled: Refilled | None = None  # while TRL makes a batch of it
+        self._speed_ups = SpeedUps(self._training_setup)
+        self._passes = Passes(self.accelerator, self._speed_ups)
+        self._train_sampler: Any = None  # streamed data has none
+        self._boundary: StepBoundary | None = None
+        self._position = DataPosition(self._step_ends_the_epoch)
+        self._owed_evaluation = OwedEvaluation(self._make_up_evaluation)
+        self.add_callback(self._position)
+        self.add_callback(self._owed_evaluation)
+        self._charts = wandb_run.Charts(self.args)
+        self._empty_logs = copy.deepcopy(self._logs)
+        self._evaluation_prefix: str | None = None  # while an evaluation runs
+        own: dict[str, Stateful] = {"data_position": self._position, "owes_an_evaluation": self._owed_evaluation}
+        self._attach_parts({**stateful, **own}, data)
+
+    def _make_batch(self, rows: list[Row], sampled: ScoredBatch | None) -> Batch:
+        raise NotImplementedError
+
+    def _make_refilled_batch(self) -> Batch:
+        raise NotImplementedError
+
+    # Sampling and scoring.
+
+    def _generate_and_score_completions(self, inputs: list[Row]) -> Batch:
+        with completions_table.adding_rows(self._logs, len(inputs) * self.accelerator.num_processes):
+            if self._refilled is None:
+                return self._make_batch(inputs, None)
+            # A subclass may have changed the prompts again, but these are the ones that were sampled.
+            return self._make_batch([each.row for each in self._refilled.rollouts], self._refilled.sampled)
+
+    def _sample_and_score(self, rows: list[Row]) -> tuple[Batch, ScoredBatch]:
+        """Run TRL's method. Returns its batch for this process, and the rewards of all processes that it has used."""
+        calculate_rewards = self._calculate_rewards  # a subclass's, if it has one
+        scored: list[ScoredBatch] = []
+
+        def keep_rewards(inputs: list[Row], *args: Any, **kwargs: Any) -> Tensor:
+            rewards = calculate_rewards(inputs, *args, **kwargs)
+            scored.append(self._as_scored_batch(inputs, rewards))
+            return rewards
+
+        with replaced(self, _calculate_rewards=keep_rewards):
+            batch = super()._generate_and_score_completions(rows)
+        return batch, replace(scored[-1], lengths=self.accelerator.gather(loss_mask(batch).sum(1)).cpu())
+
+    def _as_scored_batch(self, inputs: list[Row], rewards: Tensor) -> ScoredBatch:
+        """Check the result of `_calculate_rewards`. The lengths are left for the caller to fill in."""
+        sources = gather_object([row.get("data_source") for row in inputs])
+        lengths = torch.zeros(len(sources))
+        try:
+            return ScoredBatch(self.reward_func_names, rewards.detach().cpu().double(), lengths, sources)
+        except UserError:
+            self._scorer.has_failed = True  # on every process, since all have the same rewards
+            raise
+
+    def _calculate_rewards(
+        self, inputs: list[Row], prompts: list[Prompt], completions: list[Completion], completion_ids_list: list[Any]
+    ) -> Tensor:
+        funcs = list(self.reward_funcs)
+        places = [place for place, func in enumerate(funcs) if not isinstance(func, torch.nn.Module)]  # TRL runs those
+        self._scorer.use([funcs[place] for place in places], [self.reward_func_names[place] for place in places])
+        when = f"step {self.state.global_step + 1}" if self.model.training else "evaluation"
+        with closing(RewardStandIns(self._scorer, when, self.args.process_index * len(prompts))) as stand_ins:
+            for index, place in enumerate(places):
+                funcs[place] = stand_ins.function(index)
+            with replaced(self, reward_funcs=funcs):
+                rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+            failed = stand_ins.finish(self.model.training)
+        self._append_metrics({f"rewards/{name}/failed": share for name, share in failed.items()})
+        return rewards
+
+    def _environment_kinds(self) -> list[EnvironmentKind]:
+        return [EnvironmentKind.of_instance(name, pool[0]) for name, pool in self._environment_pool.items()]
+
+    def _tokenize_prompts(self, prompts: list[Prompt]) -> tuple[list[list[int]], Any, dict[str, Any]]:
+        prompt_ids, images, fields = super()._tokenize_prompts(prompts)
+        if images is None:
+            prompt_ids, fields = self._prompt_limit.cut(prompt_ids, fields)
+        return prompt_ids, images, fields
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        self._speed_ups.choose()  # its check runs the model, which must come before the resharding
+        fsdp.reshard(self.model)
+        return super()._generate(*args, **kwargs)
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        if not (prefill := self._speed_ups.choose().prefill):
+            return super()._generate_single_turn(*args, **kwargs)
+        model = self.accelerator.unwrap_model(self.model_wrapped)
+        with replaced(model, generate=partial(prefill.generate, model, model.generate)):
+            return super()._generate_single_turn(*args, **kwargs)
+
+    # The result of a batch.
+
+    def _replace_advantages(self, batch: Batch, advantages: Tensor) -> None:
+        """Put the (N,) advantages of all processes in place of TRL's, in `batch` and in the completions table."""
+        own = advantages.reshape(self.accelerator.num_processes, -1)[self.accelerator.process_index]
+        batch["advantages"] = own.to(batch["advantages"].dtype).to(batch["advantages"].device)
+        logged = self._logs["advantages"]
+        for _ in range(min(len(logged), len(advantages))):
+            logged.pop()
+        logged.extend(advantages.tolist())
+
+    def _log_batch_result(self, result: BatchResult, replaces_reward_metrics: bool) -> None:
+        if replaces_reward_metrics:
+            for name, value in result.reward_metrics.items():
+                self._metrics[self._mode][name][-1] = value
+        self._append_metrics(result.metrics)
+        for name, values in result.columns.items():
+            self._logs["extra"][name].extend(values)
+        self._charts.latest[self._mode] = result.conflicts
+
+    def _prepare_update(self, batch: Batch, rollouts_sampled: int) -> None:
+        mean_length = self._metrics["train"]["completions/mean_length"][-1]
+        self._passes.note_generation_batch(batch, round(mean_length * rollouts_sampled))
+
+    # Refill. TRL samples, scores and assembles a batch in one method, with no seam between those stages, and it is
+    # too long to copy. So each round runs that method up to the rewards, and a last call replays the selected rollouts.
+    # Both go through a subclass's override of the method, which may change the prompts or the batch.
+
+    @property
+    def _prompt_source(self) -> PromptSource:
+        return PromptSource(self.train_dataset, self._get_train_sampler)
+
+    def _sample_round(self, rows: list[Row]) -> Round:
+        generate = self._generate
+        calculate_rewards = self._calculate_rewards
+        generated: list[Any] = []
+        rollouts: list[_Rollout] = []
+        scored: list[ScoredBatch] = []
+
+        def keep_generated(*args: Any, **kwargs: Any) -> Any:
+            generated[:] = generate(*args, **kwargs)
+            return tuple(generated)
+
+        def keep_rewards_and_stop(inputs: list[Row], prompts: list[Prompt], *args: Any) -> None:
+            scored.append(self._as_scored_batch(inputs, calculate_rewards(inputs, prompts, *args)))
+            rollouts.extend(_split_rollouts(inputs, prompts, generated, self._pending_extra_logs))
+            raise _RoundIsScored
+
+        metrics: dict[str, list[float]] = defaultdict(list)
+        stand_ins = {
+            "_generate": keep_generated,
+            "_calculate_rewards": keep_rewards_and_stop,
+            # The old policy's and the reference's passes wait for the rollouts that are selected.
+            "_get_per_token_logps_and_entropies": lambda *_, **__: (None, None, None),
+            "_metrics": {"train": metrics},
+        }
+        with replaced(self, **stand_ins), suppress(_RoundIsScored):
+            self._outermost_generate_and_score(rows)
+        self._pending_extra_logs.clear()
+        tokens, lengths = zip(*gather_object([self._count_tokens(each) for each in rollouts]), strict=True)
+        latest = {name: values[-1] for name, values in metrics.items()}
+        return Round(rollouts, replace(scored[0], lengths=torch.tensor(lengths)), sum(tokens), latest)
+
+    def _count_tokens(self, rollout: _Rollout) -> tuple[int, int]:
+        """The tokens that the model has generated, and those of them that would count in the loss."""
+        _, ids, tool_mask, *_ = rollout.generated
+        tokens = len(ids) if tool_mask is None else sum(tool_mask)
+        ends = (*self.eos_token_ids, self._tokenizer.pad_token_id)
+        return tokens, 0 if self.mask_truncated_completions and ids[-1] not in ends else tokens
+
+    def _replay(self, refilled: Refilled) -> Batch:
+        """The batch that TRL would have made, had it sampled just the selected rollouts."""
+        rollouts: list[_Rollout] = refilled.rollouts
+
+        def as_scored(*_: Any, **__: Any) -> Tensor:
+            for name in dict.fromkeys(name for each in rollouts for name in each.logged):
+                self._pending_extra_logs[name] = [each.logged.get(name) for each in rollouts]
+            return refilled.rewards.float().to(self.accelerator.device)
+
+        self._metrics["train"].pop("num_tokens", None)  # a running total, of which TRL logs only the latest
+        self._append_metrics(refilled.metrics)
+        stand_ins: dict[str, Any] = {
+            "_generate": lambda *_, **__: _join_rollouts(rollouts),
+            "_calculate_rewards": as_scored,
+        }
+        if self.environment_factories is not None:
+            stand_ins["environment_factories"] = dict.fromkeys(self.environment_factories, _FinishedEnvironment)
+            stand_ins["_environment_pool"] = defaultdict(list)
+            stand_ins["environments"] = self.environments
+        with replaced(self, _refilled=refilled, **stand_ins):
+            return self._outermost_generate_and_score(refilled.rows)
+
+    # The update.
+
+    def _training_setup(self) -> TrainingSetup:
+        return TrainingSetup(
+            args=self.args,
+            accelerator=self.accelerator,
+            model=self.model,
+            loss_type=self.loss_type,
+            beta=self.beta,
+            top_entropy_quantile=self.top_entropy_quantile,
+            pad_to_multiple_of=self.pad_to_multiple_of,
+            has_entropy_bonus=self._entropy_bonus_enabled,
+            has_aux_loss=self.aux_loss_enabled,
+            has_rollout_func=self.rollout_func is not None,
+            reads_images=self._is_vlm,
+            generates_sharded=self.is_fsdp_enabled or (self._dist.is_zero3 and not self.args.ds3_gather_for_generation),
+            splits_rows=not self.get_tp_size() == self.get_cp_size() == self.get_sp_size() == 1,
+            update_override=next(self._update_overrides(), None),
+        )
+
+    def _update_overrides(self) -> Iterator[str]:
+        for name in _UPDATE_HOOKS:
+            for owner in (self, *type(self).__mro__):
+                module = getattr(vars(owner).get(name), "__module__", None) or ""
+                if name in vars(owner) and not module.startswith(_OWN_MODULES):
+                    yield f"{getattr(owner, '__name__', 'this trainer')} overrides {name}"
+
+    def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any) -> Tensor:
+        with self._passes.micro_step():
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        if self.accelerator.sync_gradients:
+            self._append_metrics(self._passes.end_optimizer_step())
+        return loss
+
+    def _prepare_inputs(self, generation_batch: Any) -> Batch:
+        if not self.model.training:
+            return super()._prepare_inputs(generation_batch)
+        with ExitStack() as stack:
+            if self.args.refill_rounds:  # the data loader then only sets the pace, since it cannot give more prompts
+                self._speed_ups.choose()  # while no method is replaced
+                self._outermost_generate_and_score = self._generate_and_score_completions
+                stack.enter_context(
+                    replaced(self, _generate_and_score_completions=lambda _: self._make_refilled_batch())
+                )
+            super()._prepare_inputs(generation_batch)
+        self._buffered_inputs: list[Batch] = self._passes.regrouped(self._buffered_inputs)
+        slot = self._step % self.args.steps_per_generation
+        if self._passes.until_backward_ends is None:  # not called by `training_step`, so no later call runs a pass
+            return self._buffered_inputs[slot]
+        return self._passes.next_rows(self._buffered_inputs, slot, self.current_gradient_accumulation_steps)
+
+    def compute_loss(self, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        due = self._passes.take_due()
+        if due is None:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        if not due:
+            return torch.zeros((), device=self.args.device)
+        *extra, current = due
+        extra_loss = sum(self._run_extra_pass(model, each) for each in extra)
+        size = len(self._buffered_inputs[0]["advantages"])
+        with self._passes.running(current, size), ExitStack() as stack:
+            if not any(current.row_counts):  # a placeholder measures nothing
+                stack.enter_context(replaced(self, _metrics={"train": defaultdict(list)}))
+            if self.aux_loss_enabled and (count := len(current.rows["advantages"]) // size) != 1:
+                # TRL gets the mean of the micro-batches' auxiliary losses, which it logs, and must add their sum.
+                coefficient = self.router_aux_loss_coef * count / current.scale
+                stack.enter_context(replaced(self, router_aux_loss_coef=coefficient))
+            return super().compute_loss(model, inputs, *args, **kwargs) * current.scale + extra_loss
+
+    def _run_extra_pass(self, model: torch.nn.Module, extra: Pass) -> Tensor:
+        """Forward and backward, without TRL's counting of micro-steps."""
+        with self._passes.extra_micro_step(extra), replaced(self, _prepare_inputs=lambda rows: rows):
+            return Trainer.training_step(self, model, extra.rows)
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: torch.nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        given = (model, input_ids, attention_mask, logits_to_keep, batch_size)
+        speed_ups = self._speed_ups
+        in_update = torch.is_grad_enabled()
+        leaves_to_trl = speed_ups.leaves_to_trl if in_update else speed_ups.any_process_leaves_to_trl
+        with ExitStack() as this_call:
+            # Activation checkpointing runs the layers again in the backward pass, so the packed attention has to stay
+            # until that ends, and only `training_step` tells when it does.
+            scope = self._passes.until_backward_ends if in_update else this_call
+            if scope is None or not speed_ups.choose().share or leaves_to_trl(kwargs, input_ids.size(1)):
+                return super()._get_per_token_logps_and_entropies(*given, **kwargs)
+            aux_rows = (self._passes.micro_batch_size or len(input_ids)) if kwargs.get("compute_aux_loss") else None
+            scores = packed_scoring.score(speed_ups, *given, kwargs.get("sampling_mask"), aux_rows, scope)
+        if in_update:
+            self._passes.note_spared(scores.tokens_spared)
+        return scores.log_probs, scores.entropies if kwargs.get("compute_entropy") else None, scores.aux_loss
+
+    # The start and the end of a run, and exact resumption.
+
+    @contextmanager
+    def _around_training(self) -> Iterator[None]:
+        self._speed_ups.forget()  # training may patch the model, and a method may have been set since an evaluation
+        self._passes = Passes(self.accelerator, self._speed_ups)
+        try:
+            yield
+        except (RewardError, UserError):
+            if self._scorer.has_failed:
+                self._save_last_step()
+            raise
+        finally:
+            self._scorer.has_failed = False
+            self._scorer.end_workers()
+
+    def end(self) -> None:
+        if self.use_vllm and self.vllm_mode == "colocate":  # it cannot shut down once the process groups are gone
+            self.vllm_generation.llm.llm_engine.engine_core.shutdown()
+        super().end()
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        self._train_sampler = super()._get_train_sampler(*args, **kwargs)
+        return self._train_sampler
+
+    def _start_run(self, resumed: Resumed | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
+        self._boundary = None
+        if resumed is None:
+            return position
+        self._resumed_from = str(resumed.folder)
+        if self.args.sync_ref_model:
+            load_reference(self.ref_model, resumed.folder, self.args.process_index)
+        if stored := load_batch(self.args, resumed, self.state.global_step):
+            # Any list keeps TRL from guessing the micro-step; an empty one is replaced at once.
+            self._step, self._buffered_inputs = stored
+        if resumed.has_another_measure:
+            self._ranking.rank_checkpoints_anew(self.state, self.reward_weights)
+
+        is_as_it_was = not (self.args.ignore_data_skip or resumed.changed & set(BATCH_FIELDS))
+        if not (
+            is_as_it_was and isinstance(self.train_dataset, IterableDataset) and "data_position" in resumed.manifest
+        ):
+            self._position.move_to(*position)
+        # TRL's sampler draws each epoch's order from one stream, which a resumed run would begin again.
+        for _ in range(position[0] if self._train_sampler is not None else 0):
+            next(iter(self._train_sampler))
+        return self._position.epochs_done, self._position.batches_done
+
+    def _save_own_files(self, checkpoint: Path) -> dict[str, Any]:
+        save_batch(self.args, checkpoint, self._step, self._buffered_inputs)
+        if self.args.sync_ref_model and not self.args.save_only_model:
+            save_reference(self.ref_model, checkpoint, self.args.process_index)
+        return {"micro_step": self._step}
+
+    def _step_ends_the_epoch(self) -> bool:
+        ran_short = self.current_gradient_accumulation_steps < self.args.gradient_accumulation_steps
+        return ran_short or self.accelerator.gradient_state.end_of_dataloader
+
+    def _stop_if_asked(self, model: torch.nn.Module, trial: Any) -> None:
+        self._mark_boundary(before_evaluation=False)
+        if not self._position.epoch_is_ending:  # the end of the epoch comes here again
+            super()._stop_if_asked(model, trial)
+
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
+        if not skip_scheduler:  # as it is for `eval_on_start`, before which there is no step to lose
+            self._mark_boundary(before_evaluation=True)
+        return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+
+    def _mark_boundary(self, before_evaluation: bool) -> None:
+        """Call between steps, wherever a checkpoint would let the run go on exactly."""
+        self._owed_evaluation.is_owed = before_evaluation
+        counters = {name: getattr(self, name) for name in _COUNTERS if hasattr(self, name)}
+        self._boundary = StepBoundary(self.state, self.args.device, counters, self._checkpointer.copy_states())
+
+    def _rewind_to_last_step(self) -> bool:
+        if self._boundary is not None:
+            for name, value in self._boundary.counters.items():
+                setattr(self, name, value)
+            self._checkpointer.load_states(self._boundary.part_states)
+            self._boundary.restore(self.state)
+        return self._boundary is not None
+
+    def _make_up_evaluation(self) -> None:
+        if self.eval_dataset is None:
+            return
+        self._load_rng_state(self._resumed_from)
+        self.control.should_evaluate = True
+        self.control.should_log = self.control.should_save = False
+        epoch = int(self.state.epoch)
+        self._maybe_log_save_evaluate(self._tr_loss, None, self.model_wrapped, None, epoch, None, time.time())
+        # Again, since transformers is about to load the random state from there.
+        self._save_checkpoint(self.model_wrapped, None)
+
+    # Evaluation and logging.
+
+    @property
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def _append_metrics(self, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self._metrics[self._mode][name].append(value)
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        is_outermost = self._evaluation_prefix is None  # with several sets, transformers comes here again for each
+        if is_outermost:
+            sets = self.eval_dataset if eval_dataset is None else eval_dataset
+            self._ranking.expect_sets(len(sets) if isinstance(sets, dict) and metric_key_prefix == "eval" else 0)
+        try:
+            # Held-out rollouts get a completions table of their own.
+            with replaced(self, _evaluation_prefix=metric_key_prefix, _logs=copy.deepcopy(self._empty_logs)):
+                metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        finally:
+            if not self.is_in_train:
+                self._scorer.end_workers()
+        if is_outermost:
+            self._record.update(self.state)
+        return metrics
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._record.begin_evaluation()
+        output = super().evaluation_loop(*args, **kwargs)
+        if self._evaluation_prefix is not None:
+            self._record.end_evaluation(self._evaluation_prefix, output.num_samples, self.reward_func_names, self.state)
+        return output
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        mode = self._mode
+        logs.update(self._ranking.add_metrics(self._metrics[mode], self.reward_weights, is_held_out=mode == "eval"))
+        set_prefix = "" if mode == "train" else f"{self._evaluation_prefix or 'eval'}_".removeprefix("eval_")
+        if set_prefix:  # TRL would log every evaluation set under the same keys
+            self._metrics[mode] = defaultdict(list, {set_prefix + k: v for k, v in self._metrics[mode].items()})
+        with self._logging_completions(), ExitStack() as stack:
+            if self._charts.are_due(mode, set_prefix):
+                stack.enter_context(
+                    self._charts.sending(mode, set_prefix, self.reward_func_names, self.state.global_step)
+                )
+            elif wandb_run.is_logging(self.args):
+                # TRL looks here before it sends the completions table. The scalars go through a callback.
+                stack.enter_context(replaced(self.args, report_to=[n for n in self.args.report_to if n != "wandb"]))
+            super().log(logs, start_time)
+
+    @contextmanager
+    def _logging_completions(self) -> Iterator[None]:
+        """Around TRL's `log`, which writes the table's file. We print the rows, since TRL would print them raw."""
+        if not (self.log_completions and self.accelerator.is_main_process):
+            yield
+            return
+        step = self.state.global_step
+        has_rows = bool(self._logs["prompt"])  # not after resuming inside a generation batch
+        with (
+            completions_table.writing(Path(self.args.output_dir), step, self._evaluation_prefix if has_rows else None),
+            replaced(self, log_completions=has_rows, num_completions_to_print=-1),
+        ):
+            yield
+        if has_rows and self.num_completions_to_print != 0:
+            completions_table.print_rows(self._logs, step, self.num_completions_to_print)
+
+
+def _split_rollouts(
+    inputs: list[Row], prompts: list[Prompt], generated: list[Any], logged: Mapping[str, list[Any]]
+) -> Iterator[_Rollout]:
+    """Take the results of TRL's `_generate` apart."""
+    *by_rollout, _, images, tool_images = generated
+    for index, (given, prompt) in enumerate(zip(inputs, prompts, strict=True)):
+        given_images = given.get("images") or ([given["image"]] if given.get("image") is not None else None)
+        yield _Rollout(
+            row={key: given[key] for key in ("data_source", "environment") if key in given} | {"prompt": prompt},
+            generated=[None if values is None else values[index] for values in by_rollout],
+            images=images[index] if images else given_images,
+            tool_images=tool_images[index] if tool_images else [],
+            logged={name: values[index] for name, values in logged.items() if index < len(values)},
+        )
+
+
+def _join_rollouts(rollouts: list[_Rollout]) -> tuple[Any, ...]:
+    """Put rollouts together as the results of TRL's `_generate`."""
+    prompt_ids, completion_ids, tool_mask, *rest = map(list, zip(*(each.generated for each in rollouts), strict=True))
+    if any(mask is not None for mask in tool_mask):
+        tool_mask = [mask or [1] * len(ids) for mask, ids in zip(tool_mask, completion_ids, strict=True)]
+    optional = (None if None in values else values for values in (tool_mask, *rest))
+    images = [each.images or [] for each in rollouts] if any(each.images for each in rollouts) else None
+    return prompt_ids, completion_ids, *optional, {}, images, [each.tool_images for each in rollouts]

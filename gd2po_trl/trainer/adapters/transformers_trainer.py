@@ -1,0 +1,244 @@
+"""Our overrides of transformers' `Trainer`, which both trainers share: a run's start and end, saving and uploads."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers.trainer_utils import rotate_checkpoints
+
+from gd2po_trl.formats import Stateful
+from gd2po_trl.main_process import on_main_process
+from gd2po_trl.messages import logger
+from gd2po_trl.recipe.files import save_recipe
+from gd2po_trl.reporting import model_card
+from gd2po_trl.reporting.history import history_of_final_model
+from gd2po_trl.rewards.origin import Origin
+from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.runs import layout, output_folder
+from gd2po_trl.scoped import replaced
+from gd2po_trl.trainer import preflight
+from gd2po_trl.trainer.checkpoints.checkpointer import Checkpointer, Resumed, find_checkpoint
+from gd2po_trl.trainer.checkpoints.run_settings import describe_run
+from gd2po_trl.trainer.outputs.merged_model import check_merging, is_merging, save_merged
+from gd2po_trl.trainer.outputs.publishing import Publisher, check_hub_access
+from gd2po_trl.trainer.outputs.run_record import RunRecord, recipe_from_args
+from gd2po_trl.trainer.outputs.saving import TrainedModel, saving_whole_model
+from gd2po_trl.trainer.stopping import EXIT_STATUS, sigterm
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Trainer
+else:
+    _Trainer = object
+
+
+class TrainerAdapter(_Trainer):
+    """A mixin that goes before one of TRL's trainers. It wraps their methods, and replaces only those that upload."""
+
+    _name = "GD²PO"
+    _paper = model_card.PAPER
+    recipe: dict[str, Any] | None = None  # set by `gd2po train`; otherwise one is made from `args`
+    reward_funcs: list[RewardFunc]
+    reward_func_names: list[str]
+    reward_weights: Tensor
+
+    def _attach_parts(self, stateful: Mapping[str, Stateful], data: str | None, **for_recipe: Any) -> None:
+        """Call after TRL's constructor.
+
+        Args:
+            stateful: The parts whose state goes into a checkpoint, by their keys there.
+            data: The training data's fingerprint.
+            for_recipe: What a recipe of this run needs, and `args` does not tell.
+        """
+        self._data_fingerprint = data
+        self._for_recipe = for_recipe
+        self._checkpointer = Checkpointer(self.args, stateful)
+        self._publisher = Publisher(self.args, self.processing_class)
+        self._record = RunRecord(self.args, self.save_state)
+        self.callback_handler.call_event = partial(_call_without_uploads, self.callback_handler.call_event)
+        preflight.warn_about_settings(self.args, self._trained_model)
+
+    # What each trainer's adapter adds.
+
+    def _around_training(self) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def _start_run(self, resumed: Resumed | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
+        """Take the epochs and batches that transformers thinks are done, and return the true ones."""
+        raise NotImplementedError
+
+    def _save_own_files(self, checkpoint: Path) -> dict[str, Any]:
+        """Write this trainer's further files, and return its further entries for the manifest."""
+        return {}
+
+    def _rewind_to_last_step(self) -> bool:
+        """Undo what a failed step has changed, and return whether there is a finished step to save."""
+        return self.state.global_step > 0
+
+    # The start and the end of a run.
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        preflight.check_something_trains(self.model)
+        check_merging(self.args, self._trained_model)
+        with output_folder.claimed(Path(self.args.output_dir)), sigterm.listening():
+            with self._around_training():
+                result = super().train(find_checkpoint(self.args, request, self._trained_model), *args, **kwargs)
+            self._record.finish(self.state)
+        return result
+
+    def _init_training_state(
+        self, max_steps: int, steps_per_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: Any
+    ) -> tuple[int, int]:
+        guess = super()._init_training_state(max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial)
+        has_optimizer = self.optimizer is not None
+        resumed = self._checkpointer.start(resume_from_checkpoint, self.state, self._describe_run, has_optimizer)
+        if resumed and self.recipe is not None:
+            self.recipe = {**self.recipe, **resumed.kept_settings}
+        position = self._start_run(resumed, max_steps, guess)
+        self._record.start(type(self).__name__, self.model, self._checkpointer.settings)
+        if self.args.should_save and (self.recipe or self.args.log_completions):  # diagnose reads its goals and weights
+            self._save_recipe()
+        if resumed and self.state.global_step >= max_steps:
+            logger.info(f"Step {self.state.global_step} is the last one, so there is nothing left to train.")
+            return epochs, 0  # or transformers would take one more step
+        return position
+
+    def _describe_run(self) -> dict[str, Any]:
+        owner: Any = getattr(self, "loop_cls", self)
+        estimator = owner.compute_advantages
+        model = self.model.config.name_or_path
+        return describe_run(self.args, model, self._data_fingerprint, estimator, self._origins, self.reward_weights)
+
+    @property
+    def _origins(self) -> dict[str, Origin]:
+        return dict(zip(self.reward_func_names, map(Origin.of, self.reward_funcs), strict=True))
+
+    # Checkpoints, and stopping with one.
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        step = self.state.global_step
+        folder = layout.checkpoint_folder(Path(self._get_output_dir(trial)), step)
+        with self._checkpointer.writing(folder, step) as manifest:
+            with replaced(self.args, save_total_limit=None, push_to_hub=False):
+                super()._save_checkpoint(model, trial)
+            manifest |= self._save_own_files(folder)
+        # Only a checkpoint that is marked complete is uploaded, or lets an older one be deleted.
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(folder))
+        if self.args.should_save:
+            rotate_checkpoints(str(folder.parent), self.args.save_total_limit, self.state.best_model_checkpoint)
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Tensor, grad_norm: Any, model: torch.nn.Module, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        self._stop_if_asked(model, trial)
+
+    def _stop_if_asked(self, model: torch.nn.Module, trial: Any) -> None:
+        """Honour SIGTERM. Call once a step is logged, evaluated and saved, so that a resumed run misses nothing."""
+        if not sigterm.is_requested(self.accelerator):
+            return
+        if self._checkpointer.saved_step != self.state.global_step:
+            self._save_checkpoint_now(model, trial)
+        if self.control.should_training_stop:  # there is nothing to come back to, so the run may as well finish
+            return
+        self._finish_current_push()
+        self.accelerator.wait_for_everyone()
+        logger.warning(f"Stopped by SIGTERM. Step {self.state.global_step} is saved in {self.args.output_dir}.")
+        # Returning would let the caller save and publish a half-trained model as the final one.
+        raise SystemExit(EXIT_STATUS)
+
+    def _save_last_step(self) -> None:
+        """Save the last finished step after a reward has failed. Every process must call."""
+        step = self.state.global_step
+        if self._checkpointer.saved_step != step and self._rewind_to_last_step():
+            self._save_checkpoint_now(self.model_wrapped, None)
+        self._finish_current_push()
+        self.accelerator.wait_for_everyone()
+        if self._checkpointer.saved_step == step:
+            logger.warning(
+                f"Step {step} is saved in {self.args.output_dir}. resume_from_checkpoint: true goes on from there."
+            )
+
+    def _save_checkpoint_now(self, model: torch.nn.Module, trial: Any) -> None:
+        # DeepSpeed and FSDP cannot resume from the weights alone.
+        with replaced(self.args, save_only_model=self.args.save_only_model and not self._trained_model.is_sharded):
+            self._save_checkpoint(model, trial)
+        self.control: Any = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    # The final model, its card and the Hub.
+
+    @property
+    def _trained_model(self) -> TrainedModel:
+        return TrainedModel(
+            model=self.accelerator.unwrap_model(self.model, keep_torch_compile=False),
+            wrapped=self.model_wrapped,
+            processor=self.processing_class,
+            uses_deepspeed=self.is_deepspeed_enabled,
+            fsdp_plugin=self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None,
+        )
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        trained = self._trained_model
+        if self._checkpointer.is_saving or not is_merging(self.args, trained):
+            with nullcontext() if self._checkpointer.is_saving else saving_whole_model(self.args, trained, folder):
+                super().save_model(output_dir, _internal_call)
+            return
+        adapter = folder / layout.ADAPTER
+        with saving_whole_model(self.args, trained, adapter):
+            super().save_model(str(adapter), _internal_call=True)
+        on_main_process(partial(save_merged, self.args, trained, adapter, folder))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub("Model save")
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            card = Path(self.args.output_dir) / layout.MODEL_CARD
+            history = self.state.log_history if self.is_in_train else history_of_final_model(self.args, self.state)
+            model_card.add_method_section(card, self.args, history, self._origins, self.reward_weights.tolist())
+
+    def _save_recipe(self) -> None:
+        recipe = self.recipe or recipe_from_args(self.args, self.model.config.name_or_path) | self._for_recipe
+        save_recipe(recipe, Path(self.args.output_dir))
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card_options: Any,
+    ) -> Any:
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        self._finish_current_push()
+        self.save_model(_internal_call=True)
+        if not self.is_world_process_zero():
+            return None
+        self.hub_model_id: str = self.hub_model_id or check_hub_access(self.args, token, private)
+        self.create_model_card(**{"model_name": self.hub_model_id.split("/")[-1], **card_options})
+        self._save_recipe()
+        message = commit_message or "End of training"
+        return self._publisher.push_model(self.hub_model_id, self._trained_model, message, blocking, token, revision)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.is_world_process_zero() and self._publisher.takes_a_checkpoint:
+            self.callback_handler.on_push_begin(self.args, self.state, self.control)
+            self._save_recipe()
+            folder = Path(checkpoint_folder)
+            self._publisher.push_checkpoint(self.hub_model_id, self._trained_model, folder, self.state.global_step)
+
+    def _finish_current_push(self) -> None:
+        self._publisher.wait()
+
+
+def _call_without_uploads(call_event: Callable[..., Any], event: str, args: Any, *more: Any, **named: Any) -> Any:
+    """wandb's callback, for one, builds a plain `Trainer` from the config, which would upload all of `output_dir`."""
+    with replaced(args, push_to_hub=False, hub_token=None):
+        return call_event(event, args, *more, **named)

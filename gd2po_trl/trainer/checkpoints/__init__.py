@@ -1,0 +1,1 @@
+"""Saves what a run needs to go on exactly, and restores it."""

@@ -1,0 +1,119 @@
+"""Adds a manifest to transformers' checkpoints: whether one is complete, the run's settings, and our parts' state."""
+
+import copy
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from accelerate.utils import is_peft_model, wait_for_everyone
+from transformers import TrainerState
+
+from gd2po_trl.formats import Stateful
+from gd2po_trl.main_process import on_main_process
+from gd2po_trl.messages import UserError, logger
+from gd2po_trl.reporting.wandb_run import WandbRun
+from gd2po_trl.runs import checkpoints, output_folder
+from gd2po_trl.scoped import replaced
+from gd2po_trl.shared_config import SharedConfig
+from gd2po_trl.trainer.checkpoints import run_settings
+from gd2po_trl.trainer.outputs.saving import TrainedModel
+
+
+class Resumed(NamedTuple):
+    """The checkpoint that a run has resumed from, and how the run differs from it."""
+
+    folder: Path
+    manifest: dict[str, Any]  # empty for a checkpoint of plain TRL
+    changed: set[str]  # the names of the settings that differ
+    kept_settings: dict[str, Any]  # those among them that cannot change, with the checkpoint's values
+    has_another_measure: bool  # of which model is the best
+
+
+def find_checkpoint(args: SharedConfig, request: str | bool | None, trained: TrainedModel) -> str | None:
+    """The checkpoint to start from, once it is known to fit the model and `output_dir` holds no other run."""
+    found = checkpoints.resolve_checkpoint(request, args.output_dir, args.world_size)
+    folder = None if found is None else Path(found)
+    model = trained.model
+    if folder is not None:
+        run_settings.check_same_kind_of_model(model, folder)
+        if checkpoints.is_model_only(folder) and trained.is_sharded:
+            raise UserError(f"Cannot resume from {folder}: DeepSpeed and FSDP need more than save_only_model saves.")
+    source = model.config.name_or_path
+    on_main_process(lambda: output_folder.make_room(Path(args.output_dir), folder, source, is_peft_model(model)))
+    return found
+
+
+class Checkpointer:
+    """Saves and restores the state of each of `parts` under its key in the manifest, and the wandb run's id."""
+
+    def __init__(self, args: SharedConfig, parts: Mapping[str, Stateful]) -> None:
+        self._args = args
+        self._parts = dict(parts)
+        self._wandb = WandbRun(args)
+        self._initial_states = self.copy_states()
+        self.settings: dict[str, Any] = {}  # as the run has started with them
+        self.saved_step: int | None = None  # of this run's latest checkpoint
+        self.is_saving = False
+
+    def copy_states(self) -> dict[str, Any]:
+        return copy.deepcopy({name: part.state_dict() for name, part in self._parts.items()})
+
+    def load_states(self, states: Mapping[str, Any]) -> None:
+        for name, part in self._parts.items():
+            if states.get(name) is not None:
+                part.load_state_dict(copy.deepcopy(states[name]))
+
+    @contextmanager
+    def writing(self, folder: Path, step: int) -> Iterator[dict[str, Any]]:
+        """Mark `folder` as unfinished while the block writes it. The block may add to the manifest that it gets."""
+        should_save = self._args.should_save
+        manifest: dict[str, Any] = {}
+        try:
+            with output_folder.writing(folder), replaced(self, is_saving=True):
+                if should_save:
+                    checkpoints.mark_unfinished(folder)
+                wait_for_everyone()
+                yield manifest
+                wait_for_everyone()
+                if should_save:
+                    manifest |= {"settings": self.settings, "wandb": self._wandb.state_dict(), **self.copy_states()}
+                    checkpoints.mark_complete(folder, manifest)
+        except UserError:
+            if should_save:  # it is of no use, and takes the room that the user now has to find
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        self.saved_step = step
+
+    def start(
+        self, checkpoint: str | None, state: TrainerState, describe: Callable[[], dict[str, Any]], has_optimizer: bool
+    ) -> Resumed | None:
+        """Begin a run, afresh or from `checkpoint`. `describe` gives the run's present settings."""
+        self.load_states(self._initial_states)  # for a second call of `train`
+        resumed = None if checkpoint is None else self._restore(Path(checkpoint), describe(), has_optimizer)
+        self.saved_step = state.global_step if resumed and self._is_own(resumed.folder) else None
+        # Now, so that what a callback changes in the course of a run counts as no difference.
+        self.settings = describe()
+        return resumed
+
+    def _restore(self, folder: Path, now: dict[str, Any], has_optimizer: bool) -> Resumed:
+        logger.info(f"Resuming from {folder}.")
+        manifest = checkpoints.read_manifest(folder) or {}
+        before = manifest.get("settings", {})
+        stored = before if has_optimizer else run_settings.from_scheduler(folder) | before
+        changed, kept = run_settings.reconcile(self._args, folder, stored, now)
+        if checkpoints.is_model_only(folder):
+            logger.warning(
+                f"{folder.name} was saved with save_only_model, so the optimizer, the learning rate's schedule and the "
+                "random numbers start afresh."
+            )
+        # In another folder, a run branches off, and the charts of the one that it comes from must stay as they are.
+        if manifest.get("wandb") is not None and self._is_own(folder):
+            self._wandb.load_state_dict(manifest["wandb"])
+        self.load_states(manifest)
+        has_another_measure = any(before.get(name) != now[name] for name in ("metric_for_best_model", "reward_goals"))
+        return Resumed(folder, manifest, changed, kept, has_another_measure)
+
+    def _is_own(self, checkpoint: Path) -> bool:
+        return checkpoint.resolve().parent == Path(self._args.output_dir).resolve()

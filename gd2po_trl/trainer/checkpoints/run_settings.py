@@ -1,0 +1,127 @@
+"""What a checkpoint records of its run's settings, and what follows when a resumed run has others."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import is_peft_model
+from transformers import PreTrainedModel, TrainingArguments
+
+from gd2po_trl.credentials import redact
+from gd2po_trl.formats import digest, read_json
+from gd2po_trl.messages import UserError, logger
+from gd2po_trl.rewards.origin import Origin
+from gd2po_trl.runs import checkpoints, layout
+from gd2po_trl.shared_config import SharedConfig
+
+BATCH_FIELDS = (
+    "world_size",
+    "num_generations",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "steps_per_generation",
+    "num_iterations",
+)
+# The optimizer's saved state holds these, and overrides what a resumed run is given.
+_OPTIMIZER_FIELDS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_OTHER_FIELDS = (
+    "optim",
+    "lr_scheduler_type",
+    "lr_scheduler_kwargs",
+    "warmup_steps",
+    "max_grad_norm",
+    "seed",
+    "metric_for_best_model",
+)
+_LEAVES_TRAINING_ALONE = re.compile(
+    r"log_.*|num_completions_to_print|vllm_(server|gpu|group|enable).*|model_init_kwargs|trust_remote_code|"
+    r"skip_dropped_rollouts|share_prompts|token_budget|generation_batch_size|merge_adapter"
+)
+_SHAPE_OF_MODEL = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
+
+
+def describe_run(
+    args: SharedConfig,
+    model_name: str,
+    data_fingerprint: str | None,
+    estimator: object,
+    origins: Mapping[str, Origin],
+    reward_weights: torch.Tensor,
+) -> dict[str, Any]:
+    """The settings that decide what a run learns. They may be uploaded, so a reward's arguments are only a digest."""
+    general = {field.name for field in fields(TrainingArguments)}
+    given = {**args.to_dict(), "world_size": args.world_size}
+    of_method = [name for name in given if name not in general and not _LEAVES_TRAINING_ALONE.fullmatch(name)]
+    # With goals, the trainer's own change from step to step.
+    weights = args.reward_weights or [] if args.reward_goals else reward_weights.tolist()
+    settings = {
+        "model": redact(model_name),
+        "training data": data_fingerprint,
+        "estimator": getattr(estimator, "__qualname__", None),
+        "rewards": [f"{name}: {origin}" for name, origin in origins.items()],
+        **{f"the digest of the args of {name}": digest(origin.plain_args) for name, origin in origins.items()},
+        **{
+            name: given[name]
+            for name in (*of_method, *BATCH_FIELDS, *_OPTIMIZER_FIELDS, *_OTHER_FIELDS)
+            if name in given
+        },
+        "reward_weights": [float(f"{weight:.7g}") for weight in weights],
+    }
+    return json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
+
+
+def reconcile(
+    args: SharedConfig, folder: Path, before: dict[str, Any], now: dict[str, Any]
+) -> tuple[set[str], dict[str, Any]]:
+    """Warn of each setting that differs from the checkpoint's, and put those that cannot change back in `args`.
+
+    Returns the names of all that differ, and the values that were put back.
+    """
+    if "rewards" in before:  # the first release wrote each reward's arguments after its source
+        before = before | {"rewards": [re.sub(r"\(\w+=.*\)$", "", reward) for reward in before["rewards"]]}
+    changed = [name for name in now if name in before and before[name] != now[name]]
+    overridden = [] if checkpoints.is_model_only(folder) else [name for name in changed if name in _OPTIMIZER_FIELDS]
+    if differences := [f"{n} was {before[n]!r} and is now {now[n]!r}" for n in changed if n not in overridden]:
+        logger.warning(f"The settings differ from those of {folder.name}: {'; '.join(differences)}.")
+    for name in overridden:
+        logger.warning(
+            f"{name} = {now[name]!r} is not used: the optimizer of {folder.name} goes on with {before[name]!r}. To "
+            "change it, start a new run from that checkpoint's model."
+        )
+        setattr(args, name, before[name])
+    return set(changed), {name: before[name] for name in overridden}
+
+
+def from_scheduler(folder: Path) -> dict[str, float]:
+    """The learning rate of a checkpoint whose manifest does not have it, such as one of plain TRL."""
+    if not (folder / layout.SCHEDULER).is_file():
+        return {}
+    rates = set(torch.load(folder / layout.SCHEDULER, weights_only=True).get("base_lrs", []))
+    return {"learning_rate": float(rates.pop())} if len(rates) == 1 else {}
+
+
+def check_same_kind_of_model(model: PreTrainedModel, folder: Path) -> None:
+    """Refuse a checkpoint whose weights are of another kind or shape than `model`'s."""
+    adapter, whole = (read_json(folder / name) for name in (layout.ADAPTER_CONFIG, layout.MODEL_CONFIGS[0]))
+    is_adapter = is_peft_model(model) or hasattr(model, "peft_config")
+    if (adapter or whole) and bool(adapter) != is_adapter:
+        kinds = ("an adapter", "all weights") if adapter else ("all weights", "an adapter")
+        raise UserError(
+            f"Cannot resume from {folder}: it holds {kinds[0]}, and this run trains {kinds[1]}. Set use_peft as it "
+            "was, or choose another output_dir."
+        )
+    config = next(iter(model.peft_config.values())) if is_adapter else model.config
+    for name in checkpoints.SHAPE_OF_ADAPTER if is_adapter else _SHAPE_OF_MODEL:
+        stored = (adapter or whole or {}).get(name)
+        current = getattr(config, name, None)
+        if isinstance(stored, list) and isinstance(current, set | list):
+            stored, current = sorted(stored), sorted(current)
+        if None not in (stored, current) and stored != current:
+            raise UserError(
+                f"Cannot resume from {folder}: its {'adapter' if is_adapter else 'model'} has {name} = {stored!r}, and "
+                f"this run's has {current!r}. Set it as it was, or choose another output_dir."
+            )

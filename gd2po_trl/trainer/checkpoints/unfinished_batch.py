@@ -1,0 +1,43 @@
+"""Stores the generation batch that a checkpoint lies inside, so that a resumed run trains on the same rollouts."""
+
+from pathlib import Path
+
+import torch
+from accelerate.utils import gather_object
+
+from gd2po_trl.config import GD2POConfig
+from gd2po_trl.messages import logger
+from gd2po_trl.packing.batches import Batch
+from gd2po_trl.runs.layout import rollouts_file
+from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
+from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
+
+# The stored rollouts carry reference log-probabilities only where `beta` was above 0.
+_ROLLOUT_FIELDS = {*BATCH_FIELDS, "beta", "use_vllm"}
+
+
+def save_batch(args: GD2POConfig, checkpoint: Path, micro_step: int, micro_batches: list[Batch]) -> None:
+    """Save this process's micro-batches, unless their generation batch is used up."""
+    file = rollouts_file(checkpoint, args.process_index)
+    file.unlink(missing_ok=True)
+    if not args.save_only_model and _is_inside_a_batch(args, micro_step):
+        torch.save(micro_batches, file)
+
+
+def load_batch(args: GD2POConfig, resumed: Resumed, step: int) -> tuple[int, list[Batch]] | None:
+    """The micro-step to go on from and this process's micro-batches, or None where they must be sampled anew."""
+    micro_step = resumed.manifest.get("micro_step", step * args.gradient_accumulation_steps)
+    is_unfinished = _is_inside_a_batch(args, micro_step)
+    file = rollouts_file(resumed.folder, args.process_index)
+    is_missing = any(gather_object([is_unfinished and not file.is_file()]))
+    if resumed.manifest and not (resumed.changed & _ROLLOUT_FIELDS or args.ignore_data_skip or is_missing):
+        return micro_step, torch.load(file, args.device, weights_only=True) if is_unfinished else []
+    if is_unfinished:
+        logger.warning(
+            f"{resumed.folder.name} lies inside a generation batch whose rollouts it lacks: they are sampled anew."
+        )
+    return None
+
+
+def _is_inside_a_batch(args: GD2POConfig, micro_step: int) -> bool:
+    return micro_step % (args.steps_per_generation * args.num_iterations) != 0

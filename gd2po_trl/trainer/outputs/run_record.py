@@ -1,0 +1,106 @@
+"""What a run leaves in its folder, from Python as from a recipe: settings, held-out scores, log, curves."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerState
+
+from gd2po_trl.config import own_fields
+from gd2po_trl.formats import without_nan
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.messages import first_line, logger
+from gd2po_trl.reporting.curves import plot_curves
+from gd2po_trl.reporting.history import history_of_final_model, standings
+from gd2po_trl.runs import held_out, layout
+from gd2po_trl.runs.stored_settings import adapter_settings, write_settings
+from gd2po_trl.shared_config import SharedConfig
+
+# `generation_batch_size` is left to follow from `steps_per_generation`: TRL refuses to be given both.
+_DERIVED_FIELDS = ("generation_batch_size", "accelerator_config", "gradient_checkpointing", "fsdp_config", "local_rank")
+
+
+class RunRecord:
+    """Writes those files, but none before training starts, since until then the folder may hold another run.
+
+    `save_state` writes the trainer's log.
+    """
+
+    def __init__(self, args: SharedConfig, save_state: Callable[[], None]) -> None:
+        self._args = args
+        self._save_state = save_state
+        self._has_started = self._has_finished = False
+        self.begin_evaluation()
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self._args.output_dir)
+
+    def start(self, trainer_name: str, model: torch.nn.Module, run_settings: Mapping[str, Any]) -> None:
+        self._has_started = True
+        self._has_finished = False
+        adapter = next(iter(getattr(model, "peft_config", {}).values()), None)
+        settings = {**self._args.to_dict(), "trainer": trainer_name, **run_settings}
+        if self._args.should_save:
+            with self._writing():
+                write_settings(self._folder, settings | adapter_settings(adapter and adapter.to_dict()))
+
+    def begin_evaluation(self) -> None:
+        self._prompts: list[str] = []
+        self._means: list[Tensor] = []
+
+    def add_held_out(self, prompts: Sequence[str], rewards: Tensor, group_size: int) -> None:
+        """Add an evaluation batch: a digest of the prompt and a row of rewards for each rollout, of all processes."""
+        self._prompts += prompts[::group_size]
+        self._means.append(rewards.view(-1, group_size, rewards.size(1)).nanmean(1))
+
+    def end_evaluation(self, prefix: str, count: int | None, names: Sequence[str], state: TrainerState) -> None:
+        """Write the scores of the set's `count` prompts. After those come repeats, which fill the last batch."""
+        if self._has_started and self._means and self._args.should_save:
+            columns = zip(names, torch.cat(self._means)[:count].T.tolist(), strict=True)
+            scores = held_out.PromptScores(self._prompts[:count], {name: without_nan(each) for name, each in columns})
+            with self._writing():
+                path = layout.scores_file(self._folder, prefix, state.global_step, state.log_history)
+                held_out.write_scores(path, scores)
+
+    def finish(self, state: TrainerState) -> None:
+        self._has_finished = True
+        self.update(state)
+
+    def update(self, state: TrainerState) -> None:
+        """Write the log and the curves of a finished run. Call again when its log has grown."""
+        if not (self._has_finished and self._args.should_save):
+            return
+        goals = parse_goals(self._args.reward_goals)
+        of_model = history_of_final_model(self._args, state)
+        with self._writing():
+            self._save_state()
+            saved_step = of_model[-1]["step"] if of_model else None
+            plot_curves(state.log_history, self._folder / layout.CURVES, goals, standings(goals, of_model), saved_step)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """An error here would cost the caller a model that is trained and not yet saved."""
+        try:
+            yield
+        except OSError as error:
+            logger.warning(f"The record of this run in {self._folder} is incomplete: {first_line(error)}")
+
+
+def recipe_from_args(args: SharedConfig, model_name: str) -> dict[str, Any]:
+    """The recipe of a run that was started from Python: all of our settings, and those of TRL's that were changed."""
+    settings = args.to_dict()
+    ours = {field.name for field in own_fields(type(args))}
+    changed = {
+        field.name: settings[field.name]
+        for field in dataclasses.fields(args)
+        if field.init
+        and field.name not in _DERIVED_FIELDS
+        and isinstance(settings[field.name], str | int | float | list | dict | None)
+        and (field.name in ours or settings[field.name] not in (field.default, []))
+    }
+    return {"model_name_or_path": model_name, **changed}

@@ -1,1 +1,0 @@
-"""`refill_rounds`: groups without a signal make way for fresh prompts."""

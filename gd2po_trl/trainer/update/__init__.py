@@ -1,0 +1,1 @@
+"""The optimizer step: skips dropped rollouts and packs shared prompts, and leaves the gradient as it is."""

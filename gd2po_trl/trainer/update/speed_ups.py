@@ -1,0 +1,224 @@
+"""Which speed-ups leave the gradient as it is, for a given model and settings, and the notices for the others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from torch import nn
+
+from gd2po_trl.config import GD2POConfig
+from gd2po_trl.messages import logger
+from gd2po_trl.packing.batches import Batch, has_images
+from gd2po_trl.packing.check import Verdict, check_packing, needs_whole_rows
+from gd2po_trl.packing.forward import without_adapter_wrapper
+from gd2po_trl.packing.loads import MemoryModel
+from gd2po_trl.packing.prefill import PLAIN_GENERATION_KWARGS, SharedPrefill
+from gd2po_trl.pretrained import steady_rotary_length
+
+
+class TrainingSetup(NamedTuple):
+    """What the speed-ups need to know of a trainer."""
+
+    args: GD2POConfig
+    accelerator: Accelerator
+    model: Any
+    loss_type: str
+    beta: float
+    top_entropy_quantile: float
+    pad_to_multiple_of: int | None
+    has_entropy_bonus: bool
+    has_aux_loss: bool  # of a mixture of experts
+    has_rollout_func: bool
+    reads_images: bool
+    generates_sharded: bool
+    splits_rows: bool  # tensor, context or sequence parallelism, under which the processes must keep the same rows
+    update_override: str | None  # who overrides which method of the update, as in "MyTrainer overrides compute_loss"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The speed-ups that a run uses."""
+
+    skip: bool  # leave out rollouts whose advantage is 0
+    share: bool  # pack a pass into one row, with each common prefix once
+    # What the loss needs of TRL's micro-batches: nothing, each whole within a pass, or a pass for each.
+    micro_batches: Literal["free", "whole", "apart"]
+    # Where the loss depends on who shares a micro-batch, this must not depend on the switches.
+    by_length: bool
+    free_positions: int
+    prefill: SharedPrefill | None
+
+
+class SpeedUps:
+    """Chooses the speed-ups at the first batch, when the model is placed, sharded and patched as it will train."""
+
+    def __init__(self, describe_setup: Callable[[], TrainingSetup]) -> None:
+        self.describe_setup = describe_setup
+        setup = describe_setup()
+        config = setup.model.config
+        self._reads_images = setup.reads_images
+        self._steady_length = steady_rotary_length(config)
+        self._choice: Choice | None = None
+        self._said: set[str] = set()
+        self.memory = MemoryModel.for_model(
+            config.get_text_config(), setup.args.device, setup.args.activation_checkpointing
+        )
+
+    def forget(self) -> None:
+        self._choice = None
+
+    def choose(self) -> Choice:
+        """The speed-ups of this run. The first call runs the model, so every process must make it."""
+        self._choice = self._choice or self._choose_anew()
+        return self._choice
+
+    def _choose_anew(self) -> Choice:
+        setup = self.describe_setup()
+        args = setup.args
+        overridden = _why_the_update_is_overridden(setup)
+        shaped = _why_shapes_matter(setup)
+        apart = overridden or shaped or _why_micro_batches_stay_apart(setup)
+        micro_batches: Literal["free", "whole", "apart"] = "whole" if setup.has_aux_loss else "free"
+        micro_batches = "apart" if apart else micro_batches
+        skip = self._allow(
+            "skip_dropped_rollouts", args.skip_dropped_rollouts, overridden, shaped, *_why_not_skip(setup)
+        )
+
+        unshareable = shaped or _why_the_adapter_needs_whole_rows(setup)
+        verdict = Verdict("it is not checked")
+        if not unshareable and (args.share_prompts or (micro_batches != "free" and not overridden)):
+            verdict = _check_the_model(setup)
+        refusal = None
+        if verdict.problem and not unshareable and not overridden:
+            refusal = (
+                f"this {setup.model.config.model_type} cannot be packed, since {verdict.problem}. A model of "
+                "a family that docs/performance.md has tests for brings it back"
+            )
+        share = self._allow("share_prompts", args.share_prompts, unshareable, refusal, overridden)
+        generates = args.share_prompts and not unshareable and not args.use_vllm and not setup.has_rollout_func
+        prefill = self._allow("Prompt sharing in generation", generates, _why_not_prefill(setup))
+        micro_batches = "apart" if micro_batches == "whole" and not share else micro_batches
+        if args.token_budget and micro_batches != "free":
+            reason = apart or "the MoE auxiliary loss is taken over each. router_aux_loss_coef: 0 lifts that"
+            self._say(
+                f"token_budget does not {'split' if micro_batches == 'whole' else 'resize'} micro-batches: {reason}."
+            )
+        if (skip or share) and any(isinstance(module, nn.Dropout) and module.p for module in setup.model.modules()):
+            self._say(
+                "The model uses dropout. skip_dropped_rollouts and share_prompts draw other dropout masks than TRL "
+                "would, so the gradient is the same on average, not draw for draw. disable_dropout makes it exact."
+            )
+        by_length = bool(overridden or verdict.problem)
+        return Choice(
+            skip, share, micro_batches, by_length, verdict.free_positions, SharedPrefill(verdict) if prefill else None
+        )
+
+    def leaves_to_trl(self, batch: Batch, width: int) -> bool:
+        """Whether a batch is one that no speed-up serves."""
+        return self._why_left_to_trl(batch, width) is not None
+
+    def any_process_leaves_to_trl(self, batch: Batch, width: int) -> bool:
+        """The processes must run as many passes as each other, so one such batch decides for all."""
+        if not self._reads_images and not self._steady_length:
+            return False
+        reason = next(filter(None, gather_object([self._why_left_to_trl(batch, width)])), None)
+        if reason and (self.choose().skip or self.choose().share):
+            self._say(f"skip_dropped_rollouts and share_prompts are off for {reason}.")
+        return reason is not None
+
+    def _why_left_to_trl(self, batch: Batch, width: int) -> str | None:
+        if has_images(batch):
+            return "batches with images. A generation batch of text alone gets them"
+        if self._steady_length and width > self._steady_length:
+            return (
+                f"batches over {self._steady_length:,} tokens wide, where this rotary embedding changes with the "
+                "longest sequence of a pass. A max_prompt_length and max_completion_length within that bring them back"
+            )
+        return None
+
+    def _allow(self, name: str, wanted: bool, *obstacles: str | None) -> bool:
+        found = list(filter(None, obstacles))
+        if wanted and found:
+            self._say(f"{name} is off: {'. Also, '.join(found)}.")
+        return wanted and not found
+
+    def _say(self, notice: str) -> None:
+        if notice not in self._said:
+            self._said.add(notice)
+            logger.warning(notice)
+
+
+def _check_the_model(setup: TrainingSetup) -> Verdict:
+    bare = without_adapter_wrapper(setup.accelerator.unwrap_model(setup.model))
+    with setup.accelerator.autocast():
+        verdict = check_packing(setup.model, bare, torch.device(setup.args.device))
+    return min(gather_object([verdict]), key=lambda each: (not each.problem, each.free_positions))
+
+
+def _why_the_update_is_overridden(setup: TrainingSetup) -> str | None:
+    """Such code would see fewer and fuller micro-batches than under TRL, and an added term would count less often."""
+    return setup.update_override and (
+        f"{setup.update_override}, which therefore gets each micro-batch as it would under TRL. Overriding "
+        "compute_advantages or using a callback instead brings it back"
+    )
+
+
+def _why_entropy_ties_rows(setup: TrainingSetup) -> str | None:
+    if setup.has_entropy_bonus:
+        return "the entropy bonus acts on every rollout. entropy_coef: 0, without use_adaptive_entropy, brings it back"
+    if setup.top_entropy_quantile < 1:
+        return (
+            "top_entropy_quantile is taken over every rollout of a micro-batch. top_entropy_quantile: 1 brings it back"
+        )
+    return None
+
+
+def _why_micro_batches_stay_apart(setup: TrainingSetup) -> str | None:
+    if setup.loss_type == "bnpo":
+        return "bnpo divides by the tokens of each micro-batch. loss_type: dapo brings it back"
+    return _why_entropy_ties_rows(setup)
+
+
+def _why_not_skip(setup: TrainingSetup) -> list[str | None]:
+    reasons = [_why_entropy_ties_rows(setup)]
+    if setup.has_aux_loss:
+        reasons.append(
+            "the MoE auxiliary loss counts every token of a micro-batch. router_aux_loss_coef: 0 brings it back"
+        )
+    if setup.beta:
+        reasons.append("with beta above 0, dropped rollouts still get the KL term. beta: 0 brings it back")
+    return reasons
+
+
+def _why_shapes_matter(setup: TrainingSetup) -> str | None:
+    args = setup.args
+    if args.neftune_noise_alpha:
+        return "NEFTune scales its noise by the padded length. neftune_noise_alpha: null brings it back"
+    if args.torch_compile:
+        return "a compiled model would be compiled again for each new shape. torch_compile: false brings it back"
+    if args.device.type in ("xla", "neuron"):
+        return "this device compiles the model again for each new shape. A GPU or a CPU brings it back"
+    return None
+
+
+def _why_the_adapter_needs_whole_rows(setup: TrainingSetup) -> str | None:
+    if needs_whole_rows(setup.model):
+        return "the adapter acts on each whole sequence. Plain LoRA brings it back"
+    return None
+
+
+def _why_not_prefill(setup: TrainingSetup) -> str | None:
+    args = setup.args
+    defaults = setup.model.generation_config
+    if args.use_transformers_continuous_batching:
+        return "continuous batching keeps its own cache. use_transformers_continuous_batching: false brings it back"
+    if args.cache_implementation or defaults.cache_implementation or (defaults.num_beams or 1) > 1:
+        return "generation is set to a special cache or to beam search. The default cache and one beam bring it back"
+    if unusual := sorted(set(args.generation_kwargs or {}) - PLAIN_GENERATION_KWARGS):
+        return f"it is not tested with generation_kwargs {unusual}. Leaving them out brings it back"
+    if setup.generates_sharded:
+        return "the weights stay sharded while the model generates. ZeRO with ds3_gather_for_generation brings it back"
+    return None

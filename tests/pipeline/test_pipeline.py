@@ -1,0 +1,109 @@
+"""From a `ScoredBatch` to a `BatchResult`, and refill's selection, without a trainer or a model."""
+
+import json
+import math
+
+import pytest
+import torch
+from datasets import Dataset
+
+from gd2po_trl.messages import UserError
+from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
+from gd2po_trl.pipeline.prompt_cursor import PromptSource
+from gd2po_trl.pipeline.refill import Refiller, Round
+from gd2po_trl.pipeline.reward_watch import PATIENCE
+from gd2po_trl.rewards.scored_batch import ScoredBatch
+from tests.support import runs
+from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
+
+NAMES = ["first", "second"]
+TRAINING = BatchContext(group_size=4, step=0, reward_weights=torch.ones(2))
+FLOOR = {"second": {"at_least": 0.9}}
+
+
+def scored(*groups, sources=None):
+    rewards = torch.tensor([pair for group in groups for pair in zip(*group, strict=True)], dtype=torch.float64)
+    return ScoredBatch(NAMES, rewards, torch.full([len(rewards)], 3), sources or [None] * len(rewards))
+
+
+def pipeline(estimator=None, **settings):
+    return AdvantagePipeline(runs.config(**settings), NAMES, estimator)
+
+
+def state_of(pipeline):
+    return json.dumps({name: part.state_dict() for name, part in pipeline.stateful_parts.items()})
+
+
+def test_a_batch_by_hand():
+    """Each reward is ±√3/2 in its group. They agree on two rollouts, so the sums ±√3 are weighted by a half."""
+    result = pipeline(advantage_normalization="none").run(scored(([1, 1, 0, 0], [1, 0, 1, 0]), FLAT), TRAINING)
+    assert result.advantages.tolist() == pytest.approx([3**0.5 / 2, 0, 0, -(3**0.5) / 2, 0, 0, 0, 0], abs=1e-3)
+    assert result.columns["kept"][:4] == [True, False, False, True]
+    assert result.columns["group"] == [0] * 4 + [1] * 4
+    assert result.metrics["gd2po/conflict_rate"] == 2 / 8
+    assert result.metrics["gd2po/live_group_fraction"] == result.reward_metrics["frac_reward_zero_std"] == 0.5
+    assert result.reward_metrics["reward"] == pytest.approx(0.75 + 0.4)
+
+
+def test_each_data_source_has_its_metrics():
+    result = pipeline().run(scored(OPPOSED, AGREEING, sources=["x"] * 4 + ["y"] * 4), TRAINING)
+    assert [result.metrics[f"sources/{source}/conflict_rate"] for source in "xy"] == [1, 0]
+    assert [result.metrics[f"sources/{source}/rewards/first"] for source in "xy"] == [0.5, 0.25]
+
+
+def test_only_a_training_batch_moves_the_controller():
+    bounded, batch = pipeline(reward_goals=FLOOR), scored(MIXED, AGREEING)
+    before = state_of(bounded)
+    bounded.preview_live_groups(batch, TRAINING)
+    assert bounded.run(batch, TRAINING._replace(is_training=False)).metrics["gd2po/weight/second"] == 1
+    assert state_of(bounded) == before
+    assert bounded.run(batch, TRAINING).metrics["gd2po/weight/second"] > 1
+
+
+def test_the_goals_and_the_means_go_by_all_that_refill_has_sampled():
+    selected, sampled = scored(AGREEING), scored(AGREEING, ([1] * 4, [5.0] * 4))
+    result = pipeline(reward_goals=FLOOR).run(selected, TRAINING, sampled)
+    assert result.reward_metrics["rewards/second/mean"] == pytest.approx((0.25 + 5) / 2)
+    assert result.metrics["gd2po/weight/second"] < 1  # the selection alone is far below the floor
+    assert len(result.advantages) == 4
+
+
+def test_another_estimator_gets_the_gated_rewards():
+    def gated_second(rewards, num_generations, reward_weights, lengths):
+        return rewards[:, 1].nan_to_num(-1)
+
+    result = pipeline(gated_second, reward_goals={"second": {"only_if": "first"}}).run(scored(MIXED), TRAINING)
+    assert result.advantages.tolist() == pytest.approx([0.9, 0.1, -1, -1])
+
+
+@pytest.mark.parametrize(
+    ("rewards", "message"),
+    [(torch.zeros(4, 3), r"must have the shape \(4, 2\)"), (torch.full((4, 2), math.inf), "'first' is infinite")],
+)
+def test_rewards_that_cannot_be_used_are_refused(rewards, message):
+    with pytest.raises(UserError, match=message):
+        ScoredBatch(NAMES, rewards, torch.ones(4), [None] * 4)
+
+
+def test_a_warnings_streak_goes_on_from_a_released_checkpoint(warned):
+    resumed = pipeline()
+    text = "Reward 'second' has not varied within any group for 10 generation batches in a row, so it teaches nothing"
+    resumed.stateful_parts["reward_watch"].load_state_dict({"streaks": {text: PATIENCE - 1}, "said": []})
+    resumed.run(scored((MIXED[0], FLAT[1])), TRAINING)
+    assert len(warned("'second' has not varied")) == 1
+
+
+@pytest.mark.parametrize(("rounds", "selected"), [(1, [0, 5, 2, 3]), (3, [0, 5, 2, 8])])
+def test_refill_puts_the_first_spare_live_groups_in_place_of_dead_ones(rounds, selected):
+    groups = [AGREEING, FLAT, MIXED, OPPOSED, FLAT, MIXED, FLAT, OPPOSED, *[AGREEING] * 4]
+    args = runs.config(refill_rounds=rounds)
+    data = Dataset.from_dict({"number": list(range(len(groups)))}).to_iterable_dataset()
+
+    def sample(rows):
+        numbers = [row["number"] for row in rows]
+        return Round(numbers, scored(*(groups[number] for number in numbers[::4])), tokens=len(rows), metrics={})
+
+    refilled = Refiller(args, AdvantagePipeline(args, NAMES)).fill(PromptSource(data, list), sample, TRAINING)
+    assert refilled.rollouts == [row["number"] for row in refilled.rows] == [n for n in selected for _ in range(4)]
+    assert torch.equal(refilled.rewards, scored(*(groups[number] for number in selected)).rewards)
+    assert refilled.metrics["gd2po/refill_tokens"] == len(refilled.sampled.rewards) - 16
