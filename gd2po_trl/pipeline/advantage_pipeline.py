@@ -15,7 +15,7 @@ from gd2po_trl.advantages.grpo import on_common_scale
 from gd2po_trl.formats import Stateful
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.watch import GoalWatch
-from gd2po_trl.pipeline.estimator import before_the_batch_stage, checked_result, configured_advantages, live_groups
+from gd2po_trl.pipeline.estimator import checked_result, configured_advantages, live_groups, unscaled_advantages
 from gd2po_trl.pipeline.metrics import ConflictLog, SourceLog, reward_metrics
 from gd2po_trl.pipeline.reward_watch import RewardWatch
 from gd2po_trl.rewards.scored_batch import ScoredBatch
@@ -73,52 +73,52 @@ class AdvantagePipeline:
         """What `estimate` learns from training batches, by its keys in a checkpoint."""
         return {"goals": self.controller, "goal_watch": self._goal_watch, "reward_watch": self._reward_watch}
 
-    def run(self, batch: ScoredBatch, context: BatchContext, sampled: ScoredBatch | None = None) -> BatchResult:
+    def run(self, batch: ScoredBatch, context: BatchContext, refill_pool: ScoredBatch | None = None) -> BatchResult:
         """Estimate the advantages of `batch`, and describe it.
 
-        Where refill has selected `batch`, `sampled` is all that it chose from. The goals and the rewards' metrics go by
-        that, since the selection is biased.
+        Where refill has selected `batch`, `refill_pool` is all that it chose from. The goals and the rewards' metrics
+        go by that, since the selection is biased.
         """
-        return self.describe(batch, context, self.estimate(batch, context, sampled), sampled)
+        return self.describe(batch, context, self.estimate(batch, context, refill_pool), refill_pool)
 
-    def estimate(self, batch: ScoredBatch, context: BatchContext, sampled: ScoredBatch | None = None) -> Estimate:
+    def estimate(self, batch: ScoredBatch, context: BatchContext, refill_pool: ScoredBatch | None = None) -> Estimate:
         """The first half of `run`: update the Lagrange multipliers, gate and weight the rewards, and estimate."""
         size = context.group_size
-        observed = sampled or batch
+        unbiased = refill_pool or batch
         self.controller.names = batch.names  # a callback may swap a reward
         maximized = self.maximized_weights(context)
         if context.is_training:
-            self.controller.update(observed.rewards, context.step, maximized)
-            self._goal_watch.observe(observed.rewards, maximized.tolist())
+            self.controller.update(unbiased.rewards, context.step, maximized)
+            self._goal_watch.observe(unbiased.rewards, maximized.tolist())
 
         rewards, weights = self._with_goals(self.controller, batch, context)
         if weights.any() or not self.controller.goals:
             returned = self._estimator(rewards, num_generations=size, reward_weights=weights, lengths=batch.lengths)
             result = checked_result(returned, rewards, size, weights)
         else:  # every bound is met, and nothing is maximized
-            result = before_the_batch_stage(self._args, rewards, size, weights)
+            result = unscaled_advantages(self._args, rewards, size, weights)
 
         if context.is_training:
-            of_observed = self._group_stage(sampled, context) if sampled else result
-            self._reward_watch.observe(batch.names, maximized, observed.rewards, of_observed)
+            unbiased_result = self._group_stage(refill_pool, context) if refill_pool else result
+            self._reward_watch.observe(batch.names, maximized, unbiased.rewards, unbiased_result)
         return Estimate(result, weights, live_groups(self._args, rewards, size, weights, batch.lengths))
 
     def describe(
-        self, batch: ScoredBatch, context: BatchContext, estimate: Estimate, sampled: ScoredBatch | None = None
+        self, batch: ScoredBatch, context: BatchContext, estimate: Estimate, refill_pool: ScoredBatch | None = None
     ) -> BatchResult:
         """The second half of `run`: the metrics and the table's columns."""
-        observed = sampled or batch
-        of_observed = self._group_stage(sampled, context) if sampled else estimate.result
+        unbiased = refill_pool or batch
+        unbiased_result = self._group_stage(refill_pool, context) if refill_pool else estimate.result
         conflicts, metrics, columns = self.conflict_log.record(estimate.result, context.group_size, batch.names)
         if self.controller.goals:
             weights = zip(batch.names, estimate.weights.tolist(), strict=True)
             metrics |= {f"gd2po/weight/{name}": weight for name, weight in weights}
-        if any(observed.sources):
-            metrics |= self._source_log.metrics(observed, of_observed)
+        if any(unbiased.sources):
+            metrics |= self._source_log.metrics(unbiased, unbiased_result)
             columns["data_source"] = batch.sources
         if context.is_training:
             metrics["gd2po/live_group_fraction"] = float(estimate.live.double().mean())
-        of_rewards = reward_metrics(observed, self.maximized_weights(context), of_observed.flat)
+        of_rewards = reward_metrics(unbiased, self.maximized_weights(context), unbiased_result.flat)
         return BatchResult(estimate.result.advantages, of_rewards, metrics, columns, conflicts)
 
     def preview_live_groups(self, sampled: ScoredBatch, context: BatchContext) -> Tensor:
@@ -150,4 +150,4 @@ class AdvantagePipeline:
 
     def _group_stage(self, batch: ScoredBatch, context: BatchContext) -> AdvantageResult:
         rewards, weights = self._with_goals(self.controller, batch, context)
-        return before_the_batch_stage(self._args, rewards, context.group_size, weights)
+        return unscaled_advantages(self._args, rewards, context.group_size, weights)

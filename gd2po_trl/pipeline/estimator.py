@@ -25,7 +25,7 @@ def configured_advantages(
     return replace(result, advantages=grpo_advantages(rewards, num_generations, reward_weights, args.scale_rewards))
 
 
-def before_the_batch_stage(args: SharedConfig, rewards: Tensor, size: int, weights: Tensor) -> AdvantageResult:
+def unscaled_advantages(args: SharedConfig, rewards: Tensor, size: int, weights: Tensor) -> AdvantageResult:
     """The advantages after the filter, before anything is scaled over the batch."""
     result = group_stage(rewards, size, weights, estimator_options(args))
     return (
@@ -35,7 +35,7 @@ def before_the_batch_stage(args: SharedConfig, rewards: Tensor, size: int, weigh
 
 def live_groups(args: SharedConfig, rewards: Tensor, size: int, weights: Tensor, lengths: Tensor) -> Tensor:
     """(P,) whether some rollout with tokens in the loss has an advantage after the filter, before the batch's scale."""
-    has_signal = before_the_batch_stage(args, rewards, size, weights).advantages.abs() > _ROUNDING
+    has_signal = unscaled_advantages(args, rewards, size, weights).advantages.abs() > _ROUNDING
     return (has_signal & (lengths > 0)).view(-1, size).any(1)
 
 

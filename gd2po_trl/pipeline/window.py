@@ -45,7 +45,8 @@ class Window:
         self._groups.append(group)
         self._count += 1
         is_replaced = self._count % self._args.window_groups == 0
-        result, weights, live = self.pipeline.estimate(ScoredBatch.join(self._groups), self.context(step, is_replaced))
+        context = self.context(step, is_training=is_replaced)  # only a training batch moves the controller
+        result, weights, live = self.pipeline.estimate(ScoredBatch.join(self._groups), context)
         own = {name: values[-len(group.rewards) :].clone() for name, values in result.per_rollout().items()}
         if not live[-1]:  # the batch's mean would give it a small advantage, which is not worth a pass
             own["advantages"].zero_()

@@ -1,7 +1,7 @@
 """Turns the `reward_funcs` of a recipe into what the same words would give in Python."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,10 @@ from gd2po_trl.rewards.importing import Imported, check_args, check_sources
 from gd2po_trl.rewards.judge import Judge
 from gd2po_trl.rewards.model import RewardModel
 from gd2po_trl.rewards.reward import Reward
+from gd2po_trl.rewards.runner import CallOptions
 from gd2po_trl.rewards.types import RewardFunc
 
-_HOW_TO_CALL = ("when", "concurrency", "timeout", "retries", "on_error")
+_HOW_TO_CALL = [field.name for field in fields(CallOptions)]
 
 
 @dataclass

@@ -74,10 +74,10 @@ class FailureWatch:
 
     def observe(self, own_tallies: Mapping[str, Tally], when: str, is_training: bool) -> dict[str, float]:
         """Count one batch, and return each reward's failed share over all processes. All of them have to call."""
-        everyones = gather_object([own_tallies]) if own_tallies else []
+        of_all_processes = gather_object([own_tallies]) if own_tallies else []
         shares = {}
         for name in own_tallies:
-            tallies = [each[name] for each in everyones]
+            tallies = [each[name] for each in of_all_processes]
             if not (asked := sum(tally.asked for tally in tallies)):
                 continue
             failed = sum(tally.failed for tally in tallies)

@@ -36,7 +36,7 @@ class Scorer:
     ) -> None:
         self.opening = opening
         self.failures = FailureWatch()
-        self.has_failed = False  # whether a reward has ended the last batch, on every process alike
+        self.has_failed = False  # whether all processes are raising a reward's error together, so that they can save
         self._loop = loop
         self.use(funcs, distinct_names([get_callable_name(func) for func in funcs]))
 
@@ -115,9 +115,9 @@ class Scoring:
         places = range(len(scorer.columns))
         for index in sorted(places, key=lambda index: scorer.columns[index].runner.is_async):
             self.scores(index)
-        scorer.has_failed = True
-        everyones = gather_object([for_another_process(error) for error in self._errors[:1]])
-        if errors := self._errors or everyones:
+        scorer.has_failed = True  # unless neither of the next two steps raises
+        of_all_processes = gather_object([for_another_process(error) for error in self._errors[:1]])
+        if errors := self._errors or of_all_processes:
             raise errors[0]
         tallies = {
             name: self._results[column.runner].tally

@@ -146,20 +146,20 @@ class GD2POTrainer(GRPOAdapter):
         """
         return configured_advantages(self.args, rewards, num_generations, reward_weights, lengths)
 
-    def _make_batch(self, rows: list[Row], sampled: ScoredBatch | None) -> Batch:
+    def _make_batch(self, rows: list[Row], refill_pool: ScoredBatch | None) -> Batch:
         """One generation batch, from this process's prompts to the rollouts and advantages that the update takes.
 
-        With refill, the rollouts are replayed, and `sampled` is all that they were selected from.
+        With refill, the rollouts are replayed, and `refill_pool` is all that they were selected from.
         """
         context = self._batch_context()
         self.reward_weights = self._pipeline.maximized_weights(context)  # TRL logs `reward` with these
         batch, scored = self._sample_and_score(rows)
-        result = self._pipeline.run(scored, context, sampled)
+        result = self._pipeline.run(scored, context, refill_pool)
         if not self._keeps_trls_advantages:
             self._replace_advantages(batch, result.advantages)
-        self._log_batch_result(result, replaces_reward_metrics=sampled is not None or not self._keeps_trls_advantages)
+        self._log_batch_result(result, replaces_reward_metrics=bool(refill_pool) or not self._keeps_trls_advantages)
         if context.is_training:
-            self._prepare_update(batch, rollouts_sampled=len((sampled or scored).rewards))
+            self._note_for_the_update(batch, rollouts_sampled=len((refill_pool or scored).rewards))
         else:
             prompts = gather_object([digest(row.get("prompt")) for row in rows])
             self._record.add_held_out(prompts, scored.rewards, context.group_size)

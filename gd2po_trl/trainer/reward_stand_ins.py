@@ -46,7 +46,10 @@ class RewardStandIns:
             scoring.cancel()
 
     def _scoring(self, prompts: Any, completions: Any, completion_ids: Any, trainer_state: Any, **more: Any) -> Scoring:
-        """The first call with these `completions` starts all rewards on them. A subclass may score several lists."""
+        """Start all rewards on `completions` at the first call with that list.
+
+        TRL has one list a batch. A mixin that comes between us and TRL may have it score several.
+        """
         if not self._scorings or self._scorings[-1][0].rollouts.completions is not completions:
             hooks = {name: more.pop(name) for name in RewardLog().hooks}
             rollouts = Rollouts(prompts, completions, completion_ids, more)

@@ -45,6 +45,37 @@ def test_a_change_to_the_rewards_counts_like_a_changed_reward(model, subclass, s
         assert runs.logged(actual, key) == pytest.approx(runs.logged(expected, key))
 
 
+def test_with_refill_an_override_may_generate_and_ask_for_log_probabilities(model):
+    scored, trained = [], []
+
+    class WithBaseline(GD2POTrainer):
+        def _calculate_rewards(self, inputs, prompts, completions, completion_ids_list):
+            scored.extend(completion_ids_list)
+            self._generate(prompts)
+            ids = torch.tensor([[5, 6, 7]], device=self.args.device)
+            with torch.no_grad():
+                logps, _, _ = self._get_per_token_logps_and_entropies(self.model, ids, torch.ones_like(ids), 2)
+            return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list) + logps.sum()
+
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            rows = zip(batch["completion_ids"], batch["completion_mask"].bool(), strict=True)
+            trained.extend(ids[mask].tolist() for ids, mask in rows)
+            return batch
+
+    runs.sampling(model, trainer_class=WithBaseline, refill_rounds=1, max_steps=1).train()
+    assert trained == scored
+
+
+def test_a_forgotten_return_is_named(model):
+    class Forgetful(GD2POTrainer):
+        def _calculate_rewards(self, *args):
+            super()._calculate_rewards(*args)
+
+    with pytest.raises(UserError, match="_calculate_rewards must return a tensor of rewards, not None"):
+        runs.train(model, trainer_class=Forgetful)
+
+
 def test_rewards_of_the_wrong_shape_are_refused_and_the_last_step_is_saved(model, warned):
     class LosingOne(GD2POTrainer):
         def _calculate_rewards(self, *args):

@@ -19,7 +19,7 @@ from trl import GRPOTrainer
 
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.formats import Stateful
-from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.messages import RewardError, UserError, excerpt
 from gd2po_trl.packing.batches import Batch, loss_mask
 from gd2po_trl.pipeline.advantage_pipeline import BatchResult
 from gd2po_trl.pipeline.prompt_cursor import PromptSource, Row
@@ -104,7 +104,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         own: dict[str, Stateful] = {"data_position": self._position, "owes_an_evaluation": self._owed_evaluation}
         self._attach_parts({**stateful, **own}, data)
 
-    def _make_batch(self, rows: list[Row], sampled: ScoredBatch | None) -> Batch:
+    def _make_batch(self, rows: list[Row], refill_pool: ScoredBatch | None) -> Batch:
         raise NotImplementedError
 
     def _make_refilled_batch(self) -> Batch:
@@ -125,19 +125,20 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         scored: list[ScoredBatch] = []
 
         def keep_rewards(inputs: list[Row], *args: Any, **kwargs: Any) -> Tensor:
-            rewards = calculate_rewards(inputs, *args, **kwargs)
-            scored.append(self._as_scored_batch(inputs, rewards))
-            return rewards
+            scored.append(self._as_scored_batch(inputs, calculate_rewards(inputs, *args, **kwargs)))
+            return scored[-1].rewards.float().to(self.accelerator.device)
 
         with replaced(self, _calculate_rewards=keep_rewards):
             batch = super()._generate_and_score_completions(rows)
         return batch, replace(scored[-1], lengths=self.accelerator.gather(loss_mask(batch).sum(1)).cpu())
 
-    def _as_scored_batch(self, inputs: list[Row], rewards: Tensor) -> ScoredBatch:
+    def _as_scored_batch(self, inputs: list[Row], rewards: object) -> ScoredBatch:
         """Check the result of `_calculate_rewards`. The lengths are left for the caller to fill in."""
         sources = gather_object([row.get("data_source") for row in inputs])
         lengths = torch.zeros(len(sources))
         try:
+            if not isinstance(rewards, Tensor):
+                raise UserError(f"_calculate_rewards must return a tensor of rewards, not {excerpt(rewards)}.")
             return ScoredBatch(self.reward_func_names, rewards.detach().cpu().double(), lengths, sources)
         except UserError:
             self._scorer.has_failed = True  # on every process, since all have the same rewards
@@ -200,7 +201,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             self._logs["extra"][name].extend(values)
         self._charts.latest[self._mode] = result.conflicts
 
-    def _prepare_update(self, batch: Batch, rollouts_sampled: int) -> None:
+    def _note_for_the_update(self, batch: Batch, rollouts_sampled: int) -> None:
         mean_length = self._metrics["train"]["completions/mean_length"][-1]
         self._passes.note_generation_batch(batch, round(mean_length * rollouts_sampled))
 
@@ -213,7 +214,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         return PromptSource(self.train_dataset, self._get_train_sampler)
 
     def _sample_round(self, rows: list[Row]) -> Round:
+        """Sample and score one rollout for each of this process's `rows`, and make no batch of them yet."""
         generate = self._generate
+        get_logps = self._get_per_token_logps_and_entropies
         calculate_rewards = self._calculate_rewards
         generated: list[Any] = []
         rollouts: list[_Rollout] = []
@@ -224,7 +227,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             return tuple(generated)
 
         def keep_rewards_and_stop(inputs: list[Row], prompts: list[Prompt], *args: Any) -> None:
-            scored.append(self._as_scored_batch(inputs, calculate_rewards(inputs, prompts, *args)))
+            # A subclass's `_calculate_rewards` may itself generate, or ask for log-probabilities.
+            with replaced(self, _generate=generate, _get_per_token_logps_and_entropies=get_logps):
+                scored.append(self._as_scored_batch(inputs, calculate_rewards(inputs, prompts, *args)))
             rollouts.extend(_split_rollouts(inputs, prompts, generated, self._pending_extra_logs))
             raise _RoundIsScored
 
@@ -312,6 +317,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         with ExitStack() as stack:
             if self.args.refill_rounds:  # the data loader then only sets the pace, since it cannot give more prompts
                 self._speed_ups.choose()  # while no method is replaced
+                # A subclass's method, if there is one, stays within reach while refill takes its place.
                 self._outermost_generate_and_score = self._generate_and_score_completions
                 stack.enter_context(
                     replaced(self, _generate_and_score_completions=lambda _: self._make_refilled_batch())
@@ -404,7 +410,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         if self.args.sync_ref_model:
             load_reference(self.ref_model, resumed.folder, self.args.process_index)
         if stored := load_batch(self.args, resumed, self.state.global_step):
-            # Any list keeps TRL from guessing the micro-step; an empty one is replaced at once.
+            # TRL recomputes `_step` only while `_buffered_inputs` is None, so an empty list keeps ours.
             self._step, self._buffered_inputs = stored
         if resumed.has_another_measure:
             self._ranking.rank_checkpoints_anew(self.state, self.reward_weights)

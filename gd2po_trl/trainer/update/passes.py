@@ -20,7 +20,10 @@ _ORDER = "sampled_order"
 
 
 class Passes:
-    """The passes take the last micro-steps, since the very last one syncs the gradients. The others compute nothing."""
+    """The schedule of an optimizer step: which forward and backward passes run in which of its micro-steps.
+
+    The passes take the last micro-steps, since the very last one syncs the gradients. The others compute nothing.
+    """
 
     def __init__(self, accelerator: Accelerator, speed_ups: SpeedUps) -> None:
         self._accelerator = accelerator
