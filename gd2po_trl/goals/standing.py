@@ -13,27 +13,31 @@ class Standing(NamedTuple):
     is_met: bool
     gap: float | None  # in the reward's units, and positive where the mean is on the wrong side
     is_within_noise: bool  # the mean's confidence interval reaches across a bound
+    is_undecided: bool = False  # some calls of the reward have failed, so that the bound is neither met nor missed
 
     @property
     def word(self) -> str:
-        return "met" if self.is_met else "missed"
+        return "undecided" if self.is_undecided else "met" if self.is_met else "missed"
 
 
 def standing(
-    goal: Goal, mean: float | None, interval: Sequence[float] | None = None, tolerance: float = 0.0
+    goal: Goal, mean: float | None, interval: Sequence[float] | None = None, tolerance: float = 0.0, failed: float = 0
 ) -> Standing:
     """Hold a mean reward against the bounds of `goal`. A reward that has no mean does not meet them.
 
     Args:
         interval: The mean's confidence interval, where it is known.
         tolerance: A bound still counts as met when it is missed by at most this share of its level.
+        failed: The number or share of the rows on which the reward's call has failed. Failures are rarely random,
+            since the long answers are the ones that time out, so any of them leaves the bound undecided.
     """
     if mean is None:
-        return Standing(is_met=False, gap=None, is_within_noise=False)
+        return Standing(is_met=False, gap=None, is_within_noise=False, is_undecided=failed > 0)
     return Standing(
-        is_met=all(bound.gap(mean) <= tolerance * abs(bound.level) for bound in goal.bounds),
+        is_met=not failed and all(bound.gap(mean) <= tolerance * abs(bound.level) for bound in goal.bounds),
         gap=max(bound.gap(mean) for bound in goal.bounds),
         is_within_noise=interval is not None and any(interval[0] < bound.level < interval[1] for bound in goal.bounds),
+        is_undecided=failed > 0,
     )
 
 

@@ -69,6 +69,7 @@ class Results(NamedTuple):
     scores: list[Scores]  # one list for each key, or a single one
     log: RewardLog
     tally: Tally
+    failed_rows: Sequence[int] = ()  # those whose scores are missing because their call has failed
 
 
 class Runner:
@@ -198,11 +199,11 @@ class Runner:
         count = len(kwargs["completions"])
         scores: list[Scores] = [[None] * count for _ in self.keys or [""]]
         log = RewardLog()
-        failed = 0
+        failed: list[int] = []
         cause = ""
         for rows, outcome in calls:
             if isinstance(outcome, Exception):
-                failed += len(rows)
+                failed += rows
                 is_ours = isinstance(outcome, GivenUp | BadOutput | UserError)
                 cause = str(outcome) if is_ours else f"{type(outcome).__name__}: {outcome}"
                 continue
@@ -212,4 +213,4 @@ class Runner:
                     whole[row] = value
         made = {id(outcome): outcome for _, outcome in calls if isinstance(outcome, Outcome)}  # equal calls share one
         log.metrics = [metric for outcome in made.values() for metric in outcome.log.metrics]
-        return Results(scores, log, Tally(sum(len(rows) for rows, _ in calls), failed, cause))
+        return Results(scores, log, Tally(sum(len(rows) for rows, _ in calls), len(failed), cause), failed)

@@ -21,6 +21,8 @@ class ScoredBatch:
     sources: list[object]  # (N,) each rollout's `data_source`, or None
     failed: dict[str, float] = field(default_factory=dict)  # for `on_error: missing`, each reward's failed share
     log: RewardLog = field(default_factory=RewardLog)
+    # By reward, the rollouts whose score is missing because the call failed, and not because the reward does not apply.
+    failed_rows: dict[str, list[int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.rewards.shape != (shape := (len(self.lengths), len(self.names))):
