@@ -26,8 +26,13 @@ class GD2POConfig(SharedConfig, GRPOConfig):
     refill_rounds: int = option(
         0, "Further rounds of sampling in which a generation batch may replace its groups that have no signal."
     )
+    refill_rewards: list[str] | None = option(  # noqa: RUF009
+        None, "With refill, a group stays only if one of these rewards varies in it. By default any reward will do."
+    )
 
     def __post_init__(self) -> None:
+        if isinstance(self.refill_rewards, str):
+            self.refill_rewards = [self.refill_rewards]
         if type(self.refill_rounds) is not int or self.refill_rounds < 0:
             raise UserError(f"refill_rounds must be a whole number of 0 or more, not {self.refill_rounds!r}.")
         super().__post_init__()

@@ -74,7 +74,7 @@ class SharedConfig(_TrlConfig):
         DEFAULTS.drop_flat_groups, "Drop the groups in which no reward tells the rollouts apart."
     )
     target_keep_fraction: float | None = option(
-        None, "Lower τ for each generation batch, as far as needed to keep this share of the rollouts."
+        None, "Lower τ for each generation batch, until it keeps this share of the rollouts that have a signal."
     )
     reward_goals: dict[str, Any] | str | None = option(  # noqa: RUF009
         None, "By reward: at_least, at_most, only_if and weight, as in {format: {at_least: 0.95}}."

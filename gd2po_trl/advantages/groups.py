@@ -50,8 +50,9 @@ def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options:
     keep = scored & ~flat if options.drop_flat_groups else scored
     threshold = options.snr_threshold
     if options.target_keep_fraction is not None:  # the only step that looks beyond a group
-        wanted = options.target_keep_fraction * int(scored.sum())
-        threshold = highest_threshold(snr[conflict], wanted - int((keep & ~conflict).sum()), threshold)
+        has_signal = magnitude > 0  # the others could fill the target alone, and leave no gradient
+        wanted = options.target_keep_fraction * int(has_signal.sum())
+        threshold = highest_threshold(snr[conflict], wanted - int((has_signal & ~conflict).sum()), threshold)
     if options.conflict_filter != "none":
         keep = keep & ~(conflict & (snr < threshold) if options.conflict_filter == "snr" else conflict)
 

@@ -7,21 +7,25 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.standing import Measured
 
-Means = Mapping[str, float]  # by reward, without those that are missing throughout
+SetResult = Mapping[str, Measured]  # by reward, on one evaluation set
 
 
-def goal_score(controller: GoalController, reward_weights: Tensor, sets: Sequence[Means]) -> float:
+def goal_score(controller: GoalController, reward_weights: Tensor, sets: Sequence[SetResult]) -> float:
     """Score a model so that higher is better, and any that meets its bounds beats any that does not.
 
     Where every set meets every bound, the score is from 0 to 2 and rises with the maximized rewards.
-    Otherwise it is minus the sum of the gaps, each in units of its reward's first spread.
+    Otherwise it is minus the sum of the gaps, each in units of its reward's first spread, and of the shares of
+    the bounded rewards' calls that have failed.
     """
     shortfall = 0.0
     for name, goal in controller.goals.items():
+        measured = [each[name] for each in sets if name in each]
+        shortfall += sum(each.unscored for each in measured) if goal.bounds else 0
         for bound in goal.bounds:
             state = controller.bound_states.get((name, bound.key))
-            gaps = (max(bound.gap(means[name]), 0) for means in sets if name in means)
+            gaps = (max(bound.gap(each.mean), 0) for each in measured if each.mean is not None)
             shortfall += sum(gaps) / ((state and state.scale) or 1.0)
     if shortfall:
         return -shortfall
@@ -29,7 +33,7 @@ def goal_score(controller: GoalController, reward_weights: Tensor, sets: Sequenc
     return 1 + total / (1 + abs(total))
 
 
-def weighted_total(controller: GoalController, reward_weights: Tensor, sets: Sequence[Means]) -> float:
+def weighted_total(controller: GoalController, reward_weights: Tensor, sets: Sequence[SetResult]) -> float:
     """The weighted sum of the maximized rewards, averaged over the sets, with every schedule at its last weight."""
     weights = dict(zip(controller.names, controller.maximized_weights(math.inf, reward_weights).tolist(), strict=True))
-    return statistics.fmean(sum(weights[name] * mean for name, mean in means.items()) for means in sets)
+    return statistics.fmean(sum(weights[name] * (mean or 0) for name, (mean, *_) in each.items()) for each in sets)

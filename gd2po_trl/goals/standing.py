@@ -1,8 +1,9 @@
 """How a reward stands against its bounds. Everything that says "met" or "missed" asks `standing`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gd2po_trl.goals.language import Goal
 
@@ -41,9 +42,34 @@ def standing(
     )
 
 
-def goal_metrics(goals: Mapping[str, Goal], means: Mapping[str, float]) -> dict[str, float]:
-    """The metrics of the bounds, from each reward's mean: every gap, and the share of the bounds that are met."""
-    standings = {name: standing(goal, means[name]) for name, goal in goals.items() if goal.bounds and name in means}
+class Measured(NamedTuple):
+    """One reward in one log entry."""
+
+    mean: float | None  # None where no row has a value
+    unscored: float = 0.0  # the share of its rows that a failed call has left without a score
+    rows: float = 1.0  # that have a value; the releases up to 36e8b51 have not logged them
+
+    @classmethod
+    def logged(cls, entry: Mapping[str, Any], prefix: str) -> "Measured":
+        """Read the metrics under `prefix`, such as "eval_rewards/correct"."""
+        mean = entry.get(f"{prefix}/mean")
+        # Those releases logged only `failed`, and every failure was left without a score.
+        unscored = entry.get(f"{prefix}/unscored", entry.get(f"{prefix}/failed")) or 0.0
+        return cls(None if mean is None or math.isnan(mean) else mean, unscored, entry.get(f"{prefix}/rows", 1.0))
+
+    @property
+    def applies(self) -> bool:
+        """Whether the reward was asked about any row."""
+        return self.mean is not None or self.unscored > 0
+
+    def against(self, goal: Goal) -> Standing:
+        return standing(goal, self.mean, failed=self.unscored)
+
+
+def goal_metrics(goals: Mapping[str, Goal], entry: Mapping[str, Any]) -> dict[str, float]:
+    """The metrics of the bounds, from a log entry's rewards: every gap, and the share of the bounds that are met."""
+    measured = {name: Measured.logged(entry, f"rewards/{name}") for name, goal in goals.items() if goal.bounds}
+    standings = {name: each.against(goals[name]) for name, each in measured.items() if each.applies}
     metrics = {f"gd2po/goal_gap/{name}": each.gap for name, each in standings.items() if each.gap is not None}
     if standings:
         metrics["gd2po/goals_met"] = fmean(each.is_met for each in standings.values())

@@ -16,8 +16,9 @@ from gd2po_trl.formats import Stateful
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.watch import GoalWatch
 from gd2po_trl.pipeline.estimator import checked_result, configured_advantages, live_groups, unscaled_advantages
-from gd2po_trl.pipeline.metrics import ConflictLog, SourceLog, reward_metrics
+from gd2po_trl.pipeline.metrics import ConflictLog, SourceLog, conflict_rows, reward_metrics, reward_rows
 from gd2po_trl.pipeline.reward_watch import RewardWatch
+from gd2po_trl.pipeline.row_means import means_of
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.shared_config import SharedConfig, is_plain_grpo
 
@@ -46,6 +47,7 @@ class BatchResult:
     advantages: Tensor  # (N,)
     reward_metrics: dict[str, float]  # under the names that TRL logs too
     metrics: dict[str, float]  # our own
+    per_row: dict[str, Tensor]  # the values of which some of those are the means, for a log entry of several batches
     columns: dict[str, list[Any]]  # for the completions table, one value a rollout
     conflicts: ConflictStats  # for wandb's charts
 
@@ -101,7 +103,7 @@ class AdvantagePipeline:
         if context.is_training:
             unbiased_result = self._group_stage(refill_pool, context) if refill_pool else result
             self._reward_watch.observe(batch.names, maximized, unbiased.rewards, unbiased_result)
-        return Estimate(result, weights, live_groups(self._args, rewards, size, weights, batch.lengths))
+        return Estimate(result, weights, live_groups(self._args, batch, self._group_stage(batch, context), size))
 
     def describe(
         self, batch: ScoredBatch, context: BatchContext, estimate: Estimate, refill_pool: ScoredBatch | None = None
@@ -113,13 +115,19 @@ class AdvantagePipeline:
         if self.controller.goals:
             weights = zip(batch.names, estimate.weights.tolist(), strict=True)
             metrics |= {f"gd2po/weight/{name}": weight for name, weight in weights}
+        maximized = self.maximized_weights(context)
+        per_row = reward_rows(unbiased, maximized)
         if any(unbiased.sources):
-            metrics |= self._source_log.metrics(unbiased, unbiased_result)
+            per_row |= self._source_log.per_row(unbiased, unbiased_result, context.is_training)
             columns["data_source"] = batch.sources
         if context.is_training:
             metrics["gd2po/live_group_fraction"] = float(estimate.live.double().mean())
-        of_rewards = reward_metrics(unbiased, self.maximized_weights(context), unbiased_result.flat)
-        return BatchResult(estimate.result.advantages, of_rewards, metrics, columns, conflicts)
+        of_rewards = reward_metrics(unbiased, maximized, unbiased_result.flat)
+        metrics |= {name: mean for name, mean in means_of(per_row).items() if name not in of_rewards}
+        if refill_pool is None:  # with refill, these two are of the selected rollouts
+            shares = conflict_rows(estimate.result)
+            per_row |= {f"gd2po/{name}": values for name, values in shares.items()}
+        return BatchResult(estimate.result.advantages, of_rewards, metrics, per_row, columns, conflicts)
 
     def preview_live_groups(self, sampled: ScoredBatch, context: BatchContext) -> Tensor:
         """(P,) which groups would have a gradient if `sampled` were the next training batch. It changes no state."""
@@ -127,7 +135,8 @@ class AdvantagePipeline:
         controller.names = sampled.names
         controller.update(sampled.rewards, context.step, self.maximized_weights(context))
         rewards, weights = self._with_goals(controller, sampled, context)
-        return live_groups(self._args, rewards, context.group_size, weights, sampled.lengths)
+        unscaled = unscaled_advantages(self._args, rewards, context.group_size, weights)
+        return live_groups(self._args, sampled, unscaled, context.group_size)
 
     def maximized_weights(self, context: BatchContext) -> Tensor:
         """The (M,) weights of the logged `reward`: each schedule at this step, and 0 for a bounded reward."""

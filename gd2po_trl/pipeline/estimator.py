@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from gd2po_trl.advantages.estimator import compute_advantages
-from gd2po_trl.advantages.groups import AdvantageResult, group_stage
+from gd2po_trl.advantages.groups import AdvantageResult, group_stage, normalize_within_groups
 from gd2po_trl.advantages.grpo import grpo_advantages
 from gd2po_trl.advantages.options import DEFAULTS
 from gd2po_trl.messages import UserError, excerpt
+from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.shared_config import SharedConfig, estimator_options, is_plain_grpo
 
 _ROUNDING = 1e-9  # of sums that are equal on paper
@@ -33,10 +34,15 @@ def unscaled_advantages(args: SharedConfig, rewards: Tensor, size: int, weights:
     )
 
 
-def live_groups(args: SharedConfig, rewards: Tensor, size: int, weights: Tensor, lengths: Tensor) -> Tensor:
-    """(P,) whether some rollout with tokens in the loss has an advantage after the filter, before the batch's scale."""
-    has_signal = unscaled_advantages(args, rewards, size, weights).advantages.abs() > _ROUNDING
-    return (has_signal & (lengths > 0)).view(-1, size).any(1)
+def live_groups(args: SharedConfig, batch: ScoredBatch, unscaled: AdvantageResult, size: int) -> Tensor:
+    """(P,) whether a group has a gradient, and with `refill_rewards`, whether one of those varies in it as well."""
+    has_gradient = (unscaled.advantages.abs() > _ROUNDING) & (batch.lengths > 0)
+    has_gradient[list(batch.masked)] = False
+    live = has_gradient.view(-1, size).any(1)
+    if getattr(args, "refill_rounds", 0) and (names := args.refill_rewards):
+        deciding = batch.rewards[:, [name in names for name in batch.names]]
+        live &= normalize_within_groups(deciding, size).view(len(live), -1).any(1)
+    return live
 
 
 def checked_result(returned: object, rewards: Tensor, num_generations: int, weights: Tensor) -> AdvantageResult:

@@ -1,8 +1,6 @@
 """The metrics of a batch: of its rewards, of their conflicts, and for each data source."""
 
-import math
-from collections.abc import Mapping, Sequence
-from statistics import fmean
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,10 +25,25 @@ def reward_metrics(batch: ScoredBatch, weights: Tensor, flat: Tensor) -> dict[st
     return {name: float(value) for name, value in metrics.items()}
 
 
-def pending_reward_means(metrics: Mapping[str, list[float]], names: Sequence[str]) -> dict[str, float]:
-    """Each reward's mean over the batches in `metrics`, as the next log entry will have it."""
-    present = {name: [v for v in metrics.get(f"rewards/{name}/mean", ()) if not math.isnan(v)] for name in names}
-    return {name: fmean(values) for name, values in present.items() if values}
+def reward_rows(batch: ScoredBatch, weights: Tensor) -> dict[str, Tensor]:
+    """The (N,) values of which `reward` and each reward's logged mean are the means."""
+    columns = {f"rewards/{name}/mean": column for name, column in zip(batch.names, batch.rewards.T, strict=True)}
+    return {"reward": weighted_totals(batch.rewards, weights.cpu()), **columns}
+
+
+def conflict_rows(result: AdvantageResult) -> dict[str, Tensor]:
+    """Whether each rollout conflicts and is kept, with NaN for one that has no reward."""
+    flags = {"conflict_rate": result.conflict, "keep_fraction": result.keep}
+    return {name: torch.where(result.scored, values.double(), torch.nan) for name, values in flags.items()}
+
+
+def failure_metrics(of_processes: Sequence[ScoredBatch]) -> Iterator[tuple[str, float, int]]:
+    """From the `Scorer`'s batch of each process, the metrics of failed calls: a name, a share, and of how many rows."""
+    for name, share in of_processes[0].failed.items():
+        unscored = sum(len(each.failed_rows[name]) for each in of_processes)
+        rows = unscored + sum(int((~each.rewards[:, each.names.index(name)].isnan()).sum()) for each in of_processes)
+        yield f"rewards/{name}/failed", share, rows
+        yield f"rewards/{name}/unscored", unscored / max(rows, 1), rows
 
 
 class ConflictLog:
@@ -61,26 +74,25 @@ class ConflictLog:
 
 
 class SourceLog:
-    """Gives metrics for each value of the data's `data_source` column that the run has seen."""
+    """Splits a batch by its `data_source` column, into at most `MOST_SOURCES` in training and in evaluation."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, None] = {}
+        self._seen: dict[bool, dict[str, None]] = {True: {}, False: {}}  # by whether in training
 
-    def metrics(self, batch: ScoredBatch, result: AdvantageResult) -> dict[str, float]:
+    def per_row(self, batch: ScoredBatch, result: AdvantageResult, is_training: bool) -> dict[str, Tensor]:
+        """By metric, each row's value, with NaN for the rows of other sources."""
+        seen = self._seen[is_training]
         labels = [None if source is None else str(source) for source in batch.sources]
         for label in labels:
-            if label is not None and len(self._seen) < MOST_SOURCES:
-                self._seen[label] = None
-        metrics: dict[str, float] = {}
-        for source in self._seen:
+            if label is not None and len(seen) < MOST_SOURCES:
+                seen[label] = None
+        rewards = {f"rewards/{name}": column for name, column in zip(batch.names, batch.rewards.T, strict=True)}
+        of_all_sources = conflict_rows(result) | rewards
+        per_row: dict[str, Tensor] = {}
+        for source in seen:
             rows = torch.tensor([label == source for label in labels])
-            scored = (rows & result.scored).sum().double()
-            means = zip(batch.names, batch.rewards[rows].nanmean(0), strict=True)
-            values = {
-                "share": rows.double().mean(),
-                "conflict_rate": result.conflict[rows].sum() / scored,
-                "keep_fraction": result.keep[rows].sum() / scored,
-                **{f"rewards/{name}": mean for name, mean in means},
-            }
-            metrics |= {f"sources/{source}/{key}": float(value) for key, value in values.items()}
-        return {key: value for key, value in metrics.items() if not math.isnan(value)}
+            if rows.any() or is_training:  # another evaluation set's sources do not belong here
+                per_row[f"sources/{source}/share"] = rows.double()
+            for name, values in of_all_sources.items() if rows.any() else ():
+                per_row[f"sources/{source}/{name}"] = values.masked_fill(~rows, torch.nan)
+        return per_row

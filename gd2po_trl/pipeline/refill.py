@@ -22,7 +22,6 @@ class Round(NamedTuple):
 
     rollouts: list[Any]  # of this process, in whatever form the trainer needs to make a batch of them later
     scored: ScoredBatch  # of all processes
-    tokens: int  # that all processes have generated
     metrics: dict[str, float]  # that TRL has logged about the generation
 
 
@@ -128,7 +127,7 @@ def _joined_metrics(rounds: list[Round]) -> dict[str, float]:
         else:
             joined[key] = math.fsum(v * c for v, c in zip(values, counts, strict=True)) / (sum(counts) or 1)
     joined["gd2po/refill_rounds"] = len(rounds) - 1
-    joined["gd2po/refill_tokens"] = sum(each.tokens for each in rounds[1:])
+    joined["gd2po/refill_tokens"] = sum(int(each.scored.lengths.sum()) for each in rounds[1:])
     return joined
 
 

@@ -9,9 +9,8 @@ from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.standing import standing
 from gd2po_trl.messages import printable
-from gd2po_trl.reporting.history import STANDING_HEADER, StandingRow, reward_curves, reward_means
+from gd2po_trl.reporting.history import STANDING_HEADER, StandingRow, measured_rewards, reward_curves, reward_means
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.runs.stored_run import is_evaluation
 
@@ -30,10 +29,11 @@ class StepLines(TrainerCallback):
         label = f"eval {next(iter(means))[0]}".strip() if is_evaluation(logs) else "step"
         parts = [f"{label} {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}"]
         goals = parse_goals(args.reward_goals)
-        for (_, name), value in means.items():
+        measured = measured_rewards(logs)
+        for (set_name, name), value in means.items():
             parts.append(f"{name.removesuffix('_reward')} {value:5.2f}")
-            if (goal := goals.get(name)) and goal.bounds:
-                parts[-1] += f" ({goal.describe_bounds()}: {standing(goal, value).word})"
+            if (goal := goals.get(name)) and goal.bounds and (set_name, name) in measured:
+                parts[-1] += f" ({goal.describe_bounds()}: {measured[set_name, name].against(goal).word})"
         failed = {match[1]: share for key, share in logs.items() if share and (match := _FAILED.search(key))}
         parts += [f"{name} failed {share:.0%}" for name, share in failed.items()]
         for text, key in (("conflict", "gd2po/conflict_rate"), ("kept", "gd2po/keep_fraction")):

@@ -11,7 +11,7 @@ from trl.trainer.utils import get_callable_name, get_config_model_id
 
 from gd2po_trl.advantages.estimator import check_weights
 from gd2po_trl.goals.language import Goal, check_reward_names, parse_goals
-from gd2po_trl.messages import UserError, excerpt
+from gd2po_trl.messages import UserError, excerpt, suggest
 from gd2po_trl.rewards.judge import JudgeCall
 from gd2po_trl.rewards.reward import Reward, RewardColumn
 from gd2po_trl.rewards.scorer import distinct_names
@@ -55,6 +55,11 @@ def checked_weights(funcs: Sequence[Any], args: SharedConfig, of_environments: S
         setting = f"reward_weights = {excerpt(args.reward_weights)}{' with reward_goals' if goals else ''}"
         raise UserError(f"{setting}: {error} The rewards: {list(names)}.") from None
     check_reward_names(goals, names)
+    for name in getattr(args, "refill_rewards", None) or ():
+        if name not in names:
+            raise UserError(
+                f"refill_rewards names {name!r}, which is no reward.{suggest(str(name), names)} The rewards: {names}."
+            )
     return given.float()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Self
 
 import torch
@@ -17,12 +18,13 @@ class ScoredBatch:
 
     names: list[str]  # (M,)
     rewards: Tensor  # (N, M) in float64, with NaN for a missing reward
-    lengths: Tensor  # (N,) tokens that count in the loss
+    lengths: Tensor  # (N,) the tokens that the model has generated, without the results of tools
     sources: list[object]  # (N,) each rollout's `data_source`, or None
     failed: dict[str, float] = field(default_factory=dict)  # for `on_error: missing`, each reward's failed share
     log: RewardLog = field(default_factory=RewardLog)
     # By reward, the rollouts whose score is missing because the call failed, and not because the reward does not apply.
     failed_rows: dict[str, list[int]] = field(default_factory=dict)
+    masked: Sequence[int] = ()  # the rollouts that `mask_truncated_completions` takes out of the loss
 
     def __post_init__(self) -> None:
         if self.rewards.shape != (shape := (len(self.lengths), len(self.names))):
@@ -36,9 +38,11 @@ class ScoredBatch:
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
         """The rollouts of all `batches` as one, without their failures and logs."""
+        starts = accumulate((len(batch.lengths) for batch in batches), initial=0)
         return cls(
             batches[0].names,
             torch.cat([batch.rewards for batch in batches]),
             torch.cat([batch.lengths for batch in batches]),
             [source for batch in batches for source in batch.sources],
+            masked=[start + row for start, batch in zip(starts, batches, strict=False) for row in batch.masked],
         )

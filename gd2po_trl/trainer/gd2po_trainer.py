@@ -133,7 +133,7 @@ class GD2POTrainer(GRPOAdapter):
         Args:
             rewards: (N, M) in float64, in consecutive groups of `num_generations`. NaN is a missing reward.
             reward_weights: (M,) in float64. These two are as `reward_goals` has gated and set them.
-            lengths: (N,) tokens that count in the loss.
+            lengths: (N,) tokens that count in the loss, before `mask_truncated_completions` takes any out.
 
         Returns:
             N advantages, or the result of `gd2po_trl.compute_advantages` where the metrics should tell of a filter.

@@ -1,9 +1,11 @@
 """Lets TRL's `_calculate_rewards` get its scores from the `Scorer`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from gd2po_trl.rewards.calls import RewardLog
+from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.rewards.scorer import Scorer, Scoring
 from gd2po_trl.rewards.types import RewardFunc, Rollouts, Scores
 
@@ -32,14 +34,14 @@ class RewardStandIns:
 
         return scores_async if self._scorer.columns[index].runner.is_async else scores
 
-    def finish(self, is_training: bool) -> dict[str, float]:
-        """Raise the first error of any process, hand TRL what the rewards have logged, and return the failed shares."""
-        failed: dict[str, float] = {}
+    def finish(self, is_training: bool) -> list[ScoredBatch]:
+        """Raise the first error of any process, hand TRL what the rewards have logged, and return what was scored."""
+        batches = []
         for scoring, hooks in self._scorings:
             scored = scoring.finish(is_training)
             scored.log.send_to(hooks)
-            failed |= scored.failed
-        return failed
+            batches.append(replace(scored, log=RewardLog()))
+        return batches
 
     def close(self) -> None:
         for scoring, _ in self._scorings:

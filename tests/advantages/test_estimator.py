@@ -168,15 +168,17 @@ def test_adaptive_threshold_is_the_highest_that_keeps_enough(seed, target):
         return compute_advantages(*batch, snr_threshold=threshold, **options).keep
 
     candidates = [0.8, *(snr for snr in result.snr.tolist() if snr < 0.8)]
-    enough = [t for t in candidates if int(keep(t).sum()) / int(result.scored.sum()) >= target]
+    has_signal = result.signals.any(1)
+    enough = [t for t in candidates if int(keep(t)[has_signal].sum()) >= target * int(has_signal.sum()) - 1e-9]
     assert result.snr_threshold == max(enough, default=0)
     assert result.keep.equal(keep(result.snr_threshold))
 
 
-def test_adaptive_threshold_is_the_lowest_when_none_keeps_enough():
-    rewards = torch.tensor([[1.0, 0], [0, 1], [1, 1], [1, 1]])
-    result = compute_advantages(rewards, 2, target_keep_fraction=0.9, drop_flat_groups=True)
-    assert (result.snr_threshold, result.keep.tolist()) == (0, [True, True, False, False])
+def test_flat_groups_do_not_fill_the_keep_target():
+    rewards = torch.tensor([[1.0, 0], [0, 1], *[[1, 1]] * 6])
+    result = compute_advantages(rewards, 2, [2, 1], target_keep_fraction=0.5, advantage_normalization="none")
+    assert result.snr_threshold == pytest.approx(1 / 3)
+    assert result.advantages.tolist() == pytest.approx([0.5**0.5, -(0.5**0.5), *[0] * 6], abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from gd2po_trl import compute_advantages
 from gd2po_trl.advantages import GoalController
 from gd2po_trl.goals.ranking import goal_score
-from gd2po_trl.goals.standing import goal_metrics
+from gd2po_trl.goals.standing import Measured, goal_metrics
 from gd2po_trl.goals.watch import BATCHES_AT_CAP, BATCHES_WITHOUT_PROGRESS, GoalWatch
 from tests.support import docs
 
@@ -88,12 +88,22 @@ def test_the_state_survives_json_and_the_docs_example_runs():
 def test_gaps_and_the_ranking_of_models():
     controller = GoalController({"b": {"at_least": 0.9}, "c": {"at_least": 100, "at_most": 600}}, list("abc"))
     controller.update(batch([0, 0, 0], [0, 0.5, 1], [400, 500, 600]))
-    assert goal_metrics(controller.goals, {"a": 1, "b": 0.8, "c": 550}) == pytest.approx(
+    assert goal_metrics(controller.goals, {"rewards/b/mean": 0.8, "rewards/c/mean": 550}) == pytest.approx(
         {"gd2po/goal_gap/b": 0.1, "gd2po/goal_gap/c": -50, "gd2po/goals_met": 0.5}
     )
     best_first = [(5, 0.9, 600), (4, 1, 200), (-900, 1, 200), (99, 0.9, 610), (99, 0.8, 500), (99, 0.8, 610)]
-    scores = [goal_score(controller, torch.ones(3), [dict(zip("abc", means, strict=True))]) for means in best_first]
+    scores = [
+        goal_score(controller, torch.ones(3), [dict(zip("abc", map(Measured, means), strict=True))])
+        for means in best_first
+    ]
     assert scores == sorted(set(scores), reverse=True) and scores[3:] == pytest.approx([-0.1, -0.2, -0.3])
+
+
+def test_a_model_whose_grader_has_failed_ranks_below_one_that_meets_its_bound():
+    controller = GoalController({"b": {"at_least": 0.9}}, list("ab"))
+    best_first = [(0, Measured(0.9)), (9, Measured(1, unscored=0.3)), (9, Measured(None, unscored=1))]
+    scores = [goal_score(controller, torch.ones(2), [{"a": Measured(a), "b": b}]) for a, b in best_first]
+    assert scores == [1, -0.3, -1]
 
 
 def watch(goals, batches):

@@ -12,6 +12,8 @@ from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContex
 from gd2po_trl.pipeline.prompt_cursor import PromptSource
 from gd2po_trl.pipeline.refill import Refiller, Round
 from gd2po_trl.pipeline.reward_watch import PATIENCE
+from gd2po_trl.pipeline.row_means import RowMeans
+from gd2po_trl.rewards.collecting import checked_weights
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from tests.support import runs
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
@@ -101,9 +103,31 @@ def test_refill_puts_the_first_spare_live_groups_in_place_of_dead_ones(rounds, s
 
     def sample(rows):
         numbers = [row["number"] for row in rows]
-        return Round(numbers, scored(*(groups[number] for number in numbers[::4])), tokens=len(rows), metrics={})
+        return Round(numbers, scored(*(groups[number] for number in numbers[::4])), metrics={})
 
     refilled = Refiller(args, AdvantagePipeline(args, NAMES)).fill(PromptSource(data, list), sample, TRAINING)
     assert refilled.rollouts == [row["number"] for row in refilled.rows] == [n for n in selected for _ in range(4)]
     assert torch.equal(refilled.rewards, scored(*(groups[number] for number in selected)).rewards)
-    assert refilled.metrics["gd2po/refill_tokens"] == len(refilled.sampled.rewards) - 16
+    assert refilled.metrics["gd2po/refill_tokens"] == 3 * (len(refilled.sampled.rewards) - 16)
+
+
+def test_the_rewards_that_are_named_decide_which_groups_are_live():
+    all_right = ([1, 1, 1, 1], [0.1, 0.2, 0.3, 0.4])  # only a length penalty varies
+    batch = scored(AGREEING, all_right, OPPOSED)
+    assert pipeline(refill_rounds=1).preview_live_groups(batch, TRAINING).tolist() == [True, True, False]
+    deciding = pipeline(refill_rounds=1, refill_rewards=["first"])
+    assert deciding.preview_live_groups(batch, TRAINING).tolist() == [True, False, False]
+    assert deciding.run(batch, TRAINING).metrics["gd2po/live_group_fraction"] == pytest.approx(1 / 3)
+
+
+def test_an_unknown_reward_cannot_decide():
+    with pytest.raises(UserError, match=r"refill_rewards names 'frist', which is no reward.*first"):
+        checked_weights([runs.first], runs.config(refill_rounds=1, refill_rewards="frist"))
+
+
+def test_the_repeats_that_fill_a_last_batch_count_in_no_mean():
+    rows = RowMeans()
+    for values in ([1.0, 0], [1, 1]):
+        rows.add({"rewards/a/mean": torch.tensor(values)}, size=2)
+    rows.keep_first(3)
+    assert rows.metrics() == pytest.approx({"rewards/a/mean": 2 / 3, "rewards/a/rows": 3})

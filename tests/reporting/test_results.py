@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 from matplotlib.figure import Figure
 
 from gd2po_trl.goals.language import parse_goals
@@ -57,3 +58,29 @@ def test_a_verdict_on_training_names_the_steps_that_were_averaged():
     history = [{"step": step, "rewards/x/mean": step} for step in (10, 20)]
     (standing,) = standings(parse_goals({"x": {"at_least": 20}}), history)
     assert standing.cells() == ("x", "≥ 20", "training, from step 11", "20", "met")
+
+
+@pytest.mark.parametrize(
+    ("last", "cells"),
+    [
+        ({"mean": 1, "failed": 0.285}, ("1, 28.5% failed", "undecided")),  # as the releases have logged it
+        ({"mean": None, "failed": 1, "unscored": 1}, ("none, 100% failed", "undecided")),
+        ({"mean": 1, "failed": 0.285, "unscored": 0}, ("1", "met")),  # `on_error` has stated their score
+    ],
+)
+def test_failures_in_the_last_evaluation_decide_and_no_earlier_one_stands_in(last, cells):
+    history = [
+        {"step": step, "eval_runtime": 1, **{f"eval_rewards/x/{key}": value for key, value in values.items()}}
+        for step, values in ((1, {"mean": 1}), (2, last))
+    ]
+    (standing,) = standings(parse_goals({"x": {"at_least": 0.9}}), history)
+    assert standing.cells()[2:] == ("held out, step 2", *cells)
+
+
+def test_the_end_of_training_is_a_mean_over_rows():
+    history = [
+        {"step": 99, "rewards/x/mean": 1, "rewards/x/rows": 1},
+        {"step": 100, "rewards/x/mean": 0, "rewards/x/rows": 3},
+    ]
+    (standing,) = standings(parse_goals({"x": {"at_least": 0.5}}), history)
+    assert standing.cells()[3:] == ("0.25", "missed")

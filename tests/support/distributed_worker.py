@@ -63,7 +63,9 @@ def run_scenario(name, model, folder, processes, **changes):
         record["tokens_by_process"] = tokens_by_process
         (folder / name / "record.json").write_text(json.dumps(record))
     if trainer.args.reward_goals:
-        trainer.evaluate(runs.dataset(groups))
+        metrics = trainer.evaluate(runs.dataset(groups))
+        if trainer.is_world_process_zero():
+            (folder / "held_out.json").write_text(json.dumps(metrics))
 
 
 def _set_adapter(model):

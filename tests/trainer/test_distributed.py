@@ -55,6 +55,7 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
     torch.testing.assert_close(merged, expected, atol=1e-5, rtol=0)
     scores, expected = (json.loads((f / "goals/held_out/eval_00002.json").read_text()) for f in (tmp_path, alone))
     assert scores == expected
+    assert json.loads((tmp_path / "held_out.json").read_text())["eval_rewards/first/mean"] == pytest.approx(1.25 / 3)
     assert sorted(scores["rewards"]["first"]) == [0.25, 0.5, 0.5]  # without the repeat that fills a batch
 
     # All the live rollouts were sampled on the first process.

@@ -109,10 +109,24 @@ def test_the_adaptive_threshold_is_used_and_logged(model):
     assert runs.logged(trainer, "gd2po/keep_fraction") == [13 / 16]
 
 
-def test_masked_tokens_have_no_mass(model):
+def test_tool_results_have_no_mass(model):
     extras = {"rollout_func": runs.fixed_rollouts(LENGTHS, with_tool_mask=True, truncate=True)}
     trainer = runs.train(model, trainer_options=extras, mask_truncated_completions=True, **WORKED)
-    assert list(trainer._logs["advantages"]) == pytest.approx(expected_advantages(trainer, [8, 18, 0, 38, 8, 8, 0, 8]))
+    assert list(trainer._logs["advantages"]) == pytest.approx(expected_advantages(trainer, [8, 18, 28, 38, 8, 8, 8, 8]))
+
+
+def test_masking_truncated_completions_changes_no_advantage(model):
+    groups = [([1, 0, 0, 0], FLAT[1]), ([1, 1, 1, 0], FLAT[1])]
+
+    def rollout(prompts, trainer):
+        ids = [[5, 6, tiny.END if is_right else 7] for right, _ in groups for is_right in right]
+        return runs.fixed_rollouts()(prompts, trainer) | {"completion_ids": ids}
+
+    options = {"trainer_options": {"rollout_func": rollout}, "gradient_accumulation_steps": 2}
+    trainer = runs.train(model, groups, mask_truncated_completions=True, **options)
+    unit = (23 / 24) ** 0.5 / 0.75**0.5  # of 24 tokens, whose advantages are ±0.5 and ±1.5
+    expected = [unit * value for value in (1.5, -0.5, -0.5, -0.5, 0.5, 0.5, 0.5, -1.5)]
+    assert list(trainer._logs["advantages"]) == pytest.approx(expected, abs=1e-4)
 
 
 def test_each_step_of_a_generation_batch_gets_whole_groups(model):

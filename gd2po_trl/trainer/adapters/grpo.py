@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,15 +19,18 @@ from trl import GRPOTrainer
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.formats import Stateful
 from gd2po_trl.messages import RewardError, UserError, excerpt
-from gd2po_trl.packing.batches import Batch, loss_mask
+from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import BatchResult
+from gd2po_trl.pipeline.metrics import failure_metrics
 from gd2po_trl.pipeline.prompt_cursor import PromptSource, Row
 from gd2po_trl.pipeline.refill import Refilled, Round
+from gd2po_trl.pipeline.row_means import RowMeans
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.rewards.environments import EnvironmentKind
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.types import Completion, Prompt
+from gd2po_trl.runs.layout import checkpoint_folder
 from gd2po_trl.scoped import replaced
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
@@ -98,6 +100,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self._owed_evaluation = OwedEvaluation(self._make_up_evaluation)
         self.add_callback(self._position)
         self.add_callback(self._owed_evaluation)
+        self._row_means: dict[str, RowMeans] = defaultdict(RowMeans)  # by mode, since its last log entry
         self._charts = wandb_run.Charts(self.args)
         self._empty_logs = copy.deepcopy(self._logs)
         self._evaluation_prefix: str | None = None  # while an evaluation runs
@@ -121,25 +124,38 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _sample_and_score(self, rows: list[Row]) -> tuple[Batch, ScoredBatch]:
         """Run TRL's method. Returns its batch for this process, and the rewards of all processes that it has used."""
+        generate = self._generate
         calculate_rewards = self._calculate_rewards  # a subclass's, if it has one
+        generated: list[Any] = []
         scored: list[ScoredBatch] = []
 
+        def keep_generated(*args: Any, **kwargs: Any) -> Any:
+            generated[:] = generate(*args, **kwargs)
+            return tuple(generated)
+
         def keep_rewards(inputs: list[Row], *args: Any, **kwargs: Any) -> Tensor:
-            scored.append(self._as_scored_batch(inputs, calculate_rewards(inputs, *args, **kwargs)))
+            of_batch = list(generated)  # a subclass's method may itself generate
+            scored.append(self._as_scored_batch(inputs, of_batch, calculate_rewards(inputs, *args, **kwargs)))
             return scored[-1].rewards.float().to(self.accelerator.device)
 
-        with replaced(self, _calculate_rewards=keep_rewards):
-            batch = super()._generate_and_score_completions(rows)
-        return batch, replace(scored[-1], lengths=self.accelerator.gather(loss_mask(batch).sum(1)).cpu())
+        with replaced(self, _generate=keep_generated, _calculate_rewards=keep_rewards):
+            return super()._generate_and_score_completions(rows), scored[-1]
 
-    def _as_scored_batch(self, inputs: list[Row], rewards: object) -> ScoredBatch:
-        """Check the result of `_calculate_rewards`. The lengths are left for the caller to fill in."""
-        sources = gather_object([row.get("data_source") for row in inputs])
-        lengths = torch.zeros(len(sources))
+    def _as_scored_batch(self, inputs: list[Row], generated: list[Any], rewards: object) -> ScoredBatch:
+        """Join this process's rows and results of `_generate` with the others', and check the `rewards` of all."""
+        _, completion_ids, tool_masks, *_ = generated
+        ends = (*self.eos_token_ids, self._tokenizer.pad_token_id)
+        own = [
+            (row.get("data_source"), len(ids) if mask is None else int(sum(mask)), not ids or ids[-1] not in ends)
+            for row, ids, mask in zip(inputs, completion_ids, tool_masks or [None] * len(inputs), strict=True)
+        ]
+        sources, lengths, is_truncated = zip(*gather_object(own), strict=True)
+        masked = [row for row, flag in enumerate(is_truncated) if flag and self.mask_truncated_completions]
         try:
             if not isinstance(rewards, Tensor):
                 raise UserError(f"_calculate_rewards must return a tensor of rewards, not {excerpt(rewards)}.")
-            return ScoredBatch(self.reward_func_names, rewards.detach().cpu().double(), lengths, sources)
+            values = rewards.detach().cpu().double()
+            return ScoredBatch(self.reward_func_names, values, torch.tensor(lengths), list(sources), masked=masked)
         except UserError:
             self._scorer.has_failed = True  # on every process, since all have the same rewards
             raise
@@ -156,8 +172,10 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
                 funcs[place] = stand_ins.function(index)
             with replaced(self, reward_funcs=funcs):
                 rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-            failed = stand_ins.finish(self.model.training)
-        self._append_metrics({f"rewards/{name}/failed": share for name, share in failed.items()})
+            batches = stand_ins.finish(self.model.training)
+        for scored in (each for each in batches if each.failed):
+            for metric in failure_metrics(gather_object([scored])):
+                self._row_means[self._mode].add_share(*metric)
         return rewards
 
     def _environment_kinds(self) -> list[EnvironmentKind]:
@@ -197,6 +215,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             for name, value in result.reward_metrics.items():
                 self._metrics[self._mode][name][-1] = value
         self._append_metrics(result.metrics)
+        self._row_means[self._mode].add(result.per_row, len(result.per_row["reward"]))
         for name, values in result.columns.items():
             self._logs["extra"][name].extend(values)
         self._charts.latest[self._mode] = result.conflicts
@@ -229,7 +248,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         def keep_rewards_and_stop(inputs: list[Row], prompts: list[Prompt], *args: Any) -> None:
             # A subclass's `_calculate_rewards` may itself generate, or ask for log-probabilities.
             with replaced(self, _generate=generate, _get_per_token_logps_and_entropies=get_logps):
-                scored.append(self._as_scored_batch(inputs, calculate_rewards(inputs, prompts, *args)))
+                scored.append(self._as_scored_batch(inputs, generated, calculate_rewards(inputs, prompts, *args)))
             rollouts.extend(_split_rollouts(inputs, prompts, generated, self._pending_extra_logs))
             raise _RoundIsScored
 
@@ -244,16 +263,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         with replaced(self, **stand_ins), suppress(_RoundIsScored):
             self._outermost_generate_and_score(rows)
         self._pending_extra_logs.clear()
-        tokens, lengths = zip(*gather_object([self._count_tokens(each) for each in rollouts]), strict=True)
         latest = {name: values[-1] for name, values in metrics.items()}
-        return Round(rollouts, replace(scored[0], lengths=torch.tensor(lengths)), sum(tokens), latest)
-
-    def _count_tokens(self, rollout: _Rollout) -> tuple[int, int]:
-        """The tokens that the model has generated, and those of them that would count in the loss."""
-        _, ids, tool_mask, *_ = rollout.generated
-        tokens = len(ids) if tool_mask is None else sum(tool_mask)
-        ends = (*self.eos_token_ids, self._tokenizer.pad_token_id)
-        return tokens, 0 if self.mask_truncated_completions and ids[-1] not in ends else tokens
+        return Round(rollouts, scored[0], latest)
 
     def _replay(self, refilled: Refilled) -> Batch:
         """The batch that TRL would have made, had it sampled just the selected rollouts."""
@@ -425,6 +436,11 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             next(iter(self._train_sampler))
         return self._position.epochs_done, self._position.batches_done
 
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        folder = checkpoint_folder(Path(self._get_output_dir(trial)), self.state.global_step)
+        self._ranking.consider(folder, self.state, self.reward_weights)
+        super()._save_checkpoint(model, trial)
+
     def _save_own_files(self, checkpoint: Path) -> dict[str, Any]:
         save_batch(self.args, checkpoint, self._step, self._buffered_inputs)
         if self.args.sync_ref_model and not self.args.save_only_model:
@@ -500,14 +516,24 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._record.begin_evaluation()
+        self._metrics["eval"].clear()  # of an evaluation that has failed
+        self._row_means["eval"] = RowMeans()
         output = super().evaluation_loop(*args, **kwargs)
+        if output.num_samples:
+            self._row_means["eval"].keep_first(output.num_samples * self.num_generations_eval)
         if self._evaluation_prefix is not None:
             self._record.end_evaluation(self._evaluation_prefix, output.num_samples, self.reward_func_names, self.state)
         return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         mode = self._mode
-        logs.update(self._ranking.add_metrics(self._metrics[mode], self.reward_weights, is_held_out=mode == "eval"))
+        metrics = self._metrics[mode]
+        rows = self._row_means.pop(mode, RowMeans())
+        means = (rows.weighted_by_size(metrics) if mode == "eval" else {}) | rows.metrics()
+        means |= self._ranking.metrics_of(means, self.reward_weights, is_held_out=mode == "eval")
+        metrics.update({name: [value] for name, value in means.items()})
+        if mode == "eval":
+            logs.update(self._ranking.over_all_sets(means, self.reward_weights))
         set_prefix = "" if mode == "train" else f"{self._evaluation_prefix or 'eval'}_".removeprefix("eval_")
         if set_prefix:  # TRL would log every evaluation set under the same keys
             self._metrics[mode] = defaultdict(list, {set_prefix + k: v for k, v in self._metrics[mode].items()})

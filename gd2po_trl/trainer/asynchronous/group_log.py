@@ -15,7 +15,6 @@ from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.goals.standing import goal_metrics
 from gd2po_trl.messages import logger
 from gd2po_trl.pipeline.advantage_pipeline import Estimate
-from gd2po_trl.pipeline.metrics import pending_reward_means
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.rewards.scored_batch import ScoredBatch
@@ -63,9 +62,7 @@ class GroupLog:
             names = dict.fromkeys(name for log in logs for name in log.columns)
             logged = {name: [value for log in logs for value in log.columns.get(name, gap)] for name in names}
             self._log_table(step, batch, result.advantages.tolist(), result.columns | logged)
-        goals = pipeline.controller.goals
-        reward_means = pending_reward_means(metrics, batch.names)
-        return means | (goal_metrics(goals, reward_means) if goals and reward_means else {})
+        return means | goal_metrics(pipeline.controller.goals, means)
 
     def _log_table(self, step: int, batch: ScoredBatch, advantages: list[float], extra: dict[str, list[Any]]) -> None:
         texts = {name: extra.pop(name) for name in ("prompt", "completion")}
