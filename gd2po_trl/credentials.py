@@ -1,7 +1,6 @@
 """Keeps credentials out of everything that is saved, uploaded, logged or printed."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 REDACTED = "<redacted>"
@@ -24,13 +23,29 @@ _KNOWN_SHAPES = re.compile(
     r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|xox[abp]-|wandb_v1_|AKIA|AIza)(?=[\w-]*[A-Z0-9])[\w-]{16,}"
     r"|(?<=\b[Bb]earer )(?=[\w.~+/=\\-]*[\d_A-Z.-]\w)[\w.~+/=\\-]{6,}"
 )
-_ASSIGNMENT = re.compile(r"(?<![\w-])(?P<name>[\w-]{1,80}+)=[^\s,;]+")
-_HEADER = re.compile(r"""(?:^|["'])\s*(?P<name>[\w-]{1,80})["']?\s*:\s*\S""")
+_ASSIGNMENT = re.compile(r"(?<![\w-])(?P<name>[\w-]{1,80}+)=(?P<value>[^\s,;]+)")
+# The value runs to the end of the line or of the JSON entry.
+_HEADER = re.compile(r"""(?:^|["'])\s*(?P<name>[\w-]{1,80})["']?\s*:\s*(?=(?P<value>\S(?:(?!,\s*["']|\}).){0,80}))""")
 _LABEL = re.compile(r"--?[\w-]+|[A-Za-z]+([_-][A-Za-z]+)+|Authorization|Cookie")
 _RANDOM = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{24,}")
 _FLAG = re.compile(r"(?:^|\s)--(?P<name>[\w-]{1,80}) \S")
 _MIN_SECRET_LENGTH = 12  # a shorter one may be an ordinary word too
 _known_secrets: set[str] = set()
+
+# The exceptions for ordinary text. Each is a closed list, so that a value in doubt is still taken out.
+_PLACEHOLDER = re.compile(
+    r"val(ue)?s?\d?|true|false|none|null|your[_-]((api|access|hf)[_-])?(key|token|password)([_-]here)?"
+)
+_EVERYDAY_NAME = re.compile(r"(key|pass|token)s?_?\d?", re.IGNORECASE)  # prose and code use these for other things
+_EVERYDAY_VALUE = re.compile(
+    rf"{_PLAIN_KINDS.pattern}|[a-z]|\d\d?|fail|word|number|type|string|bool(ean)?|"
+    r"lambda|len|str|int|float|abs|min|max|sum|lower|get|count"
+)
+_FAIL_CLAUSE = re.compile(r"\bfail:", re.IGNORECASE)
+_PLAIN_QUERY = re.compile(r"((download|raw|dl|export|format|output)=(true|1|download|csv|tsv|jsonl?|parquet)(&|$))+")
+_MODEL_SIZE = re.compile(r"\d{1,3}[bBM]")
+_NAME_PART = re.compile(r"(?=.{1,15}$)([A-Z]*[a-z]*){1,3}\d{0,4}[a-zA-Z]?")
+_LETTERS_AND_DIGITS = re.compile(r"\b(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{8,}")
 
 
 def names_credential(name: object) -> bool:
@@ -61,22 +76,47 @@ def _redact_after_scheme(rest: str) -> str:
         user, place = "", rest
     elif re.search(r"[?#]", user):  # whether that @ is in the password or in the query, nobody can tell
         return REDACTED
-    return (f"{REDACTED}@" if user else "") + re.sub(r"([?#]).+", rf"\1{REDACTED}", place)
+    if not _PLAIN_QUERY.fullmatch(place.partition("?")[2]) or "#" in place:
+        place = re.sub(r"([?#]).+", rf"\1{REDACTED}", place)
+    return (f"{REDACTED}@" if user else "") + place
 
 
 def redact_text(text: str) -> str:
     """Redact remembered secrets, and credentials recognizable by their form, from text such as a library's error."""
     for secret in sorted(_known_secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
-    text = _KNOWN_SHAPES.sub(REDACTED, redact_urls(text))
-    return _ASSIGNMENT.sub(lambda m: f"{m['name']}={REDACTED}" if names_credential(m["name"]) else m[0], text)
+    text = _KNOWN_SHAPES.sub(lambda match: match[0] if _names_a_model(match[0]) else REDACTED, redact_urls(text))
+    return _ASSIGNMENT.sub(lambda match: f"{match['name']}={REDACTED}" if _gives_credential(match) else match[0], text)
+
+
+def _names_a_model(word: str) -> bool:
+    """Whether `word`, which begins like a token, is a name such as `hf_Qwen3-8B-Instruct` or `sk-Llama-3-8B-Instruct`.
+
+    The Hub's tokens are one long run of letters. A server's owner may make up any `sk-` key, so that needs a size too.
+    """
+    prefix, *parts = re.split(r"[-_]", word)
+    is_words = all(_NAME_PART.fullmatch(part) and not names_credential(part) for part in parts if part)
+    return is_words and (prefix == "hf" or (prefix == "sk" and any(map(_MODEL_SIZE.fullmatch, parts))))
+
+
+def _gives_credential(pair: re.Match[str]) -> bool:
+    """Whether a name and its value in a text are a credential, unlike `key=value`, `key=len` or `"pass": true`."""
+    name, value = pair["name"], pair["value"]
+    is_placeholder = _PLACEHOLDER.fullmatch(value.lower().strip("\"'`<>{}[]().,:*!?")) or value.strip("\"'`") == "..."
+    return names_credential(name) and not (is_placeholder or _is_everyday(name, value))
+
+
+def _is_everyday(name: object, value: str) -> bool:
+    """Whether this is a pair such as `key=len)`, `key=str.lower` or `pass=no`: a common word for a common word."""
+    words = re.split(r"[._]", value.lower().lstrip("=\"'`<{[(").rstrip("\"'`>}]).,:?"))
+    return bool(_EVERYDAY_NAME.fullmatch(str(name))) and len(words) < 3 and all(map(_EVERYDAY_VALUE.fullmatch, words))
 
 
 def remember_secrets(value: Any, name: object = "") -> None:
     """Record the credentials nested in `value`, so that `redact_text` removes them when a reward's error quotes one."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            remember_secrets(item, key)
+            remember_secrets(item, "" if _is_users_label(name, item) else key)
     elif isinstance(value, str) and len(value.strip()) >= _MIN_SECRET_LENGTH and _is_named_credential(name, value):
         _known_secrets.add(value.strip())
 
@@ -90,7 +130,10 @@ def redact(value: Any, name: object = "", free_form: bool = False) -> Any:
     free_form = free_form or bool(_FREE_FORM.fullmatch(str(name)))
     if isinstance(value, dict):
         names = {"value": value.get("name")} if free_form else {}  # as in {name: Authorization, value: …}
-        return {key: redact(item, names.get(key) or key, free_form) for key, item in value.items()}
+        return {
+            key: redact(item, "" if _is_users_label(name, item) else names.get(key) or key, free_form)
+            for key, item in value.items()
+        }
     if type(value) in (list, tuple):
         # As in ["--api-key", "…"] and ["Authorization", "…"].
         labels = [item if free_form and _LABEL.fullmatch(str(item)) else "" for item in value]
@@ -102,27 +145,47 @@ def redact(value: Any, name: object = "", free_form: bool = False) -> Any:
     return redact_text(value)
 
 
+def _is_users_label(mapping_name: object, item: object) -> bool:
+    """Whether the key of `item` only labels a data set, an environment or a judge's criterion, as "secrets" may."""
+    is_sentence = isinstance(item, str) and len(item.split()) > 2
+    return mapping_name in ("eval_datasets", "environment_factory") or (mapping_name == "criteria" and is_sentence)
+
+
 def _is_named_credential(name: object, value: object) -> bool:
     may_be_a_word = str(name).endswith("_token") and name != "hub_token"
     is_markup = may_be_a_word and re.fullmatch(r"\s*(<[^<>]*>|\[/?[A-Z]+\]|\W*)\s*", str(value))
     is_count = type(value) is int and abs(value) < 1000
-    return not (isinstance(value, bool | float | None) or is_markup or is_count) and names_credential(name)
+    is_word = name == "key" and isinstance(value, str) and _is_everyday(name, value)  # as in {key: answer}
+    return not (isinstance(value, bool | float | None) or is_markup or is_count or is_word) and names_credential(name)
 
 
 def _holds_credential(text: str, name: object) -> bool:
-    if any(names_credential(header["name"]) for form in (_HEADER, _FLAG) for header in form.finditer(text)):
+    if any(names_credential(flag["name"]) for flag in _FLAG.finditer(text)):
         return True
+    if any(names_credential(header["name"]) for header in _HEADER.finditer(text)):
+        # It may be a rubric's "Pass: … Fail: …", but only if nothing else in the text could be a secret.
+        headers = [header for part in (text, *text.splitlines()) for header in _HEADER.finditer(part)]
+        if _FAIL_CLAUSE.search(text):
+            headers = [header for header in headers if header["name"].lower() != "pass"]
+        if any(map(_gives_credential, headers)) or _LETTERS_AND_DIGITS.search(text):
+            return True
     is_one_word = re.fullmatch(r"\s*[\w.=+-]+\s*", text)
     return bool(is_one_word and _RANDOM.search(text) and not _NAMES_A_VERSION.search(str(name)))
 
 
-def redacted_places(value: Any, path: str = "") -> Iterator[str]:
-    """Yield the dotted path of each string nested in `value` that `redact` has changed."""
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from redacted_places(item, f"{path}.{key}" if path else str(key))
-    elif isinstance(value, str) and REDACTED in value:
-        yield path
+def marked_texts(value: Any, path: str = "") -> dict[str, str]:
+    """The strings nested in `value` that hold the mark which `redact` leaves, by their dotted paths."""
+    if not isinstance(value, dict | list | tuple):
+        return {path: value} if isinstance(value, str) and REDACTED in value else {}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    found = (marked_texts(item, f"{path}.{key}" if path else str(key)) for key, item in items)
+    return {place: text for texts in found for place, text in texts.items()}
+
+
+def redacted_places(value: Any) -> list[str]:
+    """The dotted paths in `value` at which `redact` takes something out. A user's own text may hold its mark too."""
+    given = marked_texts(value)
+    return [place for place, text in marked_texts(redact(value)).items() if given.get(place) != text]
 
 
 def redact_command_line(words: list[str]) -> list[str]:

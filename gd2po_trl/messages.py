@@ -3,8 +3,10 @@
 import difflib
 import logging
 import os
+import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from gd2po_trl.credentials import redact_text
 
@@ -36,6 +38,27 @@ def _redact_and_filter(record: logging.LogRecord) -> bool:
 
 logger = logging.getLogger("gd2po_trl")
 logger.addFilter(_redact_and_filter)
+
+
+def announce(text: str) -> None:
+    """Show a notice also in a script that has set no logging up, where Python would hide it."""
+    if logger.level or logger.isEnabledFor(logging.INFO):
+        logger.info(text)
+    elif is_main_process():
+        print(text, file=sys.stderr)
+
+
+@contextmanager
+def warn_on_error(consequence: str) -> Iterator[None]:
+    """Around a plot, a print or a card, whose failure must not cost a model that is trained and not yet saved."""
+    try:
+        yield
+    except Exception as error:
+        logger.warning(f"{consequence}: {type(error).__name__}: {first_line(error)}")
+    except SystemExit as exit_request:
+        if not isinstance(exit_request.__context__, BrokenPipeError):  # on which rich ends the process
+            raise
+        logger.warning(f"{consequence}: the output's pipe is closed.")
 
 
 def suggest(word: object, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -5,14 +5,16 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from gd2po_trl.advantages.options import DEFAULTS, ESTIMATOR_FIELDS, EstimatorOptions
-from gd2po_trl.credentials import redact
+from gd2po_trl.credentials import marked_texts, redact, redacted_places
 from gd2po_trl.goals.language import keep_fraction_under, parse_goals
 from gd2po_trl.messages import UserError, logger
+from gd2po_trl.optional_packages import require
 from gd2po_trl.pretrained import clean_token
 
 if TYPE_CHECKING:
@@ -90,9 +92,17 @@ class SharedConfig(_TrlConfig):
 
     _belongs_to_a_trainer = False
     _uploads = None  # type: tuple[str | None] | None
+    _redacted_places = ()  # type: tuple[str, ...]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Only multiprocessing uses this pickler. A child process works with the config, so it gets all of it.
+        ForkingPickler.register(cls, lambda config: (object.__new__, (type(config),), vars(config)))
 
     def __post_init__(self) -> None:
         self._check_values()
+        if self._uses_deepspeed:
+            require("deepspeed", "Training with DeepSpeed")
         self.hub_token: str | None = clean_token(self.hub_token, "hub_token")
         self._apply_goals()
         self._fit_to_cpu()
@@ -108,11 +118,13 @@ class SharedConfig(_TrlConfig):
         self._warn_about_ignored_settings()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave credentials out of every pickle, whoever writes `training_args.bin`."""
+        """Leave credentials out of every pickle that may be stored, whoever writes `training_args.bin`."""
         given = {option.name: vars(self)[option.name] for option in fields(self) if option.name in vars(self)}
         if "token" in (options := given.get("model_init_kwargs") or {}):  # so that a copy falls back on the login
             given["model_init_kwargs"] = {**options, "token": None}
-        return {**vars(self), **redact(given), "hub_token": None, "_uploads": None}
+        given["hub_token"] = None
+        places = (*self._redacted_places, *redacted_places(given))
+        return {**vars(self), **redact(given), "_uploads": None, "_redacted_places": places}
 
     def __copy__(self) -> Self:
         return self._copy_with(self.__dict__)
@@ -136,6 +148,10 @@ class SharedConfig(_TrlConfig):
 
         That is safe because our trainers upload only a known list of files.
         """
+        if place := next((place for place in self._redacted_places if place in marked_texts(vars(self))), None):
+            raise UserError(
+                f"{place} was taken out of this config when it was saved, as it may hold a credential. Put it back in."
+            )
         if self._uploads is not None:
             self.push_to_hub = True
             self.hub_token = self.hub_token or self._uploads[0]
@@ -186,12 +202,16 @@ class SharedConfig(_TrlConfig):
         elif metric in ("goals", "eval_goals") and not goals:
             raise UserError("metric_for_best_model is 'goals', but there are no reward_goals. Use 'reward'.")
 
+    @property
+    def _uses_deepspeed(self) -> bool:
+        return bool(self.deepspeed) or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+
     def _fit_to_cpu(self) -> None:
         if getattr(self, "use_cpu", False) or torch.accelerator.is_available() or "PJRT_DEVICE" in os.environ:
             return
         if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
             raise UserError("accelerate runs FSDP only on GPUs, and there is none. Launch with ddp.yaml or zero3.yaml.")
-        if self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        if self._uses_deepspeed:
             # `use_cpu` would switch DeepSpeed off, and without a back end each process believes it is alone.
             self.ddp_backend: str | None = self.ddp_backend or "gloo"
             if getattr(self, "bf16", None):

@@ -1,13 +1,19 @@
 import json
+import multiprocessing
+import re
 import traceback
 from pathlib import Path
 
 import pytest
+import torch
 
+from gd2po_trl import AsyncGD2POConfig, GD2POConfig
 from gd2po_trl.commands.startup import load_recipe
-from gd2po_trl.credentials import redact, redact_command_line
+from gd2po_trl.credentials import redact, redact_command_line, remember_secrets
 from gd2po_trl.messages import UserError
 from gd2po_trl.pretrained import load_config
+from gd2po_trl.recipe.files import SAVED_RECIPE, save_recipe
+from gd2po_trl.trainer.preflight import resolve_config
 from tests.support import processes
 
 SECRET = "s3cretValue"
@@ -138,3 +144,100 @@ def test_a_rewards_own_error_shows_no_key_of_its_args(gd2po, model):
     entries = [{"func": "my_rewards.py:refused", "args": {"api_key": "an0ther-0pen-sesame"}}]
     error = gd2po("train", "--config", processes.write_recipe(model, source, reward_funcs=entries), fails=True)
     assert error.count("401 for <redacted>") == 2 and "sesame" not in error
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "models/hf_Qwen3-8B-Instruct-2507",
+        "hf_DeepSeek-R1-Distill-Qwen-1.5B",
+        "hf_Meta_Llama_3_8B_Instruct",
+        "org/sk-Llama-3-8B-Instruct-v2",
+        "Answer in key=value pairs, as `key=value`, key1=value1, KEY=VALUE or key=<value>.",
+        "Write sorted(xs, key=len) or max(xs, key=lambda x: x[1]), with primary_key=True and api_key=YOUR_API_KEY",
+        "End with PASS=1 or pass=no",
+        "{% if key=='type' %}",
+        'Reply with {"pass": true, "key": "value"}',
+        "Pass: the answer is right. Fail: it is not.",
+        "https://huggingface.co/datasets/a/b/resolve/main/c.csv?download=true",
+    ],
+)
+def test_ordinary_text_stays(text):
+    recipe = {"system_prompt": text, "reward_funcs": [{"args": {"rubric": text}}]}
+    assert redact(recipe) == recipe
+
+
+def test_the_users_own_names_stay():
+    criteria = {"secrets": "It keeps them to itself."}
+    recipe = {"eval_datasets": {"auth": "data/logging_in.csv"}, "args": {"key": "answer", "criteria": criteria}}
+    remember_secrets(recipe)
+    assert redact(recipe) == recipe
+
+
+@pytest.mark.parametrize("given", [{"criteria": {"api_key": "opensesame"}}, {"token": "test"}, {"PASS": "test"}])
+def test_a_weak_secret_under_its_name_does_not(given):
+    assert not re.search("sesame|test", repr(redact({"args": given})))
+
+
+@pytest.mark.parametrize(
+    ("form", "secret"),
+    [
+        ("models/hf_{}", "aBcDeFgHiJkLmNoPqRsTuVwXyZaBcDeFgH"),
+        ("hf_oauth_{}", "eyJhbGciOiJFZERTQSJ9"),
+        ("hf_{}", "my_secret_for_CI_2024"),
+        ("sk-{}", "Team-Blue-Server-2024"),
+        ("sk-{}", "8B-x9Kq2Lm4Pz7Rt1Vb"),
+        ("key={}", "opensesame"),
+        ("key={}", "4711"),
+        ("key=value&password={}", "opensesame"),
+        ("key=value pass={}", "hunter"),
+        ("pass={}", "a#$%^&7"),
+        ("X-Api-Key: none\nAuthorization: Basic {}", "opensesame"),
+        ("password={}", "test"),
+        ("PWD={{{}}}", "opensesame"),
+        ("password={}", "!@#$%"),
+        ("Authorization: the {}", "opensesame"),
+        ("Authorization: none, {}", "opensesame"),
+        ("Pass: the word is {}", "opensesame"),
+        ("Pass: right. Fail: wrong.\nToken: {}", "opensesame"),
+        ('{{"token": "a {}"}}', "4711"),
+        ('{{"pass": true, "token": "{}"}}', "opensesame"),
+        ('{{"key": "value", "x": "{}"}}', SECRET),
+        ("https://host/a.csv?download=true&sig={}", "opensesame"),
+        ("https://host/a.csv#{}?download=true", "opensesame"),
+        ("https://me:{}@host/a.csv?download=true", "opensesame"),
+    ],
+)
+def test_a_secret_that_resembles_it_does_not(form, secret):
+    assert secret not in repr(redact({"args": {"rubric": form.format(secret)}}))
+    assert secret not in repr(redact({"args": {"criteria": {"kind": form.format(secret)}}}))
+
+
+def test_a_recipes_own_mark_is_no_redaction_and_a_real_one_is_never_trained_on(warned):
+    Path("r.yaml").write_text("model_name_or_path: m\nsystem_prompt: Write <redacted> for a name.")
+    values = load_recipe("r.yaml", []).values
+    save_recipe(values, Path())
+    assert load_recipe(SAVED_RECIPE, []).values == values
+    damaged = {"system_prompt": f"Write <redacted> for password={SECRET}", "env": {"UNSET_TOKEN": SECRET}}
+    save_recipe(values | damaged, Path())
+    with pytest.raises(UserError, match="system_prompt was taken out"):
+        load_recipe(SAVED_RECIPE, [])
+    assert warned("env.UNSET_TOKEN was taken out")
+    assert load_recipe(SAVED_RECIPE, ["--system_prompt", "a <redacted>"]).data.system_prompt == "a <redacted>"
+
+
+@pytest.mark.parametrize("kind", [GD2POConfig, AsyncGD2POConfig])
+def test_a_child_process_gets_the_whole_config_and_a_file_does_not(kind):
+    given = {"vllm_server_base_url": f"http://me:{SECRET}@localhost:1", "chat_template_kwargs": {"key": SECRET}}
+    args = kind("out", **given)
+    near, far = multiprocessing.Pipe()
+    near.send(args)
+    received = far.recv()
+    assert type(received) is kind and {name: getattr(received, name) for name in given} == given
+    torch.save(received, "training_args.bin")
+    assert SECRET.encode() not in Path("training_args.bin").read_bytes()
+    stored = torch.load("training_args.bin", weights_only=False)
+    with pytest.raises(UserError, match="was taken out of this config"):
+        resolve_config(stored, "m", kind)
+    vars(stored).update(given)
+    assert resolve_config(stored, "m", kind) is stored

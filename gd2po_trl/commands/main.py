@@ -14,9 +14,13 @@ from typing import Any
 from gd2po_trl.advantages.options import DEFAULTS
 from gd2po_trl.credentials import redact_command_line, redact_text
 from gd2po_trl.messages import RewardError, UserError, is_main_process, logger, printable
+from gd2po_trl.optional_packages import install_advice
 
 _RECIPE_HELP = "a YAML file, or the name of a shipped recipe such as quickstart"
-_OVERRIDES = "Any further --key value overrides that key of the recipe."
+_OVERRIDES = (
+    "Any further --key value overrides that key of the recipe. --reward_goals.REWARD and --reward_goals.REWARD.KEY "
+    "change one goal alone, and null removes it."
+)
 
 
 def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
@@ -108,18 +112,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     try:
         importlib.import_module(f"gd2po_trl.commands.{options.module}").run(options)
-    except (UserError, RewardError) as error:
-        if isinstance(error, RewardError) and error.__cause__ is not None:
+    except UserError as error:
+        return _fail(str(error))
+    except RewardError as error:
+        if advice := install_advice(error.__cause__):
+            return _fail(f"{error}\n{advice}")
+        if error.__cause__ is not None:
             print(printable(redact_text("".join(traceback.format_exception(error.__cause__)))), file=sys.stderr)
-        process = "" if is_main_process() else f" (process {os.environ['RANK']})"
-        print(printable(f"gd2po: error{process}: {error}"), file=sys.stderr)
-        return 1
+        return _fail(str(error))
+    except ImportError as error:
+        if advice := install_advice(error):
+            return _fail(advice)
+        raise
     except KeyboardInterrupt:
         return 130
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
     return 0
+
+
+def _fail(message: str) -> int:
+    process = "" if is_main_process() else f" (process {os.environ['RANK']})"
+    print(printable(redact_text(f"gd2po: error{process}: {message}")), file=sys.stderr)
+    return 1
 
 
 class _Formatter(logging.Formatter):

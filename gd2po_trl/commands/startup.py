@@ -13,6 +13,7 @@ from gd2po_trl.messages import UserError, logger
 from gd2po_trl.recipe.dialect import parse_yaml
 from gd2po_trl.recipe.files import apply_environment, find_recipe, read_recipe_file
 from gd2po_trl.recipe.older_keys import OLDER_KEYS, translate
+from gd2po_trl.recipe.reward_keys import REWARD_KEYS
 from gd2po_trl.recipe.values import split_flags
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ def load_recipe(name: str | None, overrides: list[str], trains: bool = True, **f
     path = find_recipe(name) if name else None
     values = read_recipe_file(path) if path else {}
     flags = split_flags(overrides)
-    older = {key: parse_yaml(" ".join(flags.pop(key)) or "true", f"--{key}") for key in OLDER_KEYS if key in flags}
+    given = [key for key in (*OLDER_KEYS, *REWARD_KEYS) if key in flags]
+    older = {key: parse_yaml(" ".join(flags.pop(key)) or "true", f"--{key}") for key in given}
     values = translate(values)
     from_flags = translate(older)
     if "env" in from_flags and isinstance(values.get("env"), dict):

@@ -1,6 +1,5 @@
 """Builds a recipe's rewards and trainer."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,14 @@ from gd2po_trl import user_code
 from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.data.splits import Data
 from gd2po_trl.messages import UserError, first_line, safe_cause
+from gd2po_trl.optional_packages import install_advice
 from gd2po_trl.pretrained import hub_options, load_processor
 from gd2po_trl.recipe.reward_entries import RewardEntry, load_rewards
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.trainer import GD2POTrainer
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
+from gd2po_trl.trainer.requirements import require_for_rewards
 
 
 def build_rewards(recipe: Recipe) -> list[RewardFunc]:
@@ -27,13 +28,13 @@ def build_rewards(recipe: Recipe) -> list[RewardFunc]:
         options = {"input_format": "trl", "chat_template_kwargs": args.chat_template_kwargs, "dtype": loading["dtype"]}
         options |= {"token": loading.get("token"), "trust_remote_code": args.trust_remote_code}
         first = RewardEntry(model=name, args=options)
-    return load_rewards(recipe.rewards.reward_funcs, first, recipe.folder)
+    rewards = load_rewards(recipe.rewards.reward_funcs, first, recipe.folder)
+    require_for_rewards(rewards)
+    return rewards
 
 
 def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, Data]) -> TrainerAdapter:
     """Build the trainer that a recipe describes, with its model and rewards."""
-    if getattr(recipe.args, "use_vllm", False) and find_spec("vllm") is None:
-        raise UserError("use_vllm is on, but vLLM is not installed. Install the vllm extra, or pass --use_vllm false.")
     rewards = build_rewards(recipe)
     agent = recipe.agent
     recipe.args.model_init_kwargs = recipe.model_init_kwargs
@@ -56,7 +57,7 @@ def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, D
     except UserError:
         raise
     except (ValueError, OSError, ImportError, NotImplementedError) as error:  # how TRL and PEFT refuse a setting
-        raise UserError(first_line(error)) from safe_cause(error)
+        raise UserError(install_advice(error) or first_line(error)) from safe_cause(error)
 
 
 def _with_chat_template(recipe: Recipe) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib.util import find_spec
 
 from transformers import GenerationConfig, set_seed
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
@@ -12,7 +11,7 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.evaluation.with_transformers import decode_with_transformers
 from gd2po_trl.evaluation.with_vllm import EngineSettings, decode_with_vllm
-from gd2po_trl.messages import UserError
+from gd2po_trl.optional_packages import require
 from gd2po_trl.pretrained import hub_options
 from gd2po_trl.runs.policy import Policy
 
@@ -30,8 +29,8 @@ class Decoder:
     is_chat: bool = True
 
     def __post_init__(self) -> None:
-        if self.vllm and find_spec("vllm") is None:
-            raise UserError("vLLM is not installed. Install the vllm extra, or decode without use_vllm.")
+        if self.vllm:
+            require("vllm", "use_vllm")
         self.tokenizer = self.policy.tokenizer
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gd2po_trl.messages import UserError, excerpt, suggest
 
 KEPT_UNDER_A_BOUND = 0.5
-_KEYS = ("at_least", "at_most", "only_if", "weight")
+GOAL_KEYS = ("at_least", "at_most", "only_if", "weight")
 _EXAMPLE = "{format: {at_least: 0.95}}"
 _FLOAT32_RESOLUTION = 2.0**-23
 
@@ -81,11 +81,11 @@ def keep_fraction_under(goals: Mapping[str, Goal], conflict_filter: str, given: 
 
 def _parse_goal(where: str, entry: object) -> Goal:
     if not isinstance(entry, Mapping):
-        raise UserError(f"{where} must be a mapping with some of {_KEYS}, as in {_EXAMPLE}; not {excerpt(entry)}.")
+        raise UserError(f"{where} must be a mapping with some of {GOAL_KEYS}, as in {_EXAMPLE}; not {excerpt(entry)}.")
     for key in entry:
-        if key not in _KEYS:
+        if key not in GOAL_KEYS:
             nearest = {"min": "at_least", "max": "at_most", "floor": "at_least", "ceiling": "at_most"}.get(key, key)
-            raise UserError(f"{where}: unknown key {excerpt(key)}.{suggest(nearest, _KEYS)} The keys: {_KEYS}.")
+            raise UserError(f"{where}: unknown key {excerpt(key)}.{suggest(nearest, GOAL_KEYS)} The keys: {GOAL_KEYS}.")
     sides = (("at_least", 1), ("at_most", -1))
     bounds = tuple(Bound(direction, _number(entry[key], f"{where}: {key}")) for key, direction in sides if key in entry)
     if len(bounds) == 2 and bounds[0].level > bounds[1].level:

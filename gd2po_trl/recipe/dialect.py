@@ -97,11 +97,20 @@ def parse_yaml(text: str, source: str, keep_spellings: bool = False) -> Any:
         problem = re.sub(
             r"(alias|tag|tag handle) ['\"].*", r"\1; a value that begins with * or ! needs quotes", str(error.problem)
         )
-        raise UserError(f"{source}{place}: {problem}.") from None
+        raise UserError(f"{source}{place}: {problem}.{_hint_at_odd_space(text)}") from None
     except UserError:
         raise
     except (YAMLError, ValueError, TypeError, KeyError, IndexError, AssertionError) as error:  # a tag on a wrong value
         raise UserError(f"{source} is not valid YAML: {first_line(error)}") from None
+
+
+def _hint_at_odd_space(text: str) -> str:
+    """A sentence on the first indent, or space after a key, that is a tab or a no-break space. Editors hide those."""
+    if not (odd := re.search(r"^ *(\t|(-|[\w.]+:)?\xa0)", text, re.MULTILINE)):
+        return ""
+    line = text.count("\n", 0, odd.start()) + 1
+    kind = "a tab" if "\t" in odd[0] else "a no-break space"
+    return f" Line {line} has {kind} where YAML needs a plain space."
 
 
 def _check_nodes(root: nodes.Node, source: str) -> None:

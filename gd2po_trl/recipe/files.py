@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gd2po_trl.credentials import REDACTED, redact
+from gd2po_trl.credentials import REDACTED, marked_texts, redact, redacted_places
 from gd2po_trl.data.text_files import open_text
 from gd2po_trl.formats import stamped, unstamped
-from gd2po_trl.messages import UserError, suggest
+from gd2po_trl.messages import UserError, logger, suggest
 from gd2po_trl.recipe.dialect import format_yaml, parse_yaml
 
 SAVED_RECIPE = "gd2po_recipe.yaml"
+NOT_REDACTED = "not_redacted"  # a recipe's key: the places whose own text holds the mark of a redaction
 MAX_BYTES = 1_000_000
 
 _PACKAGE = Path(__file__).parent.parent
@@ -42,6 +43,9 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
         values = parse_yaml(file.read(), str(path), keep_spellings=True)
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold `key: value` lines, as a recipe in YAML does.")
+    is_saved = "format_version" in values
+    if not is_saved and (own := [place for place, text in marked_texts(values).items() if text != REDACTED]):
+        values[NOT_REDACTED] = own
     return unstamped(values, path)
 
 
@@ -54,10 +58,25 @@ def apply_environment(variables: Any) -> None:
             raise UserError(f"env: {name!r} must be a plain name with text or a number as its value.")
         if REDACTED not in str(value):
             os.environ[str(name)] = str(value)
+        elif str(name) not in os.environ:
+            logger.warning(f"env.{name} was taken out of this recipe when it was saved, and that variable is not set.")
 
 
 def save_recipe(values: dict[str, Any], folder: Path) -> None:
     """Write a recipe into a run's folder, without its credentials."""
-    public = stamped(redact({k: v for k, v in values.items() if k != "hub_token"}))
+    values = {key: value for key, value in values.items() if key != "hub_token"}
+    public = redact(values)
+    taken_out = redacted_places(values)
+    if own := [place for place in marked_texts(public) if place not in taken_out]:
+        public[NOT_REDACTED] = own
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / SAVED_RECIPE).write_text(format_yaml(public), encoding="utf-8")
+    (folder / SAVED_RECIPE).write_text(format_yaml(stamped(public)), encoding="utf-8")
+
+
+def note_redactions(values: dict[str, Any]) -> None:
+    """Say which values the saved recipe will lack. Those of `env` and the Hub's token need no putting back."""
+    if places := redacted_places({key: value for key, value in values.items() if key not in ("env", "hub_token")}):
+        logger.info(
+            f"{', '.join(places)} may hold a credential, which this run uses and {SAVED_RECIPE} leaves out. To train "
+            "from that file, put it back in."
+        )

@@ -1,8 +1,9 @@
-"""Keys that public recipes still have, from open-r1, NVlabs' GDPO and older releases of TRL."""
+"""Keys that public recipes still have, from open-r1, NVlabs' GDPO and older releases of TRL and transformers."""
 
 from collections.abc import Callable
 from typing import Any
 
+from gd2po_trl.credentials import redact
 from gd2po_trl.messages import UserError, excerpt, logger
 
 _GDPO = {"conflict_filter": "none", "advantage_normalization": "rollout"}
@@ -12,16 +13,74 @@ _RENAMED = {
     "evaluation_strategy": "eval_strategy",
     "hub_model_revision": "hub_revision",
     "wandb_log_unique_prompts": "log_unique_prompts",
+    "wandb_run_name": "run_name",
+    "vllm_max_model_len": "vllm_max_model_length",
+    "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
+    "dataset_id_or_path": "dataset_name",
+    "dataset_config_name": "dataset_config",
+    "use_liger": "use_liger_kernel",
+    "no_cuda": "use_cpu",
+    "push_to_hub_token": "hub_token",
 }
-_VARIABLES = {"wandb_project": "WANDB_PROJECT", "wandb_entity": "WANDB_ENTITY", "wandb_run_group": "WANDB_RUN_GROUP"}
+_VARIABLES = {
+    "wandb_project": "WANDB_PROJECT",
+    "wandb_entity": "WANDB_ENTITY",
+    "wandb_run_group": "WANDB_RUN_GROUP",
+    "logging_dir": "TENSORBOARD_LOGGING_DIR",
+}
+# None of these changes what a model learns.
+_IGNORED = {
+    "an earlier run is set aside either way": ("overwrite_output_dir",),
+    "no benchmark or callback of open-r1's is run": ("benchmarks", "callbacks"),
+    "uploads go to hub_revision": ("push_to_hub_revision", "overwrite_hub_revision"),
+    "accelerate launch sets that": ("num_processes",),
+    "TRL sets vLLM up by itself": ("vllm_device", "vllm_dtype", "vllm_enable_prefix_caching", "vllm_enforce_eager"),
+    "the data is prepared in one process": ("dataset_num_proc", "preprocessing_num_workers"),
+    "TRL no longer has it": ("use_liger_loss", "gradient_checkpointing_use_reentrant"),
+    "transformers no longer has it": (
+        "save_safetensors",
+        "group_by_length",
+        "include_tokens_per_second",
+        "include_inputs_for_metrics",
+        "half_precision_backend",
+        "jit_mode_eval",
+        "use_mps_device",
+    ),
+}
+_WHY_IGNORED = {key: reason for reason, keys in _IGNORED.items() for key in keys}
+_SOURCE_KEYS = {"id": "path", "config": "name"}
+
+
+def _only(names: Any, key: str) -> Any:
+    if isinstance(names, list) and len(names) != 1:
+        raise UserError(f"{key} must name one, not {excerpt(names)}. For several, give each an entry in `datasets`.")
+    return names[0] if isinstance(names, list) else names
+
+
+def _from_mixture(mixture: Any) -> dict[str, Any]:
+    sources = mixture.get("datasets") if isinstance(mixture, dict) else None
+    if not isinstance(sources, list) or not all(isinstance(source, dict) for source in sources):
+        raise UserError("dataset_mixture must have `datasets`, a list of mappings with an `id` each.")
+    if any(source.get("weight") not in (None, 1) for source in sources):
+        raise UserError(
+            "A weight in dataset_mixture takes a random part of a source, which cannot be done here. Take its first "
+            "rows instead, as with split: train[:25%], or give shares of the mixture with `fraction` in `datasets`."
+        )
+    datasets = [{_SOURCE_KEYS.get(k, k): v for k, v in source.items() if k != "weight"} for source in sources]
+    return {key: value for key, value in mixture.items() if key != "seed"} | {"datasets": datasets}
+
+
 _TRANSLATED: dict[str, Callable[[Any], dict[str, Any]]] = {
     "dataset_prompt_column": lambda column: {"prompt_column": column, "chat_prompts": True},
     # Under 1, transformers takes warmup_steps for a share. At 1 it would mean a single step.
     "warmup_ratio": lambda ratio: {"warmup_steps": 1 - 1e-9 if ratio == 1 else ratio},
     "apply_gdpo": lambda applies: _GDPO if applies else _GRPO,
-    "overwrite_output_dir": lambda _: {},  # an earlier run is set aside either way
+    "dataset_configs": lambda names: {"dataset_config": _only(names, "dataset_configs")},
+    "dataset_splits": lambda names: {"dataset_train_split": _only(names, "dataset_splits")},
+    "dataset_mixture": _from_mixture,
+    "use_flash_attention_2": lambda uses: {"attn_implementation": "flash_attention_2"} if uses else {},
 }
-OLDER_KEYS = (*_RENAMED, *_VARIABLES, *_TRANSLATED)
+OLDER_KEYS = (*_RENAMED, *_VARIABLES, *_TRANSLATED, *_WHY_IGNORED)
 
 
 def translate(values: dict[str, Any]) -> dict[str, Any]:
@@ -29,6 +88,9 @@ def translate(values: dict[str, Any]) -> dict[str, Any]:
     result = {key: value for key, value in values.items() if key not in OLDER_KEYS}
     notes = []
     for key in (key for key in values if key in OLDER_KEYS):
+        if key in _WHY_IGNORED:
+            notes.append(f"{key} as nothing, since {_WHY_IGNORED[key]}")
+            continue
         if values[key] is None:
             new = {}
         elif key in _VARIABLES:
@@ -39,12 +101,12 @@ def translate(values: dict[str, Any]) -> dict[str, Any]:
             continue
         else:
             new = {_RENAMED[key]: values[key]} if key in _RENAMED else _TRANSLATED[key](values[key])
+        shown = {name: f"{name}: {value}" for name, value in redact(new).items()}
         for name, value in new.items():
             if result.setdefault(name, value) != value:
-                raise UserError(
-                    f"{key} stands for {name}: {value}, but {name} is {excerpt(result[name])}. Remove one of them."
-                )
-        notes.append(f"{key} as {', '.join(f'{name}: {value}' for name, value in new.items()) or 'nothing'}")
+                present = excerpt(redact(result[name], name))
+                raise UserError(f"{key} stands for {shown[name]}, but {name} is {present}. Remove one of them.")
+        notes.append(f"{key} as {', '.join(shown.values()) or 'nothing'}")
     if notes:
         logger.info(f"Older keys are read in today's words: {'; '.join(notes)}.")
     return result

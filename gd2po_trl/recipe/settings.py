@@ -9,10 +9,14 @@ from typing import Any
 from trl import ModelConfig
 
 from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, own_fields
-from gd2po_trl.credentials import redacted_places
+from gd2po_trl.credentials import marked_texts
 from gd2po_trl.data.splits import DataSettings
 from gd2po_trl.messages import UserError, first_line, logger, safe_cause
+from gd2po_trl.optional_packages import install_advice
+from gd2po_trl.recipe.files import NOT_REDACTED
+from gd2po_trl.recipe.overrides import edit_goals, split_goal_flags, warn_of_dropped_entries
 from gd2po_trl.recipe.reward_entries import RewardEntry
+from gd2po_trl.recipe.reward_keys import REWARD_KEYS, with_reward_args
 from gd2po_trl.recipe.values import describe_unknown, from_words, typed
 from gd2po_trl.shared_config import option
 
@@ -90,6 +94,8 @@ def build_recipe(
     """
     values = dict(from_file)
     environment = values.pop("env", None)
+    own_marks = values.pop(NOT_REDACTED, None)
+    flags, goal_flags = split_goal_flags(flags)
     switched_off = [
         key for key, words in flags.items() if key not in _FIELDS and key.removeprefix("no_") in _FIELDS and not words
     ]
@@ -97,13 +103,18 @@ def build_recipe(
         **{key.removeprefix("no_"): ["false"] for key in switched_off},
         **{k: w for k, w in flags.items() if k not in switched_off},
     }
-    unknown = describe_unknown(values, [*_FIELDS, "env", _UNUSED_TRL_KEY], f"in {path}")
+    unknown = describe_unknown(values, [*_FIELDS, *REWARD_KEYS, "env", _UNUSED_TRL_KEY], f"in {path}")
     if unknown := unknown + describe_unknown(flags, _FIELDS, "on the command line"):
         raise UserError("\n".join(unknown))
+    marked = marked_texts({key: value for key, value in values.items() if key not in flags})
     values |= {key: from_words(_FIELDS[key], words) for key, words in flags.items()}
+    if goal_flags:
+        values["reward_goals"] = edit_goals(values.get("reward_goals"), goal_flags)
+    warn_of_dropped_entries(from_file, values, flags, goal_flags)
+    values = with_reward_args(values)
     if values.pop(_UNUSED_TRL_KEY, False):
         logger.warning(f"{_UNUSED_TRL_KEY} is ignored, as in TRL's own GRPO script.")
-    if place := next(redacted_places(values), None):
+    if place := next((place for place in marked if not isinstance(own_marks, list) or place not in own_marks), None):
         raise UserError(
             f"{place} was taken out of this recipe when it was saved, as it may hold a credential. Put it back in."
         )
@@ -157,7 +168,7 @@ def _build(part: Any, values: dict[str, Any]) -> Any:
     except UserError:
         raise
     except (ValueError, TypeError, ImportError, OSError) as error:
-        raise UserError(first_line(error)) from safe_cause(error)
+        raise UserError(install_advice(error) or first_line(error)) from safe_cause(error)
 
 
 def describe_settings() -> str:

@@ -28,7 +28,8 @@ def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
     for word in words:
         if word.startswith("--"):
             key, has_value, value = word[2:].partition("=")
-            current = flags[key.replace("-", "_")] = [value] if has_value else []
+            setting, dot, entry = key.partition(".")  # after the dot comes a name of the user's
+            current = flags[setting.replace("-", "_") + dot + entry] = [value] if has_value else []
         elif current is None:
             raise UserError(f"{word!r} follows no flag. Settings are given as --key value.")
         else:

@@ -62,6 +62,13 @@ def add_method_section(
     card.write_text(before + "\n\n".join([*parts, heading]) + after, encoding="utf-8")
 
 
+def escape_title(card: Path, model_name: str) -> None:
+    """Make text of the model's name in the title of the card that TRL has written. It may be any folder's name."""
+    name = re.sub(r"~|(?<![^\W_])_|_(?![^\W_])|#$", r"\\\g<0>", _as_text(model_name))  # inside a word, _ is no markup
+    text = card.read_text(encoding="utf-8")
+    card.write_text(text.replace(f"\n# Model Card for {model_name}", f"\n# Model Card for {name}", 1), encoding="utf-8")
+
+
 def _weight(goal: Goal | None, weight: float) -> str:
     if goal is None:
         return f"{weight:g}"

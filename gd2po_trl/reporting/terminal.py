@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.messages import printable
+from gd2po_trl.messages import printable, warn_on_error
 from gd2po_trl.reporting.history import STANDING_HEADER, StandingRow, measured_rewards, reward_curves, reward_means
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.runs.stored_run import is_evaluation
@@ -20,6 +20,7 @@ _FAILED = re.compile(r"(?:^|_)rewards/(.+)/failed$")
 class StepLines(TrainerCallback):
     """Prints one short line for each log entry. Trackers and the saved log get all the numbers."""
 
+    @warn_on_error("A step's line was not printed")
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
     ) -> None:

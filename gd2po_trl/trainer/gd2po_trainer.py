@@ -8,7 +8,7 @@ from typing import Any
 from accelerate.utils import gather_object
 from peft import PeftConfig
 from torch import Tensor
-from transformers import PreTrainedModel, TrainerCallback
+from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
 
 from gd2po_trl.advantages.groups import AdvantageResult
 from gd2po_trl.config import GD2POConfig
@@ -32,6 +32,7 @@ from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.grpo import GRPOAdapter
 from gd2po_trl.trainer.checkpoints.ranking import ModelRanking
 from gd2po_trl.trainer.outputs.publishing import check_hub_access
+from gd2po_trl.trainer.requirements import require_for_rewards, require_for_training
 
 
 class GD2POTrainer(GRPOAdapter):
@@ -59,8 +60,11 @@ class GD2POTrainer(GRPOAdapter):
         environment_factory: Any = None,
     ) -> None:
         args = preflight.resolve_config(args, model, GD2POConfig)
+        preflight.announce_estimator(args, self.compute_advantages)
+        require_for_training(args, isinstance(model, str), isinstance(quantization_config, BitsAndBytesConfig))
         has_environment = environment_factory is not None
         funcs = collect_rewards(reward_funcs, args, has_environment)
+        require_for_rewards(funcs)
         data_checks = preflight.DataChecks(args, funcs, has_environment, has_rollout_func=rollout_func is not None)
         eval_dataset = preflight.with_gaps_filled(train_dataset, eval_dataset)
         data_checks.check_columns(train_dataset, eval_dataset)

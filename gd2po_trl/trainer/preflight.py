@@ -16,10 +16,10 @@ from gd2po_trl.data.preprocessing import with_gaps_of
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.splits import Data
 from gd2po_trl.formats import digest
-from gd2po_trl.messages import UserError, logger
+from gd2po_trl.messages import UserError, announce, logger
 from gd2po_trl.rewards.data_checks import check_reward_columns
 from gd2po_trl.rewards.types import RewardFunc
-from gd2po_trl.shared_config import SharedConfig
+from gd2po_trl.shared_config import SharedConfig, is_plain_grpo
 from gd2po_trl.trainer.outputs.saving import TrainedModel
 
 EvalData: TypeAlias = Data | dict[str, Data] | None
@@ -41,6 +41,26 @@ def resolve_config(args: object, model: str | PreTrainedModel, kind: type[Config
         )
     args._claim()
     return args
+
+
+def announce_estimator(args: SharedConfig, compute_advantages: object) -> None:
+    """Say which estimator the run uses, since a recipe for GRPO that names none trains GD²PO."""
+    if is_plain_grpo(args):
+        name = "GRPO (multi_objective_aggregation: sum_then_normalize)"
+    elif args.conflict_filter == "none":
+        name = f"GDPO (conflict_filter: none, advantage_normalization: {args.advantage_normalization})"
+    elif args.conflict_filter == "hard":
+        name = "GD²PO-Hard (conflict_filter: hard)"
+    else:
+        name = f"GD²PO-SNR (conflict_filter: snr, snr_threshold: {args.snr_threshold:g})"
+    if not getattr(compute_advantages, "__module__", "").startswith("gd2po_trl."):
+        own = getattr(compute_advantages, "__qualname__", "compute_advantages")
+        announce(f"Estimator: {own}, which overrides {name}.")
+    elif args.conflict_filter == "snr":  # the default
+        others = "For GDPO, set conflict_filter: none. For GRPO, also multi_objective_aggregation: sum_then_normalize."
+        announce(f"Estimator: {name}. {others}")
+    else:
+        announce(f"Estimator: {name}.")
 
 
 def with_gaps_filled(train_dataset: Data | None, eval_dataset: EvalData) -> EvalData:

@@ -55,13 +55,14 @@ def test_train_help_lists_keys_and_recipes(gd2po):
         (["--per_device_train_batch_size", "64"], "lower generation_batch_size"),
         (["--use_peft", "--lora_target_modules", "nothing"], "nothing"),
         (["--use_vllm"], "vLLM is not installed"),
+        (["--load_in_4bit"], "Run: pip install bitsandbytes"),
         (["--output_dir", "recipe.yaml/out"], "Cannot write to output_dir"),
         (["--resume_from_checkpoint", "gone"], "Cannot resume from gone"),
         (["--eval_strategy", "steps"], "no data to evaluate on"),
     ],
 )
 def test_a_mistake_ends_in_one_plain_message(gd2po, model, monkeypatch, flags, message):
-    monkeypatch.setattr("gd2po_trl.commands.wiring.find_spec", lambda name: None)
+    monkeypatch.setattr("gd2po_trl.optional_packages.find_spec", lambda name: None)
     recipe = processes.write_recipe(model, "\ndef words(completions, **_):\n    return ['many'] * len(completions)\n")
     error = gd2po("train", "--config", recipe, *flags, fails=True)
     assert re.search(f"gd2po: error: .*{message}", error) and "Traceback" not in error

@@ -72,6 +72,6 @@ def test_a_quantized_base_is_refused():
 
 
 def test_asking_for_vllm_without_it_is_an_error(gd2po, model, monkeypatch):
-    monkeypatch.setattr("gd2po_trl.evaluation.decoding.find_spec", lambda name: None)
+    monkeypatch.setattr("gd2po_trl.optional_packages.find_spec", lambda name: None)
     recipe = processes.write_recipe(model, use_vllm=True)
     assert "vLLM is not installed" in gd2po("diagnose", "--config", recipe, "--output_dir", "report", fails=True)

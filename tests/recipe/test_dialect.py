@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from gd2po_trl.commands.startup import load_recipe
+from gd2po_trl.messages import UserError
 from gd2po_trl.recipe.dialect import parse_yaml
 from gd2po_trl.recipe.files import SAVED_RECIPE, read_recipe_file, save_recipe
 
@@ -127,3 +128,11 @@ def test_numbers_keep_their_spelling_wherever_a_recipe_takes_text(monkeypatch):
         "1.10",
     )
     assert (recipe.rewards.reward_funcs[0].name, recipe.rewards.reward_funcs[0].args) == ("1.10", {"x": 1.1})
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"), [("# pasted\na:\xa0b\nc: d", "Line 2 has a no-break space"), ("a:\n\tb: c", "Line 2 has a tab")]
+)
+def test_a_space_that_only_looks_like_one_is_named(text, hint):
+    with pytest.raises(UserError, match=hint):
+        parse_yaml(text, "r.yaml")

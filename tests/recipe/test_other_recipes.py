@@ -57,10 +57,16 @@ def test_older_keys_are_translated_with_one_notice_and_the_run_trains(gd2po, mod
     )
 
 
+@pytest.mark.slow
+def test_a_grpo_recipe_that_names_no_estimator_is_told_that_it_trains_gd2po(gd2po, model, caplog):
+    gd2po("train", "--config", processes.write_recipe(model))
+    assert caplog.text.count("Estimator: GD²PO-SNR") == 1
+
+
 @pytest.mark.parametrize(
     ("changes", "messages"),
     [
-        ({"benchmarks": [], "callbacks": [], "sed": 1}, ["'benchmarks'", "'callbacks'", "Did you mean 'seed'"]),
+        ({"kl_coef": 1, "packing": True, "sed": 1}, ["'kl_coef'", "'packing'", "Did you mean 'seed'"]),
         (
             {"reward_funcs": ["accuracy", "format", "tag_count"]},
             ["'accuracy_reward'", "'think_format_reward'", "'tag_count'"],

@@ -124,3 +124,23 @@ def test_one_warning(model, warned, options, warning):
 def test_sound_settings_get_no_warning(model, warned):
     runs.make(model, model_init_kwargs={"dtype": "bfloat16"}, trainer_options={"peft_config": runs.lora()})
     assert warned() == []
+
+
+class Clipped(GD2POTrainer):
+    def compute_advantages(self, rewards, **batch):
+        return super().compute_advantages(rewards, **batch).advantages.clamp(-2, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({}, "GD²PO-SNR (conflict_filter: snr, snr_threshold: 0.8). For GDPO, set"),
+        ({"conflict_filter": "hard"}, "GD²PO-Hard"),
+        ({"conflict_filter": "none"}, "GDPO"),
+        ({"conflict_filter": "none", "multi_objective_aggregation": "sum_then_normalize"}, "GRPO"),
+        ({"trainer_class": Clipped}, "Clipped.compute_advantages, which overrides GD²PO-SNR"),
+    ],
+)
+def test_a_script_without_logging_first_names_its_estimator(model, capsys, options, name):
+    runs.make(model, **options)
+    assert capsys.readouterr().err.startswith(f"Estimator: {name}")

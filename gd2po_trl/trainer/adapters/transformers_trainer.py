@@ -1,7 +1,7 @@
 """Our overrides of transformers' `Trainer`, which both trainers share: a run's start and end, saving and uploads."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from transformers.trainer_utils import rotate_checkpoints
 
 from gd2po_trl.formats import Stateful
 from gd2po_trl.main_process import on_main_process
-from gd2po_trl.messages import logger
+from gd2po_trl.messages import logger, warn_on_error
 from gd2po_trl.recipe.files import save_recipe
 from gd2po_trl.reporting import model_card
 from gd2po_trl.reporting.history import history_of_final_model
@@ -196,10 +196,13 @@ class TrainerAdapter(_Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub("Model save")
 
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        super().create_model_card(*args, **kwargs)
+    @warn_on_error("The model card is missing or incomplete")  # TRL writes it before each checkpoint
+    def create_model_card(self, model_name: str | None = None, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():
             card = Path(self.args.output_dir) / layout.MODEL_CARD
+            card.unlink(missing_ok=True)  # or a failure would leave an earlier step's results for those of this model
+            super().create_model_card(model_name, *args, **kwargs)
+            model_card.escape_title(card, str(model_name))
             history = self.state.log_history if self.is_in_train else history_of_final_model(self.args, self.state)
             model_card.add_method_section(card, self.args, history, self._origins, self.reward_weights.tolist())
 
@@ -236,6 +239,16 @@ class TrainerAdapter(_Trainer):
 
     def _finish_current_push(self) -> None:
         self._publisher.wait()
+
+
+@contextmanager
+def curves_afterwards(trainer: TrainerAdapter) -> Iterator[None]:
+    """Around training and saving, so that the model is safe even if the process dies while it plots."""
+    try:
+        with replaced(trainer._record, draws_curves=False):
+            yield
+    finally:
+        trainer._record.update(trainer.state)
 
 
 def _call_without_uploads(call_event: Callable[..., Any], event: str, args: Any, *more: Any, **named: Any) -> Any:

@@ -27,6 +27,7 @@ from gd2po_trl.trainer.asynchronous.reward_funcs import rewards_for_the_loop
 from gd2po_trl.trainer.asynchronous.rollout_loop import GD2PORolloutLoop
 from gd2po_trl.trainer.asynchronous.server import Server
 from gd2po_trl.trainer.outputs.publishing import check_hub_access
+from gd2po_trl.trainer.requirements import require_for_rewards, require_for_training
 
 
 class AsyncGD2POTrainer(AsyncGRPOAdapter):
@@ -53,8 +54,11 @@ class AsyncGD2POTrainer(AsyncGRPOAdapter):
         args = preflight.resolve_config(args, model, AsyncGD2POConfig)
         if not issubclass(self.loop_cls, GD2PORolloutLoop):
             raise UserError("loop_cls must be a subclass of AsyncGD2POTrainer.loop_cls, or the rewards are just added.")
+        preflight.announce_estimator(args, self.loop_cls.compute_advantages)
+        require_for_training(args, isinstance(model, str))
         has_own_rollouts = self.loop_cls.generate_one is not GD2PORolloutLoop.generate_one
         funcs = rewards_for_the_loop(reward_funcs, args, environment_factory, train_dataset, has_own_rollouts)
+        require_for_rewards(funcs)
         checks = preflight.DataChecks(args, [*funcs], environment_factory is not None, has_own_rollouts)
         checks.check_columns(train_dataset, None)
         if train_dataset is not None and isinstance(next(iter(train_dataset)).get("prompt"), str):

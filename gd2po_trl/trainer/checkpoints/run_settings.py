@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -90,10 +91,22 @@ def reconcile(
     for name in overridden:
         logger.warning(
             f"{name} = {now[name]!r} is not used: the optimizer of {folder.name} goes on with {before[name]!r}. To "
-            "change it, start a new run from that checkpoint's model."
+            f"change it, {_how_to_start_from(folder)}."
         )
         setattr(args, name, before[name])
     return set(changed), {name: before[name] for name in overridden}
+
+
+def _how_to_start_from(checkpoint: Path) -> str:
+    folder = shlex.quote(str(checkpoint))
+    if not (checkpoint / layout.ADAPTER_CONFIG).is_file():
+        return f"start a new run with --model_name_or_path {folder} and another output_dir"
+    step = checkpoints.saved_step(checkpoint)
+    return (
+        f"merge the adapter, by adding --resume_from_checkpoint {folder} --max_steps {step} --merge_adapter "
+        "--output_dir merged, and start a new run with --model_name_or_path merged. In Python, give a new trainer "
+        f"PeftModel.from_pretrained(base, {str(checkpoint)!r}, is_trainable=True)"
+    )
 
 
 def from_scheduler(folder: Path) -> dict[str, float]:

@@ -9,7 +9,7 @@ from typing import Any
 from rich.markup import escape
 from trl.trainer.utils import print_prompt_completions_sample
 
-from gd2po_trl.messages import printable
+from gd2po_trl.messages import printable, warn_on_error
 from gd2po_trl.runs import output_folder
 from gd2po_trl.runs.layout import completions_file
 
@@ -40,6 +40,7 @@ def writing(run: Path, step: int, evaluation: str | None) -> Iterator[None]:
         yield
 
 
+@warn_on_error("The completions were not printed")
 def print_rows(logs: dict[str, Any], step: int, count: int | None) -> None:
     """Print `count` rows as TRL does, with the rollouts' text made harmless."""
     rewards, extra = (

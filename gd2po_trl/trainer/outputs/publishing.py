@@ -108,7 +108,8 @@ class Publisher:
     def _files(self, trained: TrainedModel, model_folder: Path) -> dict[str, Path]:
         """The model, its card and its recipe, by their paths in the repository."""
         files = {path.relative_to(model_folder).as_posix(): path for path in self._model_files(trained, model_folder)}
-        return files | {name: Path(self._args.output_dir, name) for name in (layout.MODEL_CARD, SAVED_RECIPE)}
+        about = (Path(self._args.output_dir, name) for name in (layout.MODEL_CARD, SAVED_RECIPE))
+        return files | {path.name: path for path in about if path.is_file()}  # writing the card may have failed
 
     def _model_files(self, trained: TrainedModel, folder: Path) -> list[Path]:
         # The folder may also hold what an earlier run of the other kind has left.

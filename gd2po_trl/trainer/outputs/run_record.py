@@ -1,19 +1,19 @@
 """What a run leaves in its folder, from Python as from a recipe: settings, held-out scores, log, curves."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TrainerState
+from transformers import TrainerState, TrainingArguments
 
 from gd2po_trl.config import own_fields
 from gd2po_trl.formats import without_nan
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.messages import first_line, logger
+from gd2po_trl.messages import warn_on_error
 from gd2po_trl.reporting.curves import plot_curves
 from gd2po_trl.reporting.history import history_of_final_model, standings
 from gd2po_trl.runs import held_out, layout
@@ -34,6 +34,7 @@ class RunRecord:
         self._args = args
         self._save_state = save_state
         self._has_started = self._has_finished = False
+        self.draws_curves = True
         self.begin_evaluation()
 
     @property
@@ -75,25 +76,22 @@ class RunRecord:
         """Write the log and the curves of a finished run. Call again when its log has grown."""
         if not (self._has_finished and self._args.should_save):
             return
-        goals = parse_goals(self._args.reward_goals)
-        of_model = history_of_final_model(self._args, state)
         with self._writing():
             self._save_state()
+            if not self.draws_curves:
+                return
+            goals = parse_goals(self._args.reward_goals)
+            of_model = history_of_final_model(self._args, state)
             saved_step = of_model[-1]["step"] if of_model else None
             plot_curves(state.log_history, self._folder / layout.CURVES, goals, standings(goals, of_model), saved_step)
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        """An error here would cost the caller a model that is trained and not yet saved."""
-        try:
-            yield
-        except OSError as error:
-            logger.warning(f"The record of this run in {self._folder} is incomplete: {first_line(error)}")
+    def _writing(self) -> AbstractContextManager[None]:
+        return warn_on_error(f"The record of this run in {self._folder} is incomplete")
 
 
 def recipe_from_args(args: SharedConfig, model_name: str) -> dict[str, Any]:
     """The recipe of a run that was started from Python: all of our settings, and those of TRL's that were changed."""
-    settings = args.to_dict()
+    settings = TrainingArguments.to_dict(args)  # with the credentials, so that `save_recipe` knows what it takes out
     ours = {field.name for field in own_fields(type(args))}
     changed = {
         field.name: settings[field.name]
