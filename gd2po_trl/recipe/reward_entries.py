@@ -30,7 +30,7 @@ class RewardEntry:
     concurrency: int | None = None
     timeout: float | None = None
     retries: int | None = None
-    on_error: str | None = None
+    on_error: Any = None  # `Reward` checks it: a declared type would turn `true` into a score
 
 
 def load_rewards(

@@ -1,11 +1,10 @@
 """One call of a reward's function: the rows that it gets, and what it returns and logs."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gd2po_trl.rewards.exits import exits_as_errors
 from gd2po_trl.rewards.types import RewardFunc
 
 
@@ -37,14 +36,6 @@ class Outcome(NamedTuple):
 
     output: Any
     log: RewardLog
-
-
-def call_with_notes(func: RewardFunc, kwargs: dict[str, Any]) -> Outcome:
-    """Call a plain function with a log of its own."""
-    log = RewardLog()
-    with exits_as_errors():
-        output = func(**kwargs | log.hooks)
-        return Outcome(list(output) if isinstance(output, Iterator) else output, log)
 
 
 def takes_any_keyword(func: RewardFunc) -> bool:

@@ -1,4 +1,4 @@
-"""When a reward fails: the error that names it, and the count of the failures that `on_error: missing` lets pass."""
+"""When a reward fails: the error that names it, and the count of the failures that `on_error` lets pass."""
 
 import traceback
 from collections import Counter
@@ -9,13 +9,19 @@ from accelerate.utils import gather_object
 from trl.trainer.utils import redact_secrets
 
 from gd2po_trl.messages import RewardError, UserError, excerpt, logger
+from gd2po_trl.rewards.exits import GivenUp, Raised
 from gd2po_trl.rewards.outputs import BadOutput
-from gd2po_trl.rewards.runner import GivenUp, Tally
+from gd2po_trl.rewards.runner import Tally
 from gd2po_trl.rewards.text import content_text
 from gd2po_trl.rewards.types import Prompt
+from gd2po_trl.rewards.workers import WorkerDied
 
 PATIENCE = 3  # generation batches in a row
 _CALLS_THAT_TELL = 8  # fewer may all fail by chance
+
+
+class WorkerTraceback(Exception):
+    """The traceback of an error in a worker process, as text."""
 
 
 def explained(error: Exception, name: str, when: str, prompts: Sequence[Prompt], first_row: int) -> Exception:
@@ -29,8 +35,14 @@ def explained(error: Exception, name: str, when: str, prompts: Sequence[Prompt],
     if isinstance(error, UserError | GivenUp):
         return UserError(f"Reward {name!r} failed at {when}: {error}")
     where = ", ".join([when, *getattr(error, "__notes__", [])])
-    failure = RewardError(f"Reward {name!r} raised {type(error).__name__} at {where}: {error}")
-    failure.__cause__ = error
+    if isinstance(error, WorkerDied):
+        return RewardError(f"Reward {name!r} failed at {where}: {error}")
+    if not isinstance(error, Raised):
+        failure = RewardError(f"Reward {name!r} raised {type(error).__name__} at {where}: {error}")
+        failure.__cause__ = error
+        return failure
+    failure = RewardError(f"Reward {name!r} raised {error.kind} at {where}: {error.message}")
+    failure.__cause__ = WorkerTraceback(f"\n{error.traceback_text}") if error.__cause__ is None else error.__cause__
     return failure
 
 
@@ -76,7 +88,7 @@ class FailureWatch:
         """Count one batch, and return each reward's failed share over all processes. All of them have to call."""
         of_all_processes = gather_object([own_tallies]) if own_tallies else []
         shares = {}
-        for name in own_tallies:
+        for name, own in own_tallies.items():
             tallies = [each[name] for each in of_all_processes]
             if not (asked := sum(tally.asked for tally in tallies)):
                 continue
@@ -87,9 +99,10 @@ class FailureWatch:
             self._totals[name] = Tally(total.asked + asked, total.failed + failed, cause)
             if failed and name not in self._said:
                 self._said.add(name)
+                counted = "missing" if own.failure_score is None else f"a score of {own.failure_score:g}"
                 logger.warning(
-                    f"Reward {name!r} failed for {failed} of {asked} rollouts at {when}, which count as missing. Later "
-                    f"failures are counted in rewards/{name}/failed. The cause: {cause}"
+                    f"Reward {name!r} failed for {failed} of {asked} rollouts at {when}, which count as {counted}. "
+                    f"Later failures are counted in rewards/{name}/failed. The cause: {cause}"
                 )
             if is_training:
                 self._extend_streak(name, Tally(asked, failed, cause), when)

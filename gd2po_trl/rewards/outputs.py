@@ -1,12 +1,13 @@
-"""Reads what a reward has returned: a list of numbers, or dicts or tuples of several scores."""
+"""Reads what a reward has returned: a list of numbers, or dicts or tuples of several scores. Also what it logs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from itertools import islice
 from typing import Any
 
 from gd2po_trl.messages import UserError, excerpt, suggest
 from gd2po_trl.rewards.types import Scores
 
-_FLOAT32_MAX = 3.4e38
+FLOAT32_MAX = 3.4e38
 
 
 class BadOutput(Exception):
@@ -59,15 +60,30 @@ def pick(scores: Any, key: str, keys: Sequence[str]) -> Any:
     return scores[key]
 
 
+def as_plain_data(value: Any) -> Any:
+    """A logged `value` in Python's own types, which any process can unpickle. Another object becomes its text."""
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): as_plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_plain_data(item) for item in value]
+    return as_plain_data(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
 def _is_tuple_of_columns(output: Any) -> bool:
     return isinstance(output, tuple) and all(isinstance(each, list) or getattr(each, "ndim", 0) for each in output)
 
 
 def _as_list(output: Any, count: int) -> list[Any]:
-    values = list(output) if is_list(output) else None
-    if values is None or len(values) != count:
-        returned = excerpt(output) if values is None else f"{len(values)} values"
-        raise BadOutput(returned, f"It must return a list of {count}: one number or None for each completion.")
+    advice = f"It must return a list of {count}: one number or None for each completion."
+    if not is_list(output):
+        raise BadOutput(excerpt(output), advice)
+    values = list(islice(output, count + 1))  # a generator may have no end
+    if len(values) > count:
+        raise BadOutput(f"{len(output) if isinstance(output, Sized) else f'over {count}'} values", advice)
+    if len(values) < count:
+        raise BadOutput(f"{len(values)} values", advice)
     return values
 
 
@@ -81,6 +97,6 @@ def _as_score(value: Any, row: int) -> float | None:
         if isinstance(value, Mapping):
             advice += " (several need `keys`, or an environment's reward_names)"
         raise BadOutput(excerpt(value), f"{advice}.", row) from None
-    if abs(score or 0) > _FLOAT32_MAX:
+    if abs(score or 0) > FLOAT32_MAX:
         raise BadOutput("an infinite value (in float32)", f"{advice}.", row)
     return score

@@ -1,6 +1,7 @@
 """`Reward`: an entry of `reward_funcs`, in the words of a recipe."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,11 @@ from trl.trainer.utils import get_callable_name, is_async_callable
 
 from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.rewards.calls import RewardLog
+from gd2po_trl.rewards.exits import Raised
 from gd2po_trl.rewards.importing import Imported, with_args
 from gd2po_trl.rewards.model import RewardModel
 from gd2po_trl.rewards.origin import Origin
-from gd2po_trl.rewards.runner import CallOptions, Results, Runner
+from gd2po_trl.rewards.runner import CallOptions, OnError, Results, Runner
 from gd2po_trl.rewards.types import RewardFunc, Scores
 from gd2po_trl.rewards.verl import VerlReward, text_parameter
 
@@ -29,7 +31,7 @@ class Reward:
         concurrency: Calls the function for each rollout alone, so many at once: a plain one in worker processes.
         timeout: Seconds for a call, after which it is ended.
         retries: Further tries of a call that has failed.
-        on_error: "raise", or "missing" to score a failed call as missing.
+        on_error: "raise", "missing", or the score of a failed call: a number, or a mapping with one for each of `keys`.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class Reward:
         concurrency: int | None = None,
         timeout: float | None = None,
         retries: int = 0,
-        on_error: str = "raise",
+        on_error: OnError = "raise",
     ) -> None:
         func = _resolved(func, dict(args or {}))
         label = name or get_callable_name(func)
@@ -54,6 +56,7 @@ class Reward:
                 isinstance(keys, list | tuple) and keys and all(isinstance(k, str) for k in keys)
             ):
                 raise UserError(f"`keys` lists scores of a `func` by name, and is not {excerpt(keys)}.")
+            options.failure_scores(keys)
             if isinstance(func, RewardModel) and (concurrency or timeout):
                 raise UserError("a reward model runs in the trainer's own process, without concurrency or timeout.")
         except UserError as error:
@@ -94,7 +97,8 @@ class RewardColumn:
         return cls(Runner(func, None, CallOptions(), is_async_callable(func)), 0, "", Origin.of(func))
 
     def __call__(self, **kwargs: Any) -> Any:
-        return self._own_scores(self.runner.run(_without_hooks(kwargs)), kwargs)
+        with _raising_the_original():
+            return self._own_scores(self.runner.run(_without_hooks(kwargs)), kwargs)
 
     def _own_scores(self, results: Results, kwargs: dict[str, Any]) -> Scores:
         results.log.send_to(RewardLog().hooks | kwargs)
@@ -105,7 +109,19 @@ class AsyncRewardColumn(RewardColumn):
     """A column that TRL recognizes as async."""
 
     async def __call__(self, **kwargs: Any) -> Any:
-        return self._own_scores(await self.runner.run_async(_without_hooks(kwargs)), kwargs)
+        with _raising_the_original():
+            return self._own_scores(await self.runner.run_async(_without_hooks(kwargs)), kwargs)
+
+
+@contextmanager
+def _raising_the_original() -> Iterator[None]:
+    """Give whoever calls a column directly the reward's own exception, where this process has it."""
+    try:
+        yield
+    except Raised as error:
+        if isinstance(original := error.__cause__, Exception):
+            raise original from original.__cause__
+        raise
 
 
 def _without_hooks(kwargs: dict[str, Any]) -> dict[str, Any]:

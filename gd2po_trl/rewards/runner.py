@@ -1,4 +1,4 @@
-"""The one way to call a reward: on some rows, many at once, within a time, again, or with failures as missing."""
+"""The one way to call a reward: on some rows, many at once, within a time, again, or with failures let pass."""
 
 import asyncio
 import copy
@@ -11,20 +11,19 @@ from typing import Any, NamedTuple
 import tenacity
 
 from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.rewards.calls import Outcome, RewardLog, call_with_notes, for_rows, matching_rows
-from gd2po_trl.rewards.exits import exits_as_errors
-from gd2po_trl.rewards.outputs import BadOutput, read_scores
+from gd2po_trl.rewards.calls import Outcome, RewardLog, for_rows, matching_rows
+from gd2po_trl.rewards.exits import GivenUp, Raised, RewardGuard, watching_ctrl_c
+from gd2po_trl.rewards.leftovers import marker
+from gd2po_trl.rewards.outputs import FLOAT32_MAX, BadOutput, as_plain_data, read_scores
 from gd2po_trl.rewards.types import RewardFunc, Scores
 from gd2po_trl.rewards.verl import noting_row
-from gd2po_trl.rewards.workers import Host, Workers
+from gd2po_trl.rewards.workers import Host, Worker, WorkerDied, allow_files_for, timed_out
 
 Calls = list[tuple[list[int], Outcome | Exception]]  # each call's rows, and how it ended
+OnError = str | float | Mapping[str, float]
 
 MOST_AT_ONCE = 1024
-
-
-class GivenUp(Exception):
-    """A failure that another try would not mend."""
+_CLEAN_UP_SECONDS = 1.0  # for an async call that has been cancelled
 
 
 @dataclass(frozen=True)
@@ -35,12 +34,13 @@ class CallOptions:
     concurrency: int | None = None
     timeout: float | None = None
     retries: int = 0
-    on_error: str = "raise"
+    on_error: OnError = "raise"
 
     def __post_init__(self) -> None:
         has_timeout = (
             isinstance(self.timeout, int | float) and not isinstance(self.timeout, bool) and 0 < self.timeout < math.inf
         )
+        stated_scores = self.on_error.values() if isinstance(self.on_error, Mapping) else [self.on_error]
         checks = {
             "concurrency": (
                 self.concurrency is None or (type(self.concurrency) is int and 0 < self.concurrency <= MOST_AT_ONCE),
@@ -48,11 +48,28 @@ class CallOptions:
             ),
             "timeout": (self.timeout is None or has_timeout, "a number of seconds above 0"),
             "retries": (type(self.retries) is int and self.retries >= 0, "a whole number of 0 or more"),
-            "on_error": (self.on_error in ("raise", "missing"), "'raise' or 'missing'"),
+            "on_error": (
+                self.on_error in ("raise", "missing") or all(map(_is_score, stated_scores)),
+                "'raise' or 'missing', a finite number, or such a number for each of `keys`",
+            ),
         }
         for name, (is_valid, allowed) in checks.items():
             if not is_valid:
                 raise UserError(f"{name} must be {allowed}, not {excerpt(getattr(self, name))}.")
+
+    def failure_scores(self, keys: Sequence[str] | None) -> Scores:
+        """What a failed call scores: one value for each of `keys`, or a single one. None is missing."""
+        if not isinstance(self.on_error, Mapping):
+            return [None if isinstance(self.on_error, str) else float(self.on_error)] * len(keys or [""])
+        if not keys:
+            raise UserError("on_error is a mapping, but the reward has no `keys`. Give one number.")
+        if set(self.on_error) != set(keys):
+            raise UserError(f"on_error must give a score for each of {list(keys)}, not for {list(self.on_error)}.")
+        return [float(self.on_error[key]) for key in keys]
+
+
+def _is_score(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= FLOAT32_MAX
 
 
 class Tally(NamedTuple):
@@ -61,6 +78,7 @@ class Tally(NamedTuple):
     asked: int = 0
     failed: int = 0
     cause: str = ""
+    failure_score: float | None = None  # what `on_error` has given those rollouts
 
 
 class Results(NamedTuple):
@@ -82,16 +100,18 @@ class Runner:
         self.func = func
         self.keys = keys
         self.options = options
+        self.failure_scores = options.failure_scores(keys)
         self._is_pooled = not func_is_async and bool(options.concurrency or options.timeout)
         self.is_async = func_is_async or self._is_pooled
         self._host: Host | None = None
-        self._workers: Workers | None = None  # only in the host
+        self._workers: list[Worker] = []  # only in the host, one for each slot
 
     def run(self, kwargs: dict[str, Any]) -> Results:
         """Call a plain function on this thread, once for all the rows that its `when` selects."""
 
         def attempt() -> Outcome:
-            return self._checked(call_with_notes(self.func, for_rows(kwargs, rows)), rows)
+            with marker.marking(), watching_ctrl_c():
+                return self._call_plain(for_rows(kwargs, rows), rows)
 
         if not (rows := matching_rows(self.options.when, kwargs, len(kwargs["completions"]))):
             return self._results(kwargs, [])
@@ -113,24 +133,30 @@ class Runner:
         if state := copy.copy(sent.get("trainer_state")):
             state.log_history = state.log_history[-1:]  # or all of it travels with every call
             sent["trainer_state"] = state
-        self.start_workers()
-        assert self._host is not None
-        return self._results(kwargs, await self._host.run(sent, rows))
+        host = self._host = self._host or Host(self._call_in_host)
+        try:
+            return self._results(kwargs, await host.call(sent, rows))
+        except WorkerDied as error:  # the host itself, and all calls with it
+            return self._results(kwargs, [(rows, self._tolerated(error))])
 
     def start_workers(self) -> None:
         """Fork the process that holds the workers, if this reward has any. No other thread may be at work."""
-        if self._is_pooled and self._host is None:
-            self._host = Host(self._call_in_host)
+        if self._is_pooled:
+            self._host = self._host or Host(self._call_in_host)
+            self._host.start()
 
     def end_workers(self) -> None:
         if self._host is not None:
-            self._host.close()
+            self._host.end()
             self._host = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_host": None, "_workers": None}
+        return {**vars(self), "_host": None, "_workers": []}
 
     def _call_in_host(self, kwargs: dict[str, Any], rows: list[int]) -> Calls:
+        if not self._workers:
+            self._workers = [Worker(self._call_in_worker) for _ in range(self.options.concurrency or 1)]
+            allow_files_for(len(self._workers))
         return asyncio.run(self._call_all(kwargs, rows))
 
     async def _call_all(self, kwargs: dict[str, Any], rows: list[int]) -> Calls:
@@ -161,20 +187,43 @@ class Runner:
             slots.put_nowait(slot)
 
     async def _attempt(self, kwargs: dict[str, Any], rows: list[int], slot: int) -> Outcome:
-        timeout = self.options.timeout
         if self._is_pooled:
-            self._workers = self._workers or Workers(self.func, self.options.concurrency or 1)
-            return self._checked(await self._workers.call(kwargs, slot, timeout), rows)
+            return await self._workers[slot].call(kwargs, rows, timeout=self.options.timeout)
+        # In a task of its own, a reward that cancels itself or ignores its cancellation cannot do so to the batch.
+        task = asyncio.create_task(self._call_async(kwargs, rows))
+        try:
+            await asyncio.wait([task], timeout=self.options.timeout)
+        finally:
+            is_late = task.cancel()
+        if is_late:
+            await asyncio.wait([task], timeout=_CLEAN_UP_SECONDS)
+            raise timed_out(self.options.timeout)
+        with RewardGuard():
+            outcome = task.result()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _call_plain(self, kwargs: dict[str, Any], rows: list[int]) -> Outcome:
+        log = RewardLog()
+        with RewardGuard():
+            return self._checked(self.func(**kwargs | log.hooks), log, rows)
+
+    def _call_in_worker(self, kwargs: dict[str, Any], rows: list[int]) -> Outcome:
+        outcome = self._call_plain(kwargs, rows)
+        with RewardGuard():
+            outcome.log.columns = as_plain_data(outcome.log.columns)
+            outcome.log.metrics = [(name, float(value)) for name, value in outcome.log.metrics]  # of no subclass
+        return outcome
+
+    async def _call_async(self, kwargs: dict[str, Any], rows: list[int]) -> Outcome | Exception:
+        """Return an error and do not raise it, since nobody collects it from a call that has timed out."""
         log = RewardLog()
         try:
-            async with asyncio.timeout(timeout) as deadline:
-                with exits_as_errors(asyncio.current_task()):
-                    output = await self.func(**kwargs | log.hooks)
-        except TimeoutError:
-            if deadline.expired():
-                raise TimeoutError(f"no result within its timeout of {timeout:g} s") from None
-            raise
-        return self._checked(Outcome(output, log), rows)
+            with marker.marking(), RewardGuard():
+                return self._checked(await self.func(**kwargs | log.hooks), log, rows)
+        except Exception as error:
+            return error
 
     @property
     def _retrying(self) -> dict[str, Any]:
@@ -185,9 +234,11 @@ class Runner:
             "reraise": True,
         }
 
-    def _checked(self, outcome: Outcome, rows: list[int]) -> Outcome:
-        """Read the output within the attempt, so that a result that is no score is a failure of its call."""
-        return outcome._replace(output=read_scores(outcome.output, self.keys, rows))
+    def _checked(self, output: Any, log: RewardLog, rows: list[int]) -> Outcome:
+        """Read the output within the attempt, so that a score or metric that is no number is a failure of its call."""
+        scores = read_scores(output, self.keys, rows)
+        log.metrics = [(str(name), value if isinstance(value, float) else float(value)) for name, value in log.metrics]
+        return Outcome(scores, log)
 
     def _tolerated(self, error: Exception) -> Exception:
         if self.options.on_error == "raise":
@@ -204,8 +255,11 @@ class Runner:
         for rows, outcome in calls:
             if isinstance(outcome, Exception):
                 failed += rows
-                is_ours = isinstance(outcome, GivenUp | BadOutput | UserError)
+                is_ours = isinstance(outcome, Raised | WorkerDied | GivenUp | BadOutput | UserError)
                 cause = str(outcome) if is_ours else f"{type(outcome).__name__}: {outcome}"
+                for whole, score in zip(scores, self.failure_scores, strict=True):
+                    for row in rows:
+                        whole[row] = score
                 continue
             logged = [log.columns.setdefault(name, [None] * count) for name in outcome.log.columns]
             for whole, part in zip([*scores, *logged], [*outcome.output, *outcome.log.columns.values()], strict=True):
@@ -213,4 +267,5 @@ class Runner:
                     whole[row] = value
         made = {id(outcome): outcome for _, outcome in calls if isinstance(outcome, Outcome)}  # equal calls share one
         log.metrics = [metric for outcome in made.values() for metric in outcome.log.metrics]
-        return Results(scores, log, Tally(sum(len(rows) for rows, _ in calls), len(failed), cause), failed)
+        tally = Tally(sum(len(rows) for rows, _ in calls), len(failed), cause)
+        return Results(scores, log, tally, failed if self.options.on_error == "missing" else [])

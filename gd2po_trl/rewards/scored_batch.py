@@ -20,7 +20,7 @@ class ScoredBatch:
     rewards: Tensor  # (N, M) in float64, with NaN for a missing reward
     lengths: Tensor  # (N,) the tokens that the model has generated, without the results of tools
     sources: list[object]  # (N,) each rollout's `data_source`, or None
-    failed: dict[str, float] = field(default_factory=dict)  # for `on_error: missing`, each reward's failed share
+    failed: dict[str, float] = field(default_factory=dict)  # where `on_error` lets it pass, each reward's failed share
     log: RewardLog = field(default_factory=RewardLog)
     # By reward, the rollouts whose score is missing because the call failed, and not because the reward does not apply.
     failed_rows: dict[str, list[int]] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,8 +11,9 @@ from accelerate.utils import gather_object
 from transformers import TrainerState
 from trl.trainer.utils import get_callable_name, start_event_loop_in_daemon
 
+from gd2po_trl.messages import RewardError
 from gd2po_trl.rewards.calls import RewardLog, takes_any_keyword
-from gd2po_trl.rewards.exits import task_without_exit
+from gd2po_trl.rewards.exits import guard_loop
 from gd2po_trl.rewards.failures import FailureWatch, explained, for_another_process
 from gd2po_trl.rewards.reward import RewardColumn
 from gd2po_trl.rewards.runner import Results, Runner, Tally
@@ -37,6 +38,7 @@ class Scorer:
         self.opening = opening
         self.failures = FailureWatch()
         self.has_failed = False  # whether all processes are raising a reward's error together, so that they can save
+        self.is_stopping: Callable[[], bool] = lambda: False  # whether this process has received SIGTERM
         self._loop = loop
         self.use(funcs, distinct_names([get_callable_name(func) for func in funcs]))
 
@@ -65,8 +67,7 @@ class Scorer:
         if self._loop is None:
             _, self._loop, is_ready = start_event_loop_in_daemon(name="gd2po-rewards")
             is_ready.wait()
-        if self._loop.get_task_factory() is None:
-            self._loop.set_task_factory(task_without_exit)
+        guard_loop(self._loop)
         return self._loop
 
     def start_workers(self) -> None:
@@ -115,14 +116,17 @@ class Scoring:
         places = range(len(scorer.columns))
         for index in sorted(places, key=lambda index: scorer.columns[index].runner.is_async):
             self.scores(index)
+        if scorer.is_stopping() and any(results.tally.failed for results in self._results.values()):
+            # The signal may have ended a reward's own processes, and the policy must not learn from that.
+            self._errors.append(RewardError(f"A reward's call failed at {self._when}, after SIGTERM."))
         scorer.has_failed = True  # unless neither of the next two steps raises
         of_all_processes = gather_object([for_another_process(error) for error in self._errors[:1]])
         if errors := self._errors or of_all_processes:
             raise errors[0]
         tallies = {
-            name: self._results[column.runner].tally
+            name: self._results[column.runner].tally._replace(failure_score=column.runner.failure_scores[column.index])
             for name, column in zip(scorer.names, scorer.columns, strict=True)
-            if column.runner.options.on_error == "missing"
+            if column.runner.options.on_error != "raise"
         }
         failed = scorer.failures.observe(tallies, self._when, is_training)
         scorer.has_failed = False

@@ -33,6 +33,7 @@ from gd2po_trl.trainer.adapters.grpo import GRPOAdapter
 from gd2po_trl.trainer.checkpoints.ranking import ModelRanking
 from gd2po_trl.trainer.outputs.publishing import check_hub_access
 from gd2po_trl.trainer.requirements import require_for_rewards, require_for_training
+from gd2po_trl.trainer.stopping import sigterm
 
 
 class GD2POTrainer(GRPOAdapter):
@@ -96,6 +97,7 @@ class GD2POTrainer(GRPOAdapter):
             self._add_environment_rewards(count)
         self.reward_func_names = distinct_names(self.reward_func_names)
         self._scorer = Scorer([], self._prompt_limit.opening_of_replies, getattr(self, "async_loop", None))
+        self._scorer.is_stopping = sigterm.has_arrived
         # Looked up at each call, since a script may assign the method to a trainer.
         self._pipeline = AdvantagePipeline(
             args, self.reward_func_names, lambda *a, **k: self.compute_advantages(*a, **k)

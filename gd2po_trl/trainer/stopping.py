@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
+from gd2po_trl.rewards.leftovers import marker
+
 EXIT_STATUS = 128 + signal.SIGTERM
 # A scheduler signals every process of a job, and the launcher among them then passes it on again.
 _ECHO_SECONDS = 1.0
@@ -38,9 +40,13 @@ class _Listener:
         finally:
             self._restore()
 
+    def has_arrived(self) -> bool:
+        """Whether this process has received SIGTERM."""
+        return self._received_at is not None
+
     def is_requested(self, accelerator: Accelerator) -> bool:
         """Whether any process has received SIGTERM. All of them have to ask."""
-        vote = torch.tensor(float(self._received_at is not None), device=accelerator.device)
+        vote = torch.tensor(float(self.has_arrived()), device=accelerator.device)
         return bool(accelerator.reduce(vote, "sum").item())
 
     def _receive(self, *_: object) -> None:
@@ -52,6 +58,7 @@ class _Listener:
             )
         elif time.monotonic() - self._received_at > _ECHO_SECONDS:
             os.write(_STDERR, b"\nSIGTERM again: exiting without saving.\n")
+            marker.kill_marked()
             os._exit(EXIT_STATUS)
 
     def _restore(self) -> None:
@@ -60,7 +67,7 @@ class _Listener:
         self._previous = self._received_at = None
 
     def _block(self) -> None:
-        """Block SIGTERM until a forked child has dropped our handler, or a reward's pool could not end its workers."""
+        """Block SIGTERM until a forked child has dropped our handler, or a reward could not end its own children."""
         if self._previous is not None:
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 

@@ -20,6 +20,7 @@ from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.rewards import Reward
 from tests.support import processes, runs
 from tests.support.scoring import score, scorer
+from tests.support.survivors import survivors
 
 TEXTS = ["a", "bb", "ccc"]
 
@@ -110,15 +111,6 @@ def test_so_many_calls_are_under_way_at_once_and_no_more(is_async):
     )
 
 
-def survivors(before):
-    started = [
-        *(int(path.name) for path in Path().glob("[0-9]*")),
-        *(p.pid for p in psutil.Process().children(True) if p not in before),
-    ]
-    _, alive = psutil.wait_procs([psutil.Process(pid) for pid in started if psutil.pid_exists(pid)], timeout=1)
-    return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
-
-
 @pytest.mark.parametrize("concurrency", [None, 4])
 def test_a_timeout_ends_a_loop_and_all_that_it_has_started(warned, concurrency):
     def grade(completions, **_):
@@ -190,7 +182,7 @@ def test_retries_also_cover_a_result_that_is_no_score(concurrency, retries, expe
 def test_a_workers_error_keeps_its_traceback():
     with pytest.raises(RewardError, match="raised KeyError at step 1, for row 0") as caught:
         score(Reward(lambda **_: {}["lost"], concurrency=1), ["a"])
-    assert '{}["lost"]' in str(caught.value.__cause__.__cause__)
+    assert '{}["lost"]' in str(caught.value.__cause__)
 
 
 def test_all_kinds_overlap_in_training_and_plain_functions_have_a_main_thread(model):
@@ -290,6 +282,12 @@ def test_a_when_that_cannot_match_is_named(model, warned):
         ({"timeout": "5s"}, "timeout must be a number of seconds"),
         ({"retries": -1}, "retries must be"),
         ({"on_error": "zero"}, "'raise' or 'missing'"),
+        ({"on_error": True}, "a finite number"),
+        ({"on_error": float("nan")}, "a finite number"),
+        ({"on_error": 1e300}, "a finite number"),
+        ({"on_error": {"a": 0}}, "has no `keys`"),
+        ({"on_error": {"a": "low"}, "keys": ["a"]}, "a finite number"),
+        ({"on_error": {"a": 0, "c": 0}, "keys": ["a", "b"]}, r"each of \['a', 'b'\], not for \['a', 'c'\]"),
         ({"when": "math"}, "when must map columns to values"),
         ({"keys": "right"}, "`keys` lists scores"),
     ],

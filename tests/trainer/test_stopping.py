@@ -2,17 +2,21 @@
 
 import json
 import multiprocessing
+import os
 import random
 import signal
+import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from datasets import Dataset
 from transformers import TrainerCallback
 
 from gd2po_trl import GD2POTrainer
 from gd2po_trl.messages import RewardError
+from gd2po_trl.rewards import Reward
 from gd2po_trl.runs.checkpoints import resolve_checkpoint
 from tests.support import processes, runs
 from tests.support.runs import sampling
@@ -120,6 +124,33 @@ def test_a_rewards_forked_worker_can_be_terminated(model):
 
     assert runs.train(model, rewards=[forking], max_steps=2).state.global_step == 2
     assert statuses == [-signal.SIGTERM] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "saved_step"),
+    [({"concurrency": 1}, 2), ({"timeout": 60, "on_error": 0}, 2), ({}, 1), ({"on_error": 0}, 1)],
+    ids=str,
+)
+def test_sigterm_to_all_processes_saves_and_blames_no_grader(model, warned, options, saved_step):
+    trainers_process, bystanders = psutil.Process(), psutil.Process().children(True)
+
+    def graded(trainer_state, **columns):
+        if trainer_state.global_step == 1 and not Path("signalled").exists():
+            Path("signalled").touch()
+            program = subprocess.Popen(["sleep", "60"])
+            job = [trainers_process, *(each for each in trainers_process.children(True) if each not in bystanders)]
+            for process in sorted(job, key=lambda each: each.pid == os.getpid()):  # the sender last
+                process.terminate()
+            raise RuntimeError(f"the tests ended with {program.wait()}")
+        return runs.total(**columns)
+
+    settings = {"rewards": [runs.parity, Reward(graded, **options)], "max_steps": 3, "save_strategy": "no"}
+    with pytest.raises(SystemExit, match="143"):
+        sampling(model, **settings).train()
+    assert resolve_checkpoint(True, "out", 1) == f"out/checkpoint-{saved_step}" and warned("graded") == []
+    (resumed := sampling(model, **settings)).train(True)
+    (unbroken := sampling(model, output_dir="unbroken", **settings)).train()
+    runs.assert_same_weights(runs.weights(resumed), runs.weights(unbroken), resumed.args.device.type == "cuda")
 
 
 STUCK = """

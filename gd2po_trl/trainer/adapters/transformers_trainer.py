@@ -153,7 +153,7 @@ class TrainerAdapter(_Trainer):
         raise SystemExit(EXIT_STATUS)
 
     def _save_last_step(self) -> None:
-        """Save the last finished step after a reward has failed. Every process must call."""
+        """Save the last finished step after a reward has failed, and honour SIGTERM. Every process must call."""
         step = self.state.global_step
         if self._checkpointer.saved_step != step and self._rewind_to_last_step():
             self._save_checkpoint_now(self.model_wrapped, None)
@@ -163,6 +163,9 @@ class TrainerAdapter(_Trainer):
             logger.warning(
                 f"Step {step} is saved in {self.args.output_dir}. resume_from_checkpoint: true goes on from there."
             )
+        if sigterm.is_requested(self.accelerator):  # a scheduler sends it to the rewards' processes too
+            logger.warning("Stopped by SIGTERM, before all rewards had answered.")
+            raise SystemExit(EXIT_STATUS) from None
 
     def _save_checkpoint_now(self, model: torch.nn.Module, trial: Any) -> None:
         # DeepSpeed and FSDP cannot resume from the weights alone.
