@@ -1,7 +1,7 @@
 """One call of a reward's function: the rows that it gets, and what it returns and logs."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,10 +18,14 @@ class RewardLog:
     @property
     def hooks(self) -> dict[str, Any]:
         """Those two keywords, writing to this log."""
-        return {
-            "log_extra": lambda column, values: self.columns.setdefault(column, []).extend(values),
-            "log_metric": lambda name, value: self.metrics.append((name, value)),
-        }
+
+        def log_extra(column: str, values: Iterable[Any]) -> None:
+            self.columns.setdefault(_encodable(column), []).extend(map(_encodable, values))
+
+        def log_metric(name: str, value: float) -> None:
+            self.metrics.append((_encodable(name), value))
+
+        return {"log_extra": log_extra, "log_metric": log_metric}
 
     def send_to(self, hooks: Mapping[str, Any]) -> None:
         """Hand all of this log on to other `hooks`."""
@@ -31,11 +35,33 @@ class RewardLog:
             hooks["log_metric"](*metric)
 
 
+def _encodable(value: Any) -> Any:
+    """`value` with each half of a surrogate pair in its text escaped, since no table can store one."""
+    if isinstance(value, str):
+        return str.encode(value, errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_encodable, value))
+    return value
+
+
 class Outcome(NamedTuple):
     """What one call has returned and logged. It can travel back from a worker process."""
 
     output: Any
     log: RewardLog
+
+
+def metrics_of(outcomes: Iterable[object], by_rollout: Collection[str]) -> list[tuple[str, float]]:
+    """The metrics of a batch's calls. A call that equal rollouts share counts once, except in those `by_rollout`."""
+    metrics = []
+    seen = set()
+    for outcome in outcomes:
+        if isinstance(outcome, Outcome):
+            metrics += [each for each in outcome.log.metrics if id(outcome) not in seen or each[0] in by_rollout]
+            seen.add(id(outcome))
+    return metrics
 
 
 def takes_any_keyword(func: RewardFunc) -> bool:

@@ -30,12 +30,23 @@ def collect_rewards(reward_funcs: object, args: SharedConfig, has_environment: b
         checked_weights(funcs, args)
     elif args.reward_weights is not None and len(args.reward_weights) < len(funcs):
         checked_weights(funcs, args)  # too few, whatever the environment adds
-    called = (func.runner.func for func in funcs if isinstance(func, RewardColumn))
-    judges = dict.fromkeys(func for func in called if isinstance(func, JudgeCall))
-    with ThreadPoolExecutor(1) as thread:  # this one may have a running loop, as in a notebook
-        for judge in judges:
-            thread.submit(asyncio.run, judge.check_server()).result()
+    _prepare_judges(funcs, args)
     return funcs
+
+
+def _prepare_judges(funcs: Sequence[Any], args: SharedConfig) -> None:
+    """Tell each judge which way the run pushes its criteria, and ask it for a trial verdict."""
+    names = distinct_names([*map(_trls_name, funcs)])
+    goals = parse_goals(args.reward_goals)
+    weights = [1.0] * len(funcs) if args.reward_weights is None else args.reward_weights
+    retries = {}
+    for func, name, weight in zip(funcs, names, weights, strict=False):
+        if isinstance(func, RewardColumn) and isinstance(judge := func.runner.func, JudgeCall):
+            judge.refusal_scores.fit_to_run(func.index, name, weight, goals.get(name, Goal()))
+            retries[judge] = func.runner.options.retries
+    with ThreadPoolExecutor(1) as thread:  # this one may have a running loop, as in a notebook
+        for judge, count in retries.items():
+            thread.submit(asyncio.run, judge.check_server(count)).result()
 
 
 def checked_weights(funcs: Sequence[Any], args: SharedConfig, of_environments: Sequence[Any] = ()) -> Tensor:

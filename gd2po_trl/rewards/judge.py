@@ -1,23 +1,34 @@
 """`Judge`: a language model behind any OpenAI-compatible server, as one reward for each criterion."""
 
-import asyncio
+import math
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
-from gd2po_trl.credentials import remember_secrets
+import tenacity
+
 from gd2po_trl.messages import UserError, excerpt, logger
-from gd2po_trl.pretrained import clean_token
-from gd2po_trl.rewards.judge_prompts import INSTRUCTIONS, TOP_SCORE, Criterion, ask, parse_criteria, read_verdict
+from gd2po_trl.rewards.judge_client import JudgeClient, RateLimited, describe, is_passing
+from gd2po_trl.rewards.judge_prompts import INSTRUCTIONS, TOP_SCORE, Criterion, ask, parse_criteria
+from gd2po_trl.rewards.judge_refusals import OnRefusal, Refusal, RefusalScores
+from gd2po_trl.rewards.judge_verdicts import read_verdict
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.runner import CallOptions, GivenUp
+from gd2po_trl.rewards.thinking import without_thinking
 
-_LONGEST_PAUSE = 120  # seconds that a server may ask the client to wait between tries
 _OURS_TO_SET = ("model", "messages", "stream", "n")
+_ADVICE_BY_STATUS = {
+    **dict.fromkeys([401, 403], "Put its key in {api_key_env}."),
+    404: "Check the model's name, and that base_url ends in /v1 or the like.",
+    **dict.fromkeys(
+        [400, 422],
+        "In `request`, null leaves out a field that it does not take: temperature, response_format or "
+        "max_completion_tokens, which max_tokens also replaces.",
+    ),
+}
 
 
 class Judge(Reward):
@@ -33,9 +44,14 @@ class Judge(Reward):
         reference_column: Shown to the judge as a correct answer.
         instructions: In place of ours on how to grade. The criteria and the form of the answer are added.
         api_key_env: The variable of the environment that holds the key.
-        request: Further fields of each request, such as `max_tokens`. None leaves out `temperature` (0) or
-            `response_format` (a JSON schema).
+        request: Further fields of each request. None leaves out `temperature` (0), `response_format` (a JSON schema)
+            or `max_completion_tokens` (4096), which `max_tokens` replaces.
         when, on_error: As for `Reward`.
+        on_refusal: The score of a reply that the provider refuses to grade: a number, "missing" or "worst", or a
+            mapping of these by criterion. The worst is 0, or 1 under a negative weight or a ceiling. With "error", a
+            refusal is a failed call.
+        max_wait: Seconds for which requests wait out the server's rate limit.
+        hide_thinking: Shows the judge the reply without the policy's thought.
     """
 
     def __init__(
@@ -53,7 +69,10 @@ class Judge(Reward):
         api_key_env: str = "OPENAI_API_KEY",
         request: Mapping[str, Any] | None = None,
         when: Mapping[str, Any] | None = None,
-        on_error: str = "missing",
+        on_error: str | float | Mapping[str, float] = "missing",
+        on_refusal: OnRefusal = "worst",
+        max_wait: float = 600,
+        hide_thinking: bool = False,
     ) -> None:
         if find_spec("openai") is None:
             raise UserError("A judge needs the openai package: install the judge extra.")
@@ -62,10 +81,16 @@ class Judge(Reward):
             CallOptions(timeout=timeout)
             if not isinstance(request, Mapping | None) or set(request or ()) & set(_OURS_TO_SET):
                 raise UserError(f"request must be a mapping without {_OURS_TO_SET}.")
+            if isinstance(max_wait, bool) or not isinstance(max_wait, int | float) or not 0 <= max_wait < math.inf:
+                raise UserError(f"max_wait must be a number of seconds, 0 or more; not {excerpt(max_wait)}.")
+            if not isinstance(hide_thinking, bool):
+                raise UserError(f"hide_thinking must be true or false, not {excerpt(hide_thinking)}.")
+            client = JudgeClient(model, base_url, api_key_env, timeout, max_wait, dict(request or {}))
+            asking = JudgeCall(
+                name, client, parsed, reference_column, instructions or INSTRUCTIONS, hide_thinking, on_refusal
+            )
         except UserError as error:
             raise UserError(f"The judge {name!r}: {error}") from None
-        server = _Server(model, base_url, api_key_env, timeout, retries, dict(request or {}))
-        asking = JudgeCall(name, server, parsed, reference_column, instructions or INSTRUCTIONS)
         options: dict[str, Any] = {
             "when": when,
             "concurrency": concurrency or 1,
@@ -75,61 +100,40 @@ class Judge(Reward):
         super().__init__(asking, name, keys=list(parsed), **options)
 
 
-@dataclass
-class _Server:
-    model: str
-    base_url: str | None
-    api_key_env: str
-    timeout: float
-    retries: int
-    request: dict[str, Any]
-    _clients: dict[asyncio.AbstractEventLoop, Any] = field(default_factory=dict)  # a client is bound to its loop
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_clients": {}}  # and so without the key
-
-    async def complete(self, fields: dict[str, Any]) -> Any:
-        """Request a chat completion. The client retries what is worth it, and waits as `Retry-After` says."""
-        loop = asyncio.get_running_loop()
-        if loop not in self._clients:
-            self._clients[loop] = self._client()
-        given = {
-            name: value for name, value in {"temperature": 0, **fields, **self.request}.items() if value is not None
-        }
-        # The client's own timeout is for each read, and a server could dribble for ever.
-        async with asyncio.timeout(self.timeout + self.retries * (self.timeout + _LONGEST_PAUSE)):
-            create = self._clients[loop].chat.completions.create
-            return await create(model=self.model, messages=given.pop("messages"), extra_body=given)
-
-    async def disconnect(self) -> None:
-        if client := self._clients.pop(asyncio.get_running_loop(), None):
-            await client.close()
-
-    def _client(self) -> Any:
-        from openai import AsyncOpenAI
-
-        key = clean_token(os.environ.get(self.api_key_env), self.api_key_env)
-        remember_secrets(key, "api_key")
-        # The client insists on a key, and a local server often has none.
-        return AsyncOpenAI(
-            api_key=key or "none", base_url=self.base_url, timeout=self.timeout, max_retries=self.retries
-        )
-
-
 class JudgeCall:
     """The reward function behind a `Judge`: it asks the server about one rollout."""
 
     def __init__(
-        self, name: str, server: _Server, criteria: dict[str, Criterion], reference: str | None, instructions: str
+        self,
+        name: str,
+        client: JudgeClient,
+        criteria: dict[str, Criterion],
+        reference: str | None,
+        instructions: str,
+        hides_thinking: bool,
+        on_refusal: OnRefusal,
     ) -> None:
         self.__name__ = name
-        self._server = server
+        self._client = client
         self._criteria = criteria
         self._reference = reference
         self._instructions = instructions
+        self._hides_thinking = hides_thinking
+        self._has_warned_of_refusals = False
+        self.refusal_scores = RefusalScores(on_refusal, list(criteria))
+        self.metrics_by_rollout = [f"rewards/{name}/refused"]  # for the `Runner`, which sends equal requests once
         self.reads = [column for column in (reference, *(each.column for each in criteria.values())) if column]
-        described = {"criteria": repr(criteria), "reference_column": reference, "instructions": instructions}
-        self.origin = Origin(f"the judge {server.model}", described)
+        described: dict[str, Any] = {
+            "criteria": repr(criteria),
+            "reference_column": reference,
+            "instructions": instructions,
+        }
+        # Their defaults are left out, so that older checkpoints record the same judge.
+        if hides_thinking:
+            described["hide_thinking"] = True
+        if on_refusal != "worst":
+            described["on_refusal"] = on_refusal
+        self.origin = Origin(f"the judge {client.model}", described)
 
     async def __call__(self, **kwargs: Any) -> list[dict[str, float | None] | None]:
         import openai
@@ -137,18 +141,30 @@ class JudgeCall:
         questions, fields = self._request(**kwargs)
         if not questions:
             return [None]
+        log_metric = kwargs["log_metric"]
         start = time.monotonic()
+        scores: Mapping[str, float | None]
         try:
-            response = await self._server.complete(fields)
+            response = await self._client.complete(fields)
+            verdict = read_verdict(response, list(questions), fields["messages"])
         except (openai.OpenAIError, TimeoutError) as error:
-            raise GivenUp(_describe(error)) from None
-        verdict = read_verdict(response, list(questions))
-        kwargs["log_extra"](f"{self.__name__}_reasoning", [verdict.reasoning])
-        kwargs["log_metric"](f"rewards/{self.__name__}/seconds", time.monotonic() - start)
-        for kind in ("prompt_tokens", "completion_tokens"):
-            if isinstance(count := getattr(response.usage, kind, None), int):
-                kwargs["log_metric"](f"rewards/{self.__name__}/{kind}", count)
-        return [{name: verdict.scores[name] / TOP_SCORE if name in questions else None for name in self._criteria}]
+            raise (UserError if is_passing(error) else GivenUp)(describe(error)) from None
+        except Refusal as refusal:
+            self._note_refusal(refusal)
+            scores = {name: self.refusal_scores.of(name) for name in questions}
+            reasoning = f"Refused: {refusal}"
+            log_metric(f"rewards/{self.__name__}/refused", 1.0)
+        else:
+            scores = {name: score / TOP_SCORE for name, score in verdict.scores.items()}
+            reasoning = verdict.reasoning
+            if not self.refusal_scores.is_failure:
+                log_metric(f"rewards/{self.__name__}/refused", 0.0)
+            log_metric(f"rewards/{self.__name__}/seconds", time.monotonic() - start)
+            for kind in ("prompt_tokens", "completion_tokens"):
+                if isinstance(count := getattr(response.usage, kind, None), int):
+                    log_metric(f"rewards/{self.__name__}/{kind}", count)
+        kwargs["log_extra"](f"{self.__name__}_reasoning", [reasoning])
+        return [{name: scores.get(name) for name in self._criteria}]
 
     def identify_call(self, **kwargs: Any) -> str:
         """The request as text, by which the `Runner` sends equal ones once."""
@@ -160,38 +176,68 @@ class JudgeCall:
         row = {name: columns[name][0] for name in self.reads if name in columns}
         questions = {name: text for name, each in self._criteria.items() if (text := each.question_for(row))}
         reference = row.get(self._reference) if self._reference else None
-        return questions, ask(self._instructions, questions, prompts[0], completions[0], reference)
+        reply = completions[0]
+        if self._hides_thinking:
+            reply = without_thinking(reply, prompts[0], columns.get("reply_opening", [""])[0] or "")
+        return questions, ask(self._instructions, questions, prompts[0], reply, reference)
 
-    async def check_server(self) -> None:
-        """Send a trial request. A wrong address, key or model is an error; a busy server only gets a warning."""
+    def _note_refusal(self, refusal: Refusal) -> None:
+        cause = excerpt(str(refusal), 300)
+        if self.refusal_scores.is_failure:
+            raise GivenUp(f"the judge refused to grade the reply: {cause}") from None
+        if not self._has_warned_of_refusals:
+            self._has_warned_of_refusals = True
+            scores = {name: self.refusal_scores.of(name) for name in self._criteria}
+            logger.warning(
+                f"The judge {self.__name__!r} refused to grade a reply. By its on_refusal, such replies get {scores}. "
+                f"They are counted in rewards/{self.__name__}/refused. The cause: {cause}"
+            )
+
+    async def check_server(self, retries: int) -> None:
+        """Ask for a trial verdict. A server that is busy or slow gets a warning, and any other fault is an error."""
         import openai
 
-        server = self._server
-        questions = dict.fromkeys(self._criteria, "Is the reply polite?")
+        client = self._client
+        retrying = tenacity.AsyncRetrying(
+            stop=tenacity.stop_after_attempt(1 + retries),
+            wait=tenacity.wait_exponential(0.25, max=8),
+            retry=tenacity.retry_if_exception(
+                lambda e: isinstance(e, Exception) and not isinstance(e, GivenUp | Refusal) and is_passing(e)
+            ),
+            reraise=True,
+        )
         try:
-            response = await server.complete(ask(self._instructions, questions, "Hello.", "Hello to you too.", None))
-        except (openai.APITimeoutError, TimeoutError, openai.RateLimitError, openai.InternalServerError) as error:
+            await retrying(self._trial)
+        except (openai.APITimeoutError, TimeoutError, RateLimited, openai.InternalServerError) as error:
             logger.warning(
-                f"The judge {self.__name__!r} failed a first request, and may go on failing: {_describe(error)}"
+                f"The judge {self.__name__!r} failed a first request, and may go on failing: {describe(error)}"
             )
-            return
-        except Exception as error:  # the client's own errors, and those of its HTTP library
-            advice = {
-                **dict.fromkeys([401, 403], f"Put its key in {server.api_key_env}."),
-                404: "Check the model's name, and that base_url ends in /v1 or the like.",
-                **dict.fromkeys(
-                    [400, 422], "In `request`, null leaves out a field such as temperature or response_format."
-                ),
-            }.get(getattr(error, "status_code", 0), "Check base_url, and that the server is up.")
-            place = server.base_url or os.environ.get("OPENAI_BASE_URL") or "OpenAI"
+        except Exception as error:  # also those of the client's HTTP library
+            place = client.base_url or os.environ.get("OPENAI_BASE_URL") or "OpenAI"
             raise UserError(
-                f"The judge {self.__name__!r} cannot use {server.model!r} at {place} ({_describe(error)}). {advice}"
+                f"The judge {self.__name__!r} cannot use {client.model!r} at {place}: {self._explained(error)}"
             ) from None
         finally:
-            await server.disconnect()
+            await client.disconnect()
+
+    async def _trial(self) -> None:
+        questions = {name: each.question or "Is the reply polite?" for name, each in self._criteria.items()}
+        fields = ask(self._instructions, questions, "Hello.", "Hello to you too.", None)
+        response = await self._client.complete(fields)
         if isinstance(response, str) and response.lstrip().startswith("<"):
-            raise UserError(f"The judge {self.__name__!r} got a web page from {server.base_url}. Check base_url.")
+            raise GivenUp("it got a web page. Check base_url.")
+        try:
+            read_verdict(response, list(questions), fields["messages"])
+        except UserError as error:
+            raise UserError(
+                f"in a trial, {error} A server that ignores response_format needs a model that answers in JSON alone "
+                "when it is told to."
+            ) from None
 
-
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {excerpt(str(error) or 'no answer in time', 300)}"
+    def _explained(self, error: Exception) -> str:
+        if isinstance(error, Refusal):
+            return f"it refused to grade a greeting ({excerpt(str(error), 300)}). Reword the criteria or instructions."
+        if isinstance(error, UserError | GivenUp):
+            return str(error)
+        advice = _ADVICE_BY_STATUS.get(getattr(error, "status_code", 0), "Check base_url, and that the server is up.")
+        return f"{describe(error)}. {advice.format(api_key_env=self._client.api_key_env)}"

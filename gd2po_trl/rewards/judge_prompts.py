@@ -1,15 +1,16 @@
-"""What a judge is asked, and how its answer is read."""
+"""What a judge is asked."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.rewards.types import Completion, Prompt
 
 TOP_SCORE = 10
+SCORES = [str(score) for score in range(TOP_SCORE + 1)]  # as text, since some servers take no enum of integers
 INSTRUCTIONS = "You grade the reply of an AI assistant. Judge each criterion by itself, and do not favour length."
 _FORM = """\
 The user's message is a JSON document. "conversation" is what the assistant was given, and "reply" is what it wrote, \
@@ -24,9 +25,9 @@ name a whole number from 0 (not at all) to {top} (fully)."""
 _ABOUT_REFERENCE = ' "reference" is a correct answer, which the assistant did not see.'
 # A server would read these as its model's own control tokens. In JSON, an escape spells the same text.
 _CONTROL_TOKEN = re.compile(
-    r"<(?=[|｜]|/?(?:s|bos|eos|(?:start|end)_of_turn|<SYS>)>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])|[\ud800-\udfff]"
+    r"<(?=[|｜]|/?(?:s|bos|eos|think|thought|(?:start|end)_of_turn|<SYS>)>)"
+    r"|\[(?=/?(?:INST|SYSTEM_PROMPT)\])|[\ud800-\udfff]"
 )
-_WRAPPED = re.compile(r"(?:.*</think>)?\s*(?:```(?:json)?)?(?P<verdict>.*?)(?:```)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,7 @@ class Criterion:
     def question_for(self, row: Mapping[str, Any]) -> str:
         """The question for `row`, or an empty string where the row has none."""
         cell = row.get(self.column) if self.column else self.question
-        return "" if cell in (None, [], {}) else cell.strip() if isinstance(cell, str) else _as_json(cell)
-
-
-class Verdict(NamedTuple):
-    """A judge's answer for one completion: its reasoning, and a score for each criterion."""
-
-    reasoning: str
-    scores: dict[str, int]
+        return "" if cell in (None, [], {}) else cell.strip() if isinstance(cell, str) else as_json(cell)
 
 
 def parse_criteria(criteria: object) -> dict[str, Criterion]:
@@ -72,13 +66,13 @@ def ask(
     has_reference = reference not in (None, "")
     form = _FORM.format(reference=_ABOUT_REFERENCE if has_reference else "", criteria=criteria, top=TOP_SCORE)
     material = {"conversation": _turns(prompt, "user"), "reply": _turns(completion, "assistant")}
-    score = {"type": "integer", "enum": list(range(TOP_SCORE + 1))}
+    score = {"type": "string", "enum": SCORES}
     properties = {"reasoning": {"type": "string"}, **dict.fromkeys(questions, score)}
     schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
     return {
         "messages": [
             {"role": "system", "content": f"{instructions}\n\n{form}"},
-            {"role": "user", "content": _as_json(material | ({"reference": reference} if has_reference else {}))},
+            {"role": "user", "content": as_json(material | ({"reference": reference} if has_reference else {}))},
         ],
         "response_format": {
             "type": "json_schema",
@@ -92,31 +86,7 @@ def _turns(text: Prompt, role: str) -> list[dict[str, Any]]:
     return [{key: value for key, value in turn.items() if value is not None} for turn in turns]
 
 
-def _as_json(value: Any) -> str:
+def as_json(value: Any) -> str:
+    """`value` as a judge is shown it: JSON in which no server finds a control token."""
     text = json.dumps(value, ensure_ascii=False, indent=1, default=lambda item: f"({type(item).__name__})")
     return _CONTROL_TOKEN.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-
-
-def read_verdict(response: Any, criteria: Sequence[str]) -> Verdict:
-    """Parse the judge's response into a `Verdict`, or raise `UserError`.
-
-    The answer as a whole must be one JSON object: an object inside other text may be a quotation of the graded reply.
-    """
-    try:
-        text = response.choices[0].message.content.strip()
-    except (AttributeError, IndexError, TypeError):
-        raise UserError(f"the judge's answer has no text: {excerpt(response)}.") from None
-    wrapped = _WRAPPED.fullmatch(text)
-    try:
-        answer = json.loads(text if text.startswith("{") or not wrapped else wrapped["verdict"])
-    except (ValueError, RecursionError):
-        answer = None
-    if not isinstance(answer, dict):
-        hint = " It ran out of tokens." if response.choices[0].finish_reason == "length" else ""
-        raise UserError(f"the judge's answer is no JSON object: {excerpt(text)}.{hint}")
-    for name in criteria:
-        if isinstance(answer.get(name), bool) or answer.get(name) not in range(TOP_SCORE + 1):
-            raise UserError(
-                f"the judge gave {name!r} {excerpt(answer.get(name))}, not a whole number from 0 to {TOP_SCORE}."
-            )
-    return Verdict(str(answer.get("reasoning", "")), {name: int(answer[name]) for name in criteria})

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tenacity
 
 from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.rewards.calls import Outcome, RewardLog, for_rows, matching_rows
+from gd2po_trl.rewards.calls import Outcome, RewardLog, for_rows, matching_rows, metrics_of
 from gd2po_trl.rewards.exits import GivenUp, Raised, RewardGuard, watching_ctrl_c
 from gd2po_trl.rewards.leftovers import marker
 from gd2po_trl.rewards.outputs import FLOAT32_MAX, BadOutput, as_plain_data, read_scores
@@ -265,7 +265,6 @@ class Runner:
             for whole, part in zip([*scores, *logged], [*outcome.output, *outcome.log.columns.values()], strict=True):
                 for row, value in zip(rows, part, strict=False):
                     whole[row] = value
-        made = {id(outcome): outcome for _, outcome in calls if isinstance(outcome, Outcome)}  # equal calls share one
-        log.metrics = [metric for outcome in made.values() for metric in outcome.log.metrics]
+        log.metrics = metrics_of((outcome for _, outcome in calls), getattr(self.func, "metrics_by_rollout", ()))
         tally = Tally(sum(len(rows) for rows, _ in calls), len(failed), cause)
         return Results(scores, log, tally, failed if self.options.on_error == "missing" else [])

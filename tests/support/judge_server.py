@@ -5,10 +5,27 @@ import time
 import zlib
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 from tests.support.loopback import running
 
 MODEL = "grader"
+
+
+class Response(NamedTuple):
+    status: int
+    body: object
+    retry_after: str | None = None
+
+
+def completion(content, finish_reason="stop", prompt_tokens=100, **message):
+    message = {"role": "assistant", "content": content, **message}
+    choice = {"index": 0, "finish_reason": finish_reason, "message": message}
+    return Response(200, {"choices": [choice], "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": 20}})
+
+
+def error(status, message="", code=None, retry_after=None):
+    return Response(status, {"error": {"message": message, "code": code}}, retry_after)
 
 
 def by_checksum(request):
@@ -30,7 +47,7 @@ class JudgeServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.requests, self.times = [], []
         self.key = None
-        self.answer = by_checksum  # to the text of an answer, a status, or the bytes of a whole body
+        self.answer = by_checksum  # to the text of an answer, a status, the bytes of a whole body, or a `Response`
         self.script = []  # such answers, which come first
 
 
@@ -55,8 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(answer, {"error": {"message": "try later"}}, "0.7" if answer == 429 else "0.01")
         if isinstance(answer, bytes):
             return self._reply(200, answer)
-        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": answer}}
-        return self._reply(200, {"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 20}})
+        return self._reply(*(answer if isinstance(answer, Response) else completion(answer)))
 
     def _reply(self, status, body, retry_after=None):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()

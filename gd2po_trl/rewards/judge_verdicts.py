@@ -1,0 +1,99 @@
+"""Reads a judge's response. Only a verdict that the judge has finished, and written itself, counts."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from gd2po_trl.messages import UserError, excerpt
+from gd2po_trl.rewards.judge_prompts import SCORES, TOP_SCORE, as_json
+from gd2po_trl.rewards.judge_refusals import Refusal
+from gd2po_trl.rewards.runner import GivenUp
+from gd2po_trl.rewards.text import content_text
+
+# Values of `finish_reason`. Servers have many words for a normal end, so the other ends are listed.
+_REFUSED = ("content_filter", "refusal", "safety", "prohibited_content")
+_OUT_OF_TOKENS = ("length", "max_tokens", "model_length")
+_BROKEN_OFF = ("abort", "error", "repetition")
+_END_OF_THOUGHT = re.compile(r"</(?:think|thought)>")
+_FENCE = re.compile(r"\A```(?:json)?|```\Z", re.IGNORECASE)
+_SPACE_IN_JSON = re.compile(r"\s|\\[nrt]")
+_SMALLEST_CONTEXT = 1000  # tokens. A count below it is a server's own way of counting
+
+
+class Verdict(NamedTuple):
+    """A judge's answer for one completion: its reasoning, and a score for each criterion."""
+
+    reasoning: str
+    scores: dict[str, int]
+
+
+def read_verdict(response: Any, criteria: Sequence[str], messages: Sequence[Mapping[str, str]]) -> Verdict:
+    """Parse the response to `messages`. Raises `Refusal`, or an error that says why there is no verdict."""
+    text = _finished_text(response)
+    _check_all_was_read(response, messages)
+    answer, written = _final_object(text)
+    if _SPACE_IN_JSON.sub("", as_json(written)[1:-1]) in _SPACE_IN_JSON.sub("", messages[-1]["content"]):
+        raise UserError(f"the judge's answer only quotes what it was to grade: {excerpt(written)}.")
+    for name in criteria:
+        if isinstance(score := answer.get(name), bool) or score not in (*SCORES, *range(TOP_SCORE + 1)):
+            raise UserError(f"the judge gave {name!r} {excerpt(score)}, not a whole number from 0 to {TOP_SCORE}.")
+    return Verdict(str(answer.get("reasoning", "")), {name: int(answer[name]) for name in criteria})
+
+
+def _finished_text(response: Any) -> str:
+    try:
+        choice = response.choices[0]
+        message, ending = choice.message, str(choice.finish_reason).lower()
+    except (AttributeError, LookupError, TypeError):
+        raise UserError(f"the judge's answer has no text: {excerpt(response, 300)}.") from None
+    if (refusal := getattr(message, "refusal", None)) or ending.startswith(_REFUSED):
+        raise Refusal(str(refusal or ending))
+    text = content_text(getattr(message, "content", None)).strip()
+    if ending in _OUT_OF_TOKENS:
+        raise UserError(
+            f"the judge ran out of tokens before it had finished: {excerpt(text)}. Its thinking counts too: raise "
+            "max_completion_tokens in `request`, or the server's context."
+        )
+    if ending in _BROKEN_OFF:
+        raise UserError(f"the server broke off the judge's answer, with finish_reason {ending!r}: {excerpt(text)}.")
+    if not text:
+        has_thought = getattr(message, "reasoning", None) or getattr(message, "reasoning_content", None)
+        raise UserError(f"the judge's answer has no text{', only a thought' if has_thought else ''}.")
+    return text
+
+
+def _check_all_was_read(response: Any, messages: Sequence[Mapping[str, str]]) -> None:
+    """Notice a server that silently cuts a request to its context: a word takes at least one token."""
+    tokens = getattr(response.usage, "prompt_tokens", None)
+    words = sum(len(message["content"].split()) for message in messages)
+    if isinstance(tokens, int) and _SMALLEST_CONTEXT <= tokens < words:
+        raise GivenUp(
+            f"the server read only {tokens} tokens of a request with {words} words, so the judge has not seen all of "
+            "it. Give the server a longer context."
+        )
+
+
+def _final_object(text: str) -> tuple[dict[str, Any], str]:
+    """The JSON object that is all of `text` after any thought, and its own text.
+
+    An object inside other text may be a quotation of the graded reply. A thought need not have an opening tag, which
+    the judge's chat template may have written.
+    """
+    for start in (0, *(match.end() for match in _END_OF_THOUGHT.finditer(text))):
+        written = _FENCE.sub("", text[start:].strip()).strip()
+        with suppress(json.JSONDecodeError, RecursionError):
+            if isinstance(answer := json.loads(written, object_pairs_hook=_without_repeats), dict):
+                return answer, written
+    if text.startswith(("<think>", "<thought>")) and not _END_OF_THOUGHT.search(text):
+        raise UserError(f"the judge's answer ends inside its thought: {excerpt(text)}.")
+    raise UserError(f"the judge's answer is no JSON object: {excerpt(text)}.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A quotation whose quotes the judge has not escaped can add a second score under the same name."""
+    answer = dict(pairs)
+    if any(answer[name] != value for name, value in pairs):
+        raise UserError(f"the judge's answer has two values under one name: {excerpt(pairs)}.")
+    return answer
