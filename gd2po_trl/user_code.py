@@ -1,15 +1,18 @@
 """Finds a user's function or class, given as `file.py:name` or `package.module.name`."""
 
+import ast
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from importlib.machinery import ModuleSpec
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from gd2po_trl.messages import RewardError, UserError, suggest
 
-_imported: dict[str, Path] = {}  # by the module's name
+_imported: dict[str, Path] = {}  # files and the folders of packages, by the module's name
 
 
 def imported_files() -> dict[str, Path]:
@@ -64,28 +67,78 @@ def _locate(file: str, folder: Path, what: str) -> Path:
 
 
 def _import_file(path: Path) -> Any:
-    if known := next((name for name in _imported if _imported[name] == path and name in sys.modules), None):
-        return sys.modules[known]
     # Its folder goes last, for its own imports: a file named like a library must still get the library.
     sys.path[:] = [*(place for place in sys.path if Path(place).resolve() != path.parent), str(path.parent)]
-    name = path.stem
+    if (package := _package_of(path)) is None:
+        return _import_once(path)
+    outside = next(folder for folder in (package, *package.parents) if not (folder / "__init__.py").is_file())
+    if outside != package and str(outside) not in sys.path:
+        sys.path.append(str(outside))  # a package may also import itself by name
+    parts = [part for part in path.with_suffix("").relative_to(package).parts if part != "__init__"]
+    return importlib.import_module(".".join([_import_once(package).__name__, *parts]))
+
+
+def _package_of(path: Path) -> Path | None:
+    """The highest folder that a file's relative imports reach, or theirs in turn. None for a file without any.
+
+    The packages above it are left alone: a scoring file in a checkout of verl should not need all of verl.
+    """
+    folders: list[Path] = []
+    files = [path]
+    for file in files:  # grows
+        for folder, modules in _relative_imports(file):
+            folders.append(folder)
+            sources = (source for module in modules for source in (module / "__init__.py", Path(f"{module}.py")))
+            files += [source for source in sources if source.is_file() and source not in files]
+    return min(folders, key=lambda folder: len(folder.parts), default=None)
+
+
+def _relative_imports(file: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """For each relative import in `file`, the folder that it starts from and the modules that it may load."""
+    for node in ast.walk(ast.parse(file.read_bytes(), str(file))):
+        if isinstance(node, ast.ImportFrom) and 0 < node.level <= len(file.parents):
+            folder = file.parents[node.level - 1]
+            way = list(accumulate(node.module.split(".") if node.module else [], Path.joinpath, initial=folder))
+            yield folder, [*way, *(way[-1] / alias.name for alias in node.names)]
+
+
+def _import_once(path: Path) -> Any:
+    """Import a file, or a folder as a package, under a name that hides no other module."""
+    if known := next((name for name in _imported if _imported[name] == path and name in sys.modules), None):
+        return sys.modules[known]
+    name = path.name.replace(".", "_") if path.is_dir() else path.stem
+    if path.is_dir() and list(getattr(sys.modules.get(name), "__path__", ())) == [str(path)]:
+        return sys.modules[name]  # imported by name already
     while name in sys.modules or _is_found_elsewhere(name, path):
         name += "_"
     return _import_as(name, path)
 
 
 def _import_as(name: str, path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
+    if (file := _source_file(path)).is_file():
+        spec = importlib.util.spec_from_file_location(name, file)
+    else:
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [str(path)]
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    assert spec.loader is not None  # a package without __init__.py has just been given one
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]  # or a second try would find half a package
+        raise
     _imported[name] = path
     return module
 
 
+def _source_file(path: Path) -> Path:
+    return path / "__init__.py" if path.is_dir() else path
+
+
 def _is_found_elsewhere(name: str, path: Path) -> bool:
     spec = importlib.util.find_spec(name) if name.isidentifier() else None
-    return spec is not None and Path(spec.origin or "").resolve() != path
+    return spec is not None and Path(spec.origin or "").resolve() != _source_file(path)
 
 
 def _import(name: str, folder: Path, what: str) -> Any:

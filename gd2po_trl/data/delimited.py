@@ -8,6 +8,7 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
+from gd2po_trl.column_names import column_key
 from gd2po_trl.data.text_files import open_text
 from gd2po_trl.messages import UserError, excerpt, logger
 
@@ -16,11 +17,6 @@ _HEADER_SEARCH_LINES = 30
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, a comma is part of the text
 _TOTALS_LABEL = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt):?", re.IGNORECASE)
-
-
-def column_key(name: object) -> str:
-    """Normalize a column name for comparison, so that `Ground Truth` and `ground_truth` are the same."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Changes the rows of a data set: by a user's function, or by columns that are the same throughout."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from datasets import Dataset, IterableDataset, Value
+from datasets import Dataset, IterableDataset, Value, concatenate_datasets
 
+from gd2po_trl.column_names import other_spellings
 from gd2po_trl.data.exact_values import with_columns
 from gd2po_trl.messages import RewardError, UserError, excerpt, logger
 
@@ -65,8 +66,21 @@ def with_constants(dataset: Data, values: Mapping[str, str | None]) -> Data:
     return dataset.map(lambda _: dict(values), features=features)
 
 
+def with_spellings(dataset: Data, names: Iterable[str]) -> Data:
+    """`dataset` with a copy, under each of `names`, of the column that spells that name differently."""
+    copies = other_spellings(names, dataset.column_names or list(next(iter(dataset), {})))
+    if not copies:
+        return dataset
+    if isinstance(dataset, Dataset):
+        added = [dataset.select_columns(column).rename_column(column, name) for name, column in copies.items()]
+        return concatenate_datasets([dataset, *added], axis=1)
+    known = dataset.features
+    features = known and type(known)({**known, **{name: known[column] for name, column in copies.items()}})
+    return dataset.map(lambda row: {name: row.get(column) for name, column in copies.items()}, features=features)
+
+
 def with_gaps_of(training: Any, dataset: Any) -> Any:
-    """Give `dataset` the optional columns of `training` that it lacks, filled with None.
+    """Give `dataset` the optional columns of `training` that it lacks: from its own spelling, or as None.
 
     A column is optional if some training rows have None in it, as happens in a mixture of sources.
     """
@@ -78,4 +92,6 @@ def with_gaps_of(training: Any, dataset: Any) -> Any:
     missing = [name for name in training.column_names or () if first_row and name not in first_row and name != "prompt"]
     if isinstance(training, Dataset):  # a stream's missing values cannot be counted
         missing = [name for name in missing if training.data.column(name).null_count]
-    return with_constants(dataset, dict.fromkeys(missing))
+    respelled = other_spellings(missing, list(first_row or ()))
+    gaps = dict.fromkeys(name for name in missing if name not in respelled)
+    return with_constants(with_spellings(dataset, respelled) if respelled else dataset, gaps)

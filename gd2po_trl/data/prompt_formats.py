@@ -8,7 +8,7 @@ from typing import Any
 
 from datasets import IterableDataset
 
-from gd2po_trl.data.delimited import column_key
+from gd2po_trl.column_names import matching_columns
 from gd2po_trl.data.exact_values import with_columns
 from gd2po_trl.data.preprocessing import Data, row_place
 from gd2po_trl.data.stored_values import parse_cell
@@ -82,7 +82,7 @@ def to_prompt_layout(dataset: Data, options: PromptOptions, source: str, places:
 
 def _detect_layout(columns: list[str], options: PromptOptions, source: str) -> _Layout:
     def find(name: str) -> str | None:
-        matches = [name] if name in columns else [c for c in columns if column_key(c) == column_key(name)]
+        matches = matching_columns(name, columns)
         if len(matches) > 1:
             raise UserError(f"{source} has the columns {matches}, any of which could be {name!r}. Rename them.")
         return matches[0] if matches else None

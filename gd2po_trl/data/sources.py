@@ -9,11 +9,11 @@ import datasets
 from datasets import Dataset
 
 from gd2po_trl import user_code
+from gd2po_trl.column_names import column_key
 from gd2po_trl.credentials import redact_urls
 from gd2po_trl.data import quickstart
-from gd2po_trl.data.delimited import column_key
 from gd2po_trl.data.exact_values import dataset_from_columns
-from gd2po_trl.data.preprocessing import Data, preprocessed, with_constants
+from gd2po_trl.data.preprocessing import Data, preprocessed, with_constants, with_spellings
 from gd2po_trl.data.prompt_formats import PROMPT_SOURCES, PromptOptions, to_prompt_layout
 from gd2po_trl.data.source_files import Source, SplitFiles, find_files, is_saved_dataset
 from gd2po_trl.data.tables import read_rows
@@ -52,6 +52,7 @@ def load_source(source: Source, split: str, options: PromptOptions, streaming: b
     else:
         dataset = _load_with_datasets(source, split, streaming)
     if source.columns is not None:
+        dataset = with_spellings(dataset, source.columns)
         if missing := sorted(set(source.columns) - set(dataset.column_names or source.columns)):
             raise UserError(f"{label} has no column {missing[0]!r}. Its columns: {dataset.column_names}.")
         dataset = dataset.select_columns(source.columns)
@@ -62,6 +63,7 @@ def load_source(source: Source, split: str, options: PromptOptions, streaming: b
     dataset = to_prompt_layout(dataset, options, label, places)
     if source.data_source is not None:
         dataset = with_constants(dataset, {"data_source": source.data_source})
+    dataset = with_spellings(dataset, ["data_source"])
     return dataset.to_iterable_dataset() if streaming and isinstance(dataset, Dataset) else dataset
 
 

@@ -1,6 +1,7 @@
 """Loads the training data and the evaluation sets that a recipe's data settings describe."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 
 from datasets import Dataset, concatenate_datasets
 
+from gd2po_trl.column_names import column_key
 from gd2po_trl.data.exact_values import dataset_from_columns
-from gd2po_trl.data.preprocessing import Data, with_gaps_of
+from gd2po_trl.data.preprocessing import Data, with_gaps_of, with_spellings
 from gd2po_trl.data.prompt_formats import PromptOptions
 from gd2po_trl.data.source_files import Source
 from gd2po_trl.data.sources import first_rows, load_source
@@ -116,12 +118,26 @@ def _mix(parts: list[Any], sources: list[Source]) -> Data:
         parts = [part.take(count) for part, count in zip(parts, counts, strict=True) if count]
     if len({isinstance(next(iter(part))["prompt"], str) for part in parts}) > 1:
         raise UserError("Some of the datasets have plain prompts and some have messages. Set chat_prompts to true.")
+    parts = _with_common_spellings(parts)
     if isinstance(parts[0], Dataset):
         parts = _with_common_types(parts)
     try:
-        return concatenate_datasets(parts)
+        mixed = concatenate_datasets(parts)
     except ValueError as error:
         raise UserError(f"The datasets cannot be mixed: {first_line(error)} Choose their columns.") from None
+    if isinstance(mixed, Dataset) or all(part.features == mixed.features for part in parts):
+        return mixed
+    # `datasets` leaves the gaps of later streams unfilled where the first one has every column.
+    gaps = dict.fromkeys(mixed.features)
+    return mixed.map(lambda row: gaps | dict(row), features=mixed.features)
+
+
+def _with_common_spellings(parts: list[Data]) -> list[Data]:
+    """Give each part the others' spellings of its columns, or `Answer` and `answer` would both have gaps."""
+    columns = [part.column_names or list(next(iter(part))) for part in parts]
+    told_apart = {key for names in columns for key, count in Counter(map(column_key, names)).items() if count > 1}
+    wanted = dict.fromkeys(name for names in columns for name in names if column_key(name) not in told_apart)
+    return [with_spellings(part, wanted) for part in parts]
 
 
 def _with_common_types(parts: list[Dataset]) -> list[Dataset]:

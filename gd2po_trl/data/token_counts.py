@@ -16,8 +16,10 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from gd2po_trl.messages import UserError, first_line
+from gd2po_trl.prefills import continuing_prefills
 
 _BATCH_PROMPTS = 1000
+_RENDERING_VERSION = 2  # raise it when the same prompt becomes other tokens, so that cached lengths are not used
 _MAX_SPECIAL_TOKENS = 8  # more than any tokenizer adds around a text
 
 
@@ -26,7 +28,8 @@ def render_prompts(tokenizer: PreTrainedTokenizerBase, prompts: list[Any], **tem
     if all(isinstance(prompt, str) for prompt in prompts):
         return prompts
     try:
-        return tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False, **template_options)
+        render = continuing_prefills(tokenizer.apply_chat_template)
+        return render(prompts, add_generation_prompt=True, tokenize=False, **template_options)
     except Exception as error:  # a template is a program of its own, and may raise anything
         raise UserError(f"The model's chat template cannot render the prompts: {first_line(error)}") from error
 
@@ -108,7 +111,7 @@ class LengthCheck:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         vocabulary = backend.to_str() if backend else self.tokenizer
         hasher.update([vocabulary, self.tokenizer.chat_template, self.tokenizer.special_tokens_map])
-        hasher.update([self.template_options, self.max_length])
+        hasher.update([self.template_options, self.max_length, _RENDERING_VERSION])
         table: pyarrow.Table
         for table in dataset.select_columns("prompt").with_format("arrow").iter(100 * _BATCH_PROMPTS):
             for batch in table.combine_chunks().to_batches():

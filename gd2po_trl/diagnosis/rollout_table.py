@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gd2po_trl.data.delimited import column_key
+from gd2po_trl.column_names import column_key
 from gd2po_trl.data.tables import read_rows
 from gd2po_trl.diagnosis import numbers
 from gd2po_trl.messages import UserError, excerpt, suggest

@@ -20,6 +20,7 @@ from gd2po_trl.messages import UserError
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.collecting import collect_rewards
 from gd2po_trl.rewards.data_checks import check_reward_columns
+from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.types import Completion, RewardFunc, Rollouts
 from gd2po_trl.runs.layout import TRAINER_STATE
@@ -67,7 +68,7 @@ class RecipeRollouts:
         if recipe.agent.chat_template:
             policy.tokenizer.chat_template = recipe.agent.chat_template
         self._limit = PromptLimit.for_config(policy.config, policy.tokenizer, args)
-        self.rewards = Scorer(self._funcs, self._limit.opening_of_replies)
+        self.rewards = Scorer(self._funcs, self._limit.opening_of_replies, decoder=ReplyDecoder(policy.tokenizer))
 
     def usable(self, dataset: Data, label: str) -> Data:
         """Check that `dataset` has the rewards' columns, and hold it to the recipe's prompt length."""

@@ -12,6 +12,7 @@ from trl.trainer.utils import get_callable_name, get_config_model_id
 from gd2po_trl.advantages.estimator import check_weights
 from gd2po_trl.goals.language import Goal, check_reward_names, parse_goals
 from gd2po_trl.messages import UserError, excerpt, suggest
+from gd2po_trl.rewards.from_trl import wrapped_if_trls
 from gd2po_trl.rewards.judge import JudgeCall
 from gd2po_trl.rewards.reward import Reward, RewardColumn
 from gd2po_trl.rewards.scorer import distinct_names
@@ -82,7 +83,7 @@ def _columns(entry: object) -> list[Any]:
     if not callable(entry):
         raise UserError(f"A reward must be a function, a Reward, a model or a model's name, not {excerpt(entry)}.")
     is_bare_verl = not hasattr(entry, "__wrapped__") and text_parameter(entry)
-    return list(Reward(entry).columns) if is_bare_verl else [entry]
+    return list(Reward(entry).columns) if is_bare_verl else [wrapped_if_trls(entry)]
 
 
 def _trls_name(func: RewardFunc | str) -> str:

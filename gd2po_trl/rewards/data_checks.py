@@ -14,11 +14,12 @@ from gd2po_trl.messages import UserError, excerpt, logger, suggest
 from gd2po_trl.rewards.calls import matching_rows
 from gd2po_trl.rewards.importing import Imported
 from gd2po_trl.rewards.judge import JudgeCall
+from gd2po_trl.rewards.keywords import respelled_columns
 from gd2po_trl.rewards.reward import RewardColumn
 from gd2po_trl.rewards.tool_calling import tool_correctness_reward, tool_format_reward, true_calls
-from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.rewards.types import FROM_TRAINER, RewardFunc
+from gd2po_trl.rewards.verl import VerlReward
 
-FROM_TRAINER = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 TRAINING_DATA = "training data"
 _STREAMED_ROWS_CHECKED = 100
 
@@ -57,25 +58,39 @@ def check_reward_columns(
         _check_takes_everything(func, [*FROM_TRAINER, *(set(columns) - {"prompt", "completion"})])
         if not _applies(func, dataset, columns, label):
             continue
-        called = _function_of(func)
-        for name in [*_required_arguments(func), *(called.reads if isinstance(called, JudgeCall) else ())]:
-            if name not in FROM_TRAINER and (name not in columns or name in ("prompt", "completion")):
+        readable = [*columns, *_spellings(func, columns)]
+        for name in _required_columns(func, readable):
+            if name not in FROM_TRAINER and (name not in readable or name in ("prompt", "completion")):
                 raise UserError(
                     f"Reward {get_callable_name(func)!r} takes {name!r}, which is neither one of {FROM_TRAINER} nor "
                     f"a further column of the {label}. Its columns: {list(columns)}."
                     + suggest(name, {*columns, *FROM_TRAINER} - {name})
                 )
-    for func in filter(_reads_tool_calls, functions) if "ground_truth" in columns else ():
-        _check_ground_truths(dataset, _when(func), label)
+    for func in filter(_reads_tool_calls, functions):
+        if (truth := _spellings(func, columns).get("ground_truth", "ground_truth")) in columns:
+            _check_ground_truths(dataset, truth, _when(func, columns), label)
 
 
-def _when(func: RewardFunc) -> Mapping[str, Sequence[Any]]:
-    return RewardColumn.of(func).runner.options.when
+def _required_columns(func: RewardFunc, columns: Sequence[str]) -> list[str]:
+    called = _function_of(func)
+    if isinstance(called, VerlReward):
+        return called.required_columns(columns)
+    return [*_required_arguments(func), *(called.reads if isinstance(called, JudgeCall) else ())]
+
+
+def _spellings(func: RewardFunc, columns: Sequence[str]) -> dict[str, str]:
+    return respelled_columns(RewardColumn.of(func).runner, columns)
+
+
+def _when(func: RewardFunc, columns: Sequence[str]) -> Mapping[str, Sequence[Any]]:
+    """The reward's `when`, with its columns as the data spells them."""
+    spellings = _spellings(func, columns)
+    return {spellings.get(name, name): values for name, values in RewardColumn.of(func).runner.options.when.items()}
 
 
 def _applies(func: RewardFunc, dataset: Dataset | IterableDataset, columns: Sequence[str], label: str) -> bool:
     """Whether some row is known to match the reward's `when`. In the training data, one has to."""
-    if not (when := _when(func)):
+    if not (when := _when(func, columns)):
         return True
     cells, count = _cells(dataset, [name for name in when if name in columns])
     if (found := bool(matching_rows(when, cells, count))) or label != TRAINING_DATA:
@@ -123,13 +138,13 @@ def _reads_tool_calls(func: RewardFunc) -> bool:
     return func is tool_correctness_reward or func is tool_format_reward
 
 
-def _check_ground_truths(dataset: Dataset | IterableDataset, when: Mapping[str, Sequence[Any]], label: str) -> None:
-    cells, count = _cells(
-        dataset, [name for name in dict.fromkeys(["ground_truth", *when]) if name in next(iter(dataset))]
-    )
+def _check_ground_truths(
+    dataset: Dataset | IterableDataset, column: str, when: Mapping[str, Sequence[Any]], label: str
+) -> None:
+    cells, count = _cells(dataset, [name for name in dict.fromkeys([column, *when]) if name in next(iter(dataset))])
     for row in matching_rows(when, cells, count):
         try:
-            if (truth := cells["ground_truth"][row]) is not None:
+            if (truth := cells[column][row]) is not None:
                 true_calls(truth)
         except UserError as error:
             raise UserError(f"Row {row + 1} of the {label}: {error}") from None

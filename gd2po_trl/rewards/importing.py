@@ -12,9 +12,11 @@ from trl.trainer.utils import get_callable_name
 import gd2po_trl.rewards
 from gd2po_trl import user_code
 from gd2po_trl.messages import RewardError, UserError, suggest
+from gd2po_trl.rewards import from_open_r1
 from gd2po_trl.rewards.calls import takes_any_keyword
+from gd2po_trl.rewards.from_trl import wrapped_if_trls
 from gd2po_trl.rewards.origin import Origin
-from gd2po_trl.rewards.verl import VERL_TEXTS
+from gd2po_trl.rewards.verl import text_parameter
 
 _OURS = tuple(name for name in gd2po_trl.rewards.__all__ if name.islower())
 _TRLS = (
@@ -27,20 +29,13 @@ _TRLS = (
 )
 # What TRL's own script passes.
 _DEFAULT_ARGS = {"get_soft_overlong_punishment": {"max_completion_len": 1280, "soft_punish_cache": 256}}
-_FROM_OPEN_R1 = {
-    "accuracy": "accuracy_reward",
-    "format": "think_format_reward",
-    "cosine": "get_cosine_scaled_reward",
-    "repetition_penalty": "get_repetition_penalty_reward",
-    "soft_overlong_punishment": "get_soft_overlong_punishment",
-}
 
 
 class Imported:
     """A reward that is given by name. It pickles as that name, since another process could not find a closure."""
 
     def __init__(self, source: str, args: dict[str, Any], folder: Path) -> None:
-        self.__wrapped__ = with_args(_find(source, folder), {**_DEFAULT_ARGS.get(source, {}), **args}, source)
+        self.__wrapped__ = _build(source, args, folder)
         self._given = (source, args, folder)
         self.origin = Origin(source, args)
         self.__name__ = get_callable_name(self.__wrapped__)
@@ -56,17 +51,20 @@ def with_args(found: Any, args: dict[str, Any], source: str) -> Any:
     """The reward that `found` gives with `args`: `found` with them bound, or what it builds from them."""
     parameters = inspect.signature(found).parameters
     takes_any = takes_any_keyword(found)
-    is_reward = takes_any or {"completions", "completion_ids", *VERL_TEXTS} & parameters.keys()
     check_args(found, args, source, is_strict=source in _OURS + _TRLS or not takes_any)
     if source == "think_length_reward":
         found([], **args)  # refuses a bad target now, not at the first step
+    is_reward = (
+        takes_any or {"completions", "completion_ids"} & parameters.keys() or text_parameter(partial(found, **args))
+    )
     if is_reward and not inspect.isclass(found):
         return partial(found, **args) if args else found
     try:
         inspect.signature(found).bind(**args)
     except TypeError as error:
         raise UserError(
-            f"The reward {source!r} takes no `completions`, so it is taken to build a reward from its args: {error}."
+            f"The reward {source!r} takes no `completions`, so it is taken to build a reward from its args: {error}. "
+            "If it scores one completion, call the parameter for that text `solution_str`."
         ) from None
     try:
         built = found(**args)
@@ -94,13 +92,9 @@ def check_sources(sources: Iterable[str]) -> None:
     """Refuse reward names that are neither built in nor a path to a function, all of them in one message."""
     unknown = [
         f"Unknown reward {source!r}."
-        + (
-            f" TRL's built-in for it is {_FROM_OPEN_R1[source]!r}."
-            if source in _FROM_OPEN_R1
-            else suggest(source, _OURS + _TRLS)
-        )
+        + (from_open_r1.advice(source) if source in from_open_r1.NAMES else suggest(source, _OURS + _TRLS))
         for source in sources
-        if source not in _OURS + _TRLS and not user_code.is_reference(source)
+        if source not in _OURS + _TRLS and not user_code.is_reference(source) and not from_open_r1.is_available(source)
     ]
     if unknown:
         raise UserError(
@@ -109,8 +103,14 @@ def check_sources(sources: Iterable[str]) -> None:
         )
 
 
-def _find(source: str, folder: Path) -> Any:
+def _build(source: str, args: dict[str, Any], folder: Path) -> Any:
     check_sources([source])
+    if source in from_open_r1.NAMES:
+        return from_open_r1.build(source, args)
+    return wrapped_if_trls(with_args(_find(source, folder), {**_DEFAULT_ARGS.get(source, {}), **args}, source))
+
+
+def _find(source: str, folder: Path) -> Any:
     if source in _OURS + _TRLS:
         return getattr(gd2po_trl.rewards if source in _OURS else trl.rewards, source)
     return user_code.find(source, folder, "reward")

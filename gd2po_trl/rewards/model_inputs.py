@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from gd2po_trl.messages import UserError, excerpt, suggest
+from gd2po_trl.rewards.replies import with_prefill_in_the_reply
 from gd2po_trl.rewards.text import completion_text, content_text
 from gd2po_trl.rewards.types import Completion, Prompt
 
@@ -61,6 +62,7 @@ class InputFormat:
         self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, completion: Completion, **options: Any
     ) -> dict[str, list[int]]:
         """Tokenize one prompt and its completion in this format. `options` go to the tokenizer."""
+        prompt, completion = with_prefill_in_the_reply(prompt, completion)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if self.name in ("chat", "trl"):
             if self.name == "trl" and isinstance(prompt, str):

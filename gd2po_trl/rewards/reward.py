@@ -11,6 +11,7 @@ from trl.trainer.utils import get_callable_name, is_async_callable
 from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.rewards.calls import RewardLog
 from gd2po_trl.rewards.exits import Raised
+from gd2po_trl.rewards.from_trl import wrapped_if_trls
 from gd2po_trl.rewards.importing import Imported, with_args
 from gd2po_trl.rewards.model import RewardModel
 from gd2po_trl.rewards.origin import Origin
@@ -47,7 +48,7 @@ class Reward:
         retries: int = 0,
         on_error: OnError = "raise",
     ) -> None:
-        func = _resolved(func, dict(args or {}))
+        func = wrapped_if_trls(_resolved(func, dict(args or {})))
         label = name or get_callable_name(func)
         origin = Origin.of(func)
         try:

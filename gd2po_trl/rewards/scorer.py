@@ -12,9 +12,11 @@ from transformers import TrainerState
 from trl.trainer.utils import get_callable_name, start_event_loop_in_daemon
 
 from gd2po_trl.messages import RewardError
-from gd2po_trl.rewards.calls import RewardLog, takes_any_keyword
+from gd2po_trl.rewards.calls import RewardLog
 from gd2po_trl.rewards.exits import guard_loop
 from gd2po_trl.rewards.failures import FailureWatch, explained, for_another_process
+from gd2po_trl.rewards.keywords import keywords_for
+from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.reward import RewardColumn
 from gd2po_trl.rewards.runner import Results, Runner, Tally
 from gd2po_trl.rewards.scored_batch import ScoredBatch
@@ -30,12 +32,18 @@ class Scorer:
         funcs: The rewards, as `collect_rewards` gives them.
         opening: What the chat template has written of each reply.
         loop: For the async rewards. One serves all batches, since a reward may keep a client that is bound to it.
+        decoder: Gives the text of the replies that TRL has parsed into messages.
     """
 
     def __init__(
-        self, funcs: Sequence[RewardFunc], opening: str = "", loop: asyncio.AbstractEventLoop | None = None
+        self,
+        funcs: Sequence[RewardFunc],
+        opening: str = "",
+        loop: asyncio.AbstractEventLoop | None = None,
+        decoder: ReplyDecoder | None = None,
     ) -> None:
         self.opening = opening
+        self.decoder = decoder or ReplyDecoder()
         self.failures = FailureWatch()
         self.has_failed = False  # whether all processes are raising a reward's error together, so that they can save
         self.is_stopping: Callable[[], bool] = lambda: False  # whether this process has received SIGTERM
@@ -161,10 +169,7 @@ class Scoring:
             return self._held_back(error, runner)
 
     def _keywords_for(self, runner: Runner) -> dict[str, Any]:
-        prompts = self.rollouts.prompts
-        if self._scorer.opening and not isinstance(prompts[0], str) and takes_any_keyword(runner.func):
-            return {"reply_opening": [self._scorer.opening] * len(prompts), **self._keywords}
-        return self._keywords
+        return keywords_for(runner, self._keywords, self._scorer.opening, self._scorer.decoder)
 
     def _held_back(self, error: Exception, runner: Runner) -> Results:
         name = self._scorer.names[[column.runner for column in self._scorer.columns].index(runner)]

@@ -10,7 +10,8 @@ from itertools import takewhile
 from typing import Any
 
 from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.rewards.text import completion_text, whole_reply
+from gd2po_trl.rewards.replies import from_the_opened_thought
+from gd2po_trl.rewards.text import completion_text
 from gd2po_trl.rewards.types import Completion, Scores
 
 Call = dict[str, Any]
@@ -84,8 +85,7 @@ def true_calls(ground_truth: Any) -> list[Call]:
 
 
 def _replies(completions: Sequence[Completion], columns: dict[str, Any]) -> list[str]:
-    openings = columns.get("reply_opening") or columns.get("prompts") or [None] * len(completions)
-    return [whole_reply(completion_text(each), before) for each, before in zip(completions, openings, strict=True)]
+    return from_the_opened_thought([*map(completion_text, completions)], columns)
 
 
 def _score_each(score: Callable[[str, str], float], replies: list[str], ground_truth: Sequence[str | None]) -> Scores:

@@ -10,6 +10,8 @@ Completion = str | list[Message]
 RewardFunc = Callable[..., Any]  # keywords in, one score a completion out; may be async
 Scores = list[float | None]  # one a rollout; None is a missing reward
 
+FROM_TRAINER = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+
 
 @dataclass(frozen=True)
 class Rollouts:

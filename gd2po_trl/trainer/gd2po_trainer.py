@@ -22,6 +22,7 @@ from gd2po_trl.pipeline.prompt_cursor import Row
 from gd2po_trl.pipeline.refill import Refiller
 from gd2po_trl.rewards.collecting import checked_weights, collect_rewards
 from gd2po_trl.rewards.environments import environment_rewards
+from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.rewards.scorer import Scorer, distinct_names
@@ -96,7 +97,8 @@ class GD2POTrainer(GRPOAdapter):
         if has_environment:
             self._add_environment_rewards(count)
         self.reward_func_names = distinct_names(self.reward_func_names)
-        self._scorer = Scorer([], self._prompt_limit.opening_of_replies, getattr(self, "async_loop", None))
+        decoder = ReplyDecoder(getattr(self.processing_class, "tokenizer", self.processing_class), bool(self.tools))
+        self._scorer = Scorer([], self._prompt_limit.opening_of_replies, getattr(self, "async_loop", None), decoder)
         self._scorer.is_stopping = sigterm.has_arrived
         # Looked up at each call, since a script may assign the method to a trainer.
         self._pipeline = AdvantagePipeline(

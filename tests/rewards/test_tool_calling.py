@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from gd2po_trl.rewards import think_length_reward, tool_correctness_reward, tool_format_reward
+from gd2po_trl.rewards import Reward, think_length_reward, tool_correctness_reward, tool_format_reward
+from tests.support.replies import parsing_tokenizer, score_replies
 
 REFERENCE = [json.loads(line) for line in (Path(__file__).parents[1] / "reference/tool_rewards.jsonl").open()]
 CALL = '{"name": "f", "parameters": {"x": 1}}'
@@ -75,6 +76,21 @@ def test_a_completion_that_trl_has_parsed():
     call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
     turn = {"role": "assistant", "content": "", "reasoning_content": "word " * 256, "tool_calls": [call]}
     assert scores([turn, {"role": "tool", "content": "<think>"}]) == {"correctness": 3, "format": 1, "length": 0.5}
+
+
+@pytest.mark.parametrize("name", REWARDS)
+def test_a_tokenizer_whose_replies_trl_parses_changes_no_score(name):
+    texts, truths, expected = ([case[key] for case in REFERENCE] for key in ("completion", "ground_truth", name))
+    for entry in (REWARDS[name], Reward(REWARDS[name].__name__)):
+        found = score_replies(entry, texts, parsing_tokenizer(), ground_truth=truths)
+        assert found == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(("has_tools", "expected"), [(True, 3), (False, -3)])
+def test_the_chat_templates_own_format_for_calls_counts_only_in_a_run_with_tools(has_tools, expected):
+    texts, tokenizer = [TRUTH.replace("parameters", "arguments")], parsing_tokenizer()
+    found = score_replies(tool_correctness_reward, texts, tokenizer, has_tools=has_tools, ground_truth=[TRUTH])
+    assert found == [expected]
 
 
 def test_target_words_and_a_missing_ground_truth():

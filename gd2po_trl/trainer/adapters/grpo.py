@@ -4,7 +4,7 @@ import copy
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import Trainer
 from trl import GRPOTrainer
 
+from gd2po_trl.data.prefill_checks import refuse_prefills_beside
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.formats import Stateful
 from gd2po_trl.messages import RewardError, UserError, excerpt
@@ -25,6 +26,7 @@ from gd2po_trl.pipeline.metrics import failure_metrics
 from gd2po_trl.pipeline.prompt_cursor import PromptSource, Row
 from gd2po_trl.pipeline.refill import Refilled, Round
 from gd2po_trl.pipeline.row_means import RowMeans
+from gd2po_trl.prefills import continuing_prefills, has_prefill
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.rewards.environments import EnvironmentKind
 from gd2po_trl.rewards.scored_batch import ScoredBatch
@@ -182,15 +184,26 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         return [EnvironmentKind.of_instance(name, pool[0]) for name, pool in self._environment_pool.items()]
 
     def _tokenize_prompts(self, prompts: list[Prompt]) -> tuple[list[list[int]], Any, dict[str, Any]]:
-        prompt_ids, images, fields = super()._tokenize_prompts(prompts)
+        with self._continuing_prefills(prompts):
+            prompt_ids, images, fields = super()._tokenize_prompts(prompts)
         if images is None:
             prompt_ids, fields = self._prompt_limit.cut(prompt_ids, fields)
         return prompt_ids, images, fields
 
+    def _continuing_prefills(self, prompts: list[Prompt]) -> AbstractContextManager[None]:
+        """Around TRL's `_tokenize_prompts`, which would close an unfinished assistant turn and begin another."""
+        if not any(map(has_prefill, prompts)):
+            return nullcontext()
+        refuse_prefills_beside(prompts, has_environment=self.environment_factories is not None)
+        processor = self.processing_class
+        return replaced(processor, apply_chat_template=continuing_prefills(processor.apply_chat_template))
+
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         self._speed_ups.choose()  # its check runs the model, which must come before the resharding
         fsdp.reshard(self.model)
-        return super()._generate(*args, **kwargs)
+        generated = super()._generate(*args, **kwargs)
+        self._scorer.decoder.note_tool_masks(completion_ids=generated[1], masks=generated[2])
+        return generated
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
         if not (prefill := self._speed_ups.choose().prefill):

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallba
 from trl.trainer.utils import get_callable_name
 
 from gd2po_trl.config import AsyncGD2POConfig
+from gd2po_trl.data.prefill_checks import checked_for_prefills
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.splits import Data
 from gd2po_trl.formats import Stateful
@@ -63,6 +64,8 @@ class AsyncGD2POTrainer(AsyncGRPOAdapter):
         checks.check_columns(train_dataset, None)
         if train_dataset is not None and isinstance(next(iter(train_dataset)).get("prompt"), str):
             raise UserError("Plain-text prompts cannot work with the async trainer. Give each as a list of messages.")
+        if train_dataset is not None and not has_own_rollouts:
+            train_dataset = checked_for_prefills(train_dataset, "by the async trainer, only by the ordinary one")
         if args.push_to_hub and args.process_index == 0:
             check_hub_access(args)
         name = model if isinstance(model, str) else model.config.name_or_path

@@ -26,6 +26,7 @@ from gd2po_trl.pipeline.metrics import failure_metrics
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.rewards.calls import RewardLog
 from gd2po_trl.rewards.environments import FinishedEpisode
+from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.types import Rollouts
@@ -52,7 +53,7 @@ class GD2PORolloutLoop(RolloutLoopAdapter):
         config = copy.copy(config)
         config.log_completions = False  # TRL would print them from here, raw. The trainer logs them
         super().__init__(config, *args, **kwargs)
-        self._scorer = Scorer(self.reward_funcs, opening)
+        self._scorer = Scorer(self.reward_funcs, opening, decoder=ReplyDecoder(self.tokenizer, bool(self.tools)))
         self._scorer.failures.rollouts_a_batch = config.window_groups * config.num_generations
         self.reward_func_names = self._scorer.names
         self._window = Window(config, self._scorer.names, self._scorer.failures)
