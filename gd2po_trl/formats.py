@@ -12,6 +12,10 @@ from gd2po_trl.messages import UserError, excerpt
 FORMAT_VERSION = 1
 
 
+class DamagedFile(UserError):
+    """A file is there, but does not hold what was written to it. The message names the file."""
+
+
 class Stateful(Protocol):
     """A part of a trainer whose state goes into a checkpoint's manifest: plain JSON, the same on every process."""
 
@@ -48,16 +52,22 @@ def write_json(path: Path, content: Mapping[str, Any], atomic: bool = False, end
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """The JSON object in a file, or None where the file is missing or damaged."""
+    """The JSON object in a file, or None where there is no such file. Raises `DamagedFile` for any other content."""
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    return content if isinstance(content, dict) else None
+    except OSError as error:
+        raise DamagedFile(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise DamagedFile(f"{path} is damaged: it holds no whole JSON object.")
+    return content
 
 
 def read_stamped(path: Path) -> dict[str, Any]:
-    """The content that `write_json` has written, which is empty where the file is missing or damaged."""
+    """The content that `write_json` has written, which is empty where there is no such file."""
     return unstamped(read_json(path) or {}, path)
 
 

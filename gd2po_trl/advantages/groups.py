@@ -50,9 +50,7 @@ def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options:
     keep = scored & ~flat if options.drop_flat_groups else scored
     threshold = options.snr_threshold
     if options.target_keep_fraction is not None:  # the only step that looks beyond a group
-        has_signal = magnitude > 0  # the others could fill the target alone, and leave no gradient
-        wanted = options.target_keep_fraction * int(has_signal.sum())
-        threshold = highest_threshold(snr[conflict], wanted - int((has_signal & ~conflict).sum()), threshold)
+        threshold = highest_threshold(signals, snr[conflict], options.target_keep_fraction, threshold)
     if options.conflict_filter != "none":
         keep = keep & ~(conflict & (snr < threshold) if options.conflict_filter == "snr" else conflict)
 
@@ -88,10 +86,10 @@ def normalize_within_groups(rewards: Tensor, num_generations: int) -> Tensor:
     return (deviations / (std + _STD_EPSILON)).masked_fill(is_noise, 0.0).reshape(rewards.shape)
 
 
-def highest_threshold(conflict_snr: Tensor, needed: float, ceiling: float) -> float:
-    """The highest τ up to `ceiling` that keeps `needed` of the conflicting rollouts, or 0 when there are too few."""
-    if (needed := math.ceil(needed - 1e-9)) <= 0:
+def highest_threshold(signals: Tensor, conflict_snr: Tensor, target: float, ceiling: float) -> float:
+    """The highest τ up to `ceiling` that keeps the share `target` of the rollouts with a signal in (N, M) `signals`."""
+    with_signal = int((signals != 0).any(1).sum())  # the others could fill the target alone, and leave no gradient
+    needed = math.ceil(target * with_signal - 1e-9) - (with_signal - len(conflict_snr))
+    if needed <= 0:
         return ceiling
-    if needed > len(conflict_snr):
-        return 0.0
     return min(ceiling, float(conflict_snr.kthvalue(len(conflict_snr) - needed + 1).values))

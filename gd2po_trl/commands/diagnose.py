@@ -21,6 +21,7 @@ def run(options: argparse.Namespace) -> None:
     recipe = load_recipe(options.config, [*options.overrides, *goal_flags], trains=False) if options.config else None
 
     from gd2po_trl.diagnosis.charts import conflict_charts
+    from gd2po_trl.diagnosis.failed_calls import unscored_shares
     from gd2po_trl.diagnosis.findings import describe_input, findings
     from gd2po_trl.diagnosis.rollout_table import read_rollouts
     from gd2po_trl.diagnosis.simulation import simulate
@@ -41,8 +42,8 @@ def run(options: argparse.Namespace) -> None:
     columns = options.rewards or source.reward_names
     table = read_rollouts(source.files, columns, options.group_by, options.decimal, given_goals or source.goals)
     simulation = simulate(table, source, options.reward_weights, given_goals, options.snr_threshold)
-    summary = summarize(table, simulation)
-    goals, about_goals = starting_goals(summary, simulation)
+    summary = {**summarize(table, simulation), "unscored": unscored_shares(table, source)}
+    goals, about_goals = starting_goals(summary, simulation, unscored_shares(table, source, simulation.latest_from))
     summary.update(
         source=options.path or options.config,
         findings=[*findings(summary, simulation, source), *about_goals],

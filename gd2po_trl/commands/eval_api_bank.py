@@ -16,7 +16,7 @@ from gd2po_trl.messages import logger
 from gd2po_trl.pretrained import context_length
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.rewards.text import whole_reply
-from gd2po_trl.runs.evaluation_folder import ScoredRow, describe_origin, write_results
+from gd2po_trl.runs.evaluation_folder import API_BANK, ScoredRow, describe_origin, write_results
 from gd2po_trl.runs.policy import Policy
 
 
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
         return {**{name: e.mean for name, e in results[part].items()}, "rows": len(parts[part]), "intervals": intervals}
 
     by_level = {str(level): entry(str(level)) for level in api_bank.LEVELS}
-    rows = (ScoredRow("API-Bank", i, 0, digest(wanted[row].messages), scores[row]) for i, row in enumerate(wanted))
+    rows = (ScoredRow(API_BANK, i, 0, digest(wanted[row].messages), scores[row]) for i, row in enumerate(wanted))
     origin = {"decoding": "greedy", **describe_origin(options.model)} if options.model else {}
     write_results(folder, {**entry("all"), "by_level": by_level, **origin}, rows)
     print_table(

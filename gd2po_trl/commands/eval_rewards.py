@@ -52,6 +52,9 @@ def _print(metrics: dict[str, Any]) -> None:
     def show(entry: dict[str, Any], spec: str = ".3f") -> str:
         return Estimate(entry["mean"], entry["interval"]).show(spec)
 
+    def rows_of(name: str, entry: dict[str, Any]) -> str:
+        return f"{entry['rows']} of {sets[name]['rows']}"
+
     sets = metrics["sets"]
     samples = metrics["samples"]
     names = list(next(iter(sets.values()))["rewards"])
@@ -63,6 +66,15 @@ def _print(metrics: dict[str, Any]) -> None:
     )
     print_table(f"Mean rewards, with 95% intervals ({how})", ["set", "rows", *names, "sum", "length", "cut off"], rows)
     found = [(name, reward, entry) for name, each in sets.items() for reward, entry in each["rewards"].items()]
+    lacking = [
+        (name, reward, rows_of(name, entry), entry["missing"] - entry["unscored"], entry["failed"], entry["unscored"])
+        for name, reward, entry in found
+        if entry["missing"] or entry["failed"]
+    ]
+    if lacking:
+        header = ["set", "reward", "mean over rows", "does not apply", "call failed", "left unscored"]
+        caption = "A completion without a score is in no mean, and adds nothing to the sum."
+        print_table("Missing rewards and failed calls", header, lacking, caption)
     if samples > 1 and (passing := [(*place, entry["pass_at"]) for *place, entry in found if "pass_at" in entry]):
         header = ["set", "reward", *(f"pass@{k}" for k in passing[0][-1])]
         print_table("Rewards of 0 and 1", header, ((*place, *map(show, at.values())) for *place, at in passing))
@@ -70,8 +82,8 @@ def _print(metrics: dict[str, Any]) -> None:
     bounds = []
     for name, reward, entry in found:
         if bound := sets[name]["bounds"].get(reward):
-            stands = standing(goals[reward], entry["mean"], entry["interval"])
-            result = stands.word + ", within the noise" * stands.is_within_noise
-            bounds.append((name, reward, bound["bound"], show(entry), result))
+            stands = standing(goals[reward], entry["mean"], entry["interval"], failed=entry["unscored"])
+            reason = ", since calls failed" if stands.is_undecided else ", within the noise" * stands.is_within_noise
+            bounds.append((name, reward, bound["bound"], show(entry), rows_of(name, entry), stands.word + reason))
     if bounds:
-        print_table("Goals", ["set", "reward", "bound", "value", "result"], bounds)
+        print_table("Goals", ["set", "reward", "bound", "value", "rows", "result"], bounds)

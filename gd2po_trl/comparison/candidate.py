@@ -14,6 +14,7 @@ from gd2po_trl.runs.stored_run import Cost
 
 PromptKey = tuple[str, int]  # a digest, and how often it has come before in its set
 Curve = dict[float, float]  # by step
+TRAINING = "training"  # the set of the columns that are measured on the end of training
 
 
 class Column(NamedTuple):
@@ -29,6 +30,7 @@ class Measure(NamedTuple):
     mean: float
     interval: tuple[float, float] | None = None
     by_prompt: Mapping[PromptKey, float] = {}
+    unscored: float = 0.0  # the share of its rows that a failed call has left without a score, and out of the mean
 
     @classmethod
     def of_prompts(cls, by_prompt: Mapping[PromptKey, float]) -> "Measure":
@@ -75,6 +77,7 @@ class Candidate:
     training_curves: dict[str, Curve] = field(default_factory=dict)
     held_out_curves: dict[Column, Curve] = field(default_factory=dict)
     prompt_counts: dict[str, int] = field(default_factory=dict)  # of the other sets, where the log tells
+    only_failed: list[Column] = field(default_factory=list)  # those without a mean, since every call has failed
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -88,6 +91,14 @@ class Candidate:
         for name, values in rewards.items():
             if by_prompt := {key: value for key, value in zip(keys, values, strict=True) if value is not None}:
                 self.held_out[Column(set_name, name)] = Measure.of_prompts(by_prompt)
+
+    def add_unscored(self, measures: dict[Column, Measure], shares: Mapping[Column, float]) -> None:
+        """Record the unscored shares of some columns in `measures`, which is `held_out` or `end_of_training`."""
+        for column, share in shares.items():
+            if column in measures:
+                measures[column] = measures[column]._replace(unscored=share)
+            elif share:
+                self.only_failed.append(column)
 
 
 def _are_shares(values: Collection[float]) -> bool:

@@ -1,16 +1,17 @@
 """A whole comparison: the arms, the Pareto front, and the best by the goals."""
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import combinations
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TypeVar
 
 from gd2po_trl.comparison.arms import Arm, BySeed, difference, differing_settings, group_into_arms
-from gd2po_trl.comparison.candidate import Candidate, Column
+from gd2po_trl.comparison.candidate import TRAINING, Candidate, Column
 from gd2po_trl.comparison.preferences import Means, preferences
-from gd2po_trl.comparison.shared_measures import shared_measures
+from gd2po_trl.comparison.shared_measures import join_some, join_words, shared_measures
 from gd2po_trl.goals.language import Goal
+from gd2po_trl.goals.standing import Standing
+from gd2po_trl.messages import UserError
 
 Ranked = TypeVar("Ranked", Candidate, Arm)
 
@@ -19,6 +20,7 @@ class Comparison:
     """Candidates grouped into arms and ranked by the goals. The tables, charts and findings all read from it."""
 
     def __init__(self, candidates: Sequence[Candidate], goals: dict[str, Goal] | None, tolerance: float) -> None:
+        candidates, self._left_out = _without_failed_measures(candidates, goals)
         self.candidates = candidates
         self.shared = shared_measures(candidates)
         self.arms = group_into_arms(candidates)
@@ -41,13 +43,18 @@ class Comparison:
     @property
     def notes(self) -> list[str]:
         """Caveats for the reader: what was left out, and what had to be assumed."""
-        kept_apart = (
-            f"{first.name} and {second.name} have a seed and all recorded settings in common, so they are kept apart."
-            for first, second in combinations(self.arms, 2)
-            if first.runs[0].seed is not None and first.settings == second.settings
-        )
         of_runs = (note for run in self.candidates for note in run.notes)
-        return [*self.shared.notes, *self.preferences.notes, *of_runs, *kept_apart]
+        on_choice = [*self._left_out, *self.shared.notes, *self.preferences.notes]
+        return [*on_choice, *self._failure_notes(), *of_runs, *_kept_apart(self.arms)]
+
+    def _failure_notes(self) -> Iterator[str]:
+        for column in self.shared.columns:
+            shares = {run.name: measures[column].unscored for run, measures in self.shared.measures.items()}
+            if failing := [f"{name} ({100 * share:.3g}%)" for name, share in shares.items() if share]:
+                yield (
+                    f"Calls of {self.shared.title(column)} failed in {join_some(failing)}. Those rows are in no mean, "
+                    "and they are rarely a random part."
+                )
 
     @property
     def maximized(self) -> list[Column]:
@@ -68,12 +75,27 @@ class Comparison:
     def arm_of(self, run: Candidate) -> Arm:
         return next(arm for arm in self.arms if run in arm.runs)
 
-    def meets_its_bounds(self, run: Candidate) -> bool:
-        return all(self.preferences.bounds_met(self.run_means[run]).values())
+    def unscored_share(self, ranked: Candidate | Arm, column: Column) -> float:
+        """The share of `column`'s rows that failed calls have left without a score, in a run or an arm's mean."""
+        runs = ranked.runs if isinstance(ranked, Arm) else [ranked]
+        return fmean(self.shared.measures[run][column].unscored for run in runs)
+
+    def standings(self, ranked: Candidate | Arm) -> dict[Column, Standing]:
+        """How a run, or an arm's mean over its seeds, stands on each column that has a bound."""
+        means = self._mean_over_seeds(ranked) if isinstance(ranked, Arm) else self.run_means[ranked]
+        return self.preferences.standings(means, {column: self.unscored_share(ranked, column) for column in means})
+
+    def meets_its_bounds(self, ranked: Candidate | Arm) -> bool:
+        return all(each.is_met for each in self.standings(ranked).values())
+
+    def is_undecided(self, run: Candidate) -> bool:
+        """Whether only failed calls keep a run from meeting or missing its bounds."""
+        unmet = [each for each in self.standings(run).values() if not each.is_met]
+        return bool(unmet) and all(each.is_undecided for each in unmet)
 
     def ranking(self, means: Mapping[Ranked, Means]) -> list[Ranked]:
         """The runs or arms that meet every bound, the best first. Among equals, one on the Pareto front leads."""
-        within = {each: m for each, m in means.items() if all(self.preferences.bounds_met(m).values())}
+        within = {each: m for each, m in means.items() if self.meets_its_bounds(each)}
         front = self._front(within)
         return sorted(within, key=lambda each: (-self.preferences.total(means[each]), each not in front))
 
@@ -90,3 +112,40 @@ class Comparison:
         # One that is ahead on every reward is the best by any goals.
         front = self._front({each: means[each] for each in ranking})
         return front[0] if len(front) == 1 else None
+
+
+def _without_failed_measures(
+    candidates: Sequence[Candidate], goals: Mapping[str, Goal] | None
+) -> tuple[list[Candidate], list[str]]:
+    """Leave out, with a note, each run in which every call of a reward has failed, where that reward decides.
+
+    The run has no mean there. Kept, it would take the reward and its bound out of the comparison of all runs.
+    """
+    stated = [goals] if goals is not None else [run.goals for run in candidates]
+    deciding = {name for each in stated for name, goal in each.items() if goal.bounds}
+    deciding |= {column.reward for run in candidates for column in run.held_out or run.end_of_training}
+    ignored_set = TRAINING if all(run.held_out for run in candidates) else None
+    lost = {
+        run: columns
+        for run in candidates
+        if (columns := [c for c in run.only_failed if c.reward in deciding and c.set != ignored_set])
+    }
+    if not lost:
+        return list(candidates), []
+    what = join_words(dict.fromkeys(f"{c.reward} on {c.set}" for columns in lost.values() for c in columns))
+    names = join_some([run.name for run in lost])
+    if len(lost) == len(candidates):
+        raise UserError(f"Every call of {what} has failed in {names}, so there is nothing to compare.")
+    return [run for run in candidates if run not in lost], [f"Left out, since every call of {what} failed: {names}."]
+
+
+def _kept_apart(arms: Sequence[Arm]) -> list[str]:
+    """One note for each group of arms with equal settings."""
+    groups: list[list[Arm]] = []
+    for arm in (arm for arm in arms if arm.runs[0].seed is not None):
+        if group := next((each for each in groups if each[0].settings == arm.settings), None):
+            group.append(arm)
+        else:
+            groups.append([arm])
+    names = (join_some([arm.name for arm in group]) for group in groups if len(group) > 1)
+    return [f"{each} have a seed and all recorded settings in common, so they are kept apart." for each in names]

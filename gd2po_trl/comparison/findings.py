@@ -6,20 +6,22 @@ import shlex
 from gd2po_trl.comparison.arms import Arm, difference
 from gd2po_trl.comparison.candidate import Candidate
 from gd2po_trl.comparison.choice import Comparison
-from gd2po_trl.comparison.shared_measures import join_words
+from gd2po_trl.comparison.shared_measures import join_some, join_words
 from gd2po_trl.goals.standing import standing
-
-_ARMS_NAMED = 12
 
 
 def findings(comparison: Comparison) -> list[str]:
     """Sentences on the best run, the Pareto front, and the differences that are within the noise."""
     sentences = _about_the_best(comparison, comparison.best) if comparison.best else [_why_none_is_best(comparison)]
+    if undecided := [run.name for run in comparison.candidates if comparison.is_undecided(run)]:
+        sentences.append(
+            f"Undecided, since calls of a bounded reward failed: {join_some(undecided)}. Such a run is never named the "
+            "best: evaluate it again with a grader that answers."
+        )
     if len(comparison.candidates) > 1:
         on_front = ([run for run in arm.runs if run in comparison.pareto] for arm in comparison.arms)
         names = [Arm(runs).name for runs in on_front if runs]
-        shown = [*names[:_ARMS_NAMED], "more"] if len(names) > _ARMS_NAMED else names
-        sentences.append(f"On the Pareto front: {join_words(shown)}.")
+        sentences.append(f"On the Pareto front: {join_some(names)}.")
     first, *others = comparison.arms
     gaps = comparison.differences
     if alike := [arm.name for arm in others if all(gap.is_within_noise for gap in gaps[arm].values())]:
@@ -49,6 +51,9 @@ def _about_the_best(comparison: Comparison, best: Candidate) -> list[str]:
     ]
     if close:
         sentences.append(f"Its distance from the bound on {join_words(close)} is within the noise.")
+    compared = comparison.ranking(comparison.run_means)
+    if partial := [c for c in comparison.maximized if any(comparison.unscored_share(run, c) for run in compared)]:
+        sentences.append(f"This choice is in doubt, since calls of {join_words(map(shared.title, partial))} failed.")
     if comparison.best_arm and comparison.best_arm is not arm:
         sentences.append(f"On average over its seeds, {comparison.best_arm.name} is the best arm.")
     rivals = (comparison.arm_of(run) for run in comparison.ranking(comparison.run_means))
@@ -62,7 +67,7 @@ def _why_best(comparison: Comparison) -> str:
     within = len(comparison.ranking(comparison.run_means))
     weights = {name: weight for name, weight in preferences.weights.items() if weight}
     if within == 1:
-        return "it alone meets every bound" if preferences.bounds else "it is the only one"
+        return "it alone is shown to meet every bound" if preferences.bounds else "it is the only one"
     if not (preferences.can_rank and weights):
         return f"no other{' that meets the bounds' * bool(preferences.bounds)} is ahead of it on any reward"
     if len(weights) == 1:
@@ -95,12 +100,14 @@ def _why_none_is_best(comparison: Comparison) -> str:
             "No run is ahead on every reward, and there are no goals to choose by. A bound or a weight names the best, "
             f"as in --reward_goals {shlex.quote(example)}."
         )
+    if any(map(comparison.is_undecided, comparison.candidates)):
+        return "No run is shown to meet every bound, so none is the best."
     nearest = min(comparison.candidates, key=lambda run: preferences.shortfall(comparison.run_means[run]))
     means = comparison.run_means[nearest]
     misses = [
         f"{comparison.shared.title(column)} at {means[column]:{comparison.number_format(column)}} "
         f"({preferences.bounds[column.reward].describe_bounds()})"
-        for column, is_met in preferences.bounds_met(means).items()
-        if not is_met
+        for column, stands in comparison.standings(nearest).items()
+        if not (stands.is_met or stands.is_undecided)
     ]
     return f"No run meets every bound, so none is the best. The nearest is {nearest.name}, with {join_words(misses)}."

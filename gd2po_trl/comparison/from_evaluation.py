@@ -1,14 +1,16 @@
 """Turns the folder of `gd2po eval rewards` or `gd2po eval api-bank` into a candidate of a comparison."""
 
+import math
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from gd2po_trl.comparison.candidate import Candidate, Column, Measure
+from gd2po_trl.formats import DamagedFile
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.runs.evaluation_folder import ScoredRow, read_results, read_scored_rows
+from gd2po_trl.runs.evaluation_folder import API_BANK, ScoredRow, count_completions, read_results, read_scored_rows
 from gd2po_trl.runs.layout import METRICS, SCORES
 from gd2po_trl.runs.stored_run import Cost, finite_numbers
 from gd2po_trl.runs.stored_settings import stored_goals
@@ -26,25 +28,41 @@ def from_evaluation(name: str, folder: Path) -> Candidate:
         cost = Cost(*map(finite_numbers(run.get("cost")).get, Cost._fields))
         candidate = Candidate(name, settings, cost, parse_goals(stored_goals(metrics)))
         candidate.weights = finite_numbers(metrics.get("reward_weights"))
-        candidate.held_out = _reported(metrics)
+        reported = _reported(metrics)
+        counts = count_completions(metrics)
+        unscored = _unscored_shares(metrics, counts)
         candidate.prompt_counts = {name: int(each["rows"]) for name, each in metrics.get("sets", {}).items()}
     except (KeyError, TypeError, ValueError, AttributeError):
-        raise UserError(f"{folder / METRICS} is damaged, or was not written by gd2po eval.") from None
+        raise DamagedFile(f"{folder / METRICS} is damaged, or was not written by gd2po eval.") from None
+    candidate.held_out = dict(reported)
     rows_by_set: dict[str, list[ScoredRow]] = defaultdict(list)
-    for row in read_scored_rows(folder):
+    for row in read_scored_rows(folder, counts):
         rows_by_set[row.set].append(row)
     for set_name, rows in rows_by_set.items():
-        if set_name not in {*candidate.prompt_counts, *(column.set for column in candidate.held_out)}:
-            raise UserError(f"{folder / SCORES} has a set {excerpt(set_name)}, which {METRICS} does not.")
         _add_prompts(candidate, set_name, rows)
+    for column, measure in reported.items():
+        if not math.isclose(candidate.held_out[column].mean, measure.mean, rel_tol=1e-6, abs_tol=1e-9):
+            raise DamagedFile(
+                f"{folder / SCORES} does not give the mean of {column.reward} that {METRICS} has, so one of the two is "
+                "damaged. Run the evaluation's command again."
+            )
+    candidate.add_unscored(candidate.held_out, unscored)
     return candidate
+
+
+def _unscored_shares(metrics: dict[str, Any], counts: Mapping[str, int]) -> dict[Column, float]:
+    """The share of each reward's calls that have failed and left no score."""
+    return {
+        Column(set_name, name): unscored / max(counts[set_name] - entry["missing"] + unscored, 1)
+        for set_name, of_set in metrics.get("sets", {}).items()
+        for name, entry in of_set["rewards"].items()
+        if (unscored := entry.get("unscored", entry.get("failed")))  # in earlier releases, no failure had a score
+    }
 
 
 def _reported(metrics: dict[str, Any]) -> dict[Column, Measure]:
     if "by_level" in metrics:
-        figures = {
-            Column("API-Bank", name): (metrics[name], interval) for name, interval in metrics["intervals"].items()
-        }
+        figures = {Column(API_BANK, name): (metrics[name], interval) for name, interval in metrics["intervals"].items()}
     else:
         figures = {
             Column(set_name, name): (entry["mean"], entry["interval"])

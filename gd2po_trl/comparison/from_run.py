@@ -2,14 +2,16 @@
 
 import math
 from itertools import count
+from statistics import fmean
 
 from gd2po_trl import intervals
-from gd2po_trl.comparison.candidate import Candidate, Column, Measure
+from gd2po_trl.comparison.candidate import TRAINING, Candidate, Column, Measure
 from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.standing import Measured
 from gd2po_trl.reporting.history import end_of_training, reward_curves, reward_means
 from gd2po_trl.runs import held_out, layout
 from gd2po_trl.runs.evaluation_folder import describe_sampling
-from gd2po_trl.runs.stored_run import Entry, StoredRun, finite_numbers, is_evaluation
+from gd2po_trl.runs.stored_run import Entry, StoredRun, finite_numbers, is_evaluation, logged_rewards
 from gd2po_trl.runs.stored_settings import stored_goals
 
 _UNNAMED_SET = "test"  # as `eval rewards` calls it
@@ -23,10 +25,7 @@ def from_run(name: str, run: StoredRun) -> Candidate:
     candidate = Candidate(name, settings, run.cost, parse_goals(stored_goals(settings)), run.is_checkpoint)
     curves = reward_curves(run.history).items()
     candidate.training_curves = {reward: dict(points) for (set_name, reward), points in curves if set_name is None}
-    for reward, curve in candidate.training_curves.items():
-        if points := [(step, mean) for step, mean in curve.items() if step <= run.model_step]:
-            center, interval = intervals.mean(end_of_training(points, run.model_step))
-            candidate.end_of_training[Column("training", reward)] = Measure(center or 0.0, interval)
+    _add_end_of_training(candidate, run)
     oldest = _add_evaluations(candidate, run)
     _add_weights(candidate, run)
 
@@ -39,6 +38,28 @@ def from_run(name: str, run: StoredRun) -> Candidate:
     return candidate
 
 
+def _add_end_of_training(candidate: Candidate, run: StoredRun) -> None:
+    points: dict[Column, list[tuple[float, Measured]]] = {}
+    for entry in run.history:
+        if not is_evaluation(entry) and entry["step"] <= run.model_step:
+            for reward, measured in logged_rewards(entry).items():
+                points.setdefault(Column(TRAINING, reward), []).append((entry["step"], measured))
+    for column, of_reward in points.items():
+        recent = end_of_training(of_reward, run.model_step)
+        if scored := [(each.mean, each.rows) for each in recent if each.mean is not None]:
+            candidate.end_of_training[column] = _mean_over_rows(scored)
+        candidate.add_unscored(candidate.end_of_training, {column: fmean(each.unscored for each in recent)})
+
+
+def _mean_over_rows(entries: list[tuple[float, float]]) -> Measure:
+    """The mean of log entries, given as (mean, rows), with a ratio estimator's interval over those entries."""
+    means, rows = zip(*entries, strict=True)
+    center = fmean(means, rows)
+    usual_rows = fmean(rows)
+    linearized = [center + (mean - center) * size / usual_rows for mean, size in entries]
+    return Measure(center, intervals.mean(linearized).interval)
+
+
 def _add_evaluations(candidate: Candidate, run: StoredRun) -> float:
     """Add the run's evaluations, and return the step of the oldest one by which its model is measured."""
     last: dict[str, int] = {}  # by set, a place in the log
@@ -46,7 +67,7 @@ def _add_evaluations(candidate: Candidate, run: StoredRun) -> float:
     ended_at = None
     for place, entry in enumerate(run.history):
         ended_at = entry["step"] if "train_runtime" in entry else ended_at
-        if not (is_evaluation(entry) and reward_means(entry)):
+        if not (is_evaluation(entry) and logged_rewards(entry)):
             continue
         name = layout.set_name(_prefix_of(entry)) or _UNNAMED_SET
         step = entry["step"]
@@ -61,6 +82,8 @@ def _add_evaluations(candidate: Candidate, run: StoredRun) -> float:
             steps[name] = step
     for name, place in last.items():
         _add_evaluation(candidate, run, name, place)
+        shares = {Column(name, reward): each.unscored for reward, each in logged_rewards(run.history[place]).items()}
+        candidate.add_unscored(candidate.held_out, shares)
     return min(steps.values(), default=run.model_step)
 
 
@@ -84,7 +107,7 @@ def _is_same_set(run: StoredRun, first: int, second: int) -> bool:
 
 def _prefix_of(entry: Entry) -> str:
     """The prefix of an evaluation's metrics, from its runtime's key: plain TRL's reward keys do not name the set."""
-    named = next(iter(reward_means(entry)))[0]
+    named = next((set_name for set_name, _ in reward_means(entry)), "")
     runtimes = (key.removesuffix("_runtime") for key in entry if key.endswith("_runtime"))
     return next(runtimes, f"eval_{named}".rstrip("_"))
 

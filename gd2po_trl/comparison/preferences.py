@@ -8,7 +8,7 @@ from statistics import fmean
 from gd2po_trl.comparison.candidate import Candidate, Column
 from gd2po_trl.comparison.shared_measures import join_words
 from gd2po_trl.goals.language import Goal, check_reward_names
-from gd2po_trl.goals.standing import standing
+from gd2po_trl.goals.standing import Standing, standing
 
 Means = Mapping[Column, float]
 
@@ -23,10 +23,13 @@ class Preferences:
     can_rank: bool  # without goals, the weights give only directions
     notes: list[str]
 
-    def bounds_met(self, means: Means) -> dict[Column, bool]:
-        """Whether each column with a bound meets it, within the tolerance."""
-        goals = {each: self.bounds[each.reward] for each in means if each.reward in self.bounds}
-        return {each: standing(goal, means[each], tolerance=self.tolerance).is_met for each, goal in goals.items()}
+    def standings(self, means: Means, unscored: Means) -> dict[Column, Standing]:
+        """How each column with a bound stands, within the tolerance. `unscored` is as in `Measure`."""
+        return {
+            column: standing(self.bounds[column.reward], mean, tolerance=self.tolerance, failed=unscored[column])
+            for column, mean in means.items()
+            if column.reward in self.bounds
+        }
 
     def shortfall(self, means: Means) -> float:
         """How far `means` miss their bounds: the sum of the gaps, each as a share of its bound's level."""

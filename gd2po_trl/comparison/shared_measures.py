@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from gd2po_trl.comparison.candidate import Candidate, Column, Measure
 from gd2po_trl.messages import UserError
 
+_MOST_NAMED = 12
+
 
 @dataclass
 class SharedMeasures:
@@ -59,6 +61,12 @@ def join_words(words: Iterable[str]) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
+def join_some(names: Sequence[str]) -> str:
+    """Join names as `join_words` does, and only count those after the first dozen."""
+    rest = len(names) - _MOST_NAMED
+    return join_words([*names[:_MOST_NAMED], f"{rest:,} more"] if rest > 1 else names)
+
+
 def _shared_columns(measures: Iterable[dict[Column, Measure]]) -> set[Column]:
     return set.intersection(*map(set, measures))
 
@@ -96,9 +104,10 @@ def _on_shared_prompts(candidates: Sequence[Candidate], notes: list[str]) -> dic
         for each in measures.values():
             for column, measure in list(each.items()):
                 if column.set == name and (measure.by_prompt or not shared):
-                    del each[column]
                     if kept := {key: value for key, value in measure.by_prompt.items() if key in shared}:
-                        each[column] = Measure.of_prompts(kept)
+                        each[column] = Measure.of_prompts(kept)._replace(unscored=measure.unscored)
+                    elif not (shared and measure.unscored):  # failures must not take a bound out of the comparison
+                        del each[column]
     return measures
 
 

@@ -28,9 +28,12 @@ def summarize(comparison: Comparison) -> dict[str, Any]:
 
 
 def _of_run(comparison: Comparison, run: Candidate) -> dict[str, Any]:
-    rewards = {column: measure.estimate._asdict() for column, measure in comparison.shared.measures[run].items()}
-    for column, is_met in comparison.preferences.bounds_met(comparison.run_means[run]).items():
-        rewards[column]["met"] = is_met
+    rewards: dict[Column, dict[str, Any]] = {
+        column: {**measure.estimate._asdict(), "rows": len(measure.by_prompt) or None, "unscored": measure.unscored}
+        for column, measure in comparison.shared.measures[run].items()
+    }
+    for column, stands in comparison.standings(run).items():
+        rewards[column] |= {"met": stands.is_met, "result": stands.word}
     return {
         "run": run.name,
         "arm": comparison.arm_of(run).name,

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gd2po_trl.comparison.arms import Arm, Difference, arm_estimate
+from gd2po_trl.comparison.candidate import Column
 from gd2po_trl.comparison.choice import Comparison
+from gd2po_trl.comparison.shared_measures import join_words
 from gd2po_trl.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost
 
@@ -40,22 +42,43 @@ def _results(comparison: Comparison) -> Table:
     costs = [name.replace("_", " ") for name in Cost._fields]
     header: list[Cell] = ["run", "", *rewards, *["bounds met"] * bool(bounds), *costs]
     formats = {column: f"z{comparison.number_format(column)}" for column in shared.columns}
+    prompts = {name: _prompts_in(comparison, name) for name in dict.fromkeys(each.set for each in shared.columns)}
     rows: list[list[Cell]] = [
         [
             arm.name,
             _rank(comparison, arm),
-            *(_figure(arm_estimate(comparison.by_seed(arm, column)), spec) for column, spec in formats.items()),
+            *(_result(comparison, arm, column, spec, prompts[column.set]) for column, spec in formats.items()),
             *([_bounds_met(comparison, arm)] if bounds else []),
             *(_UNKNOWN if value is None else f"{value:,.{int(value < 10)}f}" for value in arm.cost),
         ]
         for arm in comparison.arms
     ]
     tolerance = comparison.preferences.tolerance
-    caption = "Costs are of training, for one run."
+    sizes = [f"{count:,} prompts of {name}" for name, count in prompts.items() if count]
+    caption = f"A mean is over the {join_words(sizes)}, unless it says otherwise. " if sizes else ""
+    caption += "Costs are of training, for one run."
     caption += " A row of several runs is their mean." * any(len(arm.runs) > 1 for arm in comparison.arms)
     caption += f" A bound counts as met within {tolerance * 100:g}% of its level." * bool(bounds and tolerance)
     title = f"{'Held-out' if shared.is_held_out else 'Training'} rewards, with 95% intervals"
     return Table(title, caption, header, rows, comparison.arms)
+
+
+def _prompts_in(comparison: Comparison, set_name: str) -> int:
+    """The number of a set's prompts on which the runs are compared, or 0 where none of them records its prompts."""
+    known = [set(run.prompts[set_name]) for run in comparison.candidates if set_name in run.prompts]
+    return len(set.intersection(*known)) if known and comparison.shared.is_held_out else 0
+
+
+def _result(comparison: Comparison, arm: Arm, column: Column, spec: str, prompts: int) -> Cell:
+    """An arm's mean on a column, with its rows where they are not all of the set's `prompts`, and its failed calls."""
+    by_seed = comparison.by_seed(arm, column)
+    cell = _figure(arm_estimate(by_seed), spec)
+    counts = sorted({len(measure.by_prompt) for measure in by_seed.values()} - {0})
+    if counts and counts != [prompts]:
+        cell += (f"over {counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1),)
+    if failed := comparison.unscored_share(arm, column):
+        cell += (f"({100 * failed:.3g}% failed)",)
+    return cell
 
 
 def _rank(comparison: Comparison, arm: Arm) -> str:
@@ -64,11 +87,15 @@ def _rank(comparison: Comparison, arm: Arm) -> str:
     return "Pareto" if len(comparison.candidates) > 1 and any(run in comparison.pareto for run in arm.runs) else ""
 
 
-def _bounds_met(comparison: Comparison, arm: Arm) -> str:
+def _bounds_met(comparison: Comparison, arm: Arm) -> Cell:
     if len(arm.runs) > 1:
-        return f"all in {sum(map(comparison.meets_its_bounds, arm.runs))} of {len(arm.runs)} runs"
-    met = comparison.preferences.bounds_met(comparison.run_means[arm.runs[0]])
-    return f"{sum(met.values())} of {len(met)}"
+        met = f"all in {sum(map(comparison.meets_its_bounds, arm.runs))} of {len(arm.runs)} runs"
+        undecided = sum(map(comparison.is_undecided, arm.runs))
+    else:
+        standings = comparison.standings(arm).values()
+        met = f"{sum(each.is_met for each in standings)} of {len(standings)}"
+        undecided = sum(each.is_undecided for each in standings)
+    return (met, f"({undecided} undecided)") if undecided else met
 
 
 def _differences(comparison: Comparison) -> Table:

@@ -52,13 +52,23 @@ def describe_input(summary: Summary, table: RolloutTable, source: LoggedRollouts
         "files repeat the step before them, and are left out": source.repeated_files,
         "files hold an evaluation's rollouts, and are left out": source.held_out_files,
     }
+    partial = [name for name, count in summary["reward_rollouts"].items() if count < summary["rollouts"]]
     return [
         f"{summary['rollouts']:,} rollouts in {summary['groups']:,} groups of {size}, by {grouping}.",
         f"Rewards: {', '.join(f'{name} (weight {weight:.3g})' for name, weight in weighted)}.",
         *([f"Not taken as rewards: {', '.join(table.left_out)}. --rewards chooses."] if table.left_out else []),
         *(f"{name} holds words, so it is no reward. As 1 and 0, or yes and no, it would be." for name in table.labels),
         *(f"{count:,} {text}." for text, count in counted.items() if count),
+        *(_describe_missing(summary, name) for name in partial),
     ]
+
+
+def _describe_missing(summary: Summary, name: str) -> str:
+    failed = summary["unscored"][name]
+    reason = f"{100 * failed:.3g}% of its calls failed" if failed else "It does not apply to the others"
+    if failed is None:
+        reason = "Whether its calls failed on the others is not recorded"
+    return f"{name} has a value for {summary['reward_rollouts'][name]:,} of the rollouts. {reason}."
 
 
 def conflicting_pairs(summary: Summary) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -14,15 +14,17 @@ import numpy as np
 from gd2po_trl.column_names import column_key
 from gd2po_trl.data.tables import read_rows
 from gd2po_trl.diagnosis import numbers
-from gd2po_trl.messages import UserError, excerpt, suggest
+from gd2po_trl.messages import UserError, excerpt, logger, suggest
+from gd2po_trl.runs.logged_rollouts import FAILED_REWARDS
 
 MAX_REWARDS = 64
 _ROWS_SAMPLED = 2000  # to tell columns of text from those of numbers
 _NOT_REWARDS = re.compile(
     r"advantages?|kept|keep|snr|(global_)?step|epoch|group|prompt|completion|input|output|response|seed|rank|row|rollout|sample|#|no\.?|"
     r"(.*_)?(id|idx|index)|unnamed.*|__index_level.*|(completion|prompt|response)_(length|tokens)|num_tokens|"
-    r"time(stamp)?|data_source|ground_truth|gts|answer|solution"
+    rf"time(stamp)?|data_source|ground_truth|gts|answer|solution|{FAILED_REWARDS}"
 )
+_BETWEEN_NAMES = re.compile(r"""[\[\]'",;]""")  # in a list that a CSV file holds as text
 _SUMS = ("reward", "total", "total_reward", "reward_total", "sum")
 
 
@@ -40,6 +42,7 @@ class RolloutTable:
     rewards: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))  # (N, M)
     groups: np.ndarray = field(default_factory=lambda: np.empty(0))  # (N,) numbered from 0
     steps: np.ndarray | None = None  # (N,)
+    failed: np.ndarray | None = None  # (N, M) whether the call has failed, where the table tells
 
     def scan(self) -> Iterator[dict[str, Any]]:
         """Yield the rows of all files, and note the index at which each file starts."""
@@ -96,6 +99,8 @@ def read_rollouts(
     step_cells = []
     keys = []
     seen = set(columns)
+    failures = find_column(columns, FAILED_REWARDS)
+    failure_cells = []
 
     for index, row in enumerate(chain(sample, rows)):
         if not chosen and not seen.issuperset(row):  # JSON rows may leave out a reward that does not apply
@@ -110,6 +115,8 @@ def read_rollouts(
         keys.append(hash(key))
         if step:
             step_cells.append(row.get(step))
+        if failures:
+            failure_cells.append(row.get(failures))
 
     if not chosen:
         is_verls = bool(find_column(columns, "input") and find_column(columns, "output"))  # its "score" is their sum
@@ -124,12 +131,29 @@ def read_rollouts(
         )
     table.reward_names = list(cells)
     table.rewards = _reward_matrix(table, cells, decimal)
+    table.failed = _failure_matrix(table, failures, failure_cells, seen) if failures else None
     table.groups = np.unique(np.array(keys), return_inverse=True)[1]
     try:
         table.steps = numbers.to_numbers(step_cells, ".") if step else None
     except numbers.BadCell:  # such steps still tell groups apart, but have no order to plot
         table.steps = None
     return table
+
+
+def _failure_matrix(table: RolloutTable, column: str, cells: Sequence[Any], columns: Set[str]) -> np.ndarray | None:
+    """(N, M) whether each cell of `column` names each reward, or None where a cell names what is no column."""
+    keys = [column_key(name) for name in table.reward_names]
+    known = {"", *keys, *map(column_key, columns)}
+    failed = np.zeros((len(cells), len(keys)), dtype=bool)
+    for index, cell in enumerate(cells):
+        if not cell or numbers.is_missing(cell):
+            continue
+        named = set(map(column_key, cell if isinstance(cell, list) else _BETWEEN_NAMES.split(str(cell))))
+        if not named <= known:  # a misspelt reward would pass for one that does not apply
+            logger.warning(table.error_at(index, column, "is no list of rewards, so that column is not used"))
+            return None
+        failed[index] = [key in named for key in keys]
+    return failed
 
 
 def find_column(columns: Sequence[str], name: str) -> str | None:

@@ -50,8 +50,7 @@ class Simulation:
         target = keep_fraction_under(parse_goals(self.goals), self.conflict_filter, self.target_keep_fraction)
         if target is None or self.conflict_filter != "snr":
             return result
-        needed = target * int(result.scored.sum()) - int((result.scored & ~result.conflict).sum())
-        threshold = highest_threshold(result.snr[result.conflict], needed, self.snr_threshold)
+        threshold = highest_threshold(result.signals, result.snr[result.conflict], target, self.snr_threshold)
         return filter_uneven_groups(gated, self.groups, self.weights, "snr", threshold)
 
     @cached_property
@@ -59,12 +58,19 @@ class Simulation:
         return conflict_stats(self.result, self.groups)
 
     @cached_property
+    def latest_from(self) -> float:
+        """The step at which the last quarter of the steps begins, or minus infinity where there are none."""
+        if self.steps is None or self.steps.isnan().all():
+            return -math.inf
+        first, last = (extreme(self.steps[~self.steps.isnan()]) for extreme in (torch.min, torch.max))
+        return float(last - (last - first) / 4)
+
+    @cached_property
     def latest(self) -> Tensor:
         """The rewards of the last quarter of the steps, which tell where the model is now."""
         if self.steps is None or self.steps.isnan().all():
             return self.rewards
-        first, last = (extreme(self.steps[~self.steps.isnan()]) for extreme in (torch.min, torch.max))
-        return self.rewards[self.steps >= last - (last - first) / 4]
+        return self.rewards[self.steps >= self.latest_from]
 
     def peak_before_a_fall(self, name: str) -> Tensor | None:
         """The rewards of the tenth of the steps in which `name` was best, where it has clearly fallen since."""

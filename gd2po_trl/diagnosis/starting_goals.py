@@ -1,6 +1,7 @@
 """Proposes `reward_goals` from logged rollouts, and says what they would do on those rollouts."""
 
 import re
+from collections.abc import Mapping
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
@@ -20,11 +21,19 @@ _NAMES_A_COST = re.compile(
 _HIGH_FLOOR = 0.95
 
 
-def starting_goals(summary: Summary, simulation: Simulation) -> tuple[dict[str, Any], list[str]]:
-    """Propose goals, or repeat those that were applied, and return them with sentences about them."""
+def starting_goals(
+    summary: Summary, simulation: Simulation, failed: Mapping[str, float | None]
+) -> tuple[dict[str, Any], list[str]]:
+    """Propose goals, or repeat those that were applied, and return them with sentences about them.
+
+    `failed` is each reward's share of failed calls among the latest rollouts, or None where that is not known.
+    """
     latest = _by_name(simulation, simulation.latest)
     if simulation.goals:
-        sentences = [*_describe_standings(simulation.goals, latest), "These are the goals that were applied:"]
+        sentences = [
+            *_describe_standings(simulation.goals, simulation, failed),
+            "These are the goals that were applied:",
+        ]
         return dict(simulation.goals), sentences
     weights = {name: weight for name, weight in simulation.active_weights.items() if len(latest[name])}
     if len(weights) < 2:
@@ -63,17 +72,28 @@ def starting_goals(summary: Summary, simulation: Simulation) -> tuple[dict[str, 
         f"{after.conflict_rate:.0%} of these rollouts would conflict (now {before.conflict_rate:.0%}), and the SNR "
         f"filter would keep {after.keep_fraction:.0%} (now {before.keep_fraction:.0%}).",
         "A floor takes more to be better, and a ceiling less. A negative --reward_weights entry marks a cost.",
-        *_describe_standings(goals, latest),
+        *_describe_standings(goals, simulation, failed),
     ]
 
 
-def _describe_standings(goals: Any, latest: dict[str, Tensor]) -> list[str]:
+def _describe_standings(goals: Any, simulation: Simulation, failed: Mapping[str, float | None]) -> list[str]:
+    latest = _by_name(simulation, simulation.latest)
     sentences = []
     for name, goal in parse_goals(goals).items():
-        if goal.bounds and len(latest[name]):
-            mean = float(latest[name].mean())
-            verb = "meets" if standing(goal, mean).is_met else "misses"
-            sentences.append(f"{name} is at {mean:.4g}, and so {verb} {goal.describe_bounds()}.")
+        if not goal.bounds:
+            continue
+        if not len(latest[name]):
+            sentences.append(f"No recent rollout has a value for {name}, so {goal.describe_bounds()} is not shown.")
+            continue
+        mean = float(latest[name].mean())
+        share = failed[name]
+        stands = standing(goal, mean, failed=share is None or share)
+        value = f"{name} is at {mean:.4g} over {len(latest[name]):,} of {len(simulation.latest):,} rollouts"
+        if stands.is_undecided:
+            reason = "may have failed on the others" if share is None else "have failed on some"
+            sentences.append(f"{value}. Its calls {reason}, so {goal.describe_bounds()} is undecided.")
+        else:
+            sentences.append(f"{value}, and so {'meets' if stands.is_met else 'misses'} {goal.describe_bounds()}.")
     return sentences
 
 

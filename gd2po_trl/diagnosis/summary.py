@@ -55,6 +55,7 @@ def summarize(table: RolloutTable, simulation: Simulation) -> Summary:
         "reward_weights": simulation.weights,
         "reward_goals": simulation.goals,
         "reward_means": by_reward(simulation.rewards.nanmean(0)),
+        "reward_rollouts": dict(zip(table.reward_names, (~simulation.rewards.isnan()).sum(0).tolist(), strict=True)),
         "group_by": table.group_columns,
         "rollouts": len(simulation.rows),
         "groups": len(sizes),

@@ -36,7 +36,7 @@ def load_or_decode(
     """Return a completion's record for each request, and decode only those that the folder does not hold yet."""
     path = folder / COMPLETIONS
     model = {"model": _identify(decoder.policy.name), "dtype": str(decoder.policy.options.get("dtype"))}
-    earlier = resume_completions(folder, settings | model)
+    earlier = resume_completions(folder, settings | model, describe([]).keys())
     done = {digest({name: record.get(name) for name in requests[0].key}): record for record in earlier}
     waiting = [request for request in requests if digest(request.key) not in done]
     if len(waiting) < len(requests):

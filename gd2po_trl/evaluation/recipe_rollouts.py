@@ -1,8 +1,9 @@
 """A recipe's model, prompts and rewards, put together for decoding and scoring without training."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm.auto import trange
@@ -16,6 +17,7 @@ from gd2po_trl.data.token_counts import tokenize_prompts
 from gd2po_trl.evaluation.decoding import Decoder
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.evaluation.with_vllm import EngineSettings
+from gd2po_trl.formats import read_json
 from gd2po_trl.messages import UserError
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.collecting import collect_rewards
@@ -28,6 +30,14 @@ from gd2po_trl.runs.policy import Policy
 
 _TOKENS_WITHOUT_A_LIMIT = 1024  # where max_completion_length is null
 _ROLLOUTS_A_CALL = 64
+
+
+class Scored(NamedTuple):
+    """The rewards of N completions. A reward is NaN both where it does not apply and where its call has failed."""
+
+    rewards: torch.Tensor  # (N, M)
+    unscored: list[list[str]]  # for each completion, the rewards whose failed call has left no score
+    failed: Counter[str]  # each reward's failed calls, including those that `on_error` has given a score
 
 
 class RecipeRollouts:
@@ -63,7 +73,7 @@ class RecipeRollouts:
         )
         stored = Path(policy.name, TRAINER_STATE)  # for a reward that follows a schedule
         self._state = (
-            TrainerState.load_from_json(stored) if stored.is_file() else TrainerState(max_steps=max(args.max_steps, 1))
+            TrainerState.load_from_json(stored) if read_json(stored) else TrainerState(max_steps=max(args.max_steps, 1))
         )
         if recipe.agent.chat_template:
             policy.tokenizer.chat_template = recipe.agent.chat_template
@@ -81,20 +91,26 @@ class RecipeRollouts:
         prompts = [row["prompt"] for row in rows]
         return self._limit.cut(tokenize_prompts(self.decoder.tokenizer, prompts, **self._limit.template_options), {})[0]
 
-    def score(self, rows: Sequence[dict[str, Any]], tokens: Sequence[list[int]], when: str) -> torch.Tensor:
-        """The (N, M) rewards of one completion, given as `tokens`, for each row. `when` is for messages."""
+    def score(self, rows: Sequence[dict[str, Any]], tokens: Sequence[list[int]], when: str) -> Scored:
+        """Score one completion, given as `tokens`, for each row. `when` is for messages."""
         ids = [self.decoder.until_stop(each) for each in tokens]
         completions = list(map(self._completion, rows, self.tokenize(rows), ids))
         parts = []
+        unscored: list[list[str]] = [[] for _ in rows]
+        failed_before = self.rewards.failures.counts()
         try:
             for start in trange(0, len(rows), _ROLLOUTS_A_CALL, desc="Scoring", leave=False):
                 part = slice(start, start + _ROLLOUTS_A_CALL)
                 rollouts = Rollouts.of_rows(rows[part], completions[part], ids[part])
-                parts.append(self.rewards.score(rollouts, when, self._state).rewards)
+                batch = self.rewards.score(rollouts, when, self._state)
+                parts.append(batch.rewards)
+                for name, failed_rows in batch.failed_rows.items():
+                    for row in failed_rows:
+                        unscored[start + row].append(name)
         finally:
             self.rewards.end_workers()
         self.rewards.failures.check_all_have_answered()
-        return torch.cat(parts)
+        return Scored(torch.cat(parts), unscored, self.rewards.failures.counts() - failed_before)
 
     def _completion(self, row: dict[str, Any], prompt_ids: list[int], ids: list[int]) -> Completion:
         tokenizer = self.decoder.tokenizer

@@ -1,7 +1,8 @@
 """Decodes and scores a recipe's evaluation sets, and writes the evaluation's files."""
 
+from collections import Counter
 from collections.abc import Mapping
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,6 @@ def evaluate(
     records = _decode(rollouts, prompts, chosen, samples, folder)
 
     names = rollouts.rewards.names
-    failures = rollouts.rewards.failures
     decoder = rollouts.decoder
     goals = parse_goals(args.reward_goals)
     by_set = {}
@@ -43,16 +43,18 @@ def evaluate(
         places = list(product(indices, range(samples or 1)))
         shape = (len(indices), samples or 1)
         tokens = [decoder.until_stop(record["completion_ids"]) for record in records if record["set"] == name]
-        failed_before = failures.counts()
-        scores = rollouts.score([sets[name][index] for index, _ in places], tokens, f"evaluation set {name!r}")
+        scored = rollouts.score([sets[name][index] for index, _ in places], tokens, f"evaluation set {name!r}")
         lengths = torch.tensor([len(ids) for ids in tokens]).view(shape)
         is_cut_off = torch.tensor([not ids or ids[-1] not in decoder.stops for ids in tokens]).view(shape)
-        by_set[name] = set_metrics(scores.reshape(*shape, -1), names, lengths, is_cut_off, goals)
+        unscored = Counter(chain.from_iterable(scored.unscored))
+        by_set[name] = set_metrics(scored.rewards.reshape(*shape, -1), names, unscored, lengths, is_cut_off, goals)
         for reward, entry in by_set[name]["rewards"].items():
-            entry["failed"] = failures.counts()[reward] - failed_before[reward]
-        for (index, sample), values, ids in zip(places, scores.tolist(), tokens, strict=True):
+            entry["failed"] = scored.failed[reward]
+        completions = zip(places, scored.rewards.tolist(), tokens, scored.unscored, strict=True)
+        for (index, sample), values, ids, lacking in completions:
             named = dict(zip(names, without_nan(values), strict=True))
-            scored_rows.append(ScoredRow(name, index, sample, digest(sets[name][index]["prompt"]), named, len(ids)))
+            prompt = digest(sets[name][index]["prompt"])
+            scored_rows.append(ScoredRow(name, index, sample, prompt, named, len(ids), lacking))
 
     metrics = {
         "sets": by_set,

@@ -11,6 +11,7 @@ from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
 from gd2po_trl.formats import without_nan
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.runs.logged_rollouts import FAILED_REWARDS
 
 _ROLLOUTS_A_BATCH = 16
 
@@ -25,10 +26,10 @@ def sample_rollouts(recipe: Recipe, rewards: list[RewardFunc], num_prompts: int,
     rows = [row for row in prompts for _ in range(size)]
     decoded = rollouts.decoder.decode(rollouts.tokenize(rows), [rollouts.budget] * len(rows))
     tokens = [ids for _, ids in sorted(tqdm(decoded, "Sampling", total=len(rows)))]
-    scores = rollouts.score(rows, tokens, "sampling").tolist()
+    scores, unscored, _ = rollouts.score(rows, tokens, "sampling")
     with path.open("w", encoding="utf-8") as file:
-        for index, (row, ids, values) in enumerate(zip(rows, tokens, scores, strict=True)):
+        for index, (row, ids, values) in enumerate(zip(rows, tokens, scores.tolist(), strict=True)):
             record = {"group": index // size, "prompt": row["prompt"], "completion": rollouts.decoder.text(ids)}
             record.update(zip(rollouts.rewards.names, without_nan(values), strict=True))
-            print(json.dumps(record), file=file)
+            print(json.dumps({**record, FAILED_REWARDS: unscored[index]}), file=file)
     return rollouts.rewards.names

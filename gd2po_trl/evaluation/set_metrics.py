@@ -12,14 +12,21 @@ from gd2po_trl.goals.standing import standing
 
 
 def set_metrics(
-    scores: Tensor, names: Sequence[str], lengths: Tensor, is_cut_off: Tensor, goals: Mapping[str, Goal]
+    scores: Tensor,
+    names: Sequence[str],
+    unscored: Mapping[str, int],
+    lengths: Tensor,
+    is_cut_off: Tensor,
+    goals: Mapping[str, Goal],
 ) -> dict[str, Any]:
     """Compute each reward's mean and interval, the completions' length, and whether each bound is met.
 
-    `scores` is (prompts, samples, rewards), with NaN for a missing one. `lengths` and `is_cut_off` are
-    (prompts, samples).
+    `scores` is (prompts, samples, rewards), with NaN for a missing one. `unscored` counts, by reward, those that are
+    missing because the call has failed. `lengths` and `is_cut_off` are (prompts, samples).
     """
-    rewards = {name: _of_reward(values) for name, values in zip(names, scores.unbind(2), strict=True)}
+    rewards = {
+        name: _of_reward(values, unscored.get(name, 0)) for name, values in zip(names, scores.unbind(2), strict=True)
+    }
     totals = scores.nansum(2).masked_fill(scores.isnan().all(2), math.nan)  # as in training, a missing one adds nothing
     total = _estimate(totals) if len(names) == 1 else intervals.mean(_by_prompt(totals))
     return {
@@ -27,11 +34,7 @@ def set_metrics(
         "rewards": rewards,
         "sum": total._asdict(),
         "length": {**intervals.mean(_by_prompt(lengths))._asdict(), "cut_off": float(is_cut_off.double().mean())},
-        "bounds": {
-            name: {"bound": goal.describe_bounds(), "met": standing(goal, rewards[name]["mean"]).is_met}
-            for name, goal in goals.items()
-            if goal.bounds
-        },
+        "bounds": {name: _of_bound(goal, rewards[name]) for name, goal in goals.items() if goal.bounds},
     }
 
 
@@ -40,8 +43,14 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def _of_reward(values: Tensor) -> dict[str, Any]:
-    entry = {**_estimate(values)._asdict(), "missing": int(values.isnan().sum())}
+def _of_bound(goal: Goal, reward: Mapping[str, Any]) -> dict[str, Any]:
+    stands = standing(goal, reward["mean"], failed=reward["unscored"])
+    return {"bound": goal.describe_bounds(), "met": stands.is_met, "result": stands.word}
+
+
+def _of_reward(values: Tensor, unscored: int) -> dict[str, Any]:
+    counted = {"rows": len(_by_prompt(values)), "missing": int(values.isnan().sum()), "unscored": unscored}
+    entry = {**_estimate(values)._asdict(), **counted}
     if entry["mean"] is not None and _is_binary(values):
         samples = values.size(1)
         counts = list(zip((~values.isnan()).sum(1).tolist(), values.nansum(1).int().tolist(), strict=True))

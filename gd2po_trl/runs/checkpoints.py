@@ -1,16 +1,15 @@
 """Which checkpoints are complete, and which one to resume from."""
 
 import os
-import zipfile
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
-from safetensors import SafetensorError, safe_open
 
-from gd2po_trl.formats import read_json, unstamped, write_json
+from gd2po_trl.formats import DamagedFile, read_json, unstamped, write_json
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.runs import layout
+from gd2po_trl.runs.damage import find_damage, flush, record_files
 from gd2po_trl.runs.layout import MANIFEST, TRAINER_STATE, list_checkpoints, step_of, training_state_files, weight_files
 
 SHAPE_OF_ADAPTER = (
@@ -23,6 +22,7 @@ SHAPE_OF_ADAPTER = (
     "use_dora",
     "target_modules",
 )
+_READ_ON_RESUMING = (layout.ADAPTER_CONFIG, layout.MODEL_CONFIGS[0], layout.SHARD_INDEX)
 _UNFINISHED = "its writing was never finished"
 
 
@@ -49,35 +49,40 @@ def mark_unfinished(folder: Path) -> None:
 
 
 def mark_complete(folder: Path, details: dict[str, Any]) -> None:
-    """Write a checkpoint's manifest, with the size of each file. Call once every process has written its files."""
+    """Write a checkpoint's manifest, with a record of each file. Call once every process has written its files."""
     files = [*weight_files(folder), *training_state_files(folder), *folder.glob(layout.ROLLOUTS)]
-    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-    write_json(folder / MANIFEST, {"complete": True, **details, "files": sizes}, atomic=True, end="")
+    flush(path for path in folder.rglob("*") if path.is_file())  # before this checkpoint lets an older one be deleted
+    write_json(folder / MANIFEST, {"complete": True, **details, **record_files(folder, files)}, atomic=True, end="")
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """A checkpoint's manifest, or None for a checkpoint of plain TRL."""
-    if not (folder / MANIFEST).exists():
+    """A checkpoint's manifest, or None for a checkpoint of plain TRL. Raises `DamagedFile`."""
+    if (manifest := read_json(folder / MANIFEST)) is None:
         return None
-    return unstamped(read_json(folder / MANIFEST) or {"complete": False}, folder)
+    manifest = unstamped(manifest, folder)
+    if manifest.get("complete") is not False and not isinstance(manifest.get("files"), dict):
+        raise DamagedFile(f"{folder / MANIFEST} is damaged: it lists no files.")
+    return manifest
 
 
 def defect(folder: Path, num_processes: int) -> str | None:
     """Why training cannot resume from `folder`, or None when it can."""
-    manifest = read_manifest(folder)
+    try:
+        manifest = read_manifest(folder)
+    except DamagedFile:
+        return f"{MANIFEST} is cut short or damaged"
     if manifest is not None and not manifest.get("complete"):
         return _UNFINISHED
-    if read_json(folder / TRAINER_STATE) is None:
-        return f"{TRAINER_STATE} is missing or cut short"
+    if reason := find_damage(folder, [folder / TRAINER_STATE, *layout.matching(folder, _READ_ON_RESUMING)], {}):
+        return reason
     if manifest is None:
         return _defect_without_manifest(folder, num_processes)
-    for name, size in manifest["files"].items():
-        # A copy from the Hub has no rollouts, because they hold the prompts.
-        if not (folder / name).is_file() and not Path(name).match(layout.ROLLOUTS):
-            return f"{name} is missing"
-        if (folder / name).is_file() and (folder / name).stat().st_size != size:
+    # A copy from the Hub has no rollouts, because they hold the prompts.
+    names = [name for name in manifest["files"] if (folder / name).exists() or not Path(name).match(layout.ROLLOUTS)]
+    for name in names:
+        if (folder / name).is_file() and (folder / name).stat().st_size != manifest["files"][name]:
             return f"{name} is not of the size that was written"
-    return None
+    return find_damage(folder, (folder / name for name in names), manifest)
 
 
 def _defect_without_manifest(folder: Path, num_processes: int) -> str | None:
@@ -88,9 +93,9 @@ def _defect_without_manifest(folder: Path, num_processes: int) -> str | None:
         return "it has no weights"
     if not shards_are_there or (_has(folder, layout.SHARDS) and not index):
         return "some of its weight files are missing"
-    cut = next((path for path in [*weight_files(folder), *training_state_files(folder)] if not _is_whole(path)), None)
-    if cut or is_model_only(folder):
-        return f"{cut.relative_to(folder)} is cut short" if cut else None
+    damage = find_damage(folder, [*weight_files(folder), *training_state_files(folder)], {})
+    if damage or is_model_only(folder):
+        return damage
     if not _has(folder, *layout.OPTIMIZER):
         return "it has no optimizer state"
     if not (is_deepspeed or _has(folder, layout.SCHEDULER)):
@@ -99,17 +104,6 @@ def _defect_without_manifest(folder: Path, num_processes: int) -> str | None:
     if not (_has(folder, layout.RANDOM_STATE) or all(_has(folder, name) for name in of_processes)):
         return "it lacks the random state of a process"
     return None
-
-
-def _is_whole(path: Path) -> bool:
-    if path.suffix in (".pt", ".pth", ".bin"):
-        return zipfile.is_zipfile(path)  # torch writes a zip, whose directory comes last
-    if path.suffix == ".safetensors":
-        try:
-            safe_open(path, "pt")
-        except SafetensorError:
-            return False
-    return path.stat().st_size > 0
 
 
 def resolve_checkpoint(
@@ -125,15 +119,16 @@ def resolve_checkpoint(
             raise UserError(f"Cannot resume from {folder}: {reason}.")
         return str(folder)
 
-    own_view = {path.name: defect(path, num_processes) for path in list_checkpoints(Path(output_dir))}
-    views = gather_object([own_view])
+    seen = gather_object([path.name for path in list_checkpoints(Path(output_dir))])
     passed_over: list[str] = []
-    for name in sorted({name for view in views for name in view}, key=lambda name: -step_of(Path(name))):
-        reason = next(filter(None, (view.get(name, "a process cannot see it") for view in views)), None)
+    for name in sorted(set(seen), key=lambda name: (-step_of(Path(name)), name)):
+        folder = Path(output_dir) / name
+        reason = defect(folder, num_processes) if folder.is_dir() else "a process cannot see it"
+        reason = next(filter(None, gather_object([reason])), None)
         if reason is None:
             for note in passed_over:
                 logger.warning(f"Passing over {note}.")
-            return str(Path(output_dir) / name)
+            return str(folder)
         passed_over.append(f"{name}: {reason}")
     if not all(note.endswith(_UNFINISHED) for note in passed_over):  # otherwise there is no saved step to lose
         raise UserError(

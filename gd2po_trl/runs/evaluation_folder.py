@@ -1,17 +1,20 @@
 """Reads and writes an evaluation's folder: its completions, metrics and scores, and where its model came from."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gd2po_trl.credentials import redact
 from gd2po_trl.data.tables import read_rows
-from gd2po_trl.formats import read_stamped, write_json
-from gd2po_trl.messages import UserError, excerpt
+from gd2po_trl.formats import DamagedFile, read_stamped, write_json
+from gd2po_trl.messages import UserError, excerpt, logger
 from gd2po_trl.runs.layout import ADAPTER, COMPLETIONS, GENERATION, METRICS, SCORES, TRAINER_STATE
 from gd2po_trl.runs.stored_run import finite_numbers, read_run
+
+API_BANK = "API-Bank"  # the name of its one set
 
 
 class ScoredRow(NamedTuple):
@@ -23,28 +26,72 @@ class ScoredRow(NamedTuple):
     prompt_digest: str
     rewards: Mapping[str, float | None]
     tokens: int | None = None
+    unscored: Sequence[str] = ()  # the rewards that are None because their call has failed
 
 
-def resume_completions(folder: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """Read the completions in `folder`, and refuse those made with other `settings`. A new folder records them."""
+def resume_completions(folder: Path, settings: dict[str, Any], keys: Collection[str]) -> list[dict[str, Any]]:
+    """Read the completions in `folder`, and refuse those made with other `settings`. A new folder records them.
+
+    Each completion's record must have all of `keys`.
+    """
     path = folder / COMPLETIONS
-    if not path.exists() or not path.stat().st_size:
-        write_json(folder / GENERATION, settings)
-        return []
-    before = read_stamped(folder / GENERATION)
+    records = []
+    if path.exists() and path.stat().st_size:
+        _check_same_evaluation(folder, settings)
+        records = _read_completions(path, keys)
+    else:
+        write_json(folder / GENERATION, settings, atomic=True)
+    with suppress(DamagedFile):  # these metrics are about to be replaced
+        if path.exists() and len(records) < (scored := count_completions(read_stamped(folder / METRICS)).total()):
+            logger.warning(
+                f"{path} is cut short: it has {len(records):,} of the {scored:,} completions that {METRICS} counts. "
+                "Those that are needed are decoded again."
+            )
+    return records
+
+
+def _check_same_evaluation(folder: Path, settings: dict[str, Any]) -> None:
+    advice = "Choose another output_dir."
+    unknown = f"So it is not known how the completions in {folder / COMPLETIONS} were made. {advice}"
+    try:
+        before = read_stamped(folder / GENERATION)
+    except DamagedFile as error:
+        raise DamagedFile(f"{error} {unknown}") from None
+    if not before:
+        raise UserError(f"{folder / GENERATION} is missing or empty. {unknown}")
     if differing := [name for name, value in (dict.fromkeys(before) | settings).items() if before.get(name) != value]:
         raise UserError(
-            f"{path} is from another evaluation (it differs in: {', '.join(differing)}). Choose another output_dir."
+            f"{folder / COMPLETIONS} is from another evaluation (it differs in: {', '.join(differing)}). {advice}"
         )
+
+
+def _read_completions(path: Path, keys: Collection[str]) -> list[dict[str, Any]]:
     with path.open("rb+") as file:
-        size = file.truncate(file.read().rfind(b"\n") + 1)  # a killed run may have left half a line
-    return [record for _, record in read_rows(path)] if size else []
+        content = file.read()
+        if (size := content.rfind(b"\n") + 1) < len(content):  # as a killed run or a power cut leaves it
+            logger.warning(f"{path} ends in {len(content) - size:,} bytes that are no whole line, and are dropped.")
+            file.truncate(size)
+    rows = list(read_rows(path)) if size else []
+    for place, record in rows:
+        if lacking := [key for key in keys if key not in record]:
+            raise DamagedFile(f"{path} is damaged: {place} has no {lacking[0]!r}. Remove it to decode it again.")
+    return [record for _, record in rows]
+
+
+def count_completions(metrics: Mapping[str, Any]) -> Counter[str]:
+    """By set, the number of completions that an evaluation's metrics are over."""
+    try:
+        sets = {API_BANK: metrics} if "by_level" in metrics else metrics.get("sets", {})
+        return Counter({name: int(each["rows"]) * int(metrics.get("samples", 1)) for name, each in sets.items()})
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise DamagedFile(f"{METRICS} does not count its rows.") from None
 
 
 def write_results(folder: Path, metrics: Mapping[str, Any], rows: Iterable[ScoredRow]) -> None:
     """Write an evaluation's scores, and last its metrics, whose file marks it as finished."""
+    (folder / METRICS).unlink(missing_ok=True)  # or a kill would leave the new scores beside the old metrics
     (folder / SCORES).write_text("".join(json.dumps(row._asdict()) + "\n" for row in rows), encoding="utf-8")
-    write_json(folder / METRICS, metrics)
+    write_json(folder / METRICS, metrics, atomic=True)
 
 
 def has_results(folder: Path) -> bool:
@@ -76,14 +123,26 @@ def why_no_results(name: str) -> str:
     )
 
 
-def read_scored_rows(folder: Path) -> list[ScoredRow]:
-    """Read the scores of each completion of an evaluation. One of our first release has none."""
+def read_scored_rows(folder: Path, counts: Mapping[str, int]) -> list[ScoredRow]:
+    """Read the scores of an evaluation whose sets have `counts` completions. One of our first release has none."""
+    path = folder / SCORES
+    if not path.is_file():
+        return []
     rows = []
-    for place, row in read_rows(folder / SCORES) if (folder / SCORES).is_file() else ():
+    for place, row in read_rows(path):
         kinds = {"set": str, "index": int, "sample": int, "prompt_digest": str, "rewards": dict}
         if not all(isinstance(row.get(key), kind) for key, kind in kinds.items()):
-            raise UserError(f"{folder / SCORES}, {place}: a row needs {', '.join(kinds)}; not {excerpt(row)}.")
+            raise DamagedFile(f"{path}, {place}: a row needs {', '.join(kinds)}; not {excerpt(row)}.")
+        if row["set"] not in counts:
+            raise DamagedFile(f"{path} has a set {excerpt(row['set'])}, which {METRICS} does not.")
         rows.append(ScoredRow(*(row[key] for key in kinds))._replace(rewards=finite_numbers(row["rewards"])))
+    found = Counter(name for name, *_ in {(row.set, row.index, row.sample) for row in rows})
+    for name, count in counts.items():
+        if found[name] != count:
+            raise DamagedFile(
+                f"{path} is cut short or damaged: it has {found[name]:,} completions of the set {name!r}, and "
+                f"{METRICS} counts {count:,}. Run the evaluation's command again."
+            )
     return rows
 
 
@@ -96,7 +155,9 @@ def describe_origin(model: str) -> dict[str, Any]:
     """The model's name, with its run's settings and cost: copies, since the run may move or be trained again."""
     folder = Path(model)
     run_folder = folder.parent if folder.name == ADAPTER else folder
-    with suppress(UserError):  # a damaged run must not cost the evaluation its results
+    try:
         if folder.is_dir() and (run := read_run(run_folder)).has_log:
             return {"model": model, "run": {"settings": run.settings, "cost": run.cost._asdict()}}
+    except UserError as error:  # a damaged run must not cost the evaluation its results
+        logger.warning(f"The evaluation does not record its run's settings and cost. {error}")
     return {"model": redact(model)}

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from gd2po_trl.formats import read_stamped, write_json
-from gd2po_trl.messages import UserError
+from gd2po_trl.formats import DamagedFile, read_stamped, write_json
 
 
 class PromptScores(NamedTuple):
@@ -23,7 +22,11 @@ def read_scores(path: Path) -> PromptScores | None:
     """Read one evaluation's scores, or return None where the run has not stored them."""
     if not path.is_file():
         return None
-    content = read_stamped(path)
+    damaged = DamagedFile(f"{path} is damaged. Without it, the run is compared by its logged means.")
+    try:
+        content = read_stamped(path)
+    except DamagedFile:
+        raise damaged from None
     try:
         prompts = [str(prompt) for prompt in content["prompts"]]
         rewards = {
@@ -31,5 +34,5 @@ def read_scores(path: Path) -> PromptScores | None:
             for name, values in content["rewards"].items()
         }
     except (KeyError, TypeError, ValueError, AttributeError):
-        raise UserError(f"{path} is damaged. Without it, the run is compared by its logged means.") from None
+        raise damaged from None
     return PromptScores(prompts, rewards)

@@ -127,6 +127,12 @@ def weight_files(folder: Path) -> list[Path]:
     return [path for path in matching(folder, WEIGHTS) if path.is_file()]
 
 
+def model_files(folder: Path) -> list[Path]:
+    """The weights, configs and tokenizer of a saved model, and those of the adapter beside a merged one."""
+    paths = (path for place in (folder, folder / ADAPTER) for path in matching(place, (*WEIGHTS, *BESIDE_WEIGHTS)))
+    return [path for path in paths if path.is_file()]
+
+
 def training_state_files(checkpoint: Path) -> list[Path]:
     """The files that a resume needs beside the weights: optimizer, scheduler, random state and reference model."""
     return [path for path in matching(checkpoint, _TRAINING_STATE) if path.is_file()]

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -12,8 +12,10 @@ import pyarrow.parquet
 
 from gd2po_trl.messages import UserError, first_line
 from gd2po_trl.runs import layout
-from gd2po_trl.runs.stored_run import in_column_order, is_evaluation, read_run
+from gd2po_trl.runs.stored_run import Entry, in_column_order, is_evaluation, read_run
 from gd2po_trl.runs.stored_settings import read_recipe_settings, stored_goals
+
+FAILED_REWARDS = "failed_rewards"  # a column of sampled rollouts: the rewards whose failed call has left no score
 
 
 class LoggedRollouts(NamedTuple):
@@ -25,6 +27,7 @@ class LoggedRollouts(NamedTuple):
     logged_weights: Mapping[str, float] = {}  # with goals: the mean over the run
     repeated_files: int = 0  # left out, since they repeat the step before them
     held_out_files: int = 0  # left out, since an evaluation has overwritten them
+    history: Sequence[Entry] = ()  # the training steps in the run's log
 
     @property
     def goals(self) -> dict[str, Any]:
@@ -69,6 +72,7 @@ def find_rollouts(path: Path) -> LoggedRollouts:
         logged_weights=weights,
         repeated_files=len(files) - len(distinct),
         held_out_files=len(distinct) - len(training),
+        history=[entry for entry in run.history if not is_evaluation(entry)],
     )
 
 

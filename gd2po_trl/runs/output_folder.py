@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from gd2po_trl.formats import read_stamped, write_json
+from gd2po_trl.formats import DamagedFile, read_json, read_stamped, write_json
 from gd2po_trl.main_process import on_main_process
 from gd2po_trl.messages import UserError, first_line, logger
 from gd2po_trl.runs import checkpoints, layout
+from gd2po_trl.runs.damage import find_damage, flush, record_files
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
@@ -90,12 +92,40 @@ def clear_other_kind(folder: Path, model: str, is_adapter: bool) -> None:
 
 def mark_finished(folder: Path, recipe_digest: str) -> None:
     """Record that the result of the recipe with this digest is saved and pushed."""
-    write_json(folder / layout.FINISHED, {"recipe": recipe_digest}, indent=None)
+    flush(layout.model_files(folder))
+    record = record_files(folder, layout.weight_files(folder))
+    write_json(folder / layout.FINISHED, {"recipe": recipe_digest, **record}, atomic=True, indent=None)
 
 
 def has_finished(folder: Path, recipe_digest: str) -> bool:
-    """Whether the folder holds the saved and pushed result of the recipe with this digest."""
-    return read_stamped(folder / layout.FINISHED).get("recipe") == recipe_digest and bool(layout.weight_files(folder))
+    """Whether the folder holds the saved and pushed result of the recipe with this digest, undamaged.
+
+    A damaged result is named. Without a checkpoint that is an error, since the run would start over.
+    """
+    try:
+        record = read_stamped(folder / layout.FINISHED)
+    except DamagedFile:
+        damage: str | None = f"{layout.FINISHED} is cut short or damaged"
+    else:
+        if record.get("recipe") != recipe_digest or not layout.weight_files(folder):
+            return False
+        damage = _damage_of_result(folder, record)
+    if damage and not layout.list_checkpoints(folder):
+        raise UserError(
+            f"The run in {folder} has finished, but {damage}, and there is no checkpoint to go on from. Restore the "
+            f"file, or remove {folder / layout.FINISHED} to train again."
+        )
+    if damage:
+        logger.warning(f"The run in {folder} has finished, but {damage}. It goes on from its last checkpoint.")
+    return not damage
+
+
+def _damage_of_result(folder: Path, record: dict[str, Any]) -> str | None:
+    files = [path for path in layout.model_files(folder) if path.suffix != ".txt"]  # merges.txt may be empty
+    if damage := find_damage(folder, sorted({*files, *(folder / name for name in record.get("files", ()))}), record):
+        return damage
+    shards = (read_json(folder / layout.SHARD_INDEX) or {}).get("weight_map", {}).values()
+    return next((f"{name} is missing" for name in shards if not (folder / name).is_file()), None)
 
 
 def is_at(model: str, folder: Path) -> bool:

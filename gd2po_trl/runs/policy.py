@@ -11,9 +11,11 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.formats import DamagedFile, read_stamped
+from gd2po_trl.messages import UserError, logger
 from gd2po_trl.pretrained import hub_options, load_config, load_tokenizer, loading
-from gd2po_trl.runs.layout import list_checkpoints
+from gd2po_trl.runs.damage import find_damage
+from gd2po_trl.runs.layout import FINISHED, MANIFEST, list_checkpoints, weight_files
 
 _PLACEMENT = ("device_map", "quantization_config")  # with these, transformers chooses the device
 
@@ -30,6 +32,8 @@ class Policy:
 
         if Path(name).is_dir() and not any(Path(name).glob("*config.json")) and (saved := list_checkpoints(Path(name))):
             raise UserError(f"{name} holds no saved model. Its newest checkpoint is {saved[0]}.")
+        if Path(name).is_dir():
+            _check_weights(Path(name))
         self.name = name
         self._hub_options = hub_options(options_for(name), False)
         del self._hub_options["trust_remote_code"]
@@ -66,3 +70,16 @@ class Policy:
                 return PeftModel.from_pretrained(model, self.name, torch_device=device, **self._hub_options)
             except (UserWarning, NoMatchingPeftModuleError):
                 return None
+
+
+def _check_weights(folder: Path) -> None:
+    """Refuse damaged weights, also those with zeros, which would load without a word."""
+    try:
+        record = read_stamped(folder / MANIFEST) or read_stamped(folder / FINISHED)
+    except DamagedFile as error:
+        logger.warning(f"{error} So the weights beside it are not checked for zeros.")
+        record = {}
+    # Another model's folder may hold a .bin that is never loaded, such as a pointer of Git LFS.
+    files = [p for p in weight_files(folder) if p.suffix == ".safetensors" or p.name in record.get("files", ())]
+    if damage := find_damage(folder, files, record):
+        raise DamagedFile(f"Cannot load the model in {folder}: {damage}.")

@@ -1,6 +1,7 @@
 """Reads a run's log, settings and cost from its folder or one of its checkpoints. It may be ours or plain TRL's."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,13 +12,15 @@ from typing import Any, NamedTuple
 import pyarrow
 import pyarrow.parquet
 
-from gd2po_trl.formats import read_json
-from gd2po_trl.messages import UserError
+from gd2po_trl.formats import DamagedFile, read_json
+from gd2po_trl.goals.standing import Measured
+from gd2po_trl.messages import logger
 from gd2po_trl.runs import layout
 from gd2po_trl.runs.layout import TRAINER_STATE
 from gd2po_trl.runs.stored_settings import read_settings
 
 Entry = dict[str, float]
+_REWARD_METRIC = re.compile(r"((?:eval_(?:.*?_)??)?rewards/(.+))/(?:mean|failed)")
 
 
 class Cost(NamedTuple):
@@ -57,7 +60,12 @@ class StoredRun:
 
     @property
     def raw_log(self) -> list[Any]:
+        self._check_log()
         return self.state.get("log_history", [])
+
+    def _check_log(self) -> None:
+        if self.log_folder and not self.state:
+            raise DamagedFile(_describe_damaged_log(self.log_folder))
 
     @cached_property
     def history(self) -> list[Entry]:
@@ -68,9 +76,7 @@ class StoredRun:
     def settings(self) -> dict[str, Any]:
         """The run's settings, and under "checkpoint" the step of an unfinished run or a checkpoint, or "final"."""
         assert self.log_folder
-        if not self.state:
-            damaged = self.log_folder / TRAINER_STATE
-            raise UserError(f"{damaged} is damaged, or no trainer's log: it has no list of log_history.")
+        self._check_log()
         checkpoint = self.state["global_step"] if self.is_checkpoint or self.unfinished else "final"
         return {**read_settings(self.folder, self.log_folder), "checkpoint": checkpoint}
 
@@ -119,6 +125,9 @@ def read_run(path: Path) -> StoredRun:
     if not states:
         return StoredRun(path, next(iter(places), None), {})
     newest = max(states, key=lambda place: states[place]["global_step"])
+    for place in places[:3]:
+        if place not in states:
+            logger.warning(f"{_describe_damaged_log(place)} The log in {newest} is read instead.")
     return StoredRun(path, newest, states[newest])
 
 
@@ -135,14 +144,29 @@ def is_evaluation(entry: Mapping[str, Any]) -> bool:
     return any(key.startswith("eval_") for key in entry)
 
 
+def logged_rewards(entry: Entry) -> dict[str, Measured]:
+    """The rewards in an entry of `StoredRun.history`, including one that has no mean because all its calls failed."""
+    matches = filter(None, map(_REWARD_METRIC.fullmatch, entry))
+    found = {match[2]: Measured.logged(entry, match[1]) for match in matches}
+    return {name: measured for name, measured in found.items() if measured.applies}
+
+
 def finite_numbers(entry: object) -> Entry:
     """The items of a dict whose values are finite numbers. Anything but a dict has none."""
     items = entry.items() if isinstance(entry, dict) else ()
     return {key: value for key, value in items if type(value) in (int, float) and abs(value) < 1e300}
 
 
+def _describe_damaged_log(place: Path) -> str:
+    return f"{place / TRAINER_STATE} is damaged, or no trainer's log: it has no list of log_history."
+
+
 def _read_state(place: Path) -> dict[str, Any]:
-    state = read_json(place / TRAINER_STATE) or {}
+    """The trainer state in `place`, which is empty where it is damaged."""
+    try:
+        state = read_json(place / TRAINER_STATE) or {}
+    except DamagedFile:
+        return {}
     if not isinstance(log := state.get("log_history"), list):
         return {}
     if type(state.get("global_step")) is not int:

@@ -4,14 +4,14 @@ import io
 import json
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gd2po_trl.credentials import redact
-from gd2po_trl.formats import read_json, read_stamped, write_json
-from gd2po_trl.messages import UserError, logger
+from gd2po_trl.formats import DamagedFile, read_json, read_stamped, write_json
+from gd2po_trl.messages import logger
 from gd2po_trl.recipe.files import SAVED_RECIPE, read_recipe_file
 from gd2po_trl.runs import checkpoints, layout
 from gd2po_trl.runs.layout import SETTINGS
@@ -21,21 +21,19 @@ _MOST_PICKLED_BYTES = 10_000_000
 
 def write_settings(run: Path, settings: Mapping[str, Any]) -> None:
     """Write a run's settings file. A value that JSON cannot hold is written as the name of its type."""
-    write_json(run / SETTINGS, {"settings": settings}, default=lambda value: type(value).__name__)
+    write_json(run / SETTINGS, {"settings": settings}, atomic=True, default=lambda value: type(value).__name__)
 
 
 def read_settings(run: Path, log_folder: Path) -> dict[str, Any]:
     """Read all of a run's settings. `log_folder` holds its log, and is `run` itself or one of its checkpoints."""
-    recipe = read_recipe_file(run / SAVED_RECIPE) if (run / SAVED_RECIPE).is_file() else {}
+    recipe = _saved_recipe(run)
     if (run / SETTINGS).is_file():
-        settings = read_stamped(run / SETTINGS).get("settings")
-        if not isinstance(settings, dict):
-            raise UserError(f"{run / SETTINGS} is damaged. Without it, the settings are read from the other files.")
+        settings = _written_settings(run)
     else:  # plain TRL, or our first release
         places = [log_folder, *layout.list_checkpoints(run)]
         pickles = (place / layout.TRAINING_ARGS for place in places)
         settings = next((_pickled_settings(path) for path in pickles if path.is_file()), {})
-        settings |= next(filter(None, map(checkpoints.read_manifest, places)), {}).get("settings", {})
+        settings |= _settings_in_manifests(places)
         if adapter := read_json(log_folder / layout.ADAPTER_CONFIG):
             settings = {"model": adapter.get("base_model_name_or_path"), **settings}
         if layout.weight_files(log_folder):
@@ -44,11 +42,32 @@ def read_settings(run: Path, log_folder: Path) -> dict[str, Any]:
 
 
 def read_recipe_settings(run: Path) -> dict[str, Any]:
-    """Read only a run's saved recipe, or else the settings in its newest manifest. `gd2po diagnose` goes by these."""
-    if (run / SAVED_RECIPE).is_file():
-        return read_recipe_file(run / SAVED_RECIPE)
-    manifests = (read_json(place / layout.MANIFEST) for place in (run, *layout.list_checkpoints(run)))
-    return next((manifest for manifest in manifests if manifest is not None), {}).get("settings", {})
+    """Read the settings that we have stored with a run, and none of plain TRL's. `gd2po diagnose` goes by these."""
+    if (run / SETTINGS).is_file():  # it overrides the recipe, since YAML that is cut at a line's end still looks whole
+        return _saved_recipe(run) | _written_settings(run)
+    return _saved_recipe(run) or _settings_in_manifests([run, *layout.list_checkpoints(run)])
+
+
+def _saved_recipe(run: Path) -> dict[str, Any]:
+    return read_recipe_file(run / SAVED_RECIPE) if (run / SAVED_RECIPE).is_file() else {}
+
+
+def _written_settings(run: Path) -> dict[str, Any]:
+    with suppress(DamagedFile):
+        if isinstance(settings := read_stamped(run / SETTINGS).get("settings"), dict):
+            return settings
+    raise DamagedFile(f"{run / SETTINGS} is damaged. Without it, the settings are read from the other files.")
+
+
+def _settings_in_manifests(places: Iterable[Path]) -> dict[str, Any]:
+    """The settings in the first of these checkpoints that has them."""
+    for place in places:
+        try:
+            if settings := (checkpoints.read_manifest(place) or {}).get("settings"):
+                return settings
+        except DamagedFile as error:
+            logger.warning(f"{error} It is passed over.")
+    return {}
 
 
 def stored_goals(settings: Mapping[str, Any]) -> Any:

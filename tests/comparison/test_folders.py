@@ -125,3 +125,10 @@ def test_a_narrow_terminal_splits_no_number(gd2po, monkeypatch):
     output = re.sub(r"\x1b\[\d+m", "", gd2po("compare", *runs, "--output_dir", "report"))
     assert output.count("[0.263, 0.487]") == output.count("[1053.1, 1946.9]") == 4 and "generated" in output
     assert max(len(line) for line in output.splitlines() if line.startswith(" ")) <= 70
+
+
+def test_like_runs_share_one_note():
+    like = [run(f"like{number}", right=0) for number in range(20)]
+    others = [run(name, settings={"beta": beta}, right=0) for name, beta in (("a", 1), ("b", 1), ("c", 2))]
+    first, second = compare(*like, *others)["notes"]
+    assert "like11 and 8 more have a seed" in first and second.startswith("a and b have a seed")

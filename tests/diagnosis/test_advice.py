@@ -51,6 +51,17 @@ def test_advice_for_many_rewards_and_a_starved_one_does_what_it_says(diagnose):
     assert "higher weight" not in summary["printed"]
 
 
+def test_flat_groups_do_not_fill_the_keep_target(diagnose):
+    opposed = [[0.0, 3.0], [1.0, 2.5], [2.0, 0.0], [4.0, 1.0]]  # each conflicts, with an SNR of its own
+    rewards = [*opposed, *[[1.0, 1.0]] * 12]
+    rows = [{"group": n // 4, "a": a, "b": b} for n, (a, b) in enumerate(rewards)]
+    flags = ["--reward_goals", "{b: {at_least: 9}}", "--reward_weights", 1, 1]
+    summary = diagnose("a.json", *flags, content=json.dumps(rows))
+    trained = compute_advantages(torch.tensor(rewards).double(), 4, target_keep_fraction=0.5)
+    assert summary["keep_fraction"] == {"hard": 12 / 16, "snr": 14 / 16}
+    assert summary["snr_threshold"] == pytest.approx(trained.snr_threshold)
+
+
 def test_flat_groups_are_explained_and_not_dropped(diagnose):
     printed = diagnose("a.json", content=table(lambda rng: {name: rng.random() < 0.05 for name in "ab"}))["printed"]
     assert "of the groups are flat" in printed and "drop_flat_groups" not in printed

@@ -1,4 +1,5 @@
 import json
+import re
 import statistics
 from itertools import combinations, product
 from pathlib import Path
@@ -88,7 +89,8 @@ def test_samples_give_the_mean_pass_at_k_length_and_bounds(gd2po, recipe):
     assert by_hand["1"] < by_hand["3"] and "pass_at" not in metrics["rewards"]["small"]
     assert (coin["missing"], coin["failed"], metrics["rewards"]["fragile"]["failed"]) == (3, 0, 3)
     assert metrics["length"]["mean"] == pytest.approx(statistics.fmean(row["tokens"] for row in rows))
-    assert metrics["length"]["cut_off"] > 0.5 and metrics["bounds"]["small"] == {"bound": "≤ -9", "met": False}
+    assert metrics["length"]["cut_off"] > 0.5
+    assert metrics["bounds"]["small"] == {"bound": "≤ -9", "met": False, "result": "missed"}
     assert metrics["bounds"]["coin"]["met"] == (coin["mean"] >= 0.5)
     assert "pass@3" in output and ", within the noise" in output
 
@@ -106,3 +108,31 @@ def test_a_sampling_flag_is_not_ignored(gd2po, recipe, warned):
     zero = ("eval", "rewards", "--config", recipe, "--output_dir", "zero", "--temperature", "0.0")
     assert "For greedy decoding" in gd2po(*zero, fails=True)
     assert evaluate(gd2po, recipe, "--samples", 1, "--top_k", 1, folder="narrow")[2] == greedy
+
+
+PICKY = """
+def picky(prompts, **kwargs):
+    return [1 if int(prompt[-1]) < 5 else None if prompt.endswith("5") else 1 / 0 for prompt in prompts]
+
+def partial(prompts, **kwargs):
+    return [1 if int(prompt[-1]) < 2 else None for prompt in prompts]
+"""
+
+
+def test_failed_calls_leave_a_bound_undecided_in_every_command(gd2po, model, monkeypatch):
+    monkeypatch.setattr("gd2po_trl.evaluation.recipe_rollouts._ROLLOUTS_A_CALL", 5)
+    rewards = [{"func": "my_rewards.py:picky", "on_error": "missing", "concurrency": 1}, "my_rewards.py:partial"]
+    goals = {name: {"at_least": 0.9} for name in ("picky", "partial")}
+    settings = {"reward_funcs": [*rewards, "my_rewards.py:small"], "reward_goals": goals}
+    recipe = processes.write_recipe(model, PICKY, eval_datasets={"held": "prompts.jsonl"}, **settings)
+    output, metrics, rows = evaluate(gd2po, recipe, "--samples", 2)
+    assert [row["unscored"] for row in rows] == [[]] * 12 + [["picky"]] * 4
+    picky = metrics["rewards"]["picky"]
+    assert [picky[key] for key in ("mean", "rows", "missing", "failed", "unscored")] == [1, 5, 6, 4, 4]
+    results = {name: (each["met"], each["result"]) for name, each in metrics["bounds"].items()}
+    assert results == {"picky": (False, "undecided"), "partial": (True, "met")}
+    assert re.search(r"picky +5 of 8 +2 +4 +4", output) and re.search(r"5 of 8 +undecided", output)
+    assert re.search(r"2 of 8 +met", output)
+    assert "none is the best" in gd2po("compare", "eval", "--output_dir", "report")
+    output = gd2po("diagnose", "--config", recipe, "--output_dir", "report")
+    assert re.search(r"picky is at 1 .*undecided", output) and re.search(r"partial is at 1 .*meets", output)
