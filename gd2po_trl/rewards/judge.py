@@ -4,12 +4,12 @@ import math
 import os
 import time
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 import tenacity
 
 from gd2po_trl.messages import UserError, excerpt, logger
+from gd2po_trl.optional_packages import require
 from gd2po_trl.rewards.judge_client import JudgeClient, RateLimited, describe, is_passing
 from gd2po_trl.rewards.judge_prompts import INSTRUCTIONS, TOP_SCORE, Criterion, ask, parse_criteria
 from gd2po_trl.rewards.judge_refusals import OnRefusal, Refusal, RefusalScores
@@ -74,8 +74,7 @@ class Judge(Reward):
         max_wait: float = 600,
         hide_thinking: bool = False,
     ) -> None:
-        if find_spec("openai") is None:
-            raise UserError("A judge needs the openai package: install the judge extra.")
+        require("openai", "A judge")
         try:
             parsed = parse_criteria(criteria)
             CallOptions(timeout=timeout)
