@@ -33,7 +33,9 @@ class _ThinkFormat(_Wrapper):
         return self._score(from_the_opened_thought(written_texts or [*map(completion_text, completions)], kwargs))
 
 
-class _Accuracy(_Wrapper):
+class AccuracyWrapper(_Wrapper):
+    """Wraps a reward that compares an answer with the gold one, by math-verify."""
+
     def __call__(
         self,
         completions: Sequence[Completion],
@@ -52,15 +54,15 @@ class _Accuracy(_Wrapper):
         return answers if written else _joined(openings, answers)
 
 
-class _ReasoningAccuracy(_Accuracy):
+class _ReasoningAccuracy(AccuracyWrapper):
     def _texts(self, completions: Sequence[Completion], written: list[str] | None, openings: list[str]) -> list[str]:
         """Each whole reply, since TRL looks for the end of the thought in it."""
         return _joined(openings, written or [*map(completion_text, completions)])
 
 
-_WRAPPERS: dict[str, type[_ThinkFormat | _Accuracy]] = {
-    "accuracy_reward": _Accuracy,
-    "cosine_scaled_reward": _Accuracy,
+_WRAPPERS: dict[str, type[_ThinkFormat | AccuracyWrapper]] = {
+    "accuracy_reward": AccuracyWrapper,
+    "cosine_scaled_reward": AccuracyWrapper,
     "reasoning_accuracy_reward": _ReasoningAccuracy,
     "think_format_reward": _ThinkFormat,
 }

@@ -3,13 +3,13 @@
 import inspect
 import re
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from transformers import BitsAndBytesConfig
 
 from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.optional_packages import require
+from gd2po_trl.rewards.from_trl import AccuracyWrapper
 from gd2po_trl.shared_config import SharedConfig
 
 _TRACKERS = {
@@ -63,9 +63,6 @@ def _require_for_loading(options: dict[str, Any], is_quantized: bool) -> None:
 
 def require_for_rewards(rewards: Iterable[Any]) -> None:
     """Refuse TRL's maths rewards without math-verify, which they miss only at their first call."""
-    for reward in rewards:
-        func = inspect.unwrap(reward)
-        while isinstance(func, partial):
-            func = inspect.unwrap(func.func)
-        if getattr(func, "__module__", None) == "trl.rewards.accuracy_rewards":
-            require("math_verify", f"The reward {getattr(func, '__name__', type(func).__name__)!r}")
+    for reward in map(inspect.unwrap, rewards):
+        if isinstance(reward, AccuracyWrapper):
+            require("math_verify", f"The reward {reward.__name__!r}")
