@@ -53,7 +53,7 @@ def announce_estimator(args: SharedConfig, compute_advantages: object) -> None:
         name = "GD²PO-Hard (conflict_filter: hard)"
     else:
         name = f"GD²PO-SNR (conflict_filter: snr, snr_threshold: {args.snr_threshold:g})"
-    if not getattr(compute_advantages, "__module__", "").startswith("gd2po_trl."):
+    if not str(getattr(compute_advantages, "__module__", None)).startswith("gd2po_trl."):
         own = getattr(compute_advantages, "__qualname__", "compute_advantages")
         announce(f"Estimator: {own}, which overrides {name}.")
     elif args.conflict_filter == "snr":  # the default
