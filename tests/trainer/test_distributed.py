@@ -69,6 +69,17 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
     assert scored["in_training"] == pytest.approx(direct, abs=1e-4)
 
 
+def test_two_processes_read_a_stream_as_one_does_whatever_its_shards(model):
+    processes.launch("ddp", "-m", "tests.support.stream_worker", model)
+    results = json.loads(Path("streams.json").read_text())
+    for shards in ("1", "4"):
+        assert results[shards]["batches"] == [[0, 0, 1, 1, 2, 2], [3, 3, 4, 4, 5, 5]]
+        held_out = results[shards]["held_out"]
+        assert (held_out["eval_rewards/number/mean"], held_out["eval_rewards/number/rows"]) == (3, 14)
+        scores = json.loads(Path(f"shards_{shards}/held_out/eval_00002.json").read_text())
+        assert sorted(scores["rewards"]["number"]) == list(range(7))
+
+
 def test_a_reward_that_fails_on_one_process_ends_the_job(model):
     failing = "\ndef judge(completions, trainer_state, **kwargs):\n    import os\n"
     failing += "    return [1 / (1 - int(os.environ['RANK']) * trainer_state.global_step)] * len(completions)\n"

@@ -26,6 +26,7 @@ METHODS = {
     "_tokenize_prompts": ["prompts"],
     "_prepare_inputs": ["generation_batch"],
     "_get_per_token_logps_and_entropies": ["model", "input_ids", "attention_mask", "logits_to_keep", "batch_size"],
+    "_get_dataloader": ["dataset"],
     "_get_train_sampler": [],
     "_init_training_state": [
         "max_steps",

@@ -18,6 +18,7 @@ from trl import GRPOTrainer
 
 from gd2po_trl.data.prefill_checks import refuse_prefills_beside
 from gd2po_trl.data.prompt_length import PromptLimit
+from gd2po_trl.data.streams import WholeStream
 from gd2po_trl.formats import Stateful
 from gd2po_trl.messages import RewardError, UserError, excerpt
 from gd2po_trl.packing.batches import Batch
@@ -422,6 +423,11 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             self.vllm_generation.llm.llm_engine.engine_core.shutdown()
         super().end()
 
+    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataset, IterableDataset) and self.accelerator.num_processes > 1:
+            dataset = WholeStream(dataset)
+        return super()._get_dataloader(dataset, *args, **kwargs)
+
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         self._train_sampler = super()._get_train_sampler(*args, **kwargs)
         return self._train_sampler
@@ -527,15 +533,19 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             self._record.update(self.state)
         return metrics
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._record.begin_evaluation()
         self._metrics["eval"].clear()  # of an evaluation that has failed
         self._row_means["eval"] = RowMeans()
-        output = super().evaluation_loop(*args, **kwargs)
-        if output.num_samples:
-            self._row_means["eval"].keep_first(output.num_samples * self.num_generations_eval)
+        output = super().evaluation_loop(dataloader, *args, **kwargs)
+        stream = getattr(dataloader.dataset, "dataset", None)  # within accelerate's `IterableDatasetShard`
+        prompts = output.num_samples
+        if isinstance(stream, WholeStream):
+            prompts = stream.rows_read // self.num_generations_eval
+        if prompts:
+            self._row_means["eval"].keep_first(prompts * self.num_generations_eval)
         if self._evaluation_prefix is not None:
-            self._record.end_evaluation(self._evaluation_prefix, output.num_samples, self.reward_func_names, self.state)
+            self._record.end_evaluation(self._evaluation_prefix, prompts, self.reward_func_names, self.state)
         return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
