@@ -1,6 +1,7 @@
 """Finds a user's function or class, given as `file.py:name` or `package.module.name`."""
 
 import ast
+import filecmp
 import importlib
 import importlib.util
 import sys
@@ -69,6 +70,7 @@ def _locate(file: str, folder: Path, what: str) -> Path:
 def _import_file(path: Path) -> Any:
     # Its folder goes last, for its own imports: a file named like a library must still get the library.
     sys.path[:] = [*(place for place in sys.path if Path(place).resolve() != path.parent), str(path.parent)]
+    _check_neighbours(path)
     if (package := _package_of(path)) is None:
         return _import_once(path)
     outside = next(folder for folder in (package, *package.parents) if not (folder / "__init__.py").is_file())
@@ -76,6 +78,39 @@ def _import_file(path: Path) -> Any:
         sys.path.append(str(outside))  # a package may also import itself by name
     parts = [part for part in path.with_suffix("").relative_to(package).parts if part != "__init__"]
     return importlib.import_module(".".join([_import_once(package).__name__, *parts]))
+
+
+def _check_neighbours(path: Path) -> None:
+    """Refuse a file whose `import helper` would get the helper.py beside another of the user's files."""
+    other_folders = {each if each.is_dir() else each.parent for each in _imported.values()} - {path.parent}
+    for name in _absolute_imports(path):
+        if (own := _module_file(path.parent, name)) is None or (found := _origin_of(name)) is None:
+            continue
+        is_anothers = any(found == _module_file(folder, name) for folder in other_folders)
+        if is_anothers and not filecmp.cmp(own, found, shallow=False):
+            raise UserError(
+                f"{path} imports {name!r}, and would get {found} in place of {own}, since Python has one module of "
+                f"each name. Import it relatively, as in `from . import {name}`, or rename one of them."
+            )
+
+
+def _absolute_imports(file: Path) -> Iterator[str]:
+    """The top-level names of the modules that `file` imports absolutely."""
+    for node in ast.walk(ast.parse(file.read_bytes(), str(file))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _origin_of(name: str) -> Path | None:
+    """The file that `import name` would give now."""
+    spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
+    return Path(spec.origin).resolve() if spec and spec.origin else None
+
+
+def _module_file(folder: Path, name: str) -> Path | None:
+    return next((file for file in (folder / name / "__init__.py", folder / f"{name}.py") if file.is_file()), None)
 
 
 def _package_of(path: Path) -> Path | None:

@@ -45,6 +45,12 @@ _IGNORED = {
         "half_precision_backend",
         "jit_mode_eval",
         "use_mps_device",
+        "fp16_opt_level",
+        "fp16_backend",
+        "past_index",
+        "ray_scope",
+        "tpu_num_cores",
+        "tpu_metrics_debug",
     ),
 }
 _WHY_IGNORED = {key: reason for reason, keys in _IGNORED.items() for key in keys}

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from decimal import Decimal
 
 # LaTeX's delimiters, the marks of a final answer, and Python's power, which is no LaTeX.
@@ -21,6 +22,8 @@ _TO_LATEX = {
     r"√(\d+|[a-z])": r"\\sqrt{\1}",
     r"^(-?\d+) (\d+)/(\d+)$": r"\1\\frac{\2}{\3}",
 }
+_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_EXPONENT = re.compile("⁻?[⁰¹²³⁴-⁹]+")
 # A word of prose, outside of braces. Two small letters are rather a product, or a unit.
 _WORD = re.compile(r"((?<!\S)(?:[A-Z][a-z]+|[a-z]{3,}|is)[.,:]?(?!\S)(?![^{]*\})|[^\W\x00-\x7f]{2,}(?![^{]*\}))")
 
@@ -40,12 +43,23 @@ def readable_gold(gold: object) -> str | None:
         return text
     if number := _QUANTITY.fullmatch(text) or _CALCULATION.fullmatch(text):
         return _marked(number[1])
+    text = _EXPONENT.sub(_as_exponent, _FRACTION.sub(_as_fraction, text))
     for typed, latex in _TO_LATEX.items():
         text = re.sub(typed, latex, text)
     pieces = _WORD.split(text)
     if len(pieces) == 1:
         return _marked(text)
     return "".join(f" {_marked(piece)} " if "\\" in piece or "^" in piece else piece for piece in pieces)
+
+
+def _as_fraction(match: re.Match[str]) -> str:
+    numerator, denominator = unicodedata.normalize("NFKC", match[0]).split("\N{FRACTION SLASH}")
+    return rf"\frac{{{numerator}}}{{{denominator}}}"
+
+
+def _as_exponent(match: re.Match[str]) -> str:
+    digits = unicodedata.normalize("NFKC", match[0]).replace("\N{MINUS SIGN}", "-")
+    return f"^{{{digits}}}"
 
 
 def _marked(mathematics: str) -> str:

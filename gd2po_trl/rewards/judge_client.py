@@ -23,7 +23,8 @@ _CAPS = {"max_tokens", "max_completion_tokens"}
 _SHORTEST_PAUSE = 0.5  # seconds
 _LONGEST_BACKOFF = 20.0
 _FILTERED = re.compile(
-    r"content[_ ]?(management )?(filter|policy)|policy_?violation|(bio|cyber)_policy|invalid_prompt|prohibited_content",
+    r"content[_ ]?(management )?(filter|policy)|policy_?violation|(bio|cyber)_policy|invalid_prompt|prohibited_content"
+    r"|data_?inspection_?failed|content exists risk|input was flagged",  # Alibaba's, DeepSeek's and OpenRouter's
     re.IGNORECASE,
 )
 _NO_CREDIT = re.compile(r"insufficient_quota|credit_balance_exhausted|credit balance is too low|spend_limit_exceeded")
@@ -96,9 +97,11 @@ class JudgeClient:
             try:
                 # The client's own timeout is for each read, and a server could dribble for ever.
                 async with asyncio.timeout(self.timeout):
-                    response = await client.chat.completions.create(
+                    raw = await client.chat.completions.with_raw_response.create(
                         model=self.model, messages=messages, extra_body=body
                     )
+                response = raw.parse()
+                _raise_error_in_body(response, raw.http_response)
             except openai.APIStatusError as error:
                 if cap and error.status_code in (400, 422) and "max_completion_tokens" in _server_said(error):
                     self._drop_default_cap(error)
@@ -124,7 +127,7 @@ class JudgeClient:
     def _pause_or_raise(self, error: Any, pause: Pause) -> None:
         status = error.status_code
         said = _server_said(error)
-        if status == 400 and _FILTERED.search(said):
+        if status in (400, 403) and _FILTERED.search(said):
             raise Refusal(describe(error))
         if _NO_CREDIT.search(said):
             raise GivenUp(f"the account has no quota or credit left. {describe(error)}")
@@ -152,6 +155,17 @@ class JudgeClient:
                 api_key=key or "none", base_url=self.base_url, timeout=self.timeout, max_retries=0
             )
         return self._clients[loop]
+
+
+def _raise_error_in_body(response: Any, http_response: Any) -> None:
+    """A gateway that has already sent the status 200 puts its provider's error, with that one's status, in the body."""
+    import openai
+
+    error = getattr(response, "error", None)
+    if isinstance(error, dict) and error.get("code") in range(400, 600) and not getattr(response, "choices", None):
+        failure = openai.APIStatusError(str(error), response=http_response, body=error)
+        failure.status_code = error["code"]
+        raise failure
 
 
 def seconds_to_retry(headers: Mapping[str, str]) -> float:

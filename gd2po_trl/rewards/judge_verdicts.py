@@ -19,6 +19,7 @@ _BROKEN_OFF = ("abort", "error", "repetition")
 _END_OF_THOUGHT = re.compile(r"</(?:think|thought)>")
 _FENCE = re.compile(r"\A```(?:json)?|```\Z", re.IGNORECASE)
 _SPACE_IN_JSON = re.compile(r"\s|\\[nrt]")
+_BACKSLASH = re.compile(r'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')  # one of JSON's escapes, or else a stray one
 _SMALLEST_CONTEXT = 1000  # tokens. A count below it is a server's own way of counting
 
 
@@ -79,12 +80,14 @@ def _final_object(text: str) -> tuple[dict[str, Any], str]:
     """The JSON object that is all of `text` after any thought, and its own text.
 
     An object inside other text may be a quotation of the graded reply. A thought need not have an opening tag, which
-    the judge's chat template may have written.
+    the judge's chat template may have written. Line breaks and LaTeX's backslashes may stand unescaped in a string, as
+    a judge without a schema writes them, or the replies that it reasons about in that way would get no score.
     """
     for start in (0, *(match.end() for match in _END_OF_THOUGHT.finditer(text))):
         written = _FENCE.sub("", text[start:].strip()).strip()
+        escaped = _BACKSLASH.sub(lambda match: match[1] or "\\\\", written)
         with suppress(json.JSONDecodeError, RecursionError):
-            if isinstance(answer := json.loads(written, object_pairs_hook=_without_repeats), dict):
+            if isinstance(answer := json.loads(escaped, strict=False, object_pairs_hook=_without_repeats), dict):
                 return answer, written
     if text.startswith(("<think>", "<thought>")) and not _END_OF_THOUGHT.search(text):
         raise UserError(f"the judge's answer ends inside its thought: {excerpt(text)}.")

@@ -5,12 +5,14 @@ weights may hold zeros rightly, so its record says how many of the sampled block
 """
 
 import os
+import re
 import zipfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import jinja2
 from safetensors import SafetensorError, safe_open
 
 from gd2po_trl.formats import DamagedFile, read_json
@@ -19,6 +21,7 @@ _BLOCK_BYTES = 4096
 _BLOCKS_A_FILE = 64
 _ZIP_START = b"PK\x03\x04"
 _LEGACY_TORCH_START = b"\x80\x02\x8a\n"
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' addition to Jinja
 
 
 def flush(files: Iterable[Path]) -> None:
@@ -60,6 +63,8 @@ def _has_its_format(path: Path) -> bool:
         start = file.read(_BLOCK_BYTES)
     if path.suffix in (".pt", ".pth", ".bin"):  # torch writes a zip, whose directory comes last
         return start.startswith(_LEGACY_TORCH_START) or (start.startswith(_ZIP_START) and zipfile.is_zipfile(path))
+    if path.suffix == ".jinja":
+        return _is_template(path.read_bytes())
     try:
         if path.suffix == ".safetensors":
             safe_open(path, "pt")
@@ -68,6 +73,15 @@ def _has_its_format(path: Path) -> bool:
     except (SafetensorError, DamagedFile):
         return False
     return any(start) or (path.suffix == ".distcp" and not start)  # a process may have had no shard to write
+
+
+def _is_template(content: bytes) -> bool:
+    """Whether a chat template parses. Its size tells nothing, since a user may have edited it."""
+    try:
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", content.decode()))
+    except (jinja2.TemplateSyntaxError, UnicodeDecodeError):
+        return False
+    return bool(content) and b"\0" not in content
 
 
 def _zero_blocks(path: Path) -> int:

@@ -15,7 +15,7 @@ from gd2po_trl.formats import DamagedFile, read_stamped
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.pretrained import hub_options, load_config, load_tokenizer, loading
 from gd2po_trl.runs.damage import find_damage
-from gd2po_trl.runs.layout import FINISHED, MANIFEST, list_checkpoints, weight_files
+from gd2po_trl.runs.layout import BESIDE_WEIGHTS, FINISHED, MANIFEST, list_checkpoints, matching, weight_files
 
 _PLACEMENT = ("device_map", "quantization_config")  # with these, transformers chooses the device
 
@@ -33,7 +33,7 @@ class Policy:
         if Path(name).is_dir() and not any(Path(name).glob("*config.json")) and (saved := list_checkpoints(Path(name))):
             raise UserError(f"{name} holds no saved model. Its newest checkpoint is {saved[0]}.")
         if Path(name).is_dir():
-            _check_weights(Path(name))
+            _check_files(Path(name))
         self.name = name
         self._hub_options = hub_options(options_for(name), False)
         del self._hub_options["trust_remote_code"]
@@ -72,8 +72,8 @@ class Policy:
                 return None
 
 
-def _check_weights(folder: Path) -> None:
-    """Refuse damaged weights, also those with zeros, which would load without a word."""
+def _check_files(folder: Path) -> None:
+    """Refuse damaged files. Weights with zeros would load without a word, and a tokenizer give way to its base's."""
     try:
         record = read_stamped(folder / MANIFEST) or read_stamped(folder / FINISHED)
     except DamagedFile as error:
@@ -81,5 +81,6 @@ def _check_weights(folder: Path) -> None:
         record = {}
     # Another model's folder may hold a .bin that is never loaded, such as a pointer of Git LFS.
     files = [p for p in weight_files(folder) if p.suffix == ".safetensors" or p.name in record.get("files", ())]
+    files += [path for path in matching(folder, BESIDE_WEIGHTS) if path.suffix in (".json", ".jinja")]
     if damage := find_damage(folder, files, record):
         raise DamagedFile(f"Cannot load the model in {folder}: {damage}.")

@@ -72,3 +72,8 @@ def test_open_r1s_reward_takes_the_key_and_a_factory_its_parameter():
 def test_what_is_unclear_is_refused(text, message):
     with pytest.raises(UserError, match=message):
         load(text)
+
+
+def test_keys_of_an_older_transformers_full_dump_do_nothing():
+    recipe = load("fp16_opt_level: O1\nfp16_backend: auto\npast_index: -1\nray_scope: last\ntpu_num_cores: null")
+    assert recipe.values == load("").values

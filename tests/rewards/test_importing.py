@@ -9,7 +9,7 @@ import pytest
 from gd2po_trl import user_code
 from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.rewards import Reward
-from tests.support.scoring import score
+from tests.support.scoring import score, scorer
 
 GRADE = "\ndef grade(completions, **_):\n    return [VALUE] * len(completions)\n"
 OPEN_R1 = {
@@ -124,3 +124,20 @@ def test_open_r1s_names_are_its_own_functions_where_it_is_installed(monkeypatch)
         Reward("cosine", args={"cosine_max_length": 5})
     with pytest.raises(RewardError, match="open-r1's reward 'ioi_code' raised KeyError"):
         Reward("ioi_code")
+
+
+@pytest.mark.parametrize("line", ["from helper import VALUE", "def later():\n    import helper\nVALUE = 0"])
+def test_a_file_does_not_get_the_neighbour_of_another(line):
+    write({"a/main.py": line + GRADE, "a/helper.py": "VALUE = 1", "b/main.py": line + GRADE})
+    write({"b/helper.py": "VALUE = 2"})
+    Reward("a/main.py:grade")
+    with pytest.raises(UserError, match=r"would get \S+a/helper.py in place of \S+b/helper.py"):
+        Reward("b/main.py:grade")
+    write({"b/main.py": "from .helper import VALUE" + GRADE})
+    assert score(Reward("b/main.py:grade"), ["x"]) == {"grade": [2]}
+
+
+def test_two_folders_may_have_copies_of_one_neighbour():
+    for folder in "ab":
+        write({f"{folder}/main.py": "from helper import VALUE" + GRADE, f"{folder}/helper.py": "VALUE = 1"})
+    assert score(scorer(*(Reward(f"{name}/main.py:grade", name) for name in "ab")), ["x"]) == {"a": [1], "b": [1]}

@@ -55,6 +55,10 @@ def scored(rewards, completions):
         error(400, code="content_filter"),
         error(400, "Your prompt was flagged.", "invalid_prompt"),
         error(400, "Output blocked by content filtering policy"),
+        error(400, "Input data may contain inappropriate content.", "data_inspection_failed"),
+        error(400, "Content Exists Risk", "invalid_request_error"),
+        error(403, 'This model requires moderation. Your input was flagged for "violence"', 403),
+        error(200, "Blocked by the content policy", 400),
     ],
 )
 def test_a_refused_reply_gets_the_worst_score_and_is_counted_apart_by_rollout(judge, server, warned, refusal):
@@ -279,3 +283,26 @@ def test_hide_thinking_follows_the_chat_templates_opening(judge, server):
         rewards.opening = "<think>\n"
         rewards.score(Rollouts([chat], [reply], [[1]], {}), "step 1", TrainerState())
         assert ("secret" in json.dumps(server.requests)) != hides and "Hi." in json.dumps(server.requests)
+
+
+def test_a_rate_limit_in_the_body_of_a_200_is_waited_out(judge, server):
+    rewards = judge(retries=0)
+    server.script = [error(200, "Rate limit exceeded", 429), GOOD]
+    assert score(rewards, ["a"]) == {"judge_clear": [pytest.approx(0.7)]}
+
+
+def test_a_403_that_names_no_filter_is_a_failure(judge, server):
+    rewards = judge()
+    server.answer = lambda _: error(403, "This key may not use that model.")
+    assert score(rewards, ["a"]) == {"judge_clear": [None]}
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [("One.\nTwo.", "One.\nTwo."), (r"\sqrt{2} \underline x", r"\sqrt{2} \underline x"), (r"\\s \"a\"", r'\s "a"')],
+)
+def test_a_verdict_may_have_line_breaks_and_latex_in_its_reasoning(judge, server, written, read):
+    rewards = judge(retries=0)
+    server.answer = lambda _: GOOD.replace("fine", written)
+    batch = scored(rewards, ["a"])
+    assert batch.rewards.item() == pytest.approx(0.7) and batch.log.columns["judge_reasoning"] == [read]

@@ -13,7 +13,7 @@ from gd2po_trl.runs import checkpoints, output_folder
 from gd2po_trl.runs.policy import Policy
 from gd2po_trl.runs.stored_run import read_run
 from gd2po_trl.runs.stored_settings import read_recipe_settings
-from tests.support import processes
+from tests.support import processes, tiny
 
 RELEASE = Path(__file__).parents[1] / "release/36e8b51"
 
@@ -161,3 +161,23 @@ def test_a_recipe_that_is_cut_at_a_lines_end_loses_no_goal():
     recipe.write_text(recipe.read_text().partition("  size_first:")[0])
     assert "size_first" not in recipe.read_text()
     assert list(read_recipe_settings(Path("out"))["reward_goals"]) == ["size_total", "size_first", "size_last"]
+
+
+@pytest.mark.parametrize("damage", [cut, lambda path: zeros(path, 0.5)])
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer.json", "config.json", "generation_config.json"])
+def test_a_damaged_file_beside_the_weights_is_named(file, damage):
+    run = Path(tiny.save_model("out"))
+    output_folder.mark_finished(run, "recipe")
+    damage(run / file)
+    with pytest.raises(UserError, match=f"{file} is cut short or damaged"):
+        output_folder.has_finished(run, "recipe")
+    with pytest.raises(UserError, match=f"{file} is cut short or damaged"):
+        Policy("out", {})
+
+
+def test_an_edited_chat_template_is_not_damaged():
+    run = Path(tiny.save_model("out"))
+    output_folder.mark_finished(run, "recipe")
+    template = "{% for m in messages %}{%- generation %}{{ m | mine }}{% endgeneration -%}{% break %}{% endfor %}"
+    (run / "chat_template.jinja").write_text(template)
+    assert output_folder.has_finished(run, "recipe")
