@@ -1,6 +1,6 @@
 """The metrics of a batch: of its rewards, of their conflicts, and for each data source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,13 +37,24 @@ def conflict_rows(result: AdvantageResult) -> dict[str, Tensor]:
     return {name: torch.where(result.scored, values.double(), torch.nan) for name, values in flags.items()}
 
 
-def failure_metrics(of_processes: Sequence[ScoredBatch]) -> Iterator[tuple[str, float, int]]:
-    """From the `Scorer`'s batch of each process, the metrics of failed calls: a name, a share, and of how many rows."""
-    for name, share in of_processes[0].failed.items():
-        unscored = sum(len(each.failed_rows[name]) for each in of_processes)
-        rows = unscored + sum(int((~each.rewards[:, each.names.index(name)].isnan()).sum()) for each in of_processes)
-        yield f"rewards/{name}/failed", share, rows
-        yield f"rewards/{name}/unscored", unscored / max(rows, 1), rows
+def failure_rows(of_processes: Sequence[ScoredBatch], final: ScoredBatch | None = None) -> dict[str, Tensor]:
+    """From the `Scorer`'s batch of each process, the (N,) values whose means are `failed` and `unscored`.
+
+    A row to which the reward does not apply has NaN. `final` has the same rows after a subclass, which may fill gaps.
+    """
+    scored = ScoredBatch.join(of_processes)
+    if final is None or len(final.rewards) != len(scored.rewards):
+        final = scored
+    per_row = {}
+    for name in of_processes[0].failed:
+        flags = [torch.zeros(len(each.rewards), dtype=torch.bool) for each in of_processes]
+        for own, each in zip(flags, of_processes, strict=True):
+            own[each.failed_rows[name] + each.rows_scored_on_error[name]] = True
+        has_failed = torch.cat(flags)
+        is_missing = final.rewards[:, final.names.index(name)].isnan()
+        for metric, values in (("failed", has_failed), ("unscored", has_failed & is_missing)):
+            per_row[f"rewards/{name}/{metric}"] = values.double().masked_fill(is_missing & ~has_failed, torch.nan)
+    return per_row
 
 
 class ConflictLog:

@@ -14,19 +14,22 @@ class RowMeans:
     def __init__(self) -> None:
         self._batches: list[Mapping[str, Tensor]] = []
         self._sizes: list[int] = []
-        self._shares: dict[str, list[tuple[float, int]]] = defaultdict(list)
+        self._of_calls: dict[str, list[Tensor]] = defaultdict(list)
 
     def add(self, per_row: Mapping[str, Tensor], size: int) -> None:
         """Add a batch of `size` rows: by metric, each row's value, or NaN for a row that it leaves out."""
         self._batches.append(per_row)
         self._sizes.append(size)
 
-    def add_share(self, name: str, share: float, rows: int) -> None:
-        """Add a metric that is known only as a share of some `rows`."""
-        self._shares[name].append((share, rows))
+    def add_calls(self, per_row: Mapping[str, Tensor]) -> None:
+        """Add metrics of the rewards' calls. Those have rows of their own, since refill scores more than it keeps."""
+        for name, values in per_row.items():
+            self._of_calls[name].append(values)
 
     def keep_first(self, rows: int) -> None:
         """Leave out the rows after these, such as the repeats that fill the last batch of several processes."""
+        for parts in self._of_calls.values():
+            parts[:] = [torch.cat(parts)[:rows]]
         for index, size in enumerate(self._sizes):
             self._sizes[index] = min(size, rows)
             rows -= self._sizes[index]
@@ -34,7 +37,7 @@ class RowMeans:
     def metrics(self) -> dict[str, float]:
         names = dict.fromkeys(name for batch in self._batches for name in batch)
         joined = {name: torch.cat([*self._values_of(name)]) for name in names}
-        shares = {name: _weighted_mean(each) for name, each in self._shares.items()}
+        shares = {name: float(torch.cat(parts).nanmean()) for name, parts in self._of_calls.items()}
         return means_of(joined) | {name: share for name, share in shares.items() if not math.isnan(share)}
 
     def weighted_by_size(self, of_batches: Mapping[str, list[float]]) -> dict[str, float]:

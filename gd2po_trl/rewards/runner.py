@@ -88,6 +88,7 @@ class Results(NamedTuple):
     log: RewardLog
     tally: Tally
     failed_rows: Sequence[int] = ()  # those whose scores are missing because their call has failed
+    rows_scored_on_error: Sequence[int] = ()  # those whose call has failed, with the score that `on_error` states
 
 
 class Runner:
@@ -267,4 +268,6 @@ class Runner:
                     whole[row] = value
         log.metrics = metrics_of((outcome for _, outcome in calls), getattr(self.func, "metrics_by_rollout", ()))
         tally = Tally(sum(len(rows) for rows, _ in calls), len(failed), cause)
-        return Results(scores, log, tally, failed if self.options.on_error == "missing" else [])
+        if self.options.on_error == "missing":
+            return Results(scores, log, tally, failed_rows=failed)
+        return Results(scores, log, tally, rows_scored_on_error=failed)

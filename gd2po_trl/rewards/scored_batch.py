@@ -25,6 +25,7 @@ class ScoredBatch:
     # By reward, the rollouts whose score is missing because the call failed, and not because the reward does not apply.
     failed_rows: dict[str, list[int]] = field(default_factory=dict)
     masked: Sequence[int] = ()  # the rollouts that `mask_truncated_completions` takes out of the loss
+    rows_scored_on_error: dict[str, list[int]] = field(default_factory=dict)  # failed too, and have a stated score
 
     def __post_init__(self) -> None:
         if self.rewards.shape != (shape := (len(self.lengths), len(self.names))):

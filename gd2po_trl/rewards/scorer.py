@@ -147,9 +147,12 @@ class Scoring:
         lengths = torch.tensor([len(ids) for ids in self.rollouts.completion_ids])
         rewards = torch.tensor(columns, dtype=torch.float32).view(-1, len(lengths)).T  # rounded as TRL rounds them
         sources = self.rollouts.columns.get("data_source") or [None] * len(lengths)
-        named = zip(scorer.names, scorer.columns, strict=True)
-        failed_rows = {name: list(self._results[column.runner].failed_rows) for name, column in named}
-        return ScoredBatch(scorer.names, rewards.double(), lengths, sources, failed, log, failed_rows)
+        named = {name: self._results[column.runner] for name, column in zip(scorer.names, scorer.columns, strict=True)}
+        failed_rows = {name: list(results.failed_rows) for name, results in named.items()}
+        stated = {name: list(results.rows_scored_on_error) for name, results in named.items()}
+        return ScoredBatch(
+            scorer.names, rewards.double(), lengths, sources, failed, log, failed_rows, rows_scored_on_error=stated
+        )
 
     def cancel(self) -> None:
         """End the async rewards that are still running, as after Ctrl-C."""

@@ -9,6 +9,7 @@ from datasets import Dataset
 
 from gd2po_trl.messages import UserError
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
+from gd2po_trl.pipeline.metrics import failure_rows
 from gd2po_trl.pipeline.prompt_cursor import PromptSource
 from gd2po_trl.pipeline.refill import Refiller, Round
 from gd2po_trl.pipeline.reward_watch import PATIENCE
@@ -131,3 +132,16 @@ def test_the_repeats_that_fill_a_last_batch_count_in_no_mean():
         rows.add({"rewards/a/mean": torch.tensor(values)}, size=2)
     rows.keep_first(3)
     assert rows.metrics() == pytest.approx({"rewards/a/mean": 2 / 3, "rewards/a/rows": 3})
+
+
+def test_the_repeats_that_fill_a_last_batch_count_as_no_failures():
+    def of_a_process(values, failed):
+        rewards = torch.tensor(values, dtype=torch.float64)[:, None]
+        rows = {"failed_rows": {"a": failed}, "rows_scored_on_error": {"a": []}}
+        return ScoredBatch(["a"], rewards, torch.ones(2), [None] * 2, {"a": 0.5}, **rows)
+
+    means = RowMeans()
+    means.add_calls(failure_rows([of_a_process([1, math.nan], [1]), of_a_process([math.nan, 1], [])]))
+    means.add_calls(failure_rows([of_a_process([1, 1], []), of_a_process([1, math.nan], [1])]))
+    means.keep_first(6)
+    assert means.metrics() == {"rewards/a/failed": 1 / 5, "rewards/a/unscored": 1 / 5}

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from datasets import Dataset
 
+from gd2po_trl import GD2POTrainer
 from gd2po_trl.rewards import Reward
 from tests.support import runs
 
@@ -71,6 +72,19 @@ def test_failed_calls_leave_a_bound_undecided(model):
     assert (entry["eval_rewards/value/mean"], entry["eval_rewards/value/failed"]) == (1, pytest.approx(0.2))
     assert entry["eval_goals"] < 0 and entry["eval_gd2po/goals_met"] == 0
     assert "| 1, 20% failed | undecided |" in card(trainer)
+
+
+def test_a_gap_that_a_subclass_fills_is_failed_but_not_unscored(model):
+    class Filling(GD2POTrainer):
+        def _calculate_rewards(self, *args):
+            return super()._calculate_rewards(*args).nan_to_num(0.0)
+
+    reward = Reward(lambda x, **_: [1 / each for each in x], "value", on_error="missing", concurrency=1)
+    metrics = make(model, reward, rows([1, 1]), rows([1, 1, 1, 0, 1]), trainer_class=Filling).evaluate()
+    assert [metrics[f"eval_rewards/value/{key}"] for key in ("mean", "failed", "unscored")] == pytest.approx(
+        [0.8, 0.2, 0]
+    )
+    assert metrics["eval_gd2po/goals_met"] == 1
 
 
 def test_a_best_score_at_a_step_that_is_not_saved_blocks_no_later_checkpoint(model):

@@ -23,7 +23,7 @@ from gd2po_trl.formats import Stateful
 from gd2po_trl.messages import RewardError, UserError, excerpt
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import BatchResult
-from gd2po_trl.pipeline.metrics import failure_metrics
+from gd2po_trl.pipeline.metrics import failure_rows
 from gd2po_trl.pipeline.prompt_cursor import PromptSource, Row
 from gd2po_trl.pipeline.refill import Refilled, Round
 from gd2po_trl.pipeline.row_means import RowMeans
@@ -104,6 +104,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self.add_callback(self._position)
         self.add_callback(self._owed_evaluation)
         self._row_means: dict[str, RowMeans] = defaultdict(RowMeans)  # by mode, since its last log entry
+        self._unlogged_calls: list[list[ScoredBatch]] = []  # by process, until a subclass has had its say
         self._charts = wandb_run.Charts(self.args)
         self._empty_logs = copy.deepcopy(self._logs)
         self._evaluation_prefix: str | None = None  # while an evaluation runs
@@ -158,10 +159,14 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             if not isinstance(rewards, Tensor):
                 raise UserError(f"_calculate_rewards must return a tensor of rewards, not {excerpt(rewards)}.")
             values = rewards.detach().cpu().double()
-            return ScoredBatch(self.reward_func_names, values, torch.tensor(lengths), list(sources), masked=masked)
+            final = ScoredBatch(self.reward_func_names, values, torch.tensor(lengths), list(sources), masked=masked)
         except UserError:
             self._scorer.has_failed = True  # on every process, since all have the same rewards
             raise
+        for of_processes in self._unlogged_calls:
+            self._row_means[self._mode].add_calls(failure_rows(of_processes, final))
+        self._unlogged_calls.clear()
+        return final
 
     def _calculate_rewards(
         self, inputs: list[Row], prompts: list[Prompt], completions: list[Completion], completion_ids_list: list[Any]
@@ -176,9 +181,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             with replaced(self, reward_funcs=funcs):
                 rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
             batches = stand_ins.finish(self.model.training)
-        for scored in (each for each in batches if each.failed):
-            for metric in failure_metrics(gather_object([scored])):
-                self._row_means[self._mode].add_share(*metric)
+        self._unlogged_calls += [gather_object([scored]) for scored in batches if scored.failed]
         return rewards
 
     def _environment_kinds(self) -> list[EnvironmentKind]:

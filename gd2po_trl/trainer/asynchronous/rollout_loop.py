@@ -22,7 +22,7 @@ from trl.trainer.utils import redact_secrets
 from gd2po_trl.advantages.grpo import weighted_totals
 from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.messages import UserError, logger
-from gd2po_trl.pipeline.metrics import failure_metrics
+from gd2po_trl.pipeline.metrics import failure_rows
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.rewards.calls import RewardLog
 from gd2po_trl.rewards.environments import FinishedEpisode
@@ -100,7 +100,8 @@ class GD2PORolloutLoop(RolloutLoopAdapter):
             when = f"step {state.global_step + 1}"
             rollouts = _rollouts_of(groups, with_episodes=any(map(reads_episodes, self.reward_funcs)))
             scored = await asyncio.to_thread(self._scorer.score, rollouts, when, state, is_training=True)
-            metrics = scored.log.metrics + [(key, share) for key, share, _ in failure_metrics([scored])]
+            shares = [(key, float(rows.nanmean().nan_to_num())) for key, rows in failure_rows([scored]).items()]
+            metrics = scored.log.metrics + shares
             whole = {name: values for name, values in scored.log.columns.items() if len(values) == len(scored.rewards)}
             size = len(group.completions)
             for index, each in enumerate(groups):
