@@ -24,6 +24,7 @@ def compute_advantages(
     advantage_normalization: str = DEFAULTS.advantage_normalization,
     drop_flat_groups: bool = DEFAULTS.drop_flat_groups,
     target_keep_fraction: float | None = DEFAULTS.target_keep_fraction,
+    reward_scales: Tensor | Sequence[float] | None = None,
 ) -> AdvantageResult:
     """Normalize each reward within its group, drop the rollouts on which the rewards conflict, and reweight.
 
@@ -39,6 +40,8 @@ def compute_advantages(
         weights: (M,), 1 each by default. 0 leaves a reward out, and a negative weight turns a cost into a reward.
         reward_weights: The same as `weights`, under the name that the config has.
         lengths: (N,) tokens that count in the loss, 1 each by default.
+        reward_scales: (M,) to divide by in place of each group's own std, as the trainer does for a bounded reward.
+            A reward whose scale is 0 keeps the std.
 
     The other options are those of `GD2POConfig`. Results are on the device of `rewards`, in float64 when it is and
     in float32 otherwise.
@@ -64,7 +67,11 @@ def compute_advantages(
     if lengths.shape != (count,) or not (lengths.isfinite() & (lengths >= 0)).all():
         raise ValueError(f"lengths must be {count} token counts of 0 or more, one a rollout.")
 
-    groups = group_stage(values, num_generations, weights, options)
+    scales = None if reward_scales is None else _vector(reward_scales, num_rewards, device)
+    if scales is not None and (scales.shape != (num_rewards,) or not (scales.isfinite() & (scales >= 0)).all()):
+        raise ValueError(f"reward_scales must be {num_rewards} finite numbers of 0 or more, one a reward.")
+
+    groups = group_stage(values, num_generations, weights, options, scales)
     result = replace(groups, advantages=batch_stage(groups.advantages, groups.keep, lengths, advantage_normalization))
 
     dtype = torch.float64 if rewards.dtype == torch.float64 else torch.float32

@@ -33,13 +33,15 @@ class AdvantageResult:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
-def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options: EstimatorOptions) -> AdvantageResult:
+def group_stage(
+    rewards: Tensor, num_generations: int, weights: Tensor, options: EstimatorOptions, scales: Tensor | None = None
+) -> AdvantageResult:
     """Normalize, filter and reweight each group: a = κ · δ · Σ s, from (N, M) rewards and (M,) weights in float64."""
 
     def group_sum(per_rollout: Tensor) -> Tensor:
         return per_rollout.view(-1, num_generations).sum(1).repeat_interleave(num_generations)
 
-    reward_advantages = normalize_within_groups(rewards, num_generations)  # (N, M)
+    reward_advantages = normalize_within_groups(rewards, num_generations, scales)  # (N, M)
     signals = reward_advantages * weights  # (N, M)
     total, magnitude = signals.sum(1), signals.abs().sum(1)
     conflict = (signals > 0).any(1) & (signals < 0).any(1)
@@ -70,20 +72,35 @@ def group_stage(rewards: Tensor, num_generations: int, weights: Tensor, options:
     )
 
 
-def normalize_within_groups(rewards: Tensor, num_generations: int) -> Tensor:
+def normalize_within_groups(rewards: Tensor, num_generations: int, scales: Tensor | None = None) -> Tensor:
     """Standardize each reward within its group: (r − mean) / (sample std + 1e-6).
 
     Missing values are left out of the mean and std. They get 0, as does a deviation that is only rounding noise.
+    A reward whose entry in the (M,) `scales` is not 0 is divided by that instead.
     """
+    deviations, is_noise, count = _deviations(rewards, num_generations)
+    divisors = (deviations.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt() + _STD_EPSILON
+    if scales is not None:
+        divisors = torch.where(scales > 0, scales, divisors)
+    return (deviations / divisors).masked_fill(is_noise, 0.0).reshape(rewards.shape)
+
+
+def centre_within_groups(rewards: Tensor, num_generations: int) -> Tensor:
+    """Each reward minus its group's mean, with 0 for a missing value and for rounding noise."""
+    deviations, is_noise, _ = _deviations(rewards, num_generations)
+    return deviations.masked_fill(is_noise, 0.0).reshape(rewards.shape)
+
+
+def _deviations(rewards: Tensor, num_generations: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The (P, G, M) deviations from the groups' means, which of them are noise, and the (P, 1, M) counts of values."""
     grouped = rewards.reshape(-1, num_generations, rewards.size(1))  # (P, G, M)
     present = ~grouped.isnan()
     values = grouped.nan_to_num(0.0)
     count = present.sum(1, keepdim=True)
     deviations = (values - values.sum(1, keepdim=True) / count.clamp(min=1)) * present
-    std = (deviations.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
     # Otherwise a constant reward such as 0.3 would get a tiny signed advantage and "conflict" with the others.
     is_noise = deviations.abs() <= _FLOAT32_RESOLUTION * values.abs().amax(1, keepdim=True)
-    return (deviations / (std + _STD_EPSILON)).masked_fill(is_noise, 0.0).reshape(rewards.shape)
+    return deviations, is_noise, count
 
 
 def highest_threshold(signals: Tensor, conflict_snr: Tensor, target: float, ceiling: float) -> float:

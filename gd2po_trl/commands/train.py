@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
 from gd2po_trl.credentials import redact
 from gd2po_trl.formats import digest
-from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.messages import logger, printable, warn_on_error
 from gd2po_trl.recipe.files import note_redactions, shipped_recipes
 
@@ -96,13 +95,14 @@ def _save(trainer: "TrainerAdapter", recipe: "Recipe", output_dir: Path) -> None
 
 @warn_on_error("The run's results were not printed")
 def _print_results(trainer: "TrainerAdapter") -> None:
-    from gd2po_trl.reporting.history import history_of_final_model, standings
+    from gd2po_trl.reporting.history import history_of_final_model
     from gd2po_trl.reporting.terminal import print_before_and_after, print_standings
+    from gd2po_trl.trainer.adapters.transformers_trainer import standings_of
 
     if trainer.is_world_process_zero():
         history = history_of_final_model(trainer.args, trainer.state)
         print_before_and_after(history)
-        print_standings(standings(parse_goals(trainer.args.reward_goals), history))
+        print_standings(standings_of(trainer, history))
 
 
 @warn_on_error("The model is saved, but that was not printed")

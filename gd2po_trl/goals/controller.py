@@ -1,47 +1,17 @@
-"""Turns goals into weights: a PI controller on each bound's Lagrange multiplier.
+"""`GoalController`: turns goals into weights, with one Lagrange multiplier for each bound."""
 
-After Stooke et al. (arXiv 2007.03964) and Constrained GRPO (arXiv 2602.05863). Once a batch, for each bound:
-
-    gap = clip(d · (bound − mean) / (std + 1e-8), −1, 1)     d is +1 for at_least and −1 for at_most
-    integral = clip(integral + 0.1 · gap, 0, 50)              starts at 1
-    multiplier = clip(integral + 4 · gap, 0, 50)
-    weight = d · multiplier                                   in units of the largest maximized weight
-
-With fewer than two values of the reward, nothing changes.
-"""
-
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gd2po_trl.goals.language import Bound, check_reward_names, parse_goals
+from gd2po_trl.goals.language import Bound, check_reward_names, parse_goals, scheduled
+from gd2po_trl.goals.multiplier import CAP, BoundState, margin_for, room_for_noise
 
-CAP = 50.0
-_INTEGRAL_GAIN = 0.1
-_PROPORTIONAL_GAIN = 4.0
-_EPSILON = 1e-8
-
-
-@dataclass
-class BoundState:
-    """What the controller remembers of one bound."""
-
-    integral: float
-    multiplier: float  # the size of the reward's weight
-    scale: float | None = None  # the reward's first spread, so that gaps compare across rewards and over a run
-
-    def update(self, bound: Bound, values: Tensor) -> None:
-        """Take one PI step, from the bounded reward's values in one batch."""
-        gap = bound.gap(float(values.mean()))
-        std = float(values.std())
-        self.scale = self.scale or std or abs(gap) or 1.0
-        gap = _clip(gap / (std + _EPSILON), -1, 1)
-        self.integral = _clip(self.integral + _INTEGRAL_GAIN * gap, 0, CAP)
-        self.multiplier = _clip(self.integral + _PROPORTIONAL_GAIN * gap, 0, CAP)
+_STORED_AS = {"integral": "held", "multiplier": "pull"}  # the keys of format 1
 
 
 class GoalController:
@@ -51,9 +21,13 @@ class GoalController:
     compute_advantages(controller.gate(rewards), num_generations, weights)
 
     Where `reward_weights` are passed, they count for each reward that has neither a bound nor a schedule.
+    `margin` is how far inside each level to aim, in spreads of its reward. By default it suits 500 held-out prompts.
     """
 
-    def __init__(self, reward_goals: Mapping[str, Any] | None, names: Sequence[str]) -> None:
+    def __init__(
+        self, reward_goals: Mapping[str, Any] | None, names: Sequence[str], *, margin: float | None = None
+    ) -> None:
+        self._margin = margin_for() if margin is None else margin
         self.goals = parse_goals(reward_goals)
         self.names = names
         check_reward_names(self.goals, names)
@@ -68,14 +42,24 @@ class GoalController:
                 gated[~(values > 0 if least is None else values >= least), self.names.index(name)] = torch.nan
         return gated
 
-    def update(self, rewards: Tensor, step: int = 0, reward_weights: Tensor | None = None) -> Tensor:
-        """Update the Lagrange multipliers from a batch of ungated rewards, and return the (M,) weights for it."""
+    def update(
+        self, rewards: Tensor, step: int = 0, reward_weights: Tensor | None = None, *, max_steps: int = 0
+    ) -> Tensor:
+        """Update the Lagrange multipliers from a batch of ungated rewards, and return the (M,) weights for it.
+
+        The gains are fitted to a run of `max_steps` optimizer steps, or without it to one of 120 batches.
+        """
         unit = _unit(self.maximized_weights(step, reward_weights))
+        bounded_rewards = sum(bool(goal.bounds) for goal in self.goals.values())
         for name, goal in self.goals.items():
             column = rewards[:, self.names.index(name)].double()
             values = column[~column.isnan()]
-            for bound in goal.bounds if len(values) > 1 else ():
-                self.bound_states.setdefault((name, bound.key), self._state_of(name, bound, unit)).update(bound, values)
+            bounds = goal.at(step).bounds
+            room = (bounds[1].level - bounds[0].level) / 2 if len(bounds) == 2 else math.inf  # a band's middle
+            for bound in bounds if len(values) > 1 else ():
+                state = self.bound_states.setdefault((name, bound.key), self._state_of(name, bound, unit))
+                margin = self._margin + room_for_noise(len(values), bounded_rewards)
+                state.update(bound, values, margin, room, step, max_steps)
         return self.weights(step, reward_weights)
 
     def weights(self, step: int = 0, reward_weights: Tensor | None = None) -> Tensor:
@@ -95,7 +79,7 @@ class GoalController:
             if goal.bounds:
                 weights[self.names.index(name)] = 0
             elif goal.schedule:
-                weights[self.names.index(name)] = np.interp(step, list(goal.schedule), list(goal.schedule.values()))
+                weights[self.names.index(name)] = scheduled(goal.schedule, step)
             elif goal.weight is not None and reward_weights is None:
                 weights[self.names.index(name)] = goal.weight
         return weights
@@ -110,23 +94,26 @@ class GoalController:
 
     def _state_of(self, name: str, bound: Bound, unit: float) -> BoundState:
         weight = self.goals[name].weight
-        start = 1.0 if weight is None else min(abs(weight) / unit, CAP)
+        start = 0.0 if weight is None else min(abs(weight) / unit, CAP)
         return self.bound_states.get((name, bound.key)) or BoundState(integral=start, multiplier=start)
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """Each bound's state as plain JSON. Format 1 calls the integral "held" and the multiplier "pull"."""
+        """Each bound's state as plain JSON."""
         return [
-            {"reward": name, "bound": key, "held": each.integral, "pull": each.multiplier, "scale": each.scale}
-            for (name, key), each in self.bound_states.items()
+            {"reward": name, "bound": side} | {_STORED_AS.get(key, key): value for key, value in asdict(state).items()}
+            for (name, side), state in self.bound_states.items()
         ]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
-        self.bound_states = {(s["reward"], s["bound"]): BoundState(s["held"], s["pull"], s["scale"]) for s in state}
+        """Take up the state of those bounds that these goals have too, whatever their levels were."""
+        current = {(name, bound.key) for name, goal in self.goals.items() for bound in goal.bounds}
+        fields = {_STORED_AS.get(key, key): key for key in BoundState.__dataclass_fields__}
+        self.bound_states = {
+            bound: BoundState(**{fields[key]: value for key, value in stored.items() if key in fields})
+            for stored in state
+            if (bound := (stored["reward"], stored["bound"])) in current
+        }
 
 
 def _unit(maximized_weights: Tensor) -> float:
     return float(maximized_weights.abs().max()) or 1.0
-
-
-def _clip(value: float, lowest: float, highest: float) -> float:
-    return float(min(max(value, lowest), highest))

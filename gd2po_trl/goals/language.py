@@ -2,7 +2,8 @@
 
 import graphlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from numbers import Real
 from typing import NamedTuple
 
@@ -18,7 +19,12 @@ class Bound(NamedTuple):
     """A floor or a ceiling on a reward's mean."""
 
     direction: int  # +1 for at_least, −1 for at_most
-    level: float
+    level: float  # what the final model must meet
+    schedule: tuple[tuple[int, float], ...] = ()  # the steps and levels on the way there, in order
+
+    def at(self, step: float) -> "Bound":
+        """The bound that training pursues at optimizer step `step`."""
+        return Bound(self.direction, scheduled(dict(self.schedule), step)) if self.schedule else self
 
     def gap(self, mean: float) -> float:
         """How far `mean` is on the wrong side of the level. The rounding of float32 rewards counts as 0."""
@@ -40,11 +46,24 @@ class Goal:
     weight: float | None = None
     schedule: Mapping[int, float] = field(default_factory=dict)  # the weight by optimizer step, in order
 
+    def at(self, step: float) -> "Goal":
+        """This goal with the levels that training pursues at optimizer step `step`."""
+        return replace(self, bounds=tuple(bound.at(step) for bound in self.bounds))
+
     def describe_bounds(self) -> str:
         """The bounds as people read them, such as "≥ 0.95" or "100 to 600"."""
         if len(self.bounds) == 2:
             return f"{self.bounds[0].level:g} to {self.bounds[1].level:g}"
         return "".join(f"{'≥' if bound.direction > 0 else '≤'} {bound.level:g}" for bound in self.bounds)
+
+
+def scheduled(schedule: Mapping[int, float], step: float) -> float:
+    """A schedule's value at `step`: linear between its points, and flat past its ends."""
+    points = list(schedule.items())
+    for (start, first), (end, last) in pairwise(points):
+        if step < end:
+            return first + (last - first) * max(step - start, 0) / (end - start)
+    return points[-1][1]
 
 
 def parse_goals(given: object) -> dict[str, Goal]:
@@ -87,15 +106,32 @@ def _parse_goal(where: str, entry: object) -> Goal:
             nearest = {"min": "at_least", "max": "at_most", "floor": "at_least", "ceiling": "at_most"}.get(key, key)
             raise UserError(f"{where}: unknown key {excerpt(key)}.{suggest(nearest, GOAL_KEYS)} The keys: {GOAL_KEYS}.")
     sides = (("at_least", 1), ("at_most", -1))
-    bounds = tuple(Bound(direction, _number(entry[key], f"{where}: {key}")) for key, direction in sides if key in entry)
-    if len(bounds) == 2 and bounds[0].level > bounds[1].level:
-        raise UserError(f"{where}: at_least {bounds[0].level:g} is above at_most {bounds[1].level:g}.")
+    bounds = tuple(_parse_bound(direction, entry[key], f"{where}: {key}") for key, direction in sides if key in entry)
+    if len(bounds) == 2:
+        _check_band(*bounds, where)
     only_if = _parse_condition(entry["only_if"], where) if "only_if" in entry else {}
     if not isinstance(entry.get("weight"), Mapping):
         return Goal(bounds, only_if, _number(entry["weight"], f"{where}: weight") if "weight" in entry else None)
     if bounds:
-        raise UserError(f"{where}: a schedule cannot go with a bound, under which the trainer sets the weight.")
-    return Goal(only_if=only_if, schedule=_parse_schedule(entry["weight"], where))
+        raise UserError(
+            f"{where}: as a weight, a schedule cannot go with a bound, under which the trainer sets the weight. "
+            "The bound's level can be a schedule."
+        )
+    return Goal(only_if=only_if, schedule=_parse_schedule(entry["weight"], f"{where}: weight"))
+
+
+def _parse_bound(direction: int, level: object, where: str) -> Bound:
+    if not isinstance(level, Mapping):
+        return Bound(direction, _number(level, where))
+    points = tuple(_parse_schedule(level, where).items())
+    return Bound(direction, points[-1][1], points)
+
+
+def _check_band(floor: Bound, ceiling: Bound, where: str) -> None:
+    for step in sorted(dict(floor.schedule + ceiling.schedule)) or [0]:
+        if (least := floor.at(step).level) > (most := ceiling.at(step).level):
+            when = f" at step {step}" if floor.schedule or ceiling.schedule else ""
+            raise UserError(f"{where}: at_least {least:g} is above at_most {most:g}{when}.")
 
 
 def _parse_condition(condition: object, where: str) -> dict[str, float | None]:
@@ -117,10 +153,10 @@ def _parse_schedule(points: Mapping[object, object], where: str) -> dict[int, fl
         or len({*map(int, steps)}) < len(steps)
     ):
         raise UserError(
-            f"{where}: a schedule maps distinct optimizer steps, from 0, to weights; not {excerpt(points)}."
+            f"{where}: a schedule maps distinct optimizer steps, from 0, to numbers; not {excerpt(points)}."
         )
-    weights = (_number(weight, f"{where}: the weight at step {step}") for step, weight in points.items())
-    return dict(sorted(zip(map(int, steps), weights, strict=True)))
+    values = (_number(value, f"{where} at step {step}") for step, value in points.items())
+    return dict(sorted(zip(map(int, steps), values, strict=True)))
 
 
 def _number(value: object, what: str) -> float:

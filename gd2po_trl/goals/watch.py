@@ -1,163 +1,122 @@
-"""Warns once when a bound is out of reach, or when one reward is being given up for another."""
+"""Follows the bounds over the training batches, warns once of each reason for a miss, and keeps those reasons."""
 
-import json
 import math
-import statistics
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
+from itertools import combinations_with_replacement
 from typing import Any
 
 from torch import Tensor
 
-from gd2po_trl.goals.controller import CAP, GoalController
-from gd2po_trl.goals.language import Bound
+from gd2po_trl.advantages.groups import centre_within_groups
+from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.language import Bound, Goal
+from gd2po_trl.goals.progress import HIGH_MULTIPLIER, BoundProgress, Miss
 from gd2po_trl.messages import logger
 
-BATCHES_AT_CAP = 20
-BATCHES_WITHOUT_PROGRESS = 150  # a weight takes some 450 batches to reach the cap, which is more than many runs have
-_WINDOW = 5  # batches
-_PROGRESS = 0.95  # a gap has shrunk when it is under this share of the smallest before
-_FALL = 0.5  # of the spread that the reward had at its best
-_ERRORS = 7  # the highest and the lowest window of a long run lie some 6 standard errors apart by chance
-_SATURATED = 0.25  # of the largest spread that the reward has had
+PATIENCE = 30  # generation batches of a miss, before any warning
+LONG_PATIENCE = 150  # while much of the run is left, in which learning may yet take off
+_MEMORY = 0.95
+_OPPOSED = -0.3  # a correlation of two bounds' advantages
+_WORTH_A_WARNING = ("no signal", "it fights", "out of reach", "still moving")
 
 
-@dataclass
-class _RewardTrend:
-    """The recent and the best means of one maximized reward, signed so that more is better."""
-
-    recent: list[list[float]] = field(default_factory=list)  # mean, std and count of the last batches
-    best: float | None = None  # of the means over a window
-    spread_at_best: float = 0.0
-    widest: float = 0.0
-    batches: int = 0
-    squared_jumps: float = 0.0
-
-    def add(self, values: Tensor) -> None:
-        self.batches += 1
-        self.squared_jumps += (float(values.mean()) - self.recent[-1][0]) ** 2 if self.recent else 0
-        self.recent = [*self.recent, [float(values.mean()), float(values.std()), len(values)]][-_WINDOW:]
-        self.widest = max(self.widest, self.spread)
-        if len(self.recent) == _WINDOW and (self.best is None or self.mean > self.best):
-            self.best, self.spread_at_best = self.mean, self.spread
-
-    @property
-    def mean(self) -> float:
-        return statistics.fmean(mean for mean, _, _ in self.recent)
-
-    @property
-    def spread(self) -> float:
-        return statistics.fmean(std for _, std, _ in self.recent)
-
-    @property
-    def has_fallen(self) -> bool:
-        # The rollouts of a prompt are alike, so chance is also measured by how one batch differs from the next.
-        noise = max(
-            max(self.spread, self.spread_at_best) / math.sqrt(sum(count for _, _, count in self.recent)),
-            math.sqrt(self.squared_jumps / (2 * self.batches * _WINDOW)),
-        )
-        return self.best is not None and self.best - self.mean > max(_FALL * self.spread_at_best, _ERRORS * noise)
-
-    @property
-    def is_saturated(self) -> bool:
-        return (
-            self.best is not None
-            and self.spread < _SATURATED * self.widest
-            and self.best - self.mean <= 0.1 * self.widest
-        )
-
-
-@dataclass
-class _BoundProgress:
-    """How the gap to one bound has shrunk, and for how many batches it has not."""
-
-    best_gap: float
-    smallest_lately: float
-    at_cap: int = 0
-    without_progress: int = 0
-
-    def add(self, gap: float, is_at_cap: bool) -> None:
-        self.best_gap = min(self.best_gap, gap)
-        self.at_cap = self.at_cap + 1 if is_at_cap and gap > 0 else 0
-        self.without_progress += 1
-        if gap <= 0 or self.smallest_lately <= 0 or gap < _PROGRESS * self.smallest_lately:
-            self.smallest_lately = gap
-            self.without_progress = 0
-
-
-class GoalWatch:
-    """Follows the training batches, and gives each warning about the goals once."""
+class BoundWatch:
+    """Warns of a bound that will not be met by the end of the run, and says why."""
 
     def __init__(self, controller: GoalController) -> None:
         self._controller = controller
-        self._trends: dict[str, _RewardTrend] = {}
-        self._progress: dict[str, _BoundProgress] = {}
-        self._said: set[str] = set()
+        self._progress: dict[tuple[str, str], BoundProgress] = {}  # by reward and "at_least" or "at_most"
+        self._covariances: dict[tuple[str, str], float] = {}  # running, within groups, of two bounded rewards
+        self._said: set[tuple[str, str]] = set()  # a bound and a reason
 
-    def observe(self, rewards: Tensor, maximized_weights: Sequence[float]) -> None:
-        """Take note of one batch of ungated rewards, after the controller has been updated from it."""
-        signs = {}
-        for name, column, weight in zip(self._controller.names, rewards.T, maximized_weights, strict=True):
-            if len(values := column[~column.isnan()]) < 2:
-                continue
-            for bound in goal.bounds if (goal := self._controller.goals.get(name)) else ():
-                self._watch_bound(name, bound, float(values.mean()))
-            if weight:
-                signs[name] = 1 if weight > 0 else -1
-                self._trend(name, signs[name]).add(values * signs[name])
-        self._watch_trade(signs)
+    def observe(self, rewards: Tensor, group_size: int, step: int, max_steps: int) -> None:
+        """Take note of one training batch of ungated rewards, after the controller has been updated from it."""
+        names = list(self._controller.names)
+        deviations = centre_within_groups(self._controller.gate(rewards), group_size)  # (N, M)
+        columns = {name: deviations[:, names.index(name)] for name, _ in self._bounds()}
+        for pair in combinations_with_replacement(sorted(columns), 2):
+            product = float((columns[pair[0]] * columns[pair[1]]).mean())
+            self._covariances[pair] = _MEMORY * self._covariances.get(pair, 0.0) + product
+        for name, bound in self._bounds():
+            groups = rewards[:, names.index(name)].view(-1, group_size)
+            if (~groups.isnan()).sum() > 1:
+                progress = self._progress.setdefault((name, bound.key), BoundProgress())
+                progress.add(bound, groups, columns[name].view(-1, group_size).any(1), step)
+                self._warn_if_due(name, bound, progress, max_steps)
 
-    def _trend(self, name: str, sign: int) -> _RewardTrend:
-        return self._trends.setdefault(f"{sign:+d} {name}", _RewardTrend())
+    def running_means(self) -> dict[str, float]:
+        """Each bounded reward's mean over the last ten or so training batches."""
+        return {name: progress.running_mean for (name, _), progress in self._progress.items()}
 
-    def _watch_bound(self, name: str, bound: Bound, mean: float) -> None:
-        key = f"{name} {bound.key} {bound.level}"
-        gap = bound.gap(mean)
-        progress = self._progress.setdefault(key, _BoundProgress(gap, gap))
-        multiplier = self._controller.bound_states[name, bound.key].multiplier
-        progress.add(gap, multiplier >= CAP)
-        if progress.at_cap >= BATCHES_AT_CAP:
-            sign = f"its weight has been at the cap for {BATCHES_AT_CAP} generation batches"
-        elif progress.without_progress >= BATCHES_WITHOUT_PROGRESS:
-            sign = f"{BATCHES_WITHOUT_PROGRESS} generation batches have brought it no nearer"
-        else:
-            return
-        best = bound.level - bound.direction * progress.best_gap
-        self._say_once(
-            key,
-            f"The bound {bound.key} {bound.level:g} on {name!r} seems out of reach: {sign}, and the best batch had "
-            f"{best:.4g}. At {multiplier:.0f} times their weight, it is crowding out the other rewards. Loosen it.",
+    def explain(self, name: str, mean: float) -> Miss:
+        """Tell why the reward `name` misses its bound, given that it has been measured at `mean`."""
+        return self._explain(name, max(self._controller.goals[name].bounds, key=lambda bound: bound.gap(mean)))
+
+    def _bounds(self) -> list[tuple[str, Bound]]:
+        return [(name, bound) for name, goal in self._controller.goals.items() for bound in goal.bounds]
+
+    def _multiplier(self, name: str, bound: Bound) -> float:
+        state = self._controller.bound_states.get((name, bound.key))
+        return state.multiplier if state else 0.0
+
+    def _explain(self, name: str, bound: Bound) -> Miss:
+        progress = self._progress.get((name, bound.key), BoundProgress())
+        correlations = {
+            _describe(other, rival): bound.direction * rival.direction * self._correlation(name, other)
+            for other, rival in self._bounds()
+            if other != name and self._multiplier(other, rival) >= HIGH_MULTIPLIER
+        }
+        rivals = [rival for rival, correlation in correlations.items() if correlation <= _OPPOSED]
+        return progress.explain(
+            bound, self._multiplier(name, bound), min(rivals, key=correlations.__getitem__, default=None)
         )
 
-    def _watch_trade(self, signs: dict[str, int]) -> None:
-        trends = {name: self._trend(name, sign) for name, sign in signs.items()}
-        for name, trend in trends.items():
-            winner = next((other for other in trends if other != name and trends[other].is_saturated), None)
-            if winner is None or trend.best is None or not trend.has_fallen:
-                continue
-            best, now = signs[name] * trend.best, signs[name] * trend.mean
-            level = float(f"{best:.3g}")
-            goal = f"{{{json.dumps(name, ensure_ascii=False)}: {{{Bound(signs[name], level).key}: {level!r}}}}}"
-            self._say_once(
-                name,
-                f"Reward {name!r} has gone from {best:.3g} at its best to {now:.3g}, while {winner!r} has saturated at "
-                f"{signs[winner] * trends[winner].mean:.3g}: the model gives up one for the other. To stop that, "
-                f"train with reward_goals: {goal}",
-            )
+    def _correlation(self, name: str, other: str) -> float:
+        variances = self._covariances.get((name, name), 0.0) * self._covariances.get((other, other), 0.0)
+        covariance = self._covariances.get((min(name, other), max(name, other)), 0.0)
+        return covariance / math.sqrt(variances) if variances else 0.0
 
-    def _say_once(self, subject: str, warning: str) -> None:
-        if subject not in self._said:
+    def _warn_if_due(self, name: str, bound: Bound, progress: BoundProgress, max_steps: int) -> None:
+        steps_done = progress.step + 1
+        steps_left = max(max_steps - steps_done, 0)
+        patience = PATIENCE if 2 * progress.steps_missed >= steps_left else LONG_PATIENCE
+        is_on_schedule = bool(bound.schedule) and steps_done < bound.schedule[-1][0]
+        if progress.missed_for < patience or is_on_schedule:
+            return
+        trend = progress.trend(bound)
+        if trend is None or trend.could_arrive_in(steps_left):
+            return
+        miss = self._explain(name, bound)
+        subject = (_describe(name, bound), miss.reason)
+        # The multiplier goes on rising, and may yet do what it has not done so far.
+        is_low = self._multiplier(name, bound) < 2 * HIGH_MULTIPLIER
+        is_premature = (miss.reason == "still moving" and 2 * steps_left > max_steps) or (
+            miss.reason == "out of reach" and is_low and 4 * steps_left > max_steps
+        )
+        if miss.reason.startswith(_WORTH_A_WARNING) and subject not in self._said and not is_premature:
             self._said.add(subject)
-            logger.warning(warning)
+            logger.warning(
+                f"The bound {subject[0]} will not be met as things are, at a running mean of "
+                f"{progress.running_mean:.4g}: {miss}"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "courses": {key: asdict(trend) for key, trend in self._trends.items()},
-            "pursuits": {key: asdict(progress) for key, progress in self._progress.items()},
-            "said": sorted(self._said),
+            "progress": [[*key, asdict(progress)] for key, progress in self._progress.items()],
+            "covariances": [[*pair, value] for pair, value in self._covariances.items()],
+            "said": sorted(map(list, self._said)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._trends = {key: _RewardTrend(**trend) for key, trend in state["courses"].items()}
-        self._progress = {key: _BoundProgress(**progress) for key, progress in state["pursuits"].items()}
-        self._said = set(state["said"])
+        current = {(name, bound.key) for name, bound in self._bounds()}  # a resumed run may have other goals
+        self._progress = {
+            (name, key): BoundProgress(**progress)
+            for name, key, progress in state["progress"]
+            if (name, key) in current
+        }
+        self._covariances = {(name, other): value for name, other, value in state["covariances"]}
+        self._said = {(bound, reason) for bound, reason in state["said"]}
+
+
+def _describe(name: str, bound: Bound) -> str:
+    return f"{name!r} {Goal((bound,)).describe_bounds()}"

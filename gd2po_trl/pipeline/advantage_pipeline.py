@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,10 @@ from gd2po_trl.advantages.groups import AdvantageResult
 from gd2po_trl.advantages.grpo import on_common_scale
 from gd2po_trl.formats import Stateful
 from gd2po_trl.goals.controller import GoalController
-from gd2po_trl.goals.watch import GoalWatch
+from gd2po_trl.goals.multiplier import margin_for
+from gd2po_trl.goals.scales import RunningScales
+from gd2po_trl.goals.trade_watch import TradeWatch
+from gd2po_trl.goals.watch import BoundWatch
 from gd2po_trl.pipeline.estimator import checked_result, configured_advantages, live_groups, unscaled_advantages
 from gd2po_trl.pipeline.metrics import ConflictLog, SourceLog, conflict_rows, reward_metrics, reward_rows
 from gd2po_trl.pipeline.reward_watch import RewardWatch
@@ -30,6 +32,7 @@ class BatchContext(NamedTuple):
     step: int  # optimizer steps done, for the goals' schedules
     reward_weights: Tensor  # (M,) those of the maximized rewards, which a callback may change
     is_training: bool = True  # only a training batch moves the goals' controller
+    max_steps: int = 0  # of the run, to which the controller fits its gains
 
 
 class Estimate(NamedTuple):
@@ -58,14 +61,23 @@ class AdvantagePipeline:
     Args:
         names: The rewards.
         estimator: Takes the arguments of `GD2POTrainer.compute_advantages`. By default it is the one that `args` state.
+        held_out_prompts: The size of the smallest evaluation set, which sets how far inside a level to aim.
     """
 
-    def __init__(self, args: SharedConfig, names: Sequence[str], estimator: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self,
+        args: SharedConfig,
+        names: Sequence[str],
+        estimator: Callable[..., Any] | None = None,
+        held_out_prompts: int | None = None,
+    ) -> None:
         goals: Any = args.reward_goals  # the config has parsed any text
         self._args = args
-        self._estimator = estimator or partial(configured_advantages, args)
-        self.controller = GoalController(goals, names)
-        self._goal_watch = GoalWatch(self.controller)
+        self._estimator = estimator or self.configured_advantages
+        self.controller = GoalController(goals, names, margin=margin_for(held_out_prompts, _rate_stays_high(args)))
+        self.bound_watch = BoundWatch(self.controller)
+        self._scales = RunningScales([name for name, goal in self.controller.goals.items() if goal.bounds])
+        self._trade_watch = TradeWatch()
         self._reward_watch = RewardWatch()
         self._source_log = SourceLog()
         self.conflict_log = ConflictLog(args)
@@ -73,7 +85,21 @@ class AdvantagePipeline:
     @property
     def stateful_parts(self) -> dict[str, Stateful]:
         """What `estimate` learns from training batches, by its keys in a checkpoint."""
-        return {"goals": self.controller, "goal_watch": self._goal_watch, "reward_watch": self._reward_watch}
+        return {
+            "goals": self.controller,
+            "reward_scales": self._scales,
+            "bound_watch": self.bound_watch,
+            "goal_watch": self._trade_watch,
+            "reward_watch": self._reward_watch,
+        }
+
+    def configured_advantages(
+        self, rewards: Tensor, num_generations: int, reward_weights: Tensor, lengths: Tensor
+    ) -> AdvantageResult:
+        """The estimator that the config states. It divides each bounded reward by its running scale."""
+        has_our_columns = rewards.shape[-1] == len(self.controller.names)  # a subclass may have added or joined some
+        scales = self._scales.of(self.controller.names) if has_our_columns else None
+        return configured_advantages(self._args, rewards, num_generations, reward_weights, lengths, scales)
 
     def run(self, batch: ScoredBatch, context: BatchContext, refill_pool: ScoredBatch | None = None) -> BatchResult:
         """Estimate the advantages of `batch`, and describe it.
@@ -90,15 +116,16 @@ class AdvantagePipeline:
         self.controller.names = batch.names  # a callback may swap a reward
         maximized = self.maximized_weights(context)
         if context.is_training:
-            self.controller.update(unbiased.rewards, context.step, maximized)
-            self._goal_watch.observe(unbiased.rewards, maximized.tolist())
+            self._update(self.controller, self._scales, unbiased, context)
+            self.bound_watch.observe(unbiased.rewards, size, context.step, context.max_steps)
+            self._trade_watch.observe(batch.names, unbiased.rewards, maximized.tolist())
 
         rewards, weights = self._with_goals(self.controller, batch, context)
         if weights.any() or not self.controller.goals:
             returned = self._estimator(rewards, num_generations=size, reward_weights=weights, lengths=batch.lengths)
             result = checked_result(returned, rewards, size, weights)
         else:  # every bound is met, and nothing is maximized
-            result = unscaled_advantages(self._args, rewards, size, weights)
+            result = self._group_stage(batch, context)
 
         if context.is_training:
             unbiased_result = self._group_stage(refill_pool, context) if refill_pool else result
@@ -122,6 +149,7 @@ class AdvantagePipeline:
             columns["data_source"] = batch.sources
         if context.is_training:
             metrics["gd2po/live_group_fraction"] = float(estimate.live.double().mean())
+            metrics |= {f"gd2po/running_mean/{name}": mean for name, mean in self.bound_watch.running_means().items()}
         of_rewards = reward_metrics(unbiased, maximized, unbiased_result.flat)
         metrics |= {name: mean for name, mean in means_of(per_row).items() if name not in of_rewards}
         if refill_pool is None:  # with refill, these two are of the selected rollouts
@@ -133,9 +161,10 @@ class AdvantagePipeline:
         """(P,) which groups would have a gradient if `sampled` were the next training batch. It changes no state."""
         controller = copy.deepcopy(self.controller)
         controller.names = sampled.names
-        controller.update(sampled.rewards, context.step, self.maximized_weights(context))
+        scales = copy.deepcopy(self._scales)
+        self._update(controller, scales, sampled, context)
         rewards, weights = self._with_goals(controller, sampled, context)
-        unscaled = unscaled_advantages(self._args, rewards, context.group_size, weights)
+        unscaled = unscaled_advantages(self._args, rewards, context.group_size, weights, scales.of(sampled.names))
         return live_groups(self._args, sampled, unscaled, context.group_size)
 
     def maximized_weights(self, context: BatchContext) -> Tensor:
@@ -143,6 +172,12 @@ class AdvantagePipeline:
         if not self.controller.goals:
             return context.reward_weights
         return self.controller.maximized_weights(context.step, context.reward_weights).float()
+
+    def _update(
+        self, controller: GoalController, scales: RunningScales, batch: ScoredBatch, context: BatchContext
+    ) -> None:
+        controller.update(batch.rewards, context.step, self.maximized_weights(context), max_steps=context.max_steps)
+        scales.update(batch.names, controller.gate(batch.rewards), context.group_size)
 
     def _with_goals(
         self, controller: GoalController, batch: ScoredBatch, context: BatchContext
@@ -159,4 +194,9 @@ class AdvantagePipeline:
 
     def _group_stage(self, batch: ScoredBatch, context: BatchContext) -> AdvantageResult:
         rewards, weights = self._with_goals(self.controller, batch, context)
-        return unscaled_advantages(self._args, rewards, context.group_size, weights)
+        scales = self._scales.of(batch.names)
+        return unscaled_advantages(self._args, rewards, context.group_size, weights, scales)
+
+
+def _rate_stays_high(args: SharedConfig) -> bool:
+    return args.lr_scheduler_type in ("constant", "constant_with_warmup")

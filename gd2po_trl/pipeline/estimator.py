@@ -17,18 +17,26 @@ _ROUNDING = 1e-9  # of sums that are equal on paper
 
 
 def configured_advantages(
-    args: SharedConfig, rewards: Tensor, num_generations: int, reward_weights: Tensor, lengths: Tensor
+    args: SharedConfig,
+    rewards: Tensor,
+    num_generations: int,
+    reward_weights: Tensor,
+    lengths: Tensor,
+    scales: Tensor | None = None,
 ) -> AdvantageResult:
     """GD²PO's advantages with the options in `args`, or plain GRPO's where those ask for it."""
-    result = compute_advantages(rewards, num_generations, reward_weights, lengths, **asdict(estimator_options(args)))
+    options = asdict(estimator_options(args))
+    result = compute_advantages(rewards, num_generations, reward_weights, lengths, reward_scales=scales, **options)
     if not is_plain_grpo(args):
         return result
     return replace(result, advantages=grpo_advantages(rewards, num_generations, reward_weights, args.scale_rewards))
 
 
-def unscaled_advantages(args: SharedConfig, rewards: Tensor, size: int, weights: Tensor) -> AdvantageResult:
+def unscaled_advantages(
+    args: SharedConfig, rewards: Tensor, size: int, weights: Tensor, scales: Tensor | None
+) -> AdvantageResult:
     """The advantages after the filter, before anything is scaled over the batch."""
-    result = group_stage(rewards, size, weights, estimator_options(args))
+    result = group_stage(rewards, size, weights, estimator_options(args), scales)
     return (
         replace(result, advantages=grpo_advantages(rewards, size, weights, "none")) if is_plain_grpo(args) else result
     )

@@ -22,8 +22,9 @@ class Window:
     `failures` is saved with the window.
     """
 
-    def __init__(self, args: AsyncGD2POConfig, names: Sequence[str], failures: Stateful) -> None:
+    def __init__(self, args: AsyncGD2POConfig, names: Sequence[str], failures: Stateful, max_steps: int = 0) -> None:
         self._args = args
+        self._max_steps = max_steps
         self.names = list(names)
         self.pipeline = AdvantagePipeline(args, self.names)
         given = args.reward_weights or []  # an episode's rewards need none
@@ -34,7 +35,7 @@ class Window:
         self._parts = {**self.pipeline.stateful_parts, "reward_failures": failures}
 
     def context(self, step: int, is_training: bool = True) -> BatchContext:
-        return BatchContext(self._args.num_generations, step, self._stated_weights, is_training)
+        return BatchContext(self._args.num_generations, step, self._stated_weights, is_training, self._max_steps)
 
     def reward_weights(self, step: int) -> Tensor:
         """The (M,) weights of the maximized rewards."""
@@ -62,7 +63,8 @@ class Window:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts.items():
-            part.load_state_dict(state[name])
+            if name in state:  # an earlier release had fewer parts
+                part.load_state_dict(state[name])
         self._count = state["count"]
         self._groups.clear()
         for group in state["groups"] if state["rewards"] == self.names else ():

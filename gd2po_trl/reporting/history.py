@@ -1,11 +1,12 @@
 """Reads reward curves from a trainer's log, and how its last rewards stand against their bounds."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from gd2po_trl.goals.language import Goal
+from gd2po_trl.goals.progress import Miss
 from gd2po_trl.goals.standing import Measured, Standing
 from gd2po_trl.runs.layout import best_step
 from gd2po_trl.runs.stored_run import is_evaluation
@@ -55,6 +56,7 @@ class StandingRow(NamedTuple):
     measured_on: str
     measured: Measured
     standing: Standing
+    miss: Miss | None = None
 
     def cells(self) -> tuple[str, ...]:
         mean, unscored, _ = self.measured
@@ -65,8 +67,13 @@ class StandingRow(NamedTuple):
 STANDING_HEADER = ("reward", "bound", "measured on", "value", "result")
 
 
-def standings(goals: Mapping[str, Goal], history: list[dict[str, Any]]) -> list[StandingRow]:
-    """Hold each bound against the last evaluation of each set, or else against the end of training."""
+def standings(
+    goals: Mapping[str, Goal], history: list[dict[str, Any]], explain: Callable[[str, float], Miss] | None = None
+) -> list[StandingRow]:
+    """Hold each bound against the last evaluation of each set, or else against the end of training.
+
+    `explain` takes a reward and the mean with which it has missed its bound.
+    """
     result = []
     last_step = history[-1]["step"] if history else 0
     entries = [(entry["step"], is_evaluation(entry), measured_rewards(entry)) for entry in history]
@@ -81,8 +88,17 @@ def standings(goals: Mapping[str, Goal], history: list[dict[str, Any]]) -> list[
                     by_set[set_name] = step, measured
         held_out = {f"{set_label(set_name)}, step {step}": each for set_name, (step, each) in by_set.items()}
         for place, measured in (held_out or _at_the_end(in_training, last_step)).items():
-            result.append(StandingRow(name, goal.describe_bounds(), place, measured, measured.against(goal)))
+            stands = measured.against(goal)
+            miss = None
+            if explain and measured.mean is not None and stands.word == "missed":
+                miss = explain(name, measured.mean)
+            result.append(StandingRow(name, goal.describe_bounds(), place, measured, stands, miss))
     return result
+
+
+def reasons_for_misses(rows: Sequence[StandingRow]) -> list[str]:
+    """One paragraph for each missed bound: its reason, and what to do."""
+    return list(dict.fromkeys(f"Why {row.reward} missed {row.bound}: {row.miss}" for row in rows if row.miss))
 
 
 def set_label(set_name: str | None) -> str:

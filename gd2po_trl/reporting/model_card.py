@@ -2,14 +2,14 @@
 
 import html
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
 from gd2po_trl.goals.language import Goal, parse_goals
 from gd2po_trl.recipe.files import SAVED_RECIPE
-from gd2po_trl.reporting.history import STANDING_HEADER, standings
+from gd2po_trl.reporting.history import STANDING_HEADER, StandingRow, reasons_for_misses
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.shared_config import SharedConfig
 
@@ -31,12 +31,17 @@ _FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fra
 
 
 def add_method_section(
-    card: Path, args: SharedConfig, history: list[dict[str, Any]], origins: Mapping[str, Origin], weights: list[float]
+    card: Path,
+    args: SharedConfig,
+    history: list[dict[str, Any]],
+    origins: Mapping[str, Origin],
+    weights: list[float],
+    standings: Sequence[StandingRow],
 ) -> None:
     """Add the rewards, goals, filter settings and final metrics to the card that TRL has written."""
     described = zip(origins, origins.values(), weights, strict=True)
     goals = parse_goals(args.reward_goals)
-    results = [standing.cells() for standing in standings(goals, history)]
+    results = [standing.cells() for standing in standings]
     settings = (*ESTIMATOR_FIELDS, "multi_objective_aggregation", "num_generations", "loss_type", "beta")
     final = {
         name: (value, entry["step"])
@@ -51,6 +56,7 @@ def add_method_section(
             [(name, origin, _weight(goals.get(name), w)) for name, origin, w in described],
         ),
         *(["### Goals", _table([name.capitalize() for name in STANDING_HEADER], results)] if results else []),
+        *map(_as_text, reasons_for_misses(standings)),
         "### Conflict filter",
         f"The whole configuration is in `{SAVED_RECIPE}`.",
         _table(["Setting", "Value"], [(name, getattr(args, name)) for name in settings if hasattr(args, name)]),

@@ -8,9 +8,16 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.language import Goal, parse_goals
 from gd2po_trl.messages import printable, warn_on_error
-from gd2po_trl.reporting.history import STANDING_HEADER, StandingRow, measured_rewards, reward_curves, reward_means
+from gd2po_trl.reporting.history import (
+    STANDING_HEADER,
+    StandingRow,
+    measured_rewards,
+    reasons_for_misses,
+    reward_curves,
+    reward_means,
+)
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.runs.stored_run import is_evaluation
 
@@ -34,7 +41,10 @@ class StepLines(TrainerCallback):
         for (set_name, name), value in means.items():
             parts.append(f"{name.removesuffix('_reward')} {value:5.2f}")
             if (goal := goals.get(name)) and goal.bounds and (set_name, name) in measured:
-                parts[-1] += f" ({goal.describe_bounds()}: {measured[set_name, name].against(goal).word})"
+                if is_evaluation(logs):
+                    parts[-1] += f" ({goal.describe_bounds()}: {measured[set_name, name].against(goal).word})"
+                else:
+                    parts[-1] += f" ({_pursuit(name, goal.at(state.global_step - 1), logs)})"
         failed = {match[1]: share for key, share in logs.items() if share and (match := _FAILED.search(key))}
         parts += [f"{name} failed {share:.0%}" for name, share in failed.items()]
         for text, key in (("conflict", "gd2po/conflict_rate"), ("kept", "gd2po/keep_fraction")):
@@ -46,6 +56,14 @@ class StepLines(TrainerCallback):
             parts.append(f"{seconds:.1f} s")
         tqdm.write(printable("  ".join(parts)))
         sys.stdout.flush()
+
+
+def _pursuit(name: str, goal: Goal, logs: dict[str, Any]) -> str:
+    """A bound in a training step's line. One batch cannot show that it is met, so no such word is there."""
+    figures = {"running": logs.get(f"gd2po/running_mean/{name}"), "weight": logs.get(f"gd2po/weight/{name}")}
+    return ", ".join(
+        [goal.describe_bounds(), *(f"{word} {value:.3g}" for word, value in figures.items() if value is not None)]
+    )
 
 
 class QuietProgressBar(ProgressCallback):
@@ -69,6 +87,8 @@ def print_before_and_after(log_history: list[dict[str, Any]]) -> None:
 
 
 def print_standings(standings: Sequence[StandingRow]) -> None:
-    """Print how each bound stands on each evaluation set."""
+    """Print how each bound stands on each evaluation set, and the reason for each miss."""
     if standings:
         print_table("Goals", STANDING_HEADER, (row.cells() for row in standings))
+    for reason in reasons_for_misses(standings):
+        print(printable(reason))

@@ -17,7 +17,6 @@ from gd2po_trl.data.splits import Data
 from gd2po_trl.formats import Stateful, digest
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
-from gd2po_trl.pipeline.estimator import configured_advantages
 from gd2po_trl.pipeline.prompt_cursor import Row
 from gd2po_trl.pipeline.refill import Refiller
 from gd2po_trl.rewards.collecting import checked_weights, collect_rewards
@@ -102,7 +101,10 @@ class GD2POTrainer(GRPOAdapter):
         self._scorer.is_stopping = sigterm.has_arrived
         # Looked up at each call, since a script may assign the method to a trainer.
         self._pipeline = AdvantagePipeline(
-            args, self.reward_func_names, lambda *a, **k: self.compute_advantages(*a, **k)
+            args,
+            self.reward_func_names,
+            lambda *a, **k: self.compute_advantages(*a, **k),
+            preflight.smallest_set(self.eval_dataset),
         )
         self.reward_weights = self._pipeline.controller.with_stated_weights(self.reward_weights)
         self.reward_weights = self._pipeline.maximized_weights(self._batch_context())
@@ -152,7 +154,7 @@ class GD2POTrainer(GRPOAdapter):
                 def compute_advantages(self, rewards, **batch):
                     return super().compute_advantages(rewards, **batch).advantages.clamp(-2, 2)
         """
-        return configured_advantages(self.args, rewards, num_generations, reward_weights, lengths)
+        return self._pipeline.configured_advantages(rewards, num_generations, reward_weights, lengths)
 
     def _make_batch(self, rows: list[Row], refill_pool: ScoredBatch | None) -> Batch:
         """One generation batch, from this process's prompts to the rollouts and advantages that the update takes.
@@ -180,7 +182,7 @@ class GD2POTrainer(GRPOAdapter):
     def _batch_context(self) -> BatchContext:
         is_training = self.model.training
         group_size = self.num_generations if is_training else self.num_generations_eval
-        return BatchContext(group_size, self.state.global_step, self.reward_weights, is_training)
+        return BatchContext(group_size, self.state.global_step, self.reward_weights, is_training, self.state.max_steps)
 
     @property
     def _keeps_trls_advantages(self) -> bool:

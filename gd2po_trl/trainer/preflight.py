@@ -1,7 +1,7 @@
 """What can be checked about a run before its model loads."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeAlias, TypeVar
@@ -131,6 +131,12 @@ class DataChecks:
 def _digest_rows(rows: Iterable[dict[str, object]]) -> str:
     # The text of an object, such as an image, holds its address.
     return digest([json.dumps(row, sort_keys=True, default=lambda value: type(value).__name__) for row in rows])
+
+
+def smallest_set(eval_dataset: EvalData) -> int | None:
+    """The number of prompts in the smallest evaluation set. None where there is no set, or only streamed ones."""
+    sets = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
+    return min((len(each) for each in sets if isinstance(each, Sized)), default=None)
 
 
 def check_something_trains(model: torch.nn.Module) -> None:

@@ -7,9 +7,13 @@ import torch
 
 from gd2po_trl import compute_advantages
 from gd2po_trl.advantages import GoalController
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.multiplier import margin_for
 from gd2po_trl.goals.ranking import goal_score
+from gd2po_trl.goals.scales import RunningScales
 from gd2po_trl.goals.standing import Measured, goal_metrics
-from gd2po_trl.goals.watch import BATCHES_AT_CAP, BATCHES_WITHOUT_PROGRESS, GoalWatch
+from gd2po_trl.goals.trade_watch import TradeWatch
+from gd2po_trl.messages import UserError
 from tests.support import docs
 
 NAN = math.nan
@@ -19,34 +23,118 @@ def batch(*columns):
     return torch.tensor(columns, dtype=torch.float64).T
 
 
-def steps(goal, *batches, reward_weights=None):
+def steps(goal, *batches, reward_weights=None, max_steps=0):
     """The second reward's weight after each of its batches."""
-    controller = GoalController({"b": goal}, ["a", "b"])
-    return [controller.update(batch([0] * len(b), b), 0, reward_weights)[1].item() for b in batches]
+    controller = GoalController({"b": goal}, ["a", "b"], margin=0.1)
+    return [
+        controller.update(batch([0] * len(b), b), step, reward_weights, max_steps=max_steps)[1].item()
+        for step, b in enumerate(batches)
+    ]
+
+
+def halves(low, high):
+    """49 values of each, so that the room for noise is 0.35 / √98, and the margin about 0.135 in all."""
+    return [low, high] * 49
+
+
+MARGIN = 0.1 + 0.35 / math.sqrt(98)
 
 
 def test_a_floor_by_hand():
-    # Each batch has the std 2, so the gaps are 0.5, 1 (clipped), −0.25 and −1, and held is 1.05, 1.15, 1.125 and 1.025.
-    weights = steps({"at_least": 5}, [2, 4, 6], [-2, 0, 2], [3.5, 5.5, 7.5], [8, 10, 12], [3, 5, 7])
-    assert weights == pytest.approx([3.05, 5.15, 0.125, 0, 1.025])
+    first = 3 / 5 + MARGIN  # the mean is 3 short, and the spread about the level is √(3² + 4²)
+    second = -1 / 5 + MARGIN  # by the earlier batch's spread, and not by its own
+    lasting = (first + second) / 2
+    integrals = [0.17 * 0.25 * (first - 0.8 * (first - 0.3))]
+    integrals.append(integrals[0] + 0.17 * 0.2575 * (second - 0.8 * (lasting - 0.3)))
+    weights = steps({"at_least": 5, "weight": 1}, halves(-2, 6), halves(6, 6), max_steps=100)
+    assert weights == pytest.approx([1 + integrals[0] + first + 4 * (first - 0.3), 1 + integrals[1] + 1.04 * second])
 
 
-def test_a_ceiling_by_hand_in_units_of_the_largest_maximized_weight():
-    assert steps({"at_most": 3}, [2, 4, 6], [1, 3, 5], reward_weights=torch.tensor([-2, 9])) == pytest.approx(
-        [-6.1, -2.1]
+def test_a_ceiling_mirrors_a_floor_in_units_of_the_largest_maximized_weight():
+    floor = steps({"at_least": 5}, [2, 4, 6], [1, 3, 5])
+    ceiling = steps({"at_most": -5}, [-2, -4, -6], [-1, -3, -5], reward_weights=torch.tensor([-2, 9]))
+    assert min(floor) > 0 and ceiling == pytest.approx([-2 * weight for weight in floor])
+
+
+def test_it_aims_inside_a_level_but_never_past_the_middle_of_a_band():
+    assert steps({"at_least": 5}, halves(4, 6))[0] > 0
+    assert steps({"at_least": 5}, halves(4.2, 6.2)) == [0]
+    assert steps({"at_least": 5, "at_most": 5.1}, *[halves(4.05, 6.05)] * 50) == pytest.approx([0] * 50, abs=1e-9)
+    below, above = (steps({"at_least": 5, "at_most": 9}, values)[0] for values in ([2, 4, 6], [8, 10, 12]))
+    assert below == pytest.approx(-above) and below > 0
+
+
+def test_the_margin_is_what_a_verdict_needs():
+    assert margin_for(100) == pytest.approx(0.165)
+    assert margin_for() == margin_for(8) == margin_for(500) == margin_for(9000) == pytest.approx(0.0738, abs=1e-4)
+    assert margin_for(100, rate_stays_high=True) == pytest.approx(0.24)
+
+
+@pytest.mark.parametrize(("level", "size"), [(0.05, 16), (0.01, 64), (0.01, 16)])
+@pytest.mark.parametrize("factor", [0.1, 1.3])
+def test_a_rare_cost_just_over_its_ceiling_raises_the_integral_and_one_far_under_lowers_it(level, size, factor):
+    generator = torch.Generator().manual_seed(0)
+    controller = GoalController({"b": {"at_most": level, "weight": 20}}, ["b"])
+    for step in range(600):
+        controller.update((torch.rand(size, 1, generator=generator) < factor * level).double(), step, max_steps=600)
+    assert (controller.bound_states["b", "at_most"].integral > 20) == (factor > 1)
+
+
+def test_the_gains_go_by_the_share_of_the_run_whatever_a_batch_lasts():
+    def integral(batches, steps_a_batch):
+        controller = GoalController({"b": {"at_least": 5}}, ["b"])
+        for index in range(batches):
+            controller.update(batch(halves(4, 6)), int(index * steps_a_batch), max_steps=int(batches * steps_a_batch))
+        return controller.bound_states["b", "at_least"].integral
+
+    assert [integral(*run) for run in ((40, 1), (100, 4), (100, 0.5))] == pytest.approx(
+        [integral(400, 1)] * 3, rel=0.05
     )
 
 
-def test_a_band_pushes_towards_its_inside_and_a_weight_is_where_it_starts():
-    assert steps({"at_least": 5, "at_most": 9}, [2, 4, 6], [5, 7, 9], [8, 10, 12]) == pytest.approx([3.05, 0, -2.85])
-    assert steps({"at_most": 4, "weight": -3}, [2, 4, 6], reward_weights=torch.tensor([2, 1])) == pytest.approx([-3])
-
-
 def test_too_few_values_change_nothing_and_a_constant_gives_no_nan():
-    assert steps({"at_least": 5}, [NAN, NAN], [2, 4, 6], [NAN, 9], [NAN, NAN]) == pytest.approx([1, 3.05, 3.05, 3.05])
-    assert steps({"at_least": 1}, [0, 0], [1, 1], [2, 2]) == pytest.approx([5.1, 1.1, 0])
-    assert steps({"at_least": 0.7}, [float(torch.tensor(0.7))] * 3) == [1]  # float32 rounds it down
-    assert steps({"at_least": 1}, *[[0, 0]] * 600, [2, 2])[-2:] == pytest.approx([50, 45.9])
+    before, *after = steps({"at_least": 5}, [NAN, NAN], [2, 4, 6], [NAN, 9], [NAN, NAN])
+    assert before == 0 and after == [after[0]] * 3 and after[0] > 0
+    assert steps({"at_least": 1}, *[[1, 1]] * 99) == [0] * 99
+    assert steps({"at_least": 0.7}, [float(torch.tensor(0.7))] * 3) == [0]  # float32 rounds it down
+    assert steps({"at_least": 1}, *[[0, 0]] * 900)[-1] == 50
+
+
+def test_a_levels_schedule():
+    (bound,) = parse_goals({"b": {"at_most": {"300": 100, 100: 500}}})["b"].bounds
+    assert [bound.at(step).level for step in (0, 100, 150, 300, 999)] == [
+        500,
+        500,
+        400,
+        100,
+        100,
+    ] and bound.level == 100
+    with pytest.raises(UserError, match="at_least 3 is above at_most 2 at step 0"):
+        parse_goals({"b": {"at_least": 3, "at_most": {0: 2, 9: 4}}})
+    with pytest.raises(UserError, match="at_most at step 9 must be a finite number"):
+        parse_goals({"b": {"at_most": {0: 2, 9: "x"}}})
+
+
+def test_a_released_state_is_carried_over_and_one_of_a_removed_bound_is_dropped():
+    controller = GoalController({"b": {"at_least": 5}}, ["a", "b"])
+    stored = {"bound": "at_least", "held": 7.0, "pull": 9.0, "scale": 2.0}
+    controller.load_state_dict([{"reward": "b", **stored}, {"reward": "a", **stored}])
+    assert controller.weights().tolist() == [1, 9] and len(controller.state_dict()) == 1
+    assert controller.update(batch([0] * 98, halves(4.1, 6.1)), 80, max_steps=100)[1] == pytest.approx(7, abs=0.2)
+
+
+def test_a_bounded_reward_keeps_its_sizes_across_groups():
+    rewards = batch([0, 1, 0, 1], [0, 1, 0, 7])
+    scales = RunningScales(["b"])
+    scales.update("ab", rewards, 2)
+    assert scales.of("ab").tolist() == pytest.approx([0, math.sqrt((0.5 + 24.5) / 2)])
+    each = compute_advantages(rewards, 2, reward_scales=scales.of("ab")).reward_advantages
+    assert each[3] / each[1] == pytest.approx([1, 7])
+    for _ in range(99):
+        scales.update("ab", torch.zeros(4, 2), 2)
+    assert float(scales.of("ab")[1]) == pytest.approx(math.sqrt(12.5) / 4)
+    with pytest.raises(ValueError, match="reward_scales must be 2 finite numbers"):
+        compute_advantages(rewards, 2, reward_scales=[1, -1])
 
 
 def test_named_weights_and_schedules():
@@ -82,7 +170,7 @@ def test_the_state_survives_json_and_the_docs_example_runs():
     first.update(batch([0, 0, 0], [1.1, 4, 6]))
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert second.weights().equal(first.weights()) and second.weights()[1] > 1
-    assert docs.run_example("goals.md", "GoalController")["weights"].tolist() == pytest.approx([1, -3.05])
+    assert docs.run_example("goals.md", "GoalController")["weights"].tolist() == pytest.approx([1, -2.8], abs=0.01)
 
 
 def test_gaps_and_the_ranking_of_models():
@@ -106,23 +194,11 @@ def test_a_model_whose_grader_has_failed_ranks_below_one_that_meets_its_bound():
     assert scores == [1, -0.3, -1]
 
 
-def watch(goals, batches):
-    controller = GoalController(goals, ["a", "b"])
-    watcher = GoalWatch(controller)
+def watch(batches):
+    watcher = TradeWatch()
     for rewards in batches:
-        controller.update(rewards)
-        watcher.observe(rewards, controller.maximized_weights().tolist())
+        watcher.observe(["a", "b"], rewards, [1, 1])
         watcher.load_state_dict(json.loads(json.dumps(watcher.state_dict())))
-
-
-@pytest.mark.parametrize(("start", "count"), [(1, BATCHES_WITHOUT_PROGRESS + 2), (50, BATCHES_AT_CAP)])
-def test_a_bound_out_of_reach_gets_one_warning_with_the_best_value(warned, start, count):
-    goals = {"b": {"at_least": 9, "weight": start}}
-    batches = [batch([0, 1], [0, 1]), batch([0, 1], [1, 2]), *[batch([0, 1], [0, 1])] * 300]
-    watch(goals, batches[: count - 1])
-    assert warned() == []
-    watch(goals, batches)
-    assert len(warned()) == len(warned("on 'b' seems out of reach")) == len(warned("the best batch had 1.5.")) == 1
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -130,7 +206,5 @@ def test_a_bound_out_of_reach_gets_one_warning_with_the_best_value(warned, start
 def test_only_a_fall_beside_a_saturated_reward_gets_the_warning(warned, seed, falls, saturates):
     generator = torch.Generator().manual_seed(seed)
     chances = [(0.6 - falls * min(0.55, step / 100), 0.5 + saturates * min(0.5, step / 80)) for step in range(150)]
-    watch(
-        None, [(torch.rand(16, 2, generator=generator) < torch.tensor(each)).double().repeat(2, 1) for each in chances]
-    )
+    watch([(torch.rand(16, 2, generator=generator) < torch.tensor(each)).double().repeat(2, 1) for each in chances])
     assert len(warned()) == len(warned('reward_goals: {"a": {at_least: 0.')) == (falls and saturates)

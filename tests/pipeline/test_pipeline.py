@@ -58,7 +58,7 @@ def test_only_a_training_batch_moves_the_controller():
     bounded, batch = pipeline(reward_goals=FLOOR), scored(MIXED, AGREEING)
     before = state_of(bounded)
     bounded.preview_live_groups(batch, TRAINING)
-    assert bounded.run(batch, TRAINING._replace(is_training=False)).metrics["gd2po/weight/second"] == 1
+    assert bounded.run(batch, TRAINING._replace(is_training=False)).metrics["gd2po/weight/second"] == 0
     assert state_of(bounded) == before
     assert bounded.run(batch, TRAINING).metrics["gd2po/weight/second"] > 1
 

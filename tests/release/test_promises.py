@@ -72,6 +72,13 @@ def assert_same_weights(actual, expected):
     torch.testing.assert_close(load_file(actual), load_file(expected), atol=1e-5, rtol=0)  # CPUs round apart
 
 
+def assert_carried_over(stored, later):
+    """A few batches after the stop, each bound has its first spread, and an integral that began at the stored one."""
+    for old, new in zip(stored, later, strict=True):
+        assert new["scale"] == old["scale"] and new["batches"] > 0
+        assert new["held"] == pytest.approx(old["held"], abs=0.4)
+
+
 def no_longer_offered(commands):
     return sorted(set(Path("surface.txt").read_text().splitlines()) - surface.describe(commands))
 
@@ -169,20 +176,29 @@ def test_a_stopped_run_ends_as_the_releases_unbroken_one(gd2po, warned, name, re
     assert max((last[key] - stopped[key]).abs().max() for key in last) > 1e-3
     logged = read(stop / "trainer_state.json")["log_history"]
 
+    controller = read(stop / "gd2po_checkpoint.json")["goals"]
+
     gd2po("train", "--config", recipe)
 
     state = read(run / "trainer_state.json")
     assert state["log_history"][: len(logged)] == logged  # with its timings, so it has not started over
     assert subjects(warned()) == subjects(read("expected/warnings.json")[name])
-    assert_same_weights(run / weights, unbroken / weights)
     apart = [*TIMINGS, *NOT_PROMISED, "train_loss", "best_model_checkpoint", "stateful_callbacks"]
+    if controller:  # its rule has been corrected, so the later steps log the same metrics with other values
+        expected = read(unbroken / "trainer_state.json")["log_history"]
+        assert all(old.keys() <= new.keys() for old, new in zip(expected, state["log_history"], strict=True))
+        apart.append("log_history")
+    else:
+        assert_same_weights(run / weights, unbroken / weights)
     assert_holds_all_of(run / "trainer_state.json", unbroken / "trainer_state.json", but=apart, tolerance=1e-4)
     if name == "goals":  # its best step lies before the stop, and outlasts save_total_limit
         assert Path(state["best_model_checkpoint"]) == run / "checkpoint-2"
         assert sorted(path.name for path in run.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-8"]
-        assert_same_weights(run / "checkpoint-8" / weights, "expected/goals.safetensors")
-        for scores in (unbroken / "held_out").iterdir():
-            assert_holds_all_of(run / "held_out" / scores.name, scores)
+        assert_carried_over(controller, read(run / "checkpoint-8/gd2po_checkpoint.json")["goals"])
+        assert_same_weights(run / weights, unbroken / weights)
+        assert {path.name for path in (unbroken / "held_out").iterdir()} <= {
+            path.name for path in (run / "held_out").iterdir()
+        }
 
 
 @of_36e8b51

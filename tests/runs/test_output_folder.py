@@ -94,15 +94,15 @@ def test_other_data_and_settings_are_named_and_the_recipe_says_what_was_used(gd2
     Path("prompts.jsonl").write_text(Path("prompts.jsonl").read_text().replace("prompt 5", "prompt five"))
     gd2po("train", "--config", recipe, "--max_steps", 3, "--learning_rate", 0.5, "--loss_type", "grpo")
     assert warned("training data was '8 rows") and warned("loss_type was 'dapo' and is now 'grpo'")
-    assert warned("learning_rate = 0.5 is not used") and len(warned()) == 2
+    assert warned("take effect: learning_rate was 0.01 and is now 0.5") and len(warned()) == 2
     used = json.loads(Path("out/trainer_state.json").read_text())["log_history"][-2]["learning_rate"]
-    assert yaml.safe_load(Path("out/gd2po_recipe.yaml").read_text())["learning_rate"] == used == 0.01
+    assert yaml.safe_load(Path("out/gd2po_recipe.yaml").read_text())["learning_rate"] == used == 0.5
 
 
 def test_the_learning_rate_of_plain_trls_checkpoint_is_known_too(model, warned):
     sampling(model, trainer_class=GRPOTrainer, config_class=GRPOConfig, use_cpu=True).train()
-    sampling(model, max_steps=3, learning_rate=0.5).train(True)
-    assert len(warned("goes on with 0.01")) == 1
+    (trainer := sampling(model, max_steps=3, learning_rate=0.5)).train(True)
+    assert len(warned("was 0.01 and is now 0.5")) == 1 and runs.logged(trainer, "learning_rate")[-1] == 0.5
 
 
 def test_a_kill_in_the_very_first_save_starts_afresh(model, monkeypatch):

@@ -128,3 +128,13 @@ def test_sigterm_on_one_process_saves_and_the_run_resumes_exactly(model, backend
     assert "Passing over checkpoint-6" in output and "Resuming from out/checkpoint-5" in output
     runs.assert_same_weights(saved_weights("out"), saved_weights("unbroken"), on_gpu=backend == "fsdp2")
     assert runs.relative_error(saved_weights("out"), saved_weights("out/checkpoint-5")) > 1e-3
+
+
+@pytest.mark.parametrize("backend", [ZERO3, FSDP2])
+def test_a_sharded_run_resumes_at_another_learning_rate(model, backend):
+    recipe = processes.write_recipe(model, max_steps=4, save_strategy="steps", save_steps=2, lr_scheduler_type="linear")
+    command = (backend, processes.ROOT / "train.py", "--config", recipe, "--learning_rate")
+    processes.launch(*command, 0.01)
+    processes.launch(*command, 0.04, "--resume_from_checkpoint", "out/checkpoint-2")
+    history = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
+    assert [entry["learning_rate"] for entry in history[:4]] == pytest.approx([0.01, 0.0075, 0.02, 0.01])

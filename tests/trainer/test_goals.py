@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -37,13 +38,26 @@ def advantages(trainer):
 
 def test_weights_gaps_and_advantages_by_hand(model):
     trainer = runs.train(model, [BY_TWOS], reward_goals={"second": {"at_most": 1.5}}, max_steps=2, **ONE_GROUP)
-    gap = 0.5 * math.sqrt(3) / 2
-    assert runs.logged(trainer, "gd2po/weight/second") == pytest.approx([-1 - 4.1 * gap, -1 - 4.2 * gap])
-    names = ("gd2po/weight/first", "gd2po/goal_gap/second", "gd2po/goals_met", "reward", "rewards/second/mean")
+    gap = 0.5 / math.sqrt(1.25) + 1.65 / math.sqrt(500) + 0.075 + 0.35 / 2  # the rate is constant
+    added = 17 / 40 * (gap - 0.8 * (gap - 0.3))  # a run counts as 40 batches at least
+    weight = -(added * (0.25 + 0.25 + 0.75 / 40) + (1 + 4 / 40) * gap + 4 * 39 / 40 * (gap - 0.3))
+    first_weight = -(added * 0.25 + gap + 4 * (gap - 0.3))
+    assert runs.logged(trainer, "gd2po/weight/second") == pytest.approx([first_weight, weight])
+    names = ("gd2po/weight/first", "gd2po/goal_gap/second", "gd2po/goals_met", "reward", "gd2po/running_mean/second")
     assert [runs.logged(trainer, name)[-1] for name in names] == [1, 0.5, 0, 0.5, 2]
     lengths = trainer._buffered_inputs[0]["completion_mask"].sum(1)
-    expected = compute_advantages(torch.tensor(BY_TWOS).T, 4, [1, -1 - 4.2 * gap], lengths, target_keep_fraction=0.5)
+    expected = compute_advantages(torch.tensor(BY_TWOS).T, 4, [1, weight], lengths, target_keep_fraction=0.5)
     assert advantages(trainer) == pytest.approx(expected.advantages.tolist(), abs=1e-5)
+
+
+def test_a_small_evaluation_set_widens_the_margin(model):
+    def weight(prompts):
+        extras = {"eval_dataset": {"small": runs.dataset([BY_TWOS] * prompts), "large": runs.dataset([BY_TWOS] * 600)}}
+        goals = {"second": {"at_most": 2.5}}
+        trainer = runs.train(model, [BY_TWOS], reward_goals=goals, trainer_options=extras, **ONE_GROUP)
+        return runs.logged(trainer, "gd2po/weight/second")[0]
+
+    assert weight(40) < weight(600) == 0
 
 
 @EACH_METHOD
@@ -97,7 +111,8 @@ def test_a_schedule_and_a_callback_set_the_maximized_weights(model):
     trainer.add_callback(Doubling)
     trainer.train()
     weights = [runs.logged(trainer, f"gd2po/weight/{name}") for name in goals]
-    assert weights == [[0.5, 2, 4], [0, 0.25, 0.5], pytest.approx([-5.1 * 0.5, -5.2 * 2, -5.3 * 4])]
+    assert weights[:2] == [[0.5, 2, 4], [0, 0.25, 0.5]]
+    assert weights[2] == pytest.approx([-5.5 * 0.5, -5.5 * 2, -5.5 * 4], rel=0.1)  # in units of the largest of those
 
 
 def test_evaluation_reports_each_set_and_never_moves_the_controller(model):
@@ -227,14 +242,16 @@ def test_from_a_recipe_and_the_command_line_to_the_terminal_and_the_card(gd2po, 
     recipe = processes.write_recipe(model, reward_funcs=entries, reward_goals={"tokens": {"at_least": 99}})
     output = gd2po("train", "--config", recipe)
     assert (
-        "tokens  6.00 (≥ 99: missed)" in output
+        re.search(r"tokens  6.00 \(≥ 99, running 6, weight 4\.\d+\)", output)
+        and "Why tokens missed ≥ 99: too early to tell" in output
+        and "Why tokens missed ≥ 99: too early to tell" in Path("out/README.md").read_text(encoding="utf-8")
         and " ".join(output.split()).count("tokens ≥ 99 training, from step 2 6 missed") == 1
     )
     flag = "{tokens: {at_most: 6}, pass: {weight: {0: 0, 9: 1}}, small: {only_if: {pass: 2}}}"
     output = gd2po(
         "train", "--config", recipe, "--reward_goals", flag, "--test_split_size", 2, "--eval_strategy", "steps"
     )
-    assert output.count(" (≤ 6: met)") == 4
+    assert output.count(" (≤ 6: met)") == output.count(" (≤ 6, running 6, weight 0)") == 2
     card = Path("out/README.md").read_text(encoding="utf-8")
     for row in (
         "| tokens | ≤ 6 | held out, step 2 | 6 | met |",
@@ -244,6 +261,18 @@ def test_from_a_recipe_and_the_command_line_to_the_terminal_and_the_card(gd2po, 
         assert row in card
     assert load_recipe("out/gd2po_recipe.yaml", []).args.reward_goals["pass"] == {"weight": {0: 0, 9: 1}}
     assert "eval_goals" in json.loads(Path("out/trainer_state.json").read_text())["log_history"][1]
+
+
+def test_the_reason_for_a_miss_is_in_a_warning_the_closing_table_and_the_card(gd2po, model, warned):
+    entries = ["my_rewards.py:small", {"name": "tokens", "func": "completion_length"}]
+    goals = {"tokens": {"at_least": 2}}
+    recipe = processes.write_recipe(
+        model, reward_funcs=entries, reward_goals=goals, max_completion_length=1, max_steps=30
+    )
+    output = gd2po("train", "--config", recipe)
+    assert len(warned("The bound 'tokens' ≥ 2 will not be met as things are, at a running mean of 1: no signal.")) == 1
+    assert "Why tokens missed ≥ 2: no signal. " in output
+    assert "Why tokens missed ≥ 2: no signal. " in Path("out/README.md").read_text(encoding="utf-8")
 
 
 def test_the_goal_that_the_warning_prints_stops_the_collapse(warned):

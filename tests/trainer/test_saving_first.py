@@ -92,18 +92,18 @@ def test_the_cards_title_is_text(name, title):
 
 
 @pytest.mark.slow
-def test_the_advice_on_an_adapters_learning_rate_can_be_followed(gd2po, model, warned):
+def test_the_advice_on_an_adapters_optimizer_can_be_followed(gd2po, model, warned):
     recipe = processes.write_recipe(model, use_peft=True, save_strategy="steps", output_dir="<b>my out")
     gd2po("train", "--config", recipe)
     assert "\n# Model Card for &lt;b&gt;my out\n" in Path("<b>my out/README.md").read_text()
-    faster = ["train", "--config", recipe, "--learning_rate", 0.5]
-    gd2po(*faster, "--resume_from_checkpoint", "true")
-    (advice,) = warned("learning_rate = 0.5 is not used")
+    changed = ["train", "--config", recipe, "--weight_decay", 0.5]
+    gd2po(*changed, "--resume_from_checkpoint", "true")
+    (advice,) = warned("weight_decay = 0.5 is not used")
     merge, start = map(shlex.split, re.search(r"by adding (.*), and start a new run with (.*)\. In", advice).groups())
-    gd2po(*faster, *merge)
+    gd2po(*changed, *merge)
     adapters = (
         load_file(f"{folder}/adapter_model.safetensors") for folder in ("<b>my out/checkpoint-2", "merged/adapter")
     )
     assert all(a.equal(b) for a, b in zip(*(each.values() for each in adapters), strict=True))
-    gd2po(*faster, *start)
-    assert '"learning_rate": 0.5' in Path("<b>my out/trainer_state.json").read_text()
+    gd2po(*changed, *start)
+    assert "weight_decay: 0.5" in Path("<b>my out/gd2po_recipe.yaml").read_text()

@@ -448,7 +448,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         if resumed.has_another_measure:
             self._ranking.rank_checkpoints_anew(self.state, self.reward_weights)
 
-        is_as_it_was = not (self.args.ignore_data_skip or resumed.changed & set(BATCH_FIELDS))
+        is_as_it_was = not (self.args.ignore_data_skip or resumed.changes.names & set(BATCH_FIELDS))
         if not (
             is_as_it_was and isinstance(self.train_dataset, IterableDataset) and "data_position" in resumed.manifest
         ):

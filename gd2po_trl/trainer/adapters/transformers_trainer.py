@@ -13,9 +13,10 @@ from transformers.trainer_utils import rotate_checkpoints
 from gd2po_trl.formats import Stateful
 from gd2po_trl.main_process import on_main_process
 from gd2po_trl.messages import logger, warn_on_error
+from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline
 from gd2po_trl.recipe.files import save_recipe
 from gd2po_trl.reporting import model_card
-from gd2po_trl.reporting.history import history_of_final_model
+from gd2po_trl.reporting.history import StandingRow, history_of_final_model, standings
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.runs import layout, output_folder
@@ -44,6 +45,7 @@ class TrainerAdapter(_Trainer):
     reward_funcs: list[RewardFunc]
     reward_func_names: list[str]
     reward_weights: Tensor
+    _pipeline: AdvantagePipeline
 
     def _attach_parts(self, stateful: Mapping[str, Stateful], data: str | None, **for_recipe: Any) -> None:
         """Call after TRL's constructor.
@@ -55,6 +57,7 @@ class TrainerAdapter(_Trainer):
         """
         self._data_fingerprint = data
         self._for_recipe = for_recipe
+        self._has_own_optimizer = self.optimizer is not None
         self._checkpointer = Checkpointer(self.args, stateful)
         self._publisher = Publisher(self.args, self.processing_class)
         self._record = RunRecord(self.args, self.save_state)
@@ -94,10 +97,12 @@ class TrainerAdapter(_Trainer):
         self, max_steps: int, steps_per_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
         guess = super()._init_training_state(max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial)
-        has_optimizer = self.optimizer is not None
-        resumed = self._checkpointer.start(resume_from_checkpoint, self.state, self._describe_run, has_optimizer)
+        resumed = self._checkpointer.start(
+            resume_from_checkpoint, self.state, self._describe_run, self._has_own_optimizer
+        )
+        self._learning_rate_factor = resumed.changes.learning_rate_factor if resumed else 1.0
         if resumed and self.recipe is not None:
-            self.recipe = {**self.recipe, **resumed.kept_settings}
+            self.recipe = {**self.recipe, **resumed.changes.kept}
         position = self._start_run(resumed, max_steps, guess)
         self._record.start(type(self).__name__, self.model, self._checkpointer.settings)
         if self.args.should_save and (self.recipe or self.args.log_completions):  # diagnose reads its goals and weights
@@ -106,6 +111,12 @@ class TrainerAdapter(_Trainer):
             logger.info(f"Step {self.state.global_step} is the last one, so there is nothing left to train.")
             return epochs, 0  # or transformers would take one more step
         return position
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)  # loads the checkpoint's optimizer and scheduler
+        if self._learning_rate_factor != 1:
+            _scale_learning_rate(self.optimizer, self.lr_scheduler, self._learning_rate_factor)
+        return prepared
 
     def _describe_run(self) -> dict[str, Any]:
         owner: Any = getattr(self, "loop_cls", self)
@@ -207,7 +218,8 @@ class TrainerAdapter(_Trainer):
             super().create_model_card(model_name, *args, **kwargs)
             model_card.escape_title(card, str(model_name))
             history = self.state.log_history if self.is_in_train else history_of_final_model(self.args, self.state)
-            model_card.add_method_section(card, self.args, history, self._origins, self.reward_weights.tolist())
+            weights = self.reward_weights.tolist()
+            model_card.add_method_section(card, self.args, history, self._origins, weights, standings_of(self, history))
 
     def _save_recipe(self) -> None:
         recipe = self.recipe or recipe_from_args(self.args, self.model.config.name_or_path) | self._for_recipe
@@ -244,6 +256,12 @@ class TrainerAdapter(_Trainer):
         self._publisher.wait()
 
 
+def standings_of(trainer: TrainerAdapter, history: list[dict[str, Any]]) -> list[StandingRow]:
+    """How each of a trainer's bounds stands at the end of `history`, with the reason for each miss."""
+    pipeline = trainer._pipeline
+    return standings(pipeline.controller.goals, history, pipeline.bound_watch.explain)
+
+
 @contextmanager
 def curves_afterwards(trainer: TrainerAdapter) -> Iterator[None]:
     """Around training and saving, so that the model is safe even if the process dies while it plots."""
@@ -252,6 +270,16 @@ def curves_afterwards(trainer: TrainerAdapter) -> Iterator[None]:
             yield
     finally:
         trainer._record.update(trainer.state)
+
+
+def _scale_learning_rate(optimizer: Any, scheduler: Any, factor: float) -> None:
+    """Multiply every rate by `factor`, so that the schedule keeps its place and each group its share."""
+    for group in optimizer.param_groups:
+        for key in group.keys() & {"lr", "initial_lr"}:
+            group[key] = group[key] * factor
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # inside accelerate's wrapper
+    for name in vars(scheduler).keys() & {"base_lrs", "_last_lr"}:  # DeepSpeed's own schedulers store no rates
+        setattr(scheduler, name, [rate * factor for rate in getattr(scheduler, name)])
 
 
 def _call_without_uploads(call_event: Callable[..., Any], event: str, args: Any, *more: Any, **named: Any) -> Any:

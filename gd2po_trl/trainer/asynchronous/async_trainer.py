@@ -96,12 +96,13 @@ class AsyncGD2POTrainer(AsyncGRPOAdapter):
         self.reward_funcs = funcs
         self.reward_func_names = distinct_names([*map(get_callable_name, funcs)])
         self._window = Window(args, self.reward_func_names, FailureWatch())
+        self._pipeline = self._window.pipeline
         self._group_log = GroupLog(args, self._window)
         self._reply_opening = limit.opening_of_replies
         if self.rollout_worker:
             buffer = self.rollout_worker.rollout_buffer
             self.rollout_queue = SamplesOnly(buffer, self._group_log.receive, self._stop_while_waiting)
-        stateful: dict[str, Stateful] = {"conflict_log": self._window.pipeline.conflict_log, "window": self._window}
+        stateful: dict[str, Stateful] = {"conflict_log": self._pipeline.conflict_log, "window": self._window}
         self._attach_parts(stateful, checks.fingerprint, trainer="async", max_steps=max_steps)
 
     @property

@@ -56,7 +56,7 @@ class GD2PORolloutLoop(RolloutLoopAdapter):
         self._scorer = Scorer(self.reward_funcs, opening, decoder=ReplyDecoder(self.tokenizer, bool(self.tools)))
         self._scorer.failures.rollouts_a_batch = config.window_groups * config.num_generations
         self.reward_func_names = self._scorer.names
-        self._window = Window(config, self._scorer.names, self._scorer.failures)
+        self._window = Window(config, self._scorer.names, self._scorer.failures, max_steps)
         if window_state:
             self._window.load_state_dict(window_state)
         self._first_step = first_step

@@ -26,8 +26,7 @@ class Resumed(NamedTuple):
 
     folder: Path
     manifest: dict[str, Any]  # empty for a checkpoint of plain TRL
-    changed: set[str]  # the names of the settings that differ
-    kept_settings: dict[str, Any]  # those among them that cannot change, with the checkpoint's values
+    changes: run_settings.Changes
     has_another_measure: bool  # of which model is the best
 
 
@@ -87,22 +86,26 @@ class Checkpointer:
         self.saved_step = step
 
     def start(
-        self, checkpoint: str | None, state: TrainerState, describe: Callable[[], dict[str, Any]], has_optimizer: bool
+        self,
+        checkpoint: str | None,
+        state: TrainerState,
+        describe: Callable[[], dict[str, Any]],
+        has_own_optimizer: bool,
     ) -> Resumed | None:
         """Begin a run, afresh or from `checkpoint`. `describe` gives the run's present settings."""
         self.load_states(self._initial_states)  # for a second call of `train`
-        resumed = None if checkpoint is None else self._restore(Path(checkpoint), describe(), has_optimizer)
+        resumed = None if checkpoint is None else self._restore(Path(checkpoint), describe(), has_own_optimizer)
         self.saved_step = state.global_step if resumed and self._is_own(resumed.folder) else None
         # Now, so that what a callback changes in the course of a run counts as no difference.
         self.settings = describe()
         return resumed
 
-    def _restore(self, folder: Path, now: dict[str, Any], has_optimizer: bool) -> Resumed:
+    def _restore(self, folder: Path, now: dict[str, Any], has_own_optimizer: bool) -> Resumed:
         logger.info(f"Resuming from {folder}.")
         manifest = checkpoints.read_manifest(folder) or {}
         before = manifest.get("settings", {})
-        stored = before if has_optimizer else run_settings.from_scheduler(folder) | before
-        changed, kept = run_settings.reconcile(self._args, folder, stored, now)
+        stored = before if has_own_optimizer else run_settings.from_scheduler(folder) | before
+        changes = run_settings.reconcile(self._args, folder, stored, now, has_own_optimizer)
         if checkpoints.is_model_only(folder):
             logger.warning(
                 f"{folder.name} was saved with save_only_model, so the optimizer, the learning rate's schedule and the "
@@ -113,7 +116,7 @@ class Checkpointer:
             self._wandb.load_state_dict(manifest["wandb"])
         self.load_states(manifest)
         has_another_measure = any(before.get(name) != now[name] for name in ("metric_for_best_model", "reward_goals"))
-        return Resumed(folder, manifest, changed, kept, has_another_measure)
+        return Resumed(folder, manifest, changes, has_another_measure)
 
     def _is_own(self, checkpoint: Path) -> bool:
         return checkpoint.resolve().parent == Path(self._args.output_dir).resolve()

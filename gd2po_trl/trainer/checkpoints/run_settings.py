@@ -3,10 +3,10 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import is_peft_model
@@ -27,8 +27,9 @@ BATCH_FIELDS = (
     "steps_per_generation",
     "num_iterations",
 )
-# The optimizer's saved state holds these, and overrides what a resumed run is given.
+# The optimizer's saved state holds these. Only the learning rate can be changed in it.
 _OPTIMIZER_FIELDS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_FOLLOWING_THE_GOALS = ("reward_goals", "reward_weights", "target_keep_fraction", "metric_for_best_model")
 _OTHER_FIELDS = (
     "optim",
     "lr_scheduler_type",
@@ -75,26 +76,41 @@ def describe_run(
     return json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
 
 
-def reconcile(
-    args: SharedConfig, folder: Path, before: dict[str, Any], now: dict[str, Any]
-) -> tuple[set[str], dict[str, Any]]:
-    """Warn of each setting that differs from the checkpoint's, and put those that cannot change back in `args`.
+class Changes(NamedTuple):
+    """How a resumed run's settings differ from its checkpoint's."""
 
-    Returns the names of all that differ, and the values that were put back.
-    """
+    names: set[str]
+    kept: dict[str, Any]  # the settings among them that cannot change, with the checkpoint's values
+    learning_rate_factor: float  # by which the rates in the optimizer's saved state have to be multiplied
+
+
+def reconcile(
+    args: SharedConfig, folder: Path, before: dict[str, Any], now: dict[str, Any], has_own_optimizer: bool
+) -> Changes:
+    """Tell of each setting that differs from the checkpoint's, and put those that cannot change back in `args`."""
     if "rewards" in before:  # the first release wrote each reward's arguments after its source
         before = before | {"rewards": [re.sub(r"\(\w+=.*\)$", "", reward) for reward in before["rewards"]]}
     changed = [name for name in now if name in before and before[name] != now[name]]
-    overridden = [] if checkpoints.is_model_only(folder) else [name for name in changed if name in _OPTIMIZER_FIELDS]
-    if differences := [f"{n} was {before[n]!r} and is now {now[n]!r}" for n in changed if n not in overridden]:
-        logger.warning(f"The settings differ from those of {folder.name}: {'; '.join(differences)}.")
-    for name in overridden:
+    stored = [] if checkpoints.is_model_only(folder) else [name for name in changed if name in _OPTIMIZER_FIELDS]
+    # An optimizer of the user's own never had its rate from `args`.
+    scales_rate = "learning_rate" in stored and before["learning_rate"] > 0 and not has_own_optimizer
+    kept = {name: before[name] for name in stored if not (name == "learning_rate" and scales_rate)}
+
+    def listed(names: Iterable[str]) -> str:
+        return "; ".join(f"{name} was {before[name]!r} and is now {now[name]!r}" for name in names)
+
+    steering = ("learning_rate", *(_FOLLOWING_THE_GOALS if "reward_goals" in changed else ()))
+    if steered := listed(name for name in steering if name in changed and name not in kept):
+        logger.warning(f"From {folder.name} on, these changes take effect: {steered}.")
+    if others := listed(name for name in changed if name not in steering and name not in kept):
+        logger.warning(f"The settings differ from those of {folder.name}: {others}.")
+    for name, value in kept.items():
         logger.warning(
-            f"{name} = {now[name]!r} is not used: the optimizer of {folder.name} goes on with {before[name]!r}. To "
+            f"{name} = {now[name]!r} is not used: the optimizer of {folder.name} goes on with {value!r}. To "
             f"change it, {_how_to_start_from(folder)}."
         )
-        setattr(args, name, before[name])
-    return set(changed), {name: before[name] for name in overridden}
+        setattr(args, name, value)
+    return Changes(set(changed), kept, now["learning_rate"] / before["learning_rate"] if scales_rate else 1.0)
 
 
 def _how_to_start_from(checkpoint: Path) -> str:

@@ -30,7 +30,7 @@ def load_batch(args: GD2POConfig, resumed: Resumed, step: int) -> tuple[int, lis
     is_unfinished = _is_inside_a_batch(args, micro_step)
     file = rollouts_file(resumed.folder, args.process_index)
     is_missing = any(gather_object([is_unfinished and not file.is_file()]))
-    if resumed.manifest and not (resumed.changed & _ROLLOUT_FIELDS or args.ignore_data_skip or is_missing):
+    if resumed.manifest and not (resumed.changes.names & _ROLLOUT_FIELDS or args.ignore_data_skip or is_missing):
         return micro_step, torch.load(file, args.device, weights_only=True) if is_unfinished else []
     if is_unfinished:
         logger.warning(

@@ -1,0 +1,122 @@
+"""One bound's Lagrange multiplier, and the proportional-integral rule that moves it. docs/goals.md gives the reasons.
+
+After Stooke et al. (arXiv 2007.03964) and Constrained GRPO (arXiv 2602.05863). For a batch of n values, the level c,
+d = +1 for at_least and −1 for at_most, and a run of T batches of which the share f is done:
+
+    spread     = √(running mean of (r − c)² over the earlier batches)
+    gap        = d · (c − mean) / spread + margin
+    far(x)     = max(x − 0.3, 0)
+    integral   = clip(integral + 17 / T · (0.25 + 0.75 f) · (gap − 0.8 far(lasting gap)), 0, 50)
+    multiplier = clip(integral + (1 + 4 f) · recent gap + 4 (1 − f) · far(recent gap), 0, 50)
+
+The recent gap is a running mean over at least 32 rollouts, and the lasting gap one over about 7 batches.
+"""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gd2po_trl.goals.language import Bound
+
+CAP = 50.0
+_MEMORY = 0.95
+_INTEGRAL_GAIN = 17.0  # for a whole run
+_RECENT_ROLLOUTS = 32
+_LASTING_MEMORY = 0.85
+_FAR = 0.3  # spreads
+_WIDEST_RECENT_GAP = 3.0
+_WIDEST_GAP = 20.0  # so wide that one rare event in a small batch counts in full
+_SHORTEST_RUN, _ASSUMED_RUN, _LONGEST_RUN = 40, 120, 2000  # batches
+
+_ONE_SIDED_95 = 1.65
+_FEWEST_PROMPTS, _ASSUMED_PROMPTS = 30, 500
+_ROOM_FOR_A_CONSTANT_RATE = 0.075
+_ROOM_FOR_NOISE = 0.35  # standard errors of a batch's mean
+
+
+def margin_for(held_out_prompts: int | None = None, rate_stays_high: bool = False) -> float:
+    """By how many spreads to aim inside a level, so that this many held-out prompts can show that it is met.
+
+    A set that is too small to show anything counts as none. A larger one than is assumed takes nothing off, since the
+    model's own swings need that much. They last to the end where the learning rate does not fall.
+    """
+    is_usable = held_out_prompts is not None and held_out_prompts >= _FEWEST_PROMPTS
+    prompts = min(held_out_prompts or 0, _ASSUMED_PROMPTS) if is_usable else _ASSUMED_PROMPTS
+    return _ONE_SIDED_95 / math.sqrt(prompts) + _ROOM_FOR_A_CONSTANT_RATE * rate_stays_high
+
+
+def room_for_noise(rollouts: int, bounded_rewards: int) -> float:
+    """The spreads to add to the margin, since a batch's noise makes the model swing, and every bound must hold."""
+    return _ROOM_FOR_NOISE * math.sqrt(min(bounded_rewards, 9) / rollouts)
+
+
+@dataclass
+class BoundState:
+    """What the controller remembers of one bound. Nothing in it depends on the level, so that may change."""
+
+    integral: float
+    multiplier: float  # the size of the reward's weight
+    scale: float | None = None  # the reward's first spread, so that gaps compare across rewards and over a run
+    batches: int = 0
+    first_step: int = 0
+    mean: float = 0.0  # running
+    variance: float = 0.0  # running
+    recent_gap: float = 0.0
+    lasting_gap: float = 0.0
+
+    def update(self, bound: Bound, values: Tensor, margin: float, room: float, step: int, max_steps: int) -> None:
+        """Take one step of the rule, from the bounded reward's values in one batch.
+
+        Args:
+            margin: In spreads.
+            room: The most that the aim may lie inside the level, in the reward's units.
+            max_steps: Of the run, or 0 where that is not known.
+        """
+        mean = float(values.mean())
+        variance = float((values - values[0]).var(correction=0))  # exactly 0 for equal values
+        shortfall = bound.gap(mean)
+        self.scale = self.scale or float(values.std()) or abs(shortfall) or 1.0
+        if not self.batches:
+            self.first_step = step
+        # A batch's own spread would bias its gap: one without a rare event has none.
+        earlier_spread = math.hypot(math.sqrt(self.variance), bound.gap(self.mean)) if self.batches else 0.0
+        own_spread = math.hypot(math.sqrt(variance), shortfall)
+        gap = 0.0  # where every value is at the level, as under at_least: 1, no model could do better
+        if own_spread:
+            spread = earlier_spread or own_spread
+            gap = shortfall / spread + min(margin, room / spread)
+
+        run_length, progress = self._place_in_the_run(step, max_steps)
+        self.batches += 1
+        self._remember(mean, variance)
+        # The rare event itself must not raise its own weight much, or its cost would be driven to 0.
+        rate = min(max(len(values) / _RECENT_ROLLOUTS, 1 / self.batches), 1)
+        self.recent_gap += rate * (_clip(gap, -_WIDEST_RECENT_GAP, _WIDEST_RECENT_GAP) - self.recent_gap)
+        self.lasting_gap += max(1 - _LASTING_MEMORY, 1 / self.batches) * (self.recent_gap - self.lasting_gap)
+        # A model takes a while to come from far away. Adding all of that gap up would make it overshoot.
+        added = _clip(gap, -_WIDEST_GAP, _WIDEST_GAP) - 0.8 * max(self.lasting_gap - _FAR, 0)
+        # Both gains start low, so that the model explores and learns its main skill before the bounds pull hard.
+        integral_gain = _INTEGRAL_GAIN / run_length * (0.25 + 0.75 * progress)
+        self.integral = _clip(self.integral + integral_gain * added, 0, CAP)
+        # A bound that is far away pulls hard at once, or the model may settle on answers that all miss it.
+        pull = (1 + 4 * progress) * self.recent_gap + 4 * (1 - progress) * max(self.recent_gap - _FAR, 0)
+        self.multiplier = _clip(self.integral + pull, 0, CAP)
+
+    def _remember(self, mean: float, variance: float) -> None:
+        rate = max(1 - _MEMORY, 1 / self.batches)
+        change = mean - self.mean
+        self.mean += rate * change
+        self.variance = (1 - rate) * (self.variance + rate * change**2) + rate * variance
+
+    def _place_in_the_run(self, step: int, max_steps: int) -> tuple[float, float]:
+        """The run's length in batches, and the share of it that is done."""
+        if max_steps <= 0:
+            return _ASSUMED_RUN, min(self.batches / _ASSUMED_RUN, 1)
+        batches_a_step = self.batches / (step - self.first_step) if step > self.first_step else 1
+        length = _clip(max_steps * batches_a_step, _SHORTEST_RUN, _LONGEST_RUN)
+        return length, min(step * batches_a_step / length, 1)
+
+
+def _clip(value: float, lowest: float, highest: float) -> float:
+    return float(min(max(value, lowest), highest))

@@ -1,0 +1,192 @@
+"""Follows one bound over the training batches, and tells why it is missed."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from gd2po_trl.goals.language import Bound
+
+FEWEST_BATCHES = 12  # from which a reason can be told
+_MEMORY = 0.9
+_MOST_POINTS = 64  # of a miss. Past that, neighbours are merged
+_ERRORS = 2.5  # standard errors, from which a gap or a trend is clear
+_MOSTLY_FLAT = 0.9
+_SLOWEST = 20  # a trend that needs this many times the steps so far is a plateau
+HIGH_MULTIPLIER = 2.0
+_DOMINANT_MULTIPLIER = 10.0
+
+
+class Miss(NamedTuple):
+    """Why a bound is missed."""
+
+    reason: str  # a few fixed words, such as "no signal"
+    advice: str  # the evidence and what to do, in sentences
+
+    def __str__(self) -> str:
+        return f"{self.reason}. {self.advice}"
+
+
+class Trend(NamedTuple):
+    """A line through the batches of a miss, signed so that the gap has to fall to 0."""
+
+    gap: float  # at the last batch
+    gap_error: float
+    speed: float  # by which the gap falls in a step
+    speed_error: float
+    noise: float  # of one batch's mean about the line
+    is_clear_miss: bool  # the mean gap is beyond that noise
+
+    @property
+    def is_falling(self) -> bool:
+        return self.speed > _ERRORS * self.speed_error
+
+    def could_arrive_in(self, steps: float) -> bool:
+        return self.gap - _ERRORS * self.gap_error <= max(self.speed + _ERRORS * self.speed_error, 0) * steps
+
+
+@dataclass
+class BoundProgress:
+    """What training has shown of one bound. A miss lasts for as long as the running mean is beyond the level."""
+
+    batches: int = 0
+    running_mean: float = 0.0
+    best_mean: float | None = None  # of the running means
+    best_value: float | None = None  # of single rollouts
+    has_varied: bool = False  # within any group
+    shortfall: float = 0.0  # running, of the groups that miss the level
+    flat_shortfall: float = 0.0  # the part of it that is in groups where the reward does not vary
+    missed_for: int = 0  # batches
+    points: list[list[float]] = field(default_factory=list)  # of the miss: batches, and their sums of steps and means
+    batches_a_point: int = 1
+    step: int = 0
+
+    def add(self, bound: Bound, groups: Tensor, varies: Tensor, step: int) -> None:
+        """Take in one batch: the reward's (P, G) values, and (P,) whether it gives each group a signal."""
+        bound = bound.at(step)
+        better = max if bound.direction > 0 else min
+        values = groups[~groups.isnan()]
+        mean = float(values.mean())
+        self.step = step
+        self.batches += 1
+        rate = max(1 - _MEMORY, 1 / self.batches)
+        self.running_mean += rate * (mean - self.running_mean)
+        is_first = self.best_mean is None or self.batches <= FEWEST_BATCHES  # so that no lucky first batch counts
+        self.best_mean = self.running_mean if is_first else better(self.best_mean or 0.0, self.running_mean)
+        self.best_value = better(values.tolist() + ([] if self.best_value is None else [self.best_value]))
+        self.has_varied |= bool(varies.any())
+        shortfalls = (bound.direction * (bound.level - groups.nanmean(1))).nan_to_num(0.0).clamp(min=0)  # (P,)
+        self.shortfall += rate * (float(shortfalls.mean()) - self.shortfall)
+        self.flat_shortfall += rate * (float((shortfalls * ~varies).mean()) - self.flat_shortfall)
+        if bound.gap(self.running_mean) > 0:
+            self._add_point(step, mean)
+        else:
+            self.missed_for = 0
+            self.points = []
+            self.batches_a_point = 1
+
+    def _add_point(self, step: int, mean: float) -> None:
+        self.missed_for += 1
+        if not self.points or self.points[-1][0] == self.batches_a_point:
+            if len(self.points) == _MOST_POINTS:
+                self.points = np.reshape(self.points, (-1, 2, 3)).sum(1).tolist()
+                self.batches_a_point *= 2
+            self.points.append([0, 0, 0])
+        count, steps, means = self.points[-1]
+        self.points[-1] = [count + 1, steps + step, means + mean]
+
+    @property
+    def steps_missed(self) -> float:
+        """For how many optimizer steps the present miss has lasted."""
+        return self.step + 1 - self.points[0][1] / self.points[0][0] if self.points else 0.0
+
+    def trend(self, bound: Bound) -> Trend | None:
+        """The trend of the later half of a miss that has lasted, and is clear of the noise. Otherwise None."""
+        if self.missed_for < FEWEST_BATCHES:
+            return None
+        later = self._fit(bound, self.points[len(self.points) // 2 :])
+        return later if later.is_clear_miss else None
+
+    def _fit(self, bound: Bound, points: list[list[float]]) -> Trend:
+        counts, steps, means = np.array(points, dtype=float).T
+        gaps = bound.direction * (bound.level - means / counts)
+        steps = steps / counts
+        middle = np.average(steps, weights=counts)
+        mean_gap = float(np.average(gaps, weights=counts))
+        span = counts @ (steps - middle) ** 2 or math.inf  # all of the batches may belong to one step
+        slope = counts @ ((steps - middle) * gaps) / span
+        noise = math.sqrt(counts @ (gaps - mean_gap - slope * (steps - middle)) ** 2 / (len(counts) - 2))
+        ahead = self.step - middle
+        return Trend(
+            gap=float(mean_gap + slope * ahead),
+            gap_error=noise * math.sqrt(1 / counts.sum() + ahead**2 / span),
+            speed=float(-slope),
+            speed_error=noise / math.sqrt(span),
+            noise=noise,
+            is_clear_miss=mean_gap > _ERRORS * noise / math.sqrt(counts.sum()),
+        )
+
+    def _speed(self, bound: Bound, later: Trend) -> float:
+        """By how much the gap falls in a step, or 0 where it has no clear trend."""
+        if later.is_falling:
+            return later.speed
+        whole = self._fit(bound, self.points)  # a falling learning rate can hide the later half's trend in the noise
+        return whole.speed if whole.is_falling and later.speed > whole.speed / 5 else 0.0
+
+    def explain(self, bound: Bound, multiplier: float, rival: str | None) -> Miss:
+        """Tell why the bound is missed, given that it is. `rival` names a bound that pulls hard the other way."""
+        if self.batches < FEWEST_BATCHES:
+            return Miss("too early to tell", f"Only {self.batches} generation batches have measured it. Train longer.")
+        if bound.schedule and self.step + 1 < bound.schedule[-1][0]:
+            return Miss("still moving", f"Its schedule ends only at step {bound.schedule[-1][0]}. Train past that.")
+        trend = self.trend(bound)
+        if trend is None:
+            return self._unsettled(bound)
+        speed = self._speed(bound, trend)
+        if speed and trend.gap < _SLOWEST * (self.step + 1) * speed:
+            steps = float(f"{max(trend.gap / speed, FEWEST_BATCHES):.2g}")
+            return Miss(
+                "still moving",
+                f"At its present pace it needs about {steps:.0f} more steps. Train longer, or raise the learning rate.",
+            )
+        if rival and multiplier >= HIGH_MULTIPLIER:
+            return Miss(
+                f"it fights {rival}",
+                "Both have a high weight, and they pull the same rollouts in opposite directions. Loosen one of them.",
+            )
+        # A model that always gives the best value there is has no signal either, and nothing left to learn.
+        is_beyond_all = self.has_varied and self.best_value is not None and bound.gap(self.best_value) > 0
+        if self.flat_shortfall >= _MOSTLY_FLAT * self.shortfall > 0 and not is_beyond_all:
+            return Miss(
+                "no signal",
+                "The reward does not vary within the groups that miss the level, so no weight can teach it. Raise "
+                "num_generations or the temperature, grade the reward more finely, or train on examples first."
+                + " It used to vary, so a lower learning rate may keep the model exploring."
+                * self.has_varied,
+            )
+        # While the other rewards are still pulling the model away, the multiplier has yet to catch up.
+        best_gap = bound.gap(self.best_mean or 0.0)
+        has_lost_ground = best_gap <= 0 or trend.gap - best_gap > max(trend.noise, trend.gap / 10)
+        if multiplier < HIGH_MULTIPLIER or (has_lost_ground and multiplier < _DOMINANT_MULTIPLIER):
+            return self._unsettled(bound)
+        return Miss(
+            "out of reach",
+            f"At {multiplier:.0f} times the weight of the maximized rewards it comes no nearer, and the best mean "
+            f"that held for a while was {self.best_mean:.4g}. Loosen it. If no reward has moved, raise the learning "
+            "rate.",
+        )
+
+    def _unsettled(self, bound: Bound) -> Miss:
+        if bound.gap(self.running_mean) <= 0:
+            return Miss(
+                "it held in training",
+                f"The running mean there was {self.running_mean:.4g}. The last steps may have moved the model, or "
+                "the prompts that measured it are few or unlike those of training. Measure on more, or train on such.",
+            )
+        return Miss(
+            "it has not settled",
+            f"The running mean in training was {self.running_mean:.4g}, and its weight is still moving. "
+            "Train longer, with a learning rate that falls to 0.",
+        )
