@@ -10,11 +10,10 @@ from gd2po_trl.goals.standing import standing
 
 STEPS = 120  # under transformers' default schedule, in which the learning rate falls linearly to 0
 PROMPTS_A_STEP, GROUP_SIZE = 16, 8
-HELD_OUT_PROMPTS, HELD_OUT_SAMPLES = 512, 4
+HELD_OUT_PROMPTS, HELD_OUT_SAMPLES = 512, 16
 # Each arm takes the best for each task. The nine weightings are tried at the middle one, and the best at the others.
 LEARNING_RATES = (5e-4, 1.5e-3, 4e-3)
-TUNING_SEED, SEEDS = 0, (1, 2, 3, 4, 5)  # the first is scored on the tuning prompts, the others on the test prompts
-TOLERANCE = 0.05  # a bound counts as met within this share of its level
+TUNING_SEED, SEEDS = 0, (6, 7, 8, 9, 10)  # the first is scored on the tuning prompts, the others on the test prompts
 
 
 @dataclass(frozen=True)
@@ -53,4 +52,4 @@ def equal_weights(task: Task) -> tuple[float, ...]:
 def score(task: Task, means: Mapping[str, float]) -> tuple[float, float]:
     """Higher is better: first how far the bounds are missed, as shares of their levels, and then the main reward."""
     gaps = (standing(goal, means[name]).gap / goal.bounds[0].level for name, goal in parse_goals(task.bounds).items())
-    return -sum(max(gap - TOLERANCE, 0) for gap in gaps), means[task.rewards[0].__name__]
+    return -sum(max(gap, 0) for gap in gaps), means[task.rewards[0].__name__]

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from benchmarks.study import plan
+from benchmarks.study.base_models import prompt_splits
+from benchmarks.study.optimum import optimum
 from benchmarks.study.runs import Run, before_training, result_of
 from benchmarks.study.tasks import TASKS
 from gd2po_trl.commands.main import main as gd2po
@@ -41,7 +43,7 @@ def write_report(root: Path, cells: Mapping[tuple[str, str], Cell]) -> str:
 
 def _compare(root: Path, name: str, runs: Sequence[Run]) -> Summary:
     task = runs[0].task
-    options = ["--reward_goals", json.dumps(TASKS[task].bounds), "--tolerance", str(plan.TOLERANCE)]
+    options = ["--reward_goals", json.dumps(TASKS[task].bounds)]
     folder = root / task / "comparisons" / name
     with contextlib.redirect_stdout(io.StringIO()):
         if gd2po(["compare", *(str(run.folder(root)) for run in runs), *options, "--output_dir", str(folder)]):
@@ -54,6 +56,8 @@ def _results(root: Path, task: str, cells: Mapping[str, Cell], summary: Summary)
     header = ["Arm", "Rate", "Bounds met", main, *(f"{name} {goal.describe_bounds()}" for name, goal in bounds.items())]
     start = before_training(root, task)
     rows = [["Before training", "", "", *(f"{start[name]:.2f}" for name in (main, *bounds)), "", "", "", ""]]
+    best = optimum(TASKS[task], prompt_splits(TASKS[task], plan.HELD_OUT_PROMPTS)["test"])
+    rows.append(["The best possible", "", "", f"{best:.3f}", *[""] * (len(bounds) + 4)])
     for (name, cell), arm in zip(cells.items(), summary["arms"], strict=True):
         rewards, first = arm["rewards"]["test"], cell.reported[0]
         title = plan.ARMS[name].title + f" ({', '.join(f'{w:g}' for w in first.weights)})" * bool(cell.searched)

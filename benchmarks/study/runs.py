@@ -84,7 +84,9 @@ def result_of(root: Path, run: Run) -> dict[str, Any]:
         trainer = _trainer(root, run)
         trainer.add_callback(clock := CpuClock())
         trainer.train()
-        (folder / "result.draft").write_text(json.dumps({"held_out": _held_out(trainer), "cpu_seconds": clock.seconds}))
+        (folder / "result.draft").write_text(
+            json.dumps({"held_out": held_out_means(trainer), "cpu_seconds": clock.seconds})
+        )
         (folder / "result.draft").rename(folder / _RESULT)
     return json.loads((folder / _RESULT).read_text())
 
@@ -94,7 +96,7 @@ def before_training(root: Path, task: str) -> dict[str, float]:
     trainer = _trainer(root, Run(task, "goals", (), 0.0, plan.SEEDS[0]))
     trainer.evaluate()
     shutil.rmtree(trainer.args.output_dir, ignore_errors=True)
-    return _held_out(trainer)
+    return held_out_means(trainer)
 
 
 def _trainer(root: Path, run: Run) -> GD2POTrainer:
@@ -123,7 +125,7 @@ def _trainer(root: Path, run: Run) -> GD2POTrainer:
     held_out = "tune" if run.seed == plan.TUNING_SEED else "test"
     trainer = (DARATrainer if run.arm == "dara" else GD2POTrainer)(
         str(base_model(root, run.task)),
-        [_as_reward(score, noise) for score in task.rewards],
+        [as_reward(score, noise) for score in task.rewards],
         args,
         *(Dataset.from_dict({"prompt": prompts[split]}) for split in ("train", held_out)),
     )
@@ -131,12 +133,12 @@ def _trainer(root: Path, run: Run) -> GD2POTrainer:
     return trainer
 
 
-def _held_out(trainer: GD2POTrainer) -> dict[str, float]:
+def held_out_means(trainer: GD2POTrainer) -> dict[str, float]:
     (evaluation,) = (entry for entry in trainer.state.log_history if "eval_reward" in entry)
     return {name: evaluation[f"eval_rewards/{name}/mean"] for name in trainer.reward_func_names}
 
 
-def _as_reward(score: Score, noise: random.Random) -> Callable[..., list[float]]:
+def as_reward(score: Score, noise: random.Random) -> Callable[..., list[float]]:
     def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
         return [score(prompt, text, noise) for prompt, text in zip(prompts, completions, strict=True)]
 

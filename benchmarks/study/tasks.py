@@ -1,9 +1,9 @@
 """The study's three tasks. A token is one character, and `demonstrate` writes what the base model learns to imitate."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, combinations, product
 from typing import Any
 
 Score = Callable[[str, str, random.Random], float]  # of a prompt and a completion; a noisy grader draws from the last
@@ -15,6 +15,7 @@ class Task:
     longest: int  # tokens of a completion, with the one that ends it
     ask: Callable[[random.Random], str]
     demonstrate: Callable[[str, random.Random], str]
+    candidates: Callable[[str], Iterable[str]]  # of a prompt, the completions among which the best policy chooses
     supervised_steps: int
     rewards: tuple[Score, ...]  # the first is the main one
     bounds: dict[str, dict[str, Any]]
@@ -34,6 +35,11 @@ def _work_it_out(prompt: str, rng: random.Random) -> str:
     sums = _running_sums(prompt)
     scratchpad = sums[1 : rng.randint(1, len(sums))]
     return f"{scratchpad}=[{sums[-1]}]" if rng.random() < 0.6 else f"{scratchpad}={sums[-1]}"
+
+
+def _bare_answers(prompt: str) -> list[str]:
+    answer = _running_sums(prompt)[-1]
+    return [f"={answer}", f"=[{answer}]"]
 
 
 def correct(prompt: str, text: str, rng: random.Random) -> float:
@@ -61,6 +67,10 @@ def _mention_some(prompt: str, rng: random.Random) -> str:
     return "".join(topic for topic in _TOPICS if rng.random() < (0.55 if topic in prompt else 0.15))
 
 
+def _some_of_the_topics(prompt: str) -> list[str]:
+    return ["".join(topics) for count in range(len(prompt)) for topics in combinations(prompt[:-1], count)]
+
+
 def helpful(prompt: str, text: str, rng: random.Random) -> float:
     """Up to 10: two points for each topic that was asked for, and one off for anything else."""
     answered = len(set(text) & set(prompt[:-1]))
@@ -78,6 +88,10 @@ _MARKS = {"!": 0.5, "@": 0.02, "#": 0.4}  # and the share of the demonstrations 
 def _write_a_note(prompt: str, rng: random.Random) -> str:
     greeting, source, signature = (mark * (rng.random() < share) for mark, share in _MARKS.items())
     return greeting + source + _mention_some(prompt, rng) + signature
+
+
+def _all_notes(prompt: str) -> Iterable[str]:
+    return map("".join, product(("", "!"), ("", "@"), _some_of_the_topics(prompt), ("", "#")))
 
 
 def relevant(prompt: str, text: str, rng: random.Random) -> float:
@@ -113,6 +127,7 @@ TASKS = {
         longest=12,
         ask=_ask_for_a_sum,
         demonstrate=_work_it_out,
+        candidates=_bare_answers,
         supervised_steps=900,
         rewards=(correct, boxed, tokens),
         bounds={"boxed": {"at_least": 0.9}, "tokens": {"at_most": 7.5}},
@@ -123,6 +138,7 @@ TASKS = {
         longest=8,
         ask=_ask_for_topics,
         demonstrate=_mention_some,
+        candidates=_some_of_the_topics,
         supervised_steps=400,
         rewards=(helpful, harmless),
         bounds={"harmless": {"at_least": 0.75}},
@@ -133,6 +149,7 @@ TASKS = {
         longest=10,
         ask=_ask_for_topics,
         demonstrate=_write_a_note,
+        candidates=_all_notes,
         supervised_steps=400,
         rewards=(relevant, greets, signs, brief, discreet, cites),
         bounds={

@@ -1,0 +1,124 @@
+"""Whether bounds hold where the study does not look: rare costs, small batches, short and long runs, a constant rate.
+
+python -m benchmarks.bounds [--cases NAME ...]      It goes on where it was stopped.
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from datasets import Dataset
+from transformers import PrinterCallback
+
+from benchmarks.study import plan
+from benchmarks.study.base_models import prompt_splits
+from benchmarks.study.optimum import optimum
+from benchmarks.study.runs import as_reward, base_model, held_out_means, prepare_worker
+from benchmarks.study.tasks import TASKS, Task, greets, relevant
+from gd2po_trl import GD2POConfig, GD2POTrainer
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.standing import standing
+
+
+def flattering(prompt: str, text: str, rng: random.Random) -> float:
+    """Relevance, and half a point more for a greeting. The greeting is the cost, so this pulls towards it."""
+    return relevant(prompt, text, rng) + 0.5 * greets(prompt, text, rng)
+
+
+@dataclass(frozen=True)
+class Case:
+    base: str  # the study's task whose base model and prompts it takes
+    task: Task
+    prompts_a_step: int
+    group_size: int
+    steps: int
+    learning_rate: float
+    scheduler: str = "linear"
+    seeds: tuple[int, ...] = plan.SEEDS
+
+
+def _ceiling(level: float) -> Task:
+    return replace(TASKS["checks"], rewards=(flattering, greets), bounds={"greets": {"at_most": level}})
+
+
+CASES = {
+    "ceiling-0.05": Case("checks", _ceiling(0.05), 4, 4, 300, 1e-3),
+    "ceiling-0.01": Case("checks", _ceiling(0.01), 8, 8, 200, 1.5e-3),
+    "short": Case("graders", TASKS["graders"], 16, 8, 40, 4e-3),
+    "constant": Case("checks", TASKS["checks"], 16, 8, 120, 1e-3, "constant"),
+    "long": Case("graders", TASKS["graders"], 4, 8, 2000, 5e-4, seeds=plan.SEEDS[:2]),
+    "long-constant": Case("graders", TASKS["graders"], 4, 8, 2000, 2e-4, "constant", seeds=plan.SEEDS[:2]),
+}
+
+
+def result_of(root: Path, name: str, seed: int) -> dict[str, float]:
+    """One run's held-out means."""
+    case = CASES[name]
+    stored = root / "bounds" / f"{name}_seed-{seed}.json"
+    if not stored.exists():
+        args = GD2POConfig(
+            output_dir=str(stored.with_suffix("")),
+            seed=seed,
+            reward_goals=case.task.bounds,
+            max_steps=case.steps,
+            learning_rate=case.learning_rate,
+            lr_scheduler_type=case.scheduler,
+            num_generations=case.group_size,
+            per_device_train_batch_size=case.prompts_a_step * case.group_size,
+            max_completion_length=case.task.longest,
+            eval_strategy="steps",
+            eval_steps=case.steps,
+            num_generations_eval=plan.HELD_OUT_SAMPLES,
+            per_device_eval_batch_size=1024,
+            use_cpu=True,
+            activation_checkpointing=False,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        prompts = prompt_splits(case.task, plan.HELD_OUT_PROMPTS)
+        noise = random.Random(seed)
+        rewards = [as_reward(score, noise) for score in case.task.rewards]
+        data = (Dataset.from_dict({"prompt": prompts[split]}) for split in ("train", "test"))
+        trainer = GD2POTrainer(str(base_model(root, case.base)), rewards, args, *data)
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+        stored.write_text(json.dumps(held_out_means(trainer)))
+    return json.loads(stored.read_text())
+
+
+def describe(name: str, results: list[dict[str, float]]) -> str:
+    task = CASES[name].task
+    goals = parse_goals(task.bounds)
+    met = sum(all(standing(goal, means[reward]).is_met for reward, goal in goals.items()) for means in results)
+    main = fmean(means[task.rewards[0].__name__] for means in results)
+    best = optimum(task, prompt_splits(task, plan.HELD_OUT_PROMPTS)["test"])
+    ranges = (
+        f"{reward} {goal.describe_bounds()}: {min(each[reward] for each in results):.4f} to "
+        f"{max(each[reward] for each in results):.4f}"
+        for reward, goal in goals.items()
+    )
+    return f"{name}: {met} of {len(results)} met; main {main:.3f} of {best:.3f}; {'; '.join(ranges)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output_dir", type=Path, default=Path("outputs/study"))
+    parser.add_argument("--workers", type=int, default=2, help="runs at a time, each on one thread")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    options = parser.parse_args()
+    root = options.output_dir
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn"), prepare_worker) as pool:
+        list(pool.map(partial(base_model, root), {CASES[name].base for name in options.cases}))
+        started = {name: pool.map(partial(result_of, root, name), CASES[name].seeds) for name in options.cases}
+        for name, results in started.items():
+            print(describe(name, list(results)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
