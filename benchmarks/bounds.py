@@ -1,4 +1,4 @@
-"""Whether bounds hold where the study does not look: rare costs, small batches, short and long runs, a constant rate.
+"""Whether bounds hold on many fresh prompts: rare costs, small batches, short and long runs, a constant rate.
 
 python -m benchmarks.bounds [--cases NAME ...]      It goes on where it was stopped.
 """
@@ -25,6 +25,8 @@ from gd2po_trl import GD2POConfig, GD2POTrainer
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.standing import standing
 
+FRESH_PROMPTS, FRESH_SAMPLES = 4096, 2
+
 
 def flattering(prompt: str, text: str, rng: random.Random) -> float:
     """Relevance, and half a point more for a greeting. The greeting is the cost, so this pulls towards it."""
@@ -48,6 +50,9 @@ def _ceiling(level: float) -> Task:
 
 
 CASES = {
+    # The study's runs with goals and the default filter, at the rates that it has chosen.
+    "graders": Case("graders", TASKS["graders"], 16, 8, 120, 4e-3),
+    "checks": Case("checks", TASKS["checks"], 16, 8, 120, 1.5e-3),
     "ceiling-0.05": Case("checks", _ceiling(0.05), 4, 4, 300, 1e-3),
     "ceiling-0.01": Case("checks", _ceiling(0.01), 8, 8, 200, 1.5e-3),
     "short": Case("graders", TASKS["graders"], 16, 8, 40, 4e-3),
@@ -55,6 +60,14 @@ CASES = {
     "long": Case("graders", TASKS["graders"], 4, 8, 2000, 5e-4, seeds=plan.SEEDS[:2]),
     "long-constant": Case("graders", TASKS["graders"], 4, 8, 2000, 2e-4, "constant", seeds=plan.SEEDS[:2]),
 }
+
+
+def fresh_prompts(task: Task) -> list[str]:
+    """Prompts that are in none of the study's sets."""
+    used = {prompt for split in prompt_splits(task, plan.HELD_OUT_PROMPTS).values() for prompt in split}
+    rng = random.Random(1)
+    drawn = dict.fromkeys(task.ask(rng) for _ in range(3 * FRESH_PROMPTS))
+    return [prompt for prompt in drawn if prompt not in used][:FRESH_PROMPTS]
 
 
 def result_of(root: Path, name: str, seed: int) -> dict[str, float]:
@@ -72,22 +85,20 @@ def result_of(root: Path, name: str, seed: int) -> dict[str, float]:
             num_generations=case.group_size,
             per_device_train_batch_size=case.prompts_a_step * case.group_size,
             max_completion_length=case.task.longest,
-            eval_strategy="steps",
-            eval_steps=case.steps,
-            num_generations_eval=plan.HELD_OUT_SAMPLES,
+            num_generations_eval=FRESH_SAMPLES,
             per_device_eval_batch_size=1024,
             use_cpu=True,
             activation_checkpointing=False,
             save_strategy="no",
             disable_tqdm=True,
         )
-        prompts = prompt_splits(case.task, plan.HELD_OUT_PROMPTS)
+        prompts = Dataset.from_dict({"prompt": prompt_splits(case.task, plan.HELD_OUT_PROMPTS)["train"]})
         noise = random.Random(seed)
         rewards = [as_reward(score, noise) for score in case.task.rewards]
-        data = (Dataset.from_dict({"prompt": prompts[split]}) for split in ("train", "test"))
-        trainer = GD2POTrainer(str(base_model(root, case.base)), rewards, args, *data)
+        trainer = GD2POTrainer(str(base_model(root, case.base)), rewards, args, prompts)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
+        trainer.evaluate(Dataset.from_dict({"prompt": fresh_prompts(case.task)}))
         stored.write_text(json.dumps(held_out_means(trainer)))
     return json.loads(stored.read_text())
 
@@ -97,7 +108,7 @@ def describe(name: str, results: list[dict[str, float]]) -> str:
     goals = parse_goals(task.bounds)
     met = sum(all(standing(goal, means[reward]).is_met for reward, goal in goals.items()) for means in results)
     main = fmean(means[task.rewards[0].__name__] for means in results)
-    best = optimum(task, prompt_splits(task, plan.HELD_OUT_PROMPTS)["test"])
+    best = optimum(task, fresh_prompts(task))
     ranges = (
         f"{reward} {goal.describe_bounds()}: {min(each[reward] for each in results):.4f} to "
         f"{max(each[reward] for each in results):.4f}"

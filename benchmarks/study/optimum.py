@@ -1,6 +1,7 @@
 """The highest main reward that any policy can have within a task's bounds: a linear program."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,14 +18,15 @@ class _NoNoise(random.Random):
 
 
 def optimum(task: Task, prompts: Sequence[str]) -> float:
-    """The unknowns are the chances of each prompt's candidates, of which those with equal rewards count once."""
+    """The unknowns are how many prompts get each candidate. Prompts are alike if their candidates score alike."""
     noise = _NoNoise()
-    choices = [
-        (index, rewards)
-        for index, prompt in enumerate(prompts)
-        for rewards in {tuple(score(prompt, text, noise) for score in task.rewards) for text in task.candidates(prompt)}
-    ]
-    owners, rewards = map(np.array, zip(*choices, strict=True))
+    kinds = Counter(
+        frozenset(tuple(score(prompt, text, noise) for score in task.rewards) for text in task.candidates(prompt))
+        for prompt in prompts
+    )
+    owners, rewards = map(
+        np.array, zip(*((index, each) for index, kind in enumerate(kinds) for each in kind), strict=True)
+    )
     shares = dict(zip((score.__name__ for score in task.rewards), rewards.T / len(prompts), strict=True))
     bounds = [(name, bound) for name, goal in parse_goals(task.bounds).items() for bound in goal.bounds]
     solution = linprog(
@@ -32,6 +34,6 @@ def optimum(task: Task, prompts: Sequence[str]) -> float:
         A_ub=[-bound.direction * shares[name] for name, bound in bounds],
         b_ub=[-bound.direction * bound.level for _, bound in bounds],
         A_eq=coo_array((np.ones(len(owners)), (owners, np.arange(len(owners))))),
-        b_eq=np.ones(len(prompts)),
+        b_eq=list(kinds.values()),
     )
     return -solution.fun
