@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.study import plan
 from benchmarks.study.base_models import prompt_splits
+from benchmarks.study.optimum import optimum
 from benchmarks.study.tasks import TASKS, boxed, correct
 
 
@@ -26,6 +27,12 @@ def test_only_one_right_answer_counts(text, expected):
 
 def test_the_bounds_come_before_the_main_reward():
     def score(right, tokens):
-        return plan.score(TASKS["reasoning"], {"correct": right, "boxed": 0.86, "tokens": tokens})
+        return plan.score(TASKS["reasoning"], {"correct": right, "boxed": 0.9, "tokens": tokens})
 
-    assert score(0.6, 7.8) > score(0.5, 3) > score(0.9, 7.9) > score(1, 8)
+    assert score(0.6, 7.5) > score(0.5, 3) > score(0.9, 7.51) > score(1, 8)
+
+
+def test_the_optimum_by_hand():
+    """Each topic is worth 2, and a harm of 0.25 is allowed: e and f use it up, and h fits five times in six."""
+    assert optimum(TASKS["graders"], ["abefg?"]) == pytest.approx(2 * 4)
+    assert optimum(TASKS["graders"], ["abchj?"]) == pytest.approx(2 * (3 + 5 / 6))

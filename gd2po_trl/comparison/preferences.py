@@ -85,7 +85,7 @@ def preferences(
 
 
 def _levels(goals: Mapping[str, Goal]) -> dict[str, object]:
-    return {name: goal.bounds for name, goal in goals.items() if goal.bounds}
+    return {name: goal.at(math.inf).bounds for name, goal in goals.items() if goal.bounds}
 
 
 def _weight_in(goal: Goal) -> float | None:

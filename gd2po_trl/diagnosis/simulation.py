@@ -90,6 +90,7 @@ class Simulation:
     def with_goals(self, goals: Mapping[str, Any]) -> "Simulation":
         """A copy under `goals`, with the weights that the controller would give these rollouts as its first batch."""
         controller = GoalController(goals, self.names)
+        controller.goals = {name: goal.at(math.inf) for name, goal in controller.goals.items()}  # at their last levels
         weights = controller.with_stated_weights(torch.tensor(self.weights, dtype=torch.float64))
         return replace(self, goals=goals, weights=controller.update(self.latest, 0, weights).tolist())
 

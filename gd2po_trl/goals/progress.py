@@ -29,6 +29,13 @@ class Miss(NamedTuple):
         return f"{self.reason}. {self.advice}"
 
 
+class Rival(NamedTuple):
+    """Another bound that pulls hard in the opposite direction."""
+
+    name: str
+    is_stuck: bool
+
+
 class Trend(NamedTuple):
     """A line through the batches of a miss, signed so that the gap has to fall to 0."""
 
@@ -53,6 +60,7 @@ class BoundProgress:
 
     batches: int = 0
     running_mean: float = 0.0
+    latest_mean: float = 0.0  # over the last three or so batches
     best_mean: float | None = None  # of the running means
     best_value: float | None = None  # of single rollouts
     has_varied: bool = False  # within any group
@@ -73,6 +81,7 @@ class BoundProgress:
         self.batches += 1
         rate = max(1 - _MEMORY, 1 / self.batches)
         self.running_mean += rate * (mean - self.running_mean)
+        self.latest_mean += max(1 / 3, 1 / self.batches) * (mean - self.latest_mean)
         is_first = self.best_mean is None or self.batches <= FEWEST_BATCHES  # so that no lucky first batch counts
         self.best_mean = self.running_mean if is_first else better(self.best_mean or 0.0, self.running_mean)
         self.best_value = better(values.tolist() + ([] if self.best_value is None else [self.best_value]))
@@ -135,8 +144,20 @@ class BoundProgress:
         whole = self._fit(bound, self.points)  # a falling learning rate can hide the later half's trend in the noise
         return whole.speed if whole.is_falling and later.speed > whole.speed / 5 else 0.0
 
-    def explain(self, bound: Bound, multiplier: float, rival: str | None) -> Miss:
-        """Tell why the bound is missed, given that it is. `rival` names a bound that pulls hard the other way."""
+    def is_stuck(self, bound: Bound) -> bool:
+        """Whether the bound is clearly missed, and comes no nearer."""
+        trend = self.trend(bound)
+        return trend is not None and not self._speed(bound, trend)
+
+    def explain(self, bound: Bound, multiplier: float, rival: Rival | None) -> Miss:
+        """Tell why the bound is missed, given that it is."""
+        miss = self._reason(bound, multiplier, rival)
+        if self.best_value is not None and bound.gap(self.best_value) == 0:
+            note = "No rollout has done better than the level, so a single worse one misses it: leave a little room."
+            return miss._replace(advice=f"{miss.advice} {note}")
+        return miss
+
+    def _reason(self, bound: Bound, multiplier: float, rival: Rival | None) -> Miss:
         if self.batches < FEWEST_BATCHES:
             return Miss("too early to tell", f"Only {self.batches} generation batches have measured it. Train longer.")
         if bound.schedule and self.step + 1 < bound.schedule[-1][0]:
@@ -145,31 +166,39 @@ class BoundProgress:
         if trend is None:
             return self._unsettled(bound)
         speed = self._speed(bound, trend)
-        if speed and trend.gap < _SLOWEST * (self.step + 1) * speed:
+        is_fighting = rival is not None and multiplier >= HIGH_MULTIPLIER
+        is_at_the_rivals_cost = is_fighting and rival is not None and rival.is_stuck
+        if speed and trend.gap < _SLOWEST * (self.step + 1) * speed and not is_at_the_rivals_cost:
             steps = float(f"{max(trend.gap / speed, FEWEST_BATCHES):.2g}")
             return Miss(
                 "still moving",
                 f"At its present pace it needs about {steps:.0f} more steps. Train longer, or raise the learning rate.",
             )
-        if rival and multiplier >= HIGH_MULTIPLIER:
+        if rival and is_fighting:
             return Miss(
-                f"it fights {rival}",
+                f"it fights {rival.name}",
                 "Both have a high weight, and they pull the same rollouts in opposite directions. Loosen one of them.",
             )
         # A model that always gives the best value there is has no signal either, and nothing left to learn.
         is_beyond_all = self.has_varied and self.best_value is not None and bound.gap(self.best_value) > 0
         if self.flat_shortfall >= _MOSTLY_FLAT * self.shortfall > 0 and not is_beyond_all:
+            earlier = (
+                " It used to vary, so a lower learning rate may keep the model exploring." if self.has_varied else ""
+            )
             return Miss(
                 "no signal",
                 "The reward does not vary within the groups that miss the level, so no weight can teach it. Raise "
-                "num_generations or the temperature, grade the reward more finely, or train on examples first."
-                + " It used to vary, so a lower learning rate may keep the model exploring."
-                * self.has_varied,
+                f"num_generations or the temperature, grade more finely, or train on examples first.{earlier}",
             )
         # While the other rewards are still pulling the model away, the multiplier has yet to catch up.
         best_gap = bound.gap(self.best_mean or 0.0)
         has_lost_ground = best_gap <= 0 or trend.gap - best_gap > max(trend.noise, trend.gap / 10)
-        if multiplier < HIGH_MULTIPLIER or (has_lost_ground and multiplier < _DOMINANT_MULTIPLIER):
+        noise_may_hide_a_trend = trend.could_arrive_in((self.step + 1) / 2)
+        if (
+            multiplier < HIGH_MULTIPLIER
+            or noise_may_hide_a_trend
+            or (has_lost_ground and multiplier < _DOMINANT_MULTIPLIER)
+        ):
             return self._unsettled(bound)
         return Miss(
             "out of reach",
@@ -179,14 +208,14 @@ class BoundProgress:
         )
 
     def _unsettled(self, bound: Bound) -> Miss:
-        if bound.gap(self.running_mean) <= 0:
+        if max(bound.gap(self.running_mean), bound.gap(self.latest_mean)) <= 0:
             return Miss(
                 "it held in training",
-                f"The running mean there was {self.running_mean:.4g}. The last steps may have moved the model, or "
-                "the prompts that measured it are few or unlike those of training. Measure on more, or train on such.",
+                f"The running mean there was {self.running_mean:.4g}. The prompts that measured it may be few, or "
+                "unlike those of training. Measure on more, or train on prompts like them.",
             )
         return Miss(
             "it has not settled",
-            f"The running mean in training was {self.running_mean:.4g}, and its weight is still moving. "
-            "Train longer, with a learning rate that falls to 0.",
+            f"The running mean in training was {self.running_mean:.4g}, and shows no clear cause. Train longer or on "
+            "larger batches. A learning rate that falls to 0 helps the model to settle.",
         )

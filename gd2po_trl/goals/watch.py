@@ -10,7 +10,7 @@ from torch import Tensor
 from gd2po_trl.advantages.groups import centre_within_groups
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.language import Bound, Goal
-from gd2po_trl.goals.progress import HIGH_MULTIPLIER, BoundProgress, Miss
+from gd2po_trl.goals.progress import HIGH_MULTIPLIER, BoundProgress, Miss, Rival
 from gd2po_trl.messages import logger
 
 PATIENCE = 30  # generation batches of a miss, before any warning
@@ -62,14 +62,16 @@ class BoundWatch:
     def _explain(self, name: str, bound: Bound) -> Miss:
         progress = self._progress.get((name, bound.key), BoundProgress())
         correlations = {
-            _describe(other, rival): bound.direction * rival.direction * self._correlation(name, other)
+            (other, rival): bound.direction * rival.direction * self._correlation(name, other)
             for other, rival in self._bounds()
             if other != name and self._multiplier(other, rival) >= HIGH_MULTIPLIER
         }
-        rivals = [rival for rival, correlation in correlations.items() if correlation <= _OPPOSED]
-        return progress.explain(
-            bound, self._multiplier(name, bound), min(rivals, key=correlations.__getitem__, default=None)
-        )
+        strongest = None
+        if min(correlations.values(), default=0) <= _OPPOSED:
+            other, rival = min(correlations, key=correlations.__getitem__)
+            is_stuck = self._progress.get((other, rival.key), BoundProgress()).is_stuck(rival)
+            strongest = Rival(_describe(other, rival), is_stuck)
+        return progress.explain(bound, self._multiplier(name, bound), strongest)
 
     def _correlation(self, name: str, other: str) -> float:
         variances = self._covariances.get((name, name), 0.0) * self._covariances.get((other, other), 0.0)

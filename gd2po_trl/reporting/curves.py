@@ -68,7 +68,8 @@ def _draw_bounds(axes: Axes, reward: str, goal: Goal, standings: Sequence[Standi
     for bound in goal.bounds:
         axes.axhline(bound.level, color=GREY, linestyle="--", label="bound")
         if bound.schedule:
-            axes.plot(*zip(*bound.schedule, strict=True), color=GREY, linestyle=":", scalex=False)
+            points = [(0, bound.at(0).level), *bound.schedule]
+            axes.plot(*zip(*points, strict=True), color=GREY, linestyle="-.", label="its schedule", scalex=False)
     worst = min(standings, key=lambda each: (each.is_met, each.is_undecided), default=standing(goal, None))
     axes.set_title(f"{label(reward)}\n{goal.describe_bounds()}: {worst.word}")
 

@@ -80,4 +80,4 @@ def test_an_ascii_log_does_not_end_the_run(model, monkeypatch):
     monkeypatch.setattr("sys.stdout", log := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
     assert main(["train", "--config", processes.write_recipe(model, reward_goals={"letters": {"at_least": 99}})]) == 0
     log.flush()
-    assert rb"(\u2265 99: missed)" in log.buffer.getvalue()
+    assert rb"(\u2265 99, running 3," in log.buffer.getvalue()

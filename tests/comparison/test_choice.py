@@ -61,6 +61,12 @@ def test_bounds_that_disagree_are_not_applied():
     assert (summary["best"], summary["pareto"]) == (None, ["a", "b"]) and "different bounds" in said(summary)
 
 
+def test_schedules_that_end_at_the_same_level_are_the_same_bound():
+    early, late = ({"reward_goals": {"tokens": {"at_most": {"0": 99, step: 50}}}} for step in ("5", "9"))
+    summary = compare(run("a", settings=early, right=0.5, tokens=49), run("b", settings=late, right=0.7, tokens=60))
+    assert summary["best"] == "a"
+
+
 def test_a_lucky_seed_is_the_best_run_but_not_the_best_arm():
     arms = {"wild": (0.9, 0.2, 0.1), "calm": (0.6, 0.62, 0.61)}
     runs = [

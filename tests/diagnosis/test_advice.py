@@ -111,6 +111,8 @@ def test_a_runs_and_a_recipes_goals_are_applied(gd2po, diagnose, model):
         tuple(logged[f"gd2po/{n}"] for n in ("conflict_rate", "keep_fraction", "snr_threshold"))
     )
     assert diagnose("--config", recipe)["reward_weights"] == pytest.approx([1, -4.5], abs=0.1)
+    late = diagnose("--config", recipe, "--reward_goals", "{small: {at_most: {0: 99, 9: -5}}}")
+    assert late["reward_weights"][1] < -4  # as at its last level
     assert diagnose("out", "--rewards", "small")["reward_goals"] == {}
 
 

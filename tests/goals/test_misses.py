@@ -61,10 +61,32 @@ def test_still_moving_with_about_the_steps_that_are_needed(warned, seed):
     assert 50 < int(re.search(r"about (\d+) more steps", miss.advice)[1]) < 500
 
 
-def test_a_bound_whose_weight_has_yet_to_catch_up_is_not_called_out_of_reach(warned):
+@SEEDS
+def test_a_bound_whose_weight_has_yet_to_catch_up_is_not_called_out_of_reach(warned, seed):
     answers = {"main": [1, 0], "safe": [0, 0.6]}
-    bandit.train(answers, {"safe": {"at_least": 0.9}}, 200, 2, [0, 2], noise=1, seed=1)
+    bandit.train(answers, {"safe": {"at_least": 0.5}}, 200, 2, [0, 2], noise=1, seed=seed)
     assert warned("out of reach") == []
+
+
+@SEEDS
+def test_a_bound_that_few_values_measure_is_not_called_out_of_reach_while_it_moves(warned, seed):
+    answers = {"main": [0, 0], "safe": [0, 1]}
+    pipeline, means = bandit.train(answers, {"safe": {"at_least": 0.8}}, 80, 0.03, prompts=1, group_size=6, seed=seed)
+    assert 0.5 < means["safe"] < 0.8
+    assert reason(pipeline, means, "safe").reason in ("still moving", "it has not settled") and not warned("of reach")
+
+
+@SEEDS
+def test_a_trend_at_the_cost_of_another_missed_bound_is_a_fight(seed):
+    answers = {"long": [1, 0], "short": [0, 1]}
+    goals = {"long": {"at_least": 0.95}, "short": {"at_least": 0.95}}
+    pipeline, means = bandit.train(answers, goals, logits=[2, 0], prompts=32, seed=seed)
+    assert means["short"] > 0.2 and reason(pipeline, means, "short").reason == "it fights 'long' ≥ 0.95"
+
+
+def test_a_level_at_the_end_of_the_range_is_named():
+    pipeline, means = bandit.train(TRADE, {"cost": {"at_most": 0}})
+    assert "a single worse one misses it" in reason(pipeline, means, "cost").advice
 
 
 def test_a_long_run_that_will_arrive_in_time_gets_no_warning(warned):

@@ -17,6 +17,8 @@ from trl.trainer.async_grpo_trainer import RolloutGroup, TrainingSequence
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer, compute_advantages
 from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.multiplier import margin_for
+from gd2po_trl.goals.scales import RunningScales
 from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.rewards import Judge, Reward, RewardModel
@@ -112,11 +114,16 @@ def as_matrix(groups):
 def test_group_by_group_the_advantages_are_those_of_compute_advantages(options):
     harness, groups = Harness(window_groups=5, **options), list(random_groups(24))
     options = dict(options)
-    controller = GoalController(options.pop("reward_goals", None), ["first", "second"])
+    margin = margin_for(rate_stays_high=harness.window._args.lr_scheduler_type == "constant")
+    controller = GoalController(options.pop("reward_goals", None), ["first", "second"], margin=margin)
+    scales = RunningScales([name for name, goal in controller.goals.items() if goal.bounds])
     given, live = torch.tensor(options.pop("reward_weights", [1.0, 1.0])), 0
     for count, (rewards, lengths) in enumerate(groups, 1):
         window = groups[:count][-5:]
         weights = controller.weights(0, given) if count % 5 else controller.update(as_matrix(window), 0, given)
+        if count % 5 == 0:
+            scales.update(controller.names, controller.gate(as_matrix(window)), 4)
+        options["reward_scales"] = scales.of(controller.names)
         batch = (controller.gate(as_matrix(window)), 4, weights, [n for _, each in window for n in each])
         expected = compute_advantages(*batch, **options).advantages[-4:].tolist()
         is_live = compute_advantages(*batch, **options | {"advantage_normalization": "none"}).advantages[-4:].any()
@@ -140,11 +147,11 @@ def test_dropped_rollouts_and_dead_groups_never_enter_the_queue():
 
 
 def test_the_metrics_have_the_names_and_values_of_the_ordinary_trainer(model):
-    goals = {"second": {"at_least": 0.6}}
+    goals = {"second": {"at_least": 0.6, "weight": 1}}  # so that it counts before the first window is full too
     options = {"reward_goals": goals, "conflict_filter": "none"}
     data = runs.dataset().add_column("data_source", ["made up"] * 4)
     theirs = runs.train(model, trainer_options={"train_dataset": data}, **options).state.log_history[0]
-    harness = Harness(**options)
+    harness = Harness(window_groups=4, **options)
     for group in runs.GROUPS:
         harness.score(group)
     ours = harness.log.flush(0)

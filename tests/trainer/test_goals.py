@@ -251,7 +251,7 @@ def test_from_a_recipe_and_the_command_line_to_the_terminal_and_the_card(gd2po, 
     output = gd2po(
         "train", "--config", recipe, "--reward_goals", flag, "--test_split_size", 2, "--eval_strategy", "steps"
     )
-    assert output.count(" (≤ 6: met)") == output.count(" (≤ 6, running 6, weight 0)") == 2
+    assert output.count(" (≤ 6: met)") == output.count(" (≤ 6, running ") == 2
     card = Path("out/README.md").read_text(encoding="utf-8")
     for row in (
         "| tokens | ≤ 6 | held out, step 2 | 6 | met |",

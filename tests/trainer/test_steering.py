@@ -36,6 +36,12 @@ def test_another_learning_rate_takes_effect_at_the_schedules_place_and_lasts(mod
     ]
 
 
+def test_a_finished_run_that_is_extended_wastes_no_step_at_the_rate_0(model):
+    runs.train(model, lr_scheduler_type="linear", **SAVING)
+    extended = resumed(model, 4, lr_scheduler_type="linear", max_steps=8, learning_rate=0.08)
+    assert runs.logged(extended, "learning_rate")[4:] == pytest.approx([0.04, 0.03, 0.02, 0.01])
+
+
 def test_the_weights_move_by_the_new_rate(model):
     options = {"optim": "sgd", "max_steps": 3}
     stopped = runs.weights(runs.train(model, **SAVING | options | {"max_steps": 2}))

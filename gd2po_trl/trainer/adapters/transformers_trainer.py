@@ -114,8 +114,8 @@ class TrainerAdapter(_Trainer):
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)  # loads the checkpoint's optimizer and scheduler
-        if self._learning_rate_factor != 1:
-            _scale_learning_rate(self.optimizer, self.lr_scheduler, self._learning_rate_factor)
+        if self.state.global_step:
+            _resume_learning_rate(self.optimizer, self.lr_scheduler, self._learning_rate_factor)
         return prepared
 
     def _describe_run(self) -> dict[str, Any]:
@@ -272,14 +272,21 @@ def curves_afterwards(trainer: TrainerAdapter) -> Iterator[None]:
         trainer._record.update(trainer.state)
 
 
-def _scale_learning_rate(optimizer: Any, scheduler: Any, factor: float) -> None:
+def _resume_learning_rate(optimizer: Any, scheduler: Any, factor: float) -> None:
     """Multiply every rate by `factor`, so that the schedule keeps its place and each group its share."""
-    for group in optimizer.param_groups:
-        for key in group.keys() & {"lr", "initial_lr"}:
-            group[key] = group[key] * factor
     scheduler = getattr(scheduler, "scheduler", scheduler)  # inside accelerate's wrapper
-    for name in vars(scheduler).keys() & {"base_lrs", "_last_lr"}:  # DeepSpeed's own schedulers store no rates
-        setattr(scheduler, name, [rate * factor for rate in getattr(scheduler, name)])
+    if factor != 1:
+        for group in optimizer.param_groups:
+            for key in group.keys() & {"lr", "initial_lr"}:
+                group[key] = group[key] * factor
+        for name in vars(scheduler).keys() & {"base_lrs", "_last_lr"}:  # DeepSpeed's own schedulers store no rates
+            setattr(scheduler, name, [rate * factor for rate in getattr(scheduler, name)])
+    # The stored rate is that of the old schedule, which is 0 where a finished run is extended.
+    if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+        shares = (share_at(scheduler.last_epoch) for share_at in scheduler.lr_lambdas)
+        scheduler._last_lr = [rate * share for rate, share in zip(scheduler.base_lrs, shares, strict=True)]
+        for group, rate in zip(optimizer.param_groups, scheduler._last_lr, strict=False):
+            group["lr"] = rate
 
 
 def _call_without_uploads(call_event: Callable[..., Any], event: str, args: Any, *more: Any, **named: Any) -> Any:
