@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gd2po_trl.messages import UserError, excerpt, suggest
 
-KEPT_UNDER_A_BOUND = 0.5
+KEPT_UNDER_A_BOUND = 0.75
 GOAL_KEYS = ("at_least", "at_most", "only_if", "weight")
 _EXAMPLE = "{format: {at_least: 0.95}}"
 _FLOAT32_RESOLUTION = 2.0**-23
@@ -90,7 +90,7 @@ def check_reward_names(goals: Mapping[str, Goal], names: Sequence[str]) -> None:
 
 
 def keep_fraction_under(goals: Mapping[str, Goal], conflict_filter: str, given: float | None) -> float | None:
-    """The `target_keep_fraction` to use: the `given` one, or a half where there is a bound.
+    """The `target_keep_fraction` to use: the `given` one, or three quarters where there is a bound.
 
     A bound is a trade-off that the user has asked for, and a fixed τ drops exactly the rollouts that make it.
     """

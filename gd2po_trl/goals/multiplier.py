@@ -6,7 +6,7 @@ d = +1 for at_least and −1 for at_most, and a run of T batches of which the sh
     spread     = √(running mean of (r − c)² over the earlier batches)
     gap        = d · (c − mean) / spread + margin
     far(x)     = max(x − 0.3, 0)
-    integral   = clip(integral + 17 / T · (0.25 + 0.75 f) · (gap − 0.8 far(lasting gap)), 0, 50)
+    integral   = clip(integral + 24 / T · (0.25 + 0.75 f) · (gap − 0.8 far(lasting gap)), 0, 50)
     multiplier = clip(integral + (1 + 4 f) · recent gap + 4 (1 − f) · far(recent gap), 0, 50)
 
 The recent gap is a running mean over at least 32 rollouts, and the lasting gap one over about 7 batches.
@@ -21,7 +21,7 @@ from gd2po_trl.goals.language import Bound
 
 CAP = 50.0
 _MEMORY = 0.95
-_INTEGRAL_GAIN = 17.0  # for a whole run
+_INTEGRAL_GAIN = 24.0  # for a whole run
 _RECENT_ROLLOUTS = 32
 _LASTING_MEMORY = 0.85
 _FAR = 0.3  # spreads

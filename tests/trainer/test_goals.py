@@ -39,14 +39,14 @@ def advantages(trainer):
 def test_weights_gaps_and_advantages_by_hand(model):
     trainer = runs.train(model, [BY_TWOS], reward_goals={"second": {"at_most": 1.5}}, max_steps=2, **ONE_GROUP)
     gap = 0.5 / math.sqrt(1.25) + 1.65 / math.sqrt(500) + 0.075 + 0.35 / 2  # the rate is constant
-    added = 17 / 40 * (gap - 0.8 * (gap - 0.3))  # a run counts as 40 batches at least
+    added = 24 / 40 * (gap - 0.8 * (gap - 0.3))  # a run counts as 40 batches at least
     weight = -(added * (0.25 + 0.25 + 0.75 / 40) + (1 + 4 / 40) * gap + 4 * 39 / 40 * (gap - 0.3))
     first_weight = -(added * 0.25 + gap + 4 * (gap - 0.3))
     assert runs.logged(trainer, "gd2po/weight/second") == pytest.approx([first_weight, weight])
     names = ("gd2po/weight/first", "gd2po/goal_gap/second", "gd2po/goals_met", "reward", "gd2po/running_mean/second")
     assert [runs.logged(trainer, name)[-1] for name in names] == [1, 0.5, 0, 0.5, 2]
     lengths = trainer._buffered_inputs[0]["completion_mask"].sum(1)
-    expected = compute_advantages(torch.tensor(BY_TWOS).T, 4, [1, weight], lengths, target_keep_fraction=0.5)
+    expected = compute_advantages(torch.tensor(BY_TWOS).T, 4, [1, weight], lengths, target_keep_fraction=0.75)
     assert advantages(trainer) == pytest.approx(expected.advantages.tolist(), abs=1e-5)
 
 
@@ -193,7 +193,7 @@ def test_defaults_that_follow_from_goals(warned, monkeypatch):
         bound | METHODS["gdpo"],
         {"reward_goals": {"a": {"weight": 2}}},
     ]
-    assert [runs.config(**case).target_keep_fraction for case in cases] == [0.5, 0, None, None] and warned() == []
+    assert [runs.config(**case).target_keep_fraction for case in cases] == [0.75, 0, None, None] and warned() == []
     runs.config(conflict_filter="hard", **bound)
     assert len(warned("'hard' drops every rollout")) == 1
     for field in dataclasses.fields(GD2POConfig):  # the parser changes these for good
