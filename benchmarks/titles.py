@@ -22,6 +22,7 @@ from transformers import PrinterCallback
 
 from benchmarks.study.runs import prepare_worker
 from gd2po_trl import GD2POConfig, GD2POTrainer
+from gd2po_trl.commands.startup import cpu_has_fast_bfloat16, tune_for_cpu
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 100
@@ -72,6 +73,7 @@ def result_of(root: Path, arm: str, seed: int) -> dict[str, float]:
     """One run's held-out means. The arm "before" is not trained."""
     stored = root / f"{arm}_seed-{seed}.json"
     if not stored.exists():
+        tune_for_cpu()
         args = GD2POConfig(
             output_dir=str(stored.with_suffix("")),
             seed=seed,
@@ -82,7 +84,7 @@ def result_of(root: Path, arm: str, seed: int) -> dict[str, float]:
             max_completion_length=12,
             num_generations_eval=2,
             per_device_eval_batch_size=128,
-            model_init_kwargs={"dtype": "bfloat16"},
+            model_init_kwargs={"dtype": "bfloat16" if cpu_has_fast_bfloat16() else "float32"},
             use_cpu=True,
             activation_checkpointing=False,
             logging_steps=5,

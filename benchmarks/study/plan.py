@@ -13,10 +13,8 @@ PROMPTS_A_STEP, GROUP_SIZE = 16, 8
 HELD_OUT_PROMPTS, HELD_OUT_SAMPLES = 512, 16
 # Each arm takes the best for each task. The nine weightings are tried at the middle one, and the best at the others.
 LEARNING_RATES = (5e-4, 1.5e-3, 4e-3)
-TUNING_SEED, SEEDS = (
-    0,
-    (11, 12, 13, 14, 15),
-)  # the first is scored on the tuning prompts, the others on the test prompts
+TUNING_SEED = 0  # scored on the tuning prompts
+SEEDS = (11, 12, 13, 14, 15)  # scored on the test prompts
 
 
 @dataclass(frozen=True)
