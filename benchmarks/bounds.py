@@ -88,6 +88,7 @@ def result_of(root: Path, name: str, seed: int) -> dict[str, float]:
             num_generations_eval=FRESH_SAMPLES,
             per_device_eval_batch_size=1024,
             use_cpu=True,
+            bf16=False,
             activation_checkpointing=False,
             save_strategy="no",
             disable_tqdm=True,

@@ -86,6 +86,7 @@ def result_of(root: Path, arm: str, seed: int) -> dict[str, float]:
             per_device_eval_batch_size=128,
             model_init_kwargs={"dtype": "bfloat16" if cpu_has_fast_bfloat16() else "float32"},
             use_cpu=True,
+            bf16=cpu_has_fast_bfloat16(),
             activation_checkpointing=False,
             logging_steps=5,
             save_steps=10,

@@ -114,6 +114,7 @@ def _trainer(root: Path, run: Run) -> GD2POTrainer:
         num_generations_eval=plan.HELD_OUT_SAMPLES,
         per_device_eval_batch_size=plan.HELD_OUT_PROMPTS * plan.HELD_OUT_SAMPLES // 2,
         use_cpu=True,
+        bf16=False,
         activation_checkpointing=False,
         logging_steps=2,
         save_strategy="no",
