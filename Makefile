@@ -25,7 +25,7 @@ $(VLLM)/.installed: pyproject.toml constraints.txt tests/vllm/requirements.txt
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/gd2po train --config configs/quickstart.yaml
+	$(BIN)/gd2po train --config configs/demo.yaml
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not deepspeed" $(ARGS)

@@ -23,7 +23,6 @@ from benchmarks.study.runs import as_reward, base_model, held_out_means, prepare
 from benchmarks.study.tasks import TASKS, Task, greets, relevant
 from gd2po_trl import GD2POConfig, GD2POTrainer
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.standing import standing
 
 FRESH_PROMPTS, FRESH_SAMPLES = 4096, 2
 
@@ -107,7 +106,7 @@ def result_of(root: Path, name: str, seed: int) -> dict[str, float]:
 def describe(name: str, results: list[dict[str, float]]) -> str:
     task = CASES[name].task
     goals = parse_goals(task.bounds)
-    met = sum(all(standing(goal, means[reward]).is_met for reward, goal in goals.items()) for means in results)
+    met = sum(all(goal.gap(means[reward]) <= 0 for reward, goal in goals.items()) for means in results)
     main = fmean(means[task.rewards[0].__name__] for means in results)
     best = optimum(task, fresh_prompts(task))
     ranges = (

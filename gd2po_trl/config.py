@@ -29,6 +29,7 @@ class GD2POConfig(SharedConfig, GRPOConfig):
     refill_rewards: list[str] | None = option(  # noqa: RUF009
         None, "With refill, a group stays only if one of these rewards varies in it. By default any reward will do."
     )
+    require_goals: bool = option(False, "End training with a verdict, and push nothing to the Hub without a PASS.")
 
     def __post_init__(self) -> None:
         if isinstance(self.refill_rewards, str):

@@ -52,9 +52,9 @@ def load_config(name: str, **options: Any) -> PreTrainedConfig:
     """Load a model's config, and refuse a folder that holds only an adapter."""
     if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
         raise UserError(
-            f"{name} holds an adapter, not a whole model. To start a new run from it, first merge it into its base: "
-            "repeat its command with --resume_from_checkpoint true --merge_adapter. To go on with its run, leave "
-            "--merge_adapter out. In Python, pass PeftModel.from_pretrained(base, folder, is_trainable=True)."
+            f"{name} holds an adapter, not a whole model. To start a new run from it, first merge it into its base "
+            "with gd2po merge. To go on with its run, repeat its command with --resume_from_checkpoint true. "
+            "In Python, pass PeftModel.from_pretrained(base, folder, is_trainable=True)."
         )
     with loading("model", name):
         return AutoConfig.from_pretrained(name, **options)

@@ -241,6 +241,12 @@ def is_plain_grpo(args: SharedConfig) -> bool:
     return args.multi_objective_aggregation == "sum_then_normalize"
 
 
+def completion_budget(args: SharedConfig) -> int | None:
+    """The most tokens of a completion, which `generation_kwargs` may override."""
+    given = args.generation_kwargs or {}
+    return given.get("max_new_tokens") or given.get("max_tokens") or args.max_completion_length
+
+
 def estimator_options(args: SharedConfig) -> EstimatorOptions:
     """The advantage estimator's settings in `args`. Plain GRPO never drops flat groups."""
     options = EstimatorOptions(**{name: getattr(args, name) for name in ESTIMATOR_FIELDS})

@@ -6,7 +6,6 @@ from typing import Any
 
 from benchmarks.study.tasks import Task
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.standing import standing
 
 STEPS = 120  # under transformers' default schedule, in which the learning rate falls linearly to 0
 PROMPTS_A_STEP, GROUP_SIZE = 16, 8
@@ -52,5 +51,5 @@ def equal_weights(task: Task) -> tuple[float, ...]:
 
 def score(task: Task, means: Mapping[str, float]) -> tuple[float, float]:
     """Higher is better: first how far the bounds are missed, as shares of their levels, and then the main reward."""
-    gaps = (standing(goal, means[name]).gap / goal.bounds[0].level for name, goal in parse_goals(task.bounds).items())
+    gaps = (goal.gap(means[name]) / goal.bounds[0].level for name, goal in parse_goals(task.bounds).items())
     return -sum(max(gap, 0) for gap in gaps), means[task.rewards[0].__name__]

@@ -63,11 +63,12 @@ def _results(root: Path, task: str, cells: Mapping[str, Cell], summary: Summary)
         title = plan.ARMS[name].title + f" ({', '.join(f'{w:g}' for w in first.weights)})" * bool(cell.searched)
         costs = [run["cost"] for run in _compare(root, name, cell.searched)["runs"]] if cell.searched else [arm["cost"]]
         seconds = fmean(result_of(root, run)["cpu_seconds"] for run in cell.searched or cell.reported) * len(costs)
+        within = sum(run["means_within_bounds"] for run in summary["runs"] if run["arm"] == arm["arm"])
         rows.append(
             [
                 title,
                 f"{first.learning_rate:g}",
-                f"{arm['runs_that_meet_bounds']} of {len(arm['runs'])}",
+                f"{within} of {len(arm['runs'])}",
                 _with_margin(rewards[main], ".3f"),
                 *(f"{rewards[bounded]['mean']:.2f}" for bounded in bounds),
                 str(len(costs)),
@@ -112,7 +113,7 @@ def _draw(summaries: Mapping[str, Summary], arms: list[str], path: Path) -> None
         for run in summary["runs"]:
             place = places.index(run["arm"])
             colour = BLUE if plan.ARMS[arms[place]].has_goals else ORANGE
-            style = {"marker": "o", "color": colour} if run["meets_bounds"] else {"marker": "x", "color": GREY}
+            style = {"marker": "o", "color": colour} if run["means_within_bounds"] else {"marker": "x", "color": GREY}
             offset = 0.11 * (plan.SEEDS.index(run["seed"]) - (len(plan.SEEDS) - 1) / 2)
             axes.plot(run["rewards"]["test"][main]["mean"], place + offset, markersize=5.5, alpha=0.85, **style)
         axes.set(title=task.capitalize(), xlabel=f"{main}, held out")

@@ -31,12 +31,16 @@ def run(options: argparse.Namespace) -> None:
     from gd2po_trl.runs.logged_rollouts import LoggedRollouts, find_rollouts
 
     if recipe:
-        from gd2po_trl.commands.wiring import build_rewards
-        from gd2po_trl.evaluation.sampling import sample_rollouts
+        from gd2po_trl.commands.samplers import sampler_for
+        from gd2po_trl.data.splits import load_splits
+        from gd2po_trl.evaluation.sampling import batch_of_whole_groups, sample_rollouts
 
         path = folder / "rollouts.jsonl"
-        names = sample_rollouts(recipe, build_rewards(recipe), options.num_prompts, path)
-        source = LoggedRollouts([path], names, vars(recipe.args))
+        training, _ = load_splits(recipe.data, train=True, evaluation=False)
+        assert training is not None
+        with sampler_for(recipe, training, None, batch_of_whole_groups(recipe.args), is_random=True) as sampler:
+            sample_rollouts(recipe.args, sampler, training, options.num_prompts, path)
+        source = LoggedRollouts([path], list(sampler.ranges), vars(recipe.args))
     else:
         source = find_rollouts(Path(options.path))
     columns = options.rewards or source.reward_names

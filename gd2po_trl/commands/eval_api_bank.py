@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gd2po_trl.commands.startup import cpu_has_fast_bfloat16, make_output_dir, tune_for_cpu
+from gd2po_trl.commands.startup import cpu_has_fast_bfloat16, hide_bars_in_logs, make_output_dir, tune_for_cpu
 from gd2po_trl.data.token_counts import opening_of_replies, tokenize_prompts
 from gd2po_trl.evaluation import api_bank, completion_store
 from gd2po_trl.evaluation.decoding import Decoder
@@ -53,6 +53,7 @@ def _decode(
     options: argparse.Namespace, wanted: dict[api_bank.RowId, api_bank.Question], data: str, folder: Path
 ) -> dict[api_bank.RowId, str]:
     tune_for_cpu()
+    hide_bars_in_logs()
     is_slow_in_half = not torch.accelerator.is_available() and not cpu_has_fast_bfloat16()
     dtype = "float32" if options.dtype == "auto" and is_slow_in_half else options.dtype
     policy = Policy(options.model, {"dtype": dtype, "trust_remote_code": options.trust_remote_code})
@@ -69,7 +70,7 @@ def _decode(
         logger.warning(f"{overlong} prompts fill the context of {context} tokens. They count as wrong.")
     settings = {"data": data, "max_new_tokens": options.max_new_tokens}
     opening = opening_of_replies(decoder.tokenizer)
-    records = completion_store.load_or_decode(
-        requests, decoder, folder, settings, lambda ids: {"completion": whole_reply(decoder.text(ids), opening)}
+    records = completion_store.Store(folder, policy).load_or_decode(
+        requests, decoder, settings, lambda ids: {"completion": whole_reply(decoder.text(ids), opening)}
     )
     return {row: record["completion"] for row, record in zip(wanted, records, strict=True)}

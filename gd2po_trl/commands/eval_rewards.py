@@ -2,36 +2,46 @@
 
 import argparse
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.standing import standing
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.recipe.values import split_flags
 
+if TYPE_CHECKING:
+    from gd2po_trl.recipe.settings import Recipe
+
 
 def run(options: argparse.Namespace) -> None:
-    # With the correction on, TRL refuses some sampling settings, though only training needs it.
-    fixed = {"use_vllm": options.use_vllm, "vllm_importance_sampling_correction": False}
-    if re.fullmatch(r"0*\.?0+\.?", " ".join(split_flags(options.overrides).get("temperature", []))):
-        raise UserError("For greedy decoding, leave out --temperature and --samples.")
-    recipe = load_recipe(options.config, options.overrides, trains=False, **fixed)
+    recipe = load_evaluation_recipe(options, "For greedy decoding, leave out --temperature and --samples.")
 
-    from gd2po_trl.commands.wiring import build_rewards
+    from gd2po_trl.commands.samplers import sampler_for
     from gd2po_trl.data.splits import load_splits
-    from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
+    from gd2po_trl.evaluation.completion_store import Store
     from gd2po_trl.evaluation.reward_evaluation import evaluate
 
     samples = options.samples or _samples_implied(options.overrides, recipe.args.generation_kwargs or {})
     _, datasets = load_splits(recipe.data, train=False, evaluation=True)
     folder = make_output_dir(options.output_dir)
-    rollouts = RecipeRollouts(recipe, build_rewards(recipe), options.model, options.batch_size, is_random=bool(samples))
-    if samples and not rollouts.decoder.sampling.is_random:
-        logger.warning("generation_kwargs switches sampling off, so each prompt gets one greedy completion.")
-        samples = None
-    metrics = evaluate(recipe.args, rollouts, datasets, folder, samples, options.limit, options.unique_prompts)
-    _print(metrics)
+    with sampler_for(
+        recipe, next(iter(datasets.values())), options.model, options.batch_size, bool(samples)
+    ) as sampler:
+        if samples and not sampler.sampling.is_random:
+            logger.warning("generation_kwargs switches sampling off, so each prompt gets one greedy completion.")
+            samples = None
+        store = Store(folder, sampler.policy)
+        evaluation = evaluate(recipe.args, sampler, datasets, store, samples, options.limit, options.unique_prompts)
+    _print(evaluation.metrics)
+
+
+def load_evaluation_recipe(options: argparse.Namespace, how_to_decode_greedily: str) -> "Recipe":
+    """The recipe of a command that has the flags of `eval rewards`."""
+    if re.fullmatch(r"0*\.?0+\.?", " ".join(split_flags(options.overrides).get("temperature", []))):
+        raise UserError(how_to_decode_greedily)
+    # With the correction on, TRL refuses some sampling settings, though only training needs it.
+    fixed = {"use_vllm": options.use_vllm, "vllm_importance_sampling_correction": False}
+    return load_recipe(options.config, options.overrides, trains=False, **fixed)
 
 
 def _samples_implied(overrides: list[str], generation_kwargs: dict[str, Any]) -> int | None:
@@ -79,11 +89,19 @@ def _print(metrics: dict[str, Any]) -> None:
         header = ["set", "reward", *(f"pass@{k}" for k in passing[0][-1])]
         print_table("Rewards of 0 and 1", header, ((*place, *map(show, at.values())) for *place, at in passing))
     goals = parse_goals(metrics["reward_goals"])
-    bounds = []
-    for name, reward, entry in found:
-        if bound := sets[name]["bounds"].get(reward):
-            stands = standing(goals[reward], entry["mean"], entry["interval"], failed=entry["unscored"])
-            reason = ", since calls failed" if stands.is_undecided else ", within the noise" * stands.is_within_noise
-            bounds.append((name, reward, bound["bound"], show(entry), rows_of(name, entry), stands.word + reason))
+    bounds = [
+        (
+            name,
+            reward,
+            entry["bound"],
+            goals[reward].show(entry["mean"]),
+            goals[reward].show_interval(entry["interval"]),
+            f"{entry['prompts']} of {each['rows']}",
+            ", ".join(filter(None, [entry["result"], entry["doubt"]])),
+        )
+        for name, each in sets.items()
+        for reward, entry in each["bounds"].items()
+    ]
     if bounds:
-        print_table("Goals", ["set", "reward", "bound", "value", "rows", "result"], bounds)
+        header = ["set", "reward", "bound", "mean", "interval", "prompts", "result"]
+        print_table("Goals", header, bounds, "gd2po verify samples as training did, and gives a verdict.")

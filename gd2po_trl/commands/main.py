@@ -17,6 +17,8 @@ from gd2po_trl.messages import RewardError, UserError, is_main_process, logger, 
 from gd2po_trl.optional_packages import install_advice
 
 _RECIPE_HELP = "a YAML file, or the name of a shipped recipe such as quickstart"
+_VERIFY_HELP = "judge a model by a recipe's bounds; exits with 0 for PASS, 3 for FAIL and 4 for UNDECIDED"
+_DTYPES = ["auto", "float32", "bfloat16", "float16"]
 _OVERRIDES = (
     "Any further --key value overrides that key of the recipe. --reward_goals.REWARD and --reward_goals.REWARD.KEY "
     "change one goal alone, and null removes it."
@@ -47,24 +49,37 @@ def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     source.add_argument("--completions", help='JSON Lines of {"level", "index", "completion"}')
     api_bank.add_argument("--limit", type=_count, help="only the first rows of each level")
     api_bank.add_argument("--max_new_tokens", type=_count, help="default: what the 4,096-token context leaves")
-    api_bank.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
+    api_bank.add_argument("--dtype", default="auto", choices=_DTYPES)
     api_bank.add_argument("--trust_remote_code", action="store_true")
     rewards = add(
         evaluations, "rewards", "eval_rewards", "each reward's mean on a recipe's evaluation sets", epilog=_OVERRIDES
     )
-    rewards.add_argument("--config", required=True, help=_RECIPE_HELP)
-    rewards.add_argument("--model", help="a model, adapter or checkpoint; default: the recipe's model")
-    rewards.add_argument("--limit", type=_count, help="only the first rows of each set")
-    rewards.add_argument(
-        "--unique_prompts", action="store_true", help="count a repeated prompt once, as the paper does"
-    )
-    rewards.add_argument(
-        "--samples", type=_count, metavar="K", help="sample K completions a prompt, as training does; default: greedy"
-    )
-    for command in (api_bank, rewards):
+    verify = add(commands, "verify", "verify", _VERIFY_HELP, epilog=_OVERRIDES)
+    verify.add_argument("--confidence", type=float, default=0.95, help="of the verdict (default: 0.95)")
+    for command, without_samples in ((rewards, "greedy"), (verify, "1")):
+        command.add_argument("--config", required=True, help=_RECIPE_HELP)
+        command.add_argument("--model", help="a model, adapter or checkpoint; default: the recipe's model")
+        command.add_argument("--limit", type=_count, help="only the first rows of each set")
+        command.add_argument("--unique_prompts", action="store_true", help="leave out the repeats of a prompt")
+        about_samples = f"sample K completions a prompt, as training does; default: {without_samples}"
+        command.add_argument("--samples", type=_count, metavar="K", help=about_samples)
+    for command in (api_bank, rewards, verify):
         command.add_argument("--output_dir", required=True)
         command.add_argument("--batch_size", type=_count, default=8, help="prompts decoded at once (default: 8)")
         command.add_argument("--use_vllm", action="store_true", help="decode with vLLM")
+
+    merge = add(commands, "merge", "merge", "merge an adapter into its base, with its card and its verdict")
+    merge.add_argument("adapter", metavar="ADAPTER", help="a run's folder, a checkpoint or a Hub id")
+    merge.add_argument("--output_dir", required=True)
+    merge.add_argument("--verdict", metavar="FOLDER", help="the output_dir of gd2po verify; default: the run's own")
+    merge.add_argument("--base", help="the base model, where it is not where the adapter says")
+    merge.add_argument("--dtype", choices=_DTYPES, help="default: as in training, or else the base's")
+    merge.add_argument("--trust_remote_code", action="store_true")
+    for flag in ("--push_to_hub", "--hub_private_repo"):
+        merge.add_argument(flag, nargs="?", const=True, type=_switch, metavar="true|false")
+    merge.add_argument("--hub_model_id", help="default: the name of output_dir")
+    merge.add_argument("--hub_revision", help="the branch to push to")
+    merge.add_argument("--hub_token", help="default: that of hf auth login, or HF_TOKEN")
 
     diagnose = add(commands, "diagnose", "diagnose", "report whether and how rewards conflict", epilog=_OVERRIDES)
     if any(word.startswith("--config") for word in argv) and argv[1:] and argv[1].startswith("-"):
@@ -111,7 +126,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        importlib.import_module(f"gd2po_trl.commands.{options.module}").run(options)
+        return importlib.import_module(f"gd2po_trl.commands.{options.module}").run(options) or 0
     except UserError as error:
         return _fail(str(error))
     except RewardError as error:
@@ -129,7 +144,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
-    return 0
 
 
 def _fail(message: str) -> int:
@@ -147,6 +161,12 @@ class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         print(version("gd2po-trl"))
         parser.exit()
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}")
+    return text.lower() == "true"
 
 
 def _count(text: str) -> int:

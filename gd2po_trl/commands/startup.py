@@ -40,6 +40,7 @@ def load_recipe(name: str | None, overrides: list[str], trains: bool = True, **f
     # Only now, since these libraries read the environment as they load.
     from gd2po_trl.recipe.settings import build_recipe
 
+    hide_bars_in_logs()
     recipe = build_recipe({**values, **fixed}, flags, path, trains)
     remember_secrets(recipe.values)
     if not recipe.model.model_name_or_path:
@@ -59,6 +60,25 @@ def make_output_dir(name: str) -> Path:
     except OSError as error:
         raise UserError(f"Cannot write to output_dir {name}: {error.strerror}.") from None
     return folder
+
+
+def check_is_free(name: str, is_own: bool) -> None:
+    """Refuse an output folder that holds anything, unless that is the command's own work, with which it may go on."""
+    folder = Path(name)
+    if not is_own and folder.is_dir() and (found := sorted(p.name for p in folder.iterdir() if p.name[0] != ".")):
+        raise UserError(f"{name} holds something else, such as {found[0]}. Choose a new or empty output_dir.")
+
+
+def hide_bars_in_logs() -> None:
+    """Switch off the progress bars of transformers, the Hub's client and `datasets`, where nobody watches them."""
+    import datasets
+    import transformers
+
+    from gd2po_trl.progress import bars_are_clutter
+
+    if bars_are_clutter():
+        datasets.disable_progress_bars()
+        transformers.logging.disable_progress_bar()
 
 
 def tune_for_cpu() -> None:

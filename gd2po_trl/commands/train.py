@@ -15,17 +15,18 @@ if TYPE_CHECKING:
     from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 
 # Settings that an earlier release did not have, with their defaults. Its finished runs must still count as finished.
-_NEWER_DEFAULTS = (("refill_rewards", None),)
+_NEWER_DEFAULTS = (("refill_rewards", None), ("require_goals", False))
 
 
-def run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> int:
     if options.help:
         _print_help(options.parser)
-        return
+        return 0
     recipe = load_recipe(options.config, options.overrides)
 
+    from gd2po_trl.goals.verdict import EXIT_STATUS
     from gd2po_trl.runs import output_folder
-    from gd2po_trl.trainer.adapters.transformers_trainer import curves_afterwards
+    from gd2po_trl.trainer.adapters.transformers_trainer import results_afterwards, save_and_push
     from gd2po_trl.trainer.stopping import sigterm
 
     output_dir = make_output_dir(recipe.args.output_dir)
@@ -34,22 +35,26 @@ def run(options: argparse.Namespace) -> None:
         resumes = str(recipe.args.resume_from_checkpoint).lower() == "true"
         if resumes and output_folder.has_finished(output_dir, identity):
             logger.info(f"This run has finished, and its result is in {output_dir}. There is nothing left to do.")
+            if verdict := output_folder.verdict_of_finished(output_dir):
+                logger.info(f"Its verdict was {verdict.upper()}.")
             recipe.args.distributed_state.destroy_process_group()
-            return
+            return EXIT_STATUS.get(verdict or "pass", 1)
         trainer, checkpoint = _set_up(recipe)
         with sigterm.listening():  # also while the result is saved, which a signal would otherwise cut short
-            with curves_afterwards(trainer):
+            with results_afterwards(trainer):
                 trainer.train(checkpoint or False)
-                try:
-                    with output_folder.writing(output_dir):
-                        _save(trainer, recipe, output_dir)
-                finally:  # a failed upload must not hide them
-                    _print_results(trainer)
+                with output_folder.writing(output_dir):
+                    is_pushed = save_and_push(trainer, recipe.data.hub_dataset)
+            verdict = trainer.verdict.verdict if trainer.verdict else None
             if trainer.is_world_process_zero():
                 with output_folder.writing(output_dir):
-                    output_folder.mark_finished(output_dir, identity)
-                _print_places(trainer, recipe, output_dir)
+                    output_folder.mark_finished(output_dir, identity, verdict)
+                _print_places(trainer, recipe, output_dir, is_pushed)
+    status = EXIT_STATUS[verdict or "pass"]
+    if status:  # a launcher kills the other processes once one has failed
+        trainer.accelerator.wait_for_everyone()
     trainer.end()
+    return status
 
 
 def _identity(recipe: "Recipe") -> str:
@@ -64,57 +69,46 @@ def _set_up(recipe: "Recipe") -> tuple["TrainerAdapter", str | None]:
 
     from gd2po_trl.commands.wiring import build_trainer
     from gd2po_trl.data.splits import load_splits
+    from gd2po_trl.progress import bars_are_clutter
     from gd2po_trl.reporting.terminal import QuietProgressBar, StepLines
-    from gd2po_trl.runs.checkpoints import resolve_checkpoint
+    from gd2po_trl.trainer.checkpoints.checkpointer import resolve_resume
     from gd2po_trl.trainer.requirements import require_for_training
+    from gd2po_trl.trainer.verification import check_has_a_bound
 
     args = recipe.args
     args.model_init_kwargs = recipe.model_init_kwargs
     # The trainer checks these too, but only once the data and the rewards have loaded.
     require_for_training(args, loads_model=True, is_quantized=recipe.model.load_in_4bit or recipe.model.load_in_8bit)
-    checkpoint = resolve_checkpoint(args.resume_from_checkpoint, args.output_dir, args.world_size)
-    training, evaluation = load_splits(recipe.data, True, evaluation=args.eval_strategy != "no" or args.eval_on_start)
+    checkpoint = resolve_resume(args, args.resume_from_checkpoint)
+    if requires_goals := getattr(args, "require_goals", False):
+        check_has_a_bound(args)
+    evaluates = args.eval_strategy != "no" or args.eval_on_start or requires_goals
+    training, evaluation = load_splits(recipe.data, True, evaluates)
     args.eval_on_start = args.eval_on_start and checkpoint is None  # the first run has measured the start
     trainer = build_trainer(recipe, training, evaluation)
     trainer.recipe = recipe.values
     note_redactions(recipe.values)
     trainer.pop_callback(PrinterCallback)
-    if trainer.pop_callback(ProgressCallback):
+    if trainer.pop_callback(ProgressCallback) and not bars_are_clutter():
         trainer.add_callback(QuietProgressBar)
     trainer.add_callback(StepLines)
     return trainer, checkpoint
 
 
-def _save(trainer: "TrainerAdapter", recipe: "Recipe", output_dir: Path) -> None:
-    if recipe.args.push_to_hub:
-        trainer.push_to_hub(dataset_name=recipe.data.hub_dataset)  # saves first
-    else:
-        trainer.save_model()
-        trainer.create_model_card(model_name=output_dir.absolute().name, dataset_name=recipe.data.hub_dataset)
-
-
-@warn_on_error("The run's results were not printed")
-def _print_results(trainer: "TrainerAdapter") -> None:
-    from gd2po_trl.reporting.history import history_of_final_model
-    from gd2po_trl.reporting.terminal import print_before_and_after, print_standings
-    from gd2po_trl.trainer.adapters.transformers_trainer import standings_of
-
-    if trainer.is_world_process_zero():
-        history = history_of_final_model(trainer.args, trainer.state)
-        print_before_and_after(history)
-        print_standings(standings_of(trainer, history))
-
-
 @warn_on_error("The model is saved, but that was not printed")
-def _print_places(trainer: "TrainerAdapter", recipe: "Recipe", output_dir: Path) -> None:
-    from gd2po_trl.runs.layout import CURVES
+def _print_places(trainer: "TrainerAdapter", recipe: "Recipe", output_dir: Path, is_pushed: bool) -> None:
+    from gd2po_trl.runs.layout import CURVES, VERDICT, VERDICT_PAGE
 
     kind = "model" if not recipe.model.use_peft else "merged model" if recipe.args.merge_adapter else "adapter"
     print(printable(f"Saved the {kind} in {output_dir}"))
     if (output_dir / CURVES).is_file():
         print(printable(f"Plotted the curves in {output_dir / CURVES}"))
-    if recipe.args.push_to_hub:
+    if trainer.verdict:
+        print(printable(f"Wrote {output_dir / VERDICT} and {VERDICT_PAGE}"))
+    if is_pushed:
         print(f"Pushed it to the Hub as {trainer.hub_model_id}")
+    elif recipe.args.push_to_hub:
+        print("Nothing was pushed to the Hub: require_goals is set, and the verdict is no PASS.")
 
 
 def _print_help(parser: argparse.ArgumentParser) -> None:

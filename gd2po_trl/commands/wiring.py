@@ -1,5 +1,7 @@
 """Builds a recipe's rewards and trainer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,17 +38,15 @@ def build_rewards(recipe: Recipe) -> list[RewardFunc]:
 def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, Data]) -> TrainerAdapter:
     """Build the trainer that a recipe describes, with its model and rewards."""
     rewards = build_rewards(recipe)
-    agent = recipe.agent
     recipe.args.model_init_kwargs = recipe.model_init_kwargs
     # A lone set without a name of the user's keeps TRL's metric names.
     is_named = recipe.data.eval_datasets and evaluation
-    try:
+    with refusals_as_user_errors():
         given = (recipe.model.model_name_or_path, rewards, recipe.args, training)
         options = {
             "peft_config": get_peft_config(recipe.model),
-            "processing_class": _with_chat_template(recipe) if agent.chat_template else None,
-            "tools": [user_code.find(tool, recipe.folder, "tool") for tool in agent.tools or []] or None,
-            "environment_factory": _environments(agent.environment_factory, recipe.folder),
+            "processing_class": _with_chat_template(recipe) if recipe.agent.chat_template else None,
+            **agent_options(recipe),
         }
         if isinstance(recipe.args, AsyncGD2POConfig):
             from gd2po_trl.trainer.asynchronous.async_trainer import AsyncGD2POTrainer
@@ -54,9 +54,24 @@ def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, D
             return AsyncGD2POTrainer(*given, **options)
         held_out = evaluation if is_named else evaluation.get("test")
         return GD2POTrainer(*given, held_out, quantization_config=get_quantization_config(recipe.model), **options)
+
+
+def agent_options(recipe: Recipe) -> dict[str, Any]:
+    """Import a recipe's tools and environments, as a trainer's keywords."""
+    return {
+        "tools": [user_code.find(tool, recipe.folder, "tool") for tool in recipe.agent.tools or []] or None,
+        "environment_factory": _environments(recipe.agent.environment_factory, recipe.folder),
+    }
+
+
+@contextmanager
+def refusals_as_user_errors() -> Iterator[None]:
+    """Around building a trainer: these are the errors with which TRL and PEFT refuse a setting."""
+    try:
+        yield
     except UserError:
         raise
-    except (ValueError, OSError, ImportError, NotImplementedError) as error:  # how TRL and PEFT refuse a setting
+    except (ValueError, OSError, ImportError, NotImplementedError) as error:
         raise UserError(install_advice(error) or first_line(error)) from safe_cause(error)
 
 

@@ -18,7 +18,8 @@ from gd2po_trl.runs.stored_run import Cost
 # Where and how often a run reports, its seed, and keys of a recipe that its other settings repeat.
 _IGNORED_SETTINGS = re.compile(
     r"(data_)?seed|output_dir|run_name|project|report_to|trackio_.*|disable_tqdm|log(ging)?_.*|num_completions_to_print|"
-    r"save_.*|(push_to_)?hub(_.*)?|merge_adapter|resume_from_checkpoint|eval_(strategy|steps|delay|on_start)|do_.*|"
+    r"save_.*|(push_to_)?hub(_.*)?|merge_adapter|require_goals|resume_from_checkpoint|"
+    r"eval_(strategy|steps|delay|on_start)|do_.*|"
     r"per_device_eval_batch_size|local_rank|dataloader_.*|ddp_.*|vllm_(server|group)_.*|model_name_or_path|"
     r"reward_funcs|use_(peft|rslora|dora)|lora_(r|alpha|target_modules)|accelerator_config|fsdp_config"
 )

@@ -8,12 +8,15 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from gd2po_trl import intervals
+from gd2po_trl.goals.evidence import Evidence
 from gd2po_trl.goals.language import Goal
+from gd2po_trl.goals.standing import ONLY_LOGGED, Limits
 from gd2po_trl.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost
 
 PromptKey = tuple[str, int]  # a digest, and how often it has come before in its set
 Curve = dict[float, float]  # by step
+LENGTH = ""  # in place of a reward's name
 TRAINING = "training"  # the set of the columns that are measured on the end of training
 
 
@@ -31,6 +34,18 @@ class Measure(NamedTuple):
     interval: tuple[float, float] | None = None
     by_prompt: Mapping[PromptKey, float] = {}
     unscored: float = 0.0  # the share of its rows that a failed call has left without a score, and out of the mean
+    evidence: Evidence | None = None  # with a row for each of the set's prompts, where those are stored
+    obstacle: str | None = None  # why it cannot show that a bound is met
+
+    def limits(self, goal: Goal, bound_count: int, prompts: int) -> Limits:
+        """The limits by which its bound is judged. `prompts` counts those of a measure without evidence."""
+        if self.evidence and (not self.unscored or any(row.failed for row in self.evidence.rows)):
+            return self.evidence.limits(goal, bound_count)._replace(obstacle=self.obstacle)
+        if self.unscored or not self.interval or prompts < 2:
+            return Limits(self.mean, has_failures=self.unscored > 0, obstacle=self.obstacle or ONLY_LOGGED)
+        std = intervals.spread_behind(self.interval, prompts)
+        limits = Limits.from_spread(goal, self.mean, std, prompts, bound_count)
+        return limits._replace(obstacle=self.obstacle or ONLY_LOGGED)
 
     @classmethod
     def of_prompts(cls, by_prompt: Mapping[PromptKey, float]) -> "Measure":
@@ -77,6 +92,7 @@ class Candidate:
     training_curves: dict[str, Curve] = field(default_factory=dict)
     held_out_curves: dict[Column, Curve] = field(default_factory=dict)
     prompt_counts: dict[str, int] = field(default_factory=dict)  # of the other sets, where the log tells
+    details: dict[Column, dict[str, Any]] = field(default_factory=dict)  # under `LENGTH`, those of a set's completions
     only_failed: list[Column] = field(default_factory=list)  # those without a mean, since every call has failed
     notes: list[str] = field(default_factory=list)
 
@@ -84,13 +100,19 @@ class Candidate:
     def seed(self) -> int | None:
         return seed if type(seed := self.settings.get("seed")) is int else None
 
-    def add_scores(self, set_name: str, digests: Iterable[str], rewards: Mapping[str, Sequence[float | None]]) -> None:
-        """Record a held-out set from its prompts' digests, and each reward's mean on each prompt."""
+    def add_scores(self, set_name: str, digests: Iterable[str], rewards: Mapping[str, Evidence]) -> None:
+        """Record a held-out set from its prompts' digests, and each reward's scores on those."""
         seen: defaultdict[str, Iterator[int]] = defaultdict(count)  # rows with one text may differ in an image
         keys = self.prompts[set_name] = [(digest, next(seen[digest])) for digest in digests]
-        for name, values in rewards.items():
-            if by_prompt := {key: value for key, value in zip(keys, values, strict=True) if value is not None}:
-                self.held_out[Column(set_name, name)] = Measure.of_prompts(by_prompt)
+        for name, evidence in rewards.items():
+            rows = zip(keys, evidence.rows, strict=True)
+            if by_prompt := {key: row.mean for key, row in rows if row.mean is not None}:
+                self.held_out[Column(set_name, name)] = Measure.of_prompts(by_prompt)._replace(evidence=evidence)
+
+    def add_obstacle(self, set_name: str, obstacle: str) -> None:
+        """Record why a held-out set cannot show that a bound is met."""
+        for column in (column for column in self.held_out if column.set == set_name):
+            self.held_out[column] = self.held_out[column]._replace(obstacle=obstacle)
 
     def add_unscored(self, measures: dict[Column, Measure], shares: Mapping[Column, float]) -> None:
         """Record the unscored shares of some columns in `measures`, which is `held_out` or `end_of_training`."""

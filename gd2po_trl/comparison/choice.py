@@ -10,7 +10,7 @@ from gd2po_trl.comparison.candidate import TRAINING, Candidate, Column
 from gd2po_trl.comparison.preferences import Means, preferences
 from gd2po_trl.comparison.shared_measures import join_some, join_words, shared_measures
 from gd2po_trl.goals.language import Goal
-from gd2po_trl.goals.standing import Standing
+from gd2po_trl.goals.standing import Limits, Standing, count_bounds, standing, worst_of
 from gd2po_trl.messages import UserError
 
 Ranked = TypeVar("Ranked", Candidate, Arm)
@@ -30,6 +30,7 @@ class Comparison:
             run: {column: measure.mean for column, measure in measures.items()}
             for run, measures in self.shared.measures.items()
         }
+        self.limits = {run: self._limits_of(run) for run in candidates}
         columns = self.shared.columns
         first, *others = self.arms
         self.differences = {  # from the first arm
@@ -80,24 +81,49 @@ class Comparison:
         runs = ranked.runs if isinstance(ranked, Arm) else [ranked]
         return fmean(self.shared.measures[run][column].unscored for run in runs)
 
-    def standings(self, ranked: Candidate | Arm) -> dict[Column, Standing]:
-        """How a run, or an arm's mean over its seeds, stands on each column that has a bound."""
-        means = self._mean_over_seeds(ranked) if isinstance(ranked, Arm) else self.run_means[ranked]
-        return self.preferences.standings(means, {column: self.unscored_share(ranked, column) for column in means})
+    def standings(self, run: Candidate) -> dict[Column, Standing]:
+        """How a run stands on each column that has a bound."""
+        return {
+            column: standing(self.preferences.goal(column.reward), each) for column, each in self.limits[run].items()
+        }
 
     def meets_its_bounds(self, ranked: Candidate | Arm) -> bool:
-        return all(each.is_met for each in self.standings(ranked).values())
+        """Whether a run, or every run of an arm, is shown to meet every bound."""
+        runs = ranked.runs if isinstance(ranked, Arm) else [ranked]
+        return all(each.is_met for run in runs for each in self.standings(run).values())
 
     def is_undecided(self, run: Candidate) -> bool:
-        """Whether only failed calls keep a run from meeting or missing its bounds."""
-        unmet = [each for each in self.standings(run).values() if not each.is_met]
-        return bool(unmet) and all(each.is_undecided for each in unmet)
+        return worst_of([each.word for each in self.standings(run).values()] or ["met"]) == "undecided"
+
+    def has_means_within_bounds(self, ranked: Candidate | Arm) -> bool:
+        """Whether no call of a bounded reward has failed, and each mean is on the right side, which may be chance."""
+        means = self._mean_over_seeds(ranked) if isinstance(ranked, Arm) else self.run_means[ranked]
+        return all(
+            self.preferences.goal(column.reward).gap(mean) <= 0 and not self.unscored_share(ranked, column)
+            for column, mean in means.items()
+            if column.reward in self.preferences.bounds
+        )
 
     def ranking(self, means: Mapping[Ranked, Means]) -> list[Ranked]:
-        """The runs or arms that meet every bound, the best first. Among equals, one on the Pareto front leads."""
-        within = {each: m for each, m in means.items() if self.meets_its_bounds(each)}
+        """The runs or arms that meet every bound, or else those whose means are within them, the best first.
+
+        Among equals, one on the Pareto front leads.
+        """
+        shown = {each: m for each, m in means.items() if self.meets_its_bounds(each)}
+        within = shown or {each: m for each, m in means.items() if self.has_means_within_bounds(each)}
         front = self._front(within)
         return sorted(within, key=lambda each: (-self.preferences.total(means[each]), each not in front))
+
+    def _limits_of(self, run: Candidate) -> dict[Column, Limits]:
+        bounds = self.preferences.bounds
+        bound_count = count_bounds(bounds, len({column.set for column in self.shared.columns}))
+        return {
+            column: measure.limits(
+                self.preferences.goal(column.reward), bound_count, run.prompt_counts.get(column.set, 0)
+            )
+            for column, measure in self.shared.measures[run].items()
+            if column.reward in bounds
+        }
 
     def _mean_over_seeds(self, arm: Arm) -> Means:
         return {column: fmean(self.run_means[run][column] for run in arm.runs) for column in self.shared.columns}

@@ -7,17 +7,16 @@ from gd2po_trl.comparison.arms import Arm, difference
 from gd2po_trl.comparison.candidate import Candidate
 from gd2po_trl.comparison.choice import Comparison
 from gd2po_trl.comparison.shared_measures import join_some, join_words
-from gd2po_trl.goals.standing import standing
 
 
 def findings(comparison: Comparison) -> list[str]:
     """Sentences on the best run, the Pareto front, and the differences that are within the noise."""
     sentences = _about_the_best(comparison, comparison.best) if comparison.best else [_why_none_is_best(comparison)]
-    if undecided := [run.name for run in comparison.candidates if comparison.is_undecided(run)]:
-        sentences.append(
-            f"Undecided, since calls of a bounded reward failed: {join_some(undecided)}. Such a run is never named the "
-            "best: evaluate it again with a grader that answers."
-        )
+    undecided: dict[str, list[str]] = {}
+    for run in filter(comparison.is_undecided, comparison.candidates):
+        for doubt in dict.fromkeys(each.doubt for each in comparison.standings(run).values() if each.doubt):
+            undecided.setdefault(doubt, []).append(run.name)
+    sentences += [f"Undecided ({doubt}): {join_some(names)}." for doubt, names in undecided.items()]
     if len(comparison.candidates) > 1:
         on_front = ([run for run in arm.runs if run in comparison.pareto] for arm in comparison.arms)
         names = [Arm(runs).name for runs in on_front if runs]
@@ -35,7 +34,6 @@ def findings(comparison: Comparison) -> list[str]:
 
 def _about_the_best(comparison: Comparison, best: Candidate) -> list[str]:
     shared = comparison.shared
-    bounds = comparison.preferences.bounds
     arm = comparison.arm_of(best)
     sentences = [
         f"The best run{' by its training rewards' * (not shared.is_held_out)} is {best.name}: {_why_best(comparison)}."
@@ -44,13 +42,8 @@ def _about_the_best(comparison: Comparison, best: Candidate) -> list[str]:
         means = comparison.run_means[best].items()
         own = (f"{shared.title(column)} {mean:{comparison.number_format(column)}}" for column, mean in means)
         sentences.append(f"It has {join_words(own)}.")
-    close = [
-        shared.title(column)
-        for column, measure in shared.measures[best].items()
-        if column.reward in bounds and standing(bounds[column.reward], measure.mean, measure.interval).is_within_noise
-    ]
-    if close:
-        sentences.append(f"Its distance from the bound on {join_words(close)} is within the noise.")
+    if not comparison.meets_its_bounds(best):
+        sentences.append("It is not shown to meet every bound, and no other run is. gd2po verify gives a verdict.")
     compared = comparison.ranking(comparison.run_means)
     if partial := [c for c in comparison.maximized if any(comparison.unscored_share(run, c) for run in compared)]:
         sentences.append(f"This choice is in doubt, since calls of {join_words(map(shared.title, partial))} failed.")
@@ -64,19 +57,27 @@ def _about_the_best(comparison: Comparison, best: Candidate) -> list[str]:
 
 def _why_best(comparison: Comparison) -> str:
     preferences = comparison.preferences
-    within = len(comparison.ranking(comparison.run_means))
+    ranking = comparison.ranking(comparison.run_means)
+    within = len(ranking)
+    is_shown = comparison.meets_its_bounds(ranking[0])
     weights = {name: weight for name, weight in preferences.weights.items() if weight}
+    if within == 1 and not is_shown:
+        return "it alone has every mean within its bound"
     if within == 1:
         return "it alone is shown to meet every bound" if preferences.bounds else "it is the only one"
     if not (preferences.can_rank and weights):
-        return f"no other{' that meets the bounds' * bool(preferences.bounds)} is ahead of it on any reward"
+        return f"no other{' within the bounds' * bool(preferences.bounds)} is ahead of it on any reward"
     if len(weights) == 1:
         measure = f"{'highest' if max(weights.values()) > 0 else 'lowest'} {next(iter(weights))}"
     else:
         terms = (f"{'+' if w > 0 else '−'} {f'{abs(w):g} × ' * (abs(w) != 1)}{name}" for name, w in weights.items())
         measure = f"highest {' '.join(terms).removeprefix('+ ')}"
     measure += ", averaged over the sets," * (len(comparison.maximized) > len(weights))
-    return f"it has the {measure} of the {within}{' that meet every bound' * bool(preferences.bounds)}"
+    return f"it has the {measure} of the {within}{_which(is_shown) * bool(preferences.bounds)}"
+
+
+def _which(is_shown: bool) -> str:
+    return " that meet every bound" if is_shown else " whose means are within every bound"
 
 
 def _about_the_lead(comparison: Comparison, arm: Arm, rival: Arm) -> str:
@@ -91,7 +92,8 @@ def _about_the_lead(comparison: Comparison, arm: Arm, rival: Arm) -> str:
 def _why_none_is_best(comparison: Comparison) -> str:
     preferences = comparison.preferences
     if (within := comparison.ranking(comparison.run_means)) and preferences.can_rank:
-        return f"{len(within)} runs meet every bound, and none is ahead on every reward. Leave one reward to maximize."
+        which = _which(comparison.meets_its_bounds(within[0]))
+        return f"Of the {len(within)} runs{which}, none is ahead on every reward. Leave one reward to maximize."
     if within:
         last = comparison.shared.columns[-1]
         side = "at_most" if preferences.weights[last.reward] < 0 else "at_least"
@@ -105,9 +107,9 @@ def _why_none_is_best(comparison: Comparison) -> str:
     nearest = min(comparison.candidates, key=lambda run: preferences.shortfall(comparison.run_means[run]))
     means = comparison.run_means[nearest]
     misses = [
-        f"{comparison.shared.title(column)} at {means[column]:{comparison.number_format(column)}} "
+        f"{comparison.shared.title(column)} at {preferences.bounds[column.reward].show(means[column])} "
         f"({preferences.bounds[column.reward].describe_bounds()})"
         for column, stands in comparison.standings(nearest).items()
-        if not (stands.is_met or stands.is_undecided)
+        if stands.word == "missed"
     ]
     return f"No run meets every bound, so none is the best. The nearest is {nearest.name}, with {join_words(misses)}."

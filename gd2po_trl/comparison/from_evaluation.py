@@ -4,12 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-from gd2po_trl.comparison.candidate import Candidate, Column, Measure
+from gd2po_trl.comparison.candidate import LENGTH, Candidate, Column, Measure
 from gd2po_trl.formats import DamagedFile
+from gd2po_trl.goals.evidence import Evidence, Range
 from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.standing import GREEDY
+from gd2po_trl.rewards.ranges import parse_ranges
 from gd2po_trl.runs.evaluation_folder import API_BANK, ScoredRow, count_completions, read_results, read_scored_rows
 from gd2po_trl.runs.layout import METRICS, SCORES
 from gd2po_trl.runs.stored_run import Cost, finite_numbers
@@ -30,6 +32,10 @@ def from_evaluation(name: str, folder: Path) -> Candidate:
         candidate.weights = finite_numbers(metrics.get("reward_weights"))
         reported = _reported(metrics)
         counts = count_completions(metrics)
+        candidate.details = _details(metrics)
+        ranges = {name: parse_ranges(ends, None)[0] for name, ends in metrics.get("reward_ranges", {}).items()}
+        # API-Bank is defined as greedy.
+        is_greedy = "sets" in metrics and not metrics.get("decoded_as_in_training", settings["decoding"] != "greedy")
         unscored = _unscored_shares(metrics, counts)
         candidate.prompt_counts = {name: int(each["rows"]) for name, each in metrics.get("sets", {}).items()}
     except (KeyError, TypeError, ValueError, AttributeError):
@@ -39,7 +45,9 @@ def from_evaluation(name: str, folder: Path) -> Candidate:
     for row in read_scored_rows(folder, counts):
         rows_by_set[row.set].append(row)
     for set_name, rows in rows_by_set.items():
-        _add_prompts(candidate, set_name, rows)
+        _add_prompts(candidate, set_name, rows, ranges)
+        if is_greedy:
+            candidate.add_obstacle(set_name, GREEDY)
     for column, measure in reported.items():
         if not math.isclose(candidate.held_out[column].mean, measure.mean, rel_tol=1e-6, abs_tol=1e-9):
             raise DamagedFile(
@@ -76,13 +84,35 @@ def _reported(metrics: dict[str, Any]) -> dict[Column, Measure]:
     }
 
 
-def _add_prompts(candidate: Candidate, set_name: str, rows: list[ScoredRow]) -> None:
-    by_prompt: dict[tuple[int, str], list[ScoredRow]] = defaultdict(list)
+def _details(metrics: dict[str, Any]) -> dict[Column, dict[str, Any]]:
+    """By set, the completions' length, and each reward's missing and failed counts and its pass@k."""
+    details: dict[Column, dict[str, Any]] = {}
+    for set_name, of_set in metrics.get("sets", {}).items():
+        if length := finite_numbers(of_set.get("length")):
+            details[Column(set_name, LENGTH)] = length
+        for name, entry in of_set["rewards"].items():
+            counts = {key: int(entry[key]) for key in ("missing", "failed") if key in entry}
+            pass_at = {
+                str(k): float(at["mean"]) for k, at in entry.get("pass_at", {}).items() if at["mean"] is not None
+            }
+            details[Column(set_name, name)] = counts | ({"pass_at": pass_at} if len(pass_at) > 1 else {})
+    return details
+
+
+def _add_prompts(
+    candidate: Candidate, set_name: str, rows: list[ScoredRow], ranges: Mapping[str, Range | None]
+) -> None:
+    by_index: dict[tuple[int, str], list[ScoredRow]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.index):
-        by_prompt[row.index, row.prompt_digest].append(row)
-    means: dict[str, list[float | None]] = defaultdict(list)
-    for name in dict.fromkeys(name for row in rows for name in row.rewards):
-        for samples in by_prompt.values():
-            values = [value for row in samples if (value := row.rewards.get(name)) is not None]
-            means[name].append(fmean(values) if values else None)
-    candidate.add_scores(set_name, (digest for _, digest in by_prompt), means)
+        by_index[row.index, row.prompt_digest].append(row)
+    prompts = list(by_index.values())
+    evidence = {
+        name: Evidence.of_samples(
+            [samples[0].identity or samples[0].prompt_digest for samples in prompts],
+            [[row.rewards.get(name) for row in samples] for samples in prompts],
+            [[name in row.failed for row in samples] for samples in prompts],
+            ranges.get(name),
+        )
+        for name in dict.fromkeys(name for row in rows for name in row.rewards)
+    }
+    candidate.add_scores(set_name, (digest for _, digest in by_index), evidence)

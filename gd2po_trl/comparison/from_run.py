@@ -3,30 +3,32 @@
 import math
 from itertools import count
 from statistics import fmean
+from typing import Any
 
 from gd2po_trl import intervals
-from gd2po_trl.comparison.candidate import TRAINING, Candidate, Column, Measure
+from gd2po_trl.comparison.candidate import LENGTH, TRAINING, Candidate, Column, Measure
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.standing import Measured
+from gd2po_trl.goals.standing import EARLIER_MODEL, NOT_HELD_OUT, Measured
 from gd2po_trl.reporting.history import end_of_training, reward_curves, reward_means
 from gd2po_trl.runs import held_out, layout
-from gd2po_trl.runs.evaluation_folder import describe_sampling
+from gd2po_trl.runs.evaluation_folder import describe_decoding
 from gd2po_trl.runs.stored_run import Entry, StoredRun, finite_numbers, is_evaluation, logged_rewards
 from gd2po_trl.runs.stored_settings import stored_goals
-
-_UNNAMED_SET = "test"  # as `eval rewards` calls it
+from gd2po_trl.runs.verdict_file import read_verdict
 
 
 def from_run(name: str, run: StoredRun) -> Candidate:
     """Read a run as a candidate, measured by its last evaluation of each set and by the end of its training."""
     settings = dict(run.settings)
     if temperature := finite_numbers(settings).get("temperature"):
-        settings["decoding"] = describe_sampling(temperature)
+        settings["decoding"] = describe_decoding(temperature)
     candidate = Candidate(name, settings, run.cost, parse_goals(stored_goals(settings)), run.is_checkpoint)
     curves = reward_curves(run.history).items()
     candidate.training_curves = {reward: dict(points) for (set_name, reward), points in curves if set_name is None}
     _add_end_of_training(candidate, run)
     oldest = _add_evaluations(candidate, run)
+    if _add_verdict(candidate, run):
+        oldest = run.model_step
     _add_weights(candidate, run)
 
     if run.unfinished:
@@ -47,7 +49,8 @@ def _add_end_of_training(candidate: Candidate, run: StoredRun) -> None:
     for column, of_reward in points.items():
         recent = end_of_training(of_reward, run.model_step)
         if scored := [(each.mean, each.rows) for each in recent if each.mean is not None]:
-            candidate.end_of_training[column] = _mean_over_rows(scored)
+            candidate.end_of_training[column] = _mean_over_rows(scored)._replace(obstacle=NOT_HELD_OUT)
+            candidate.prompt_counts[TRAINING] = len(scored)  # the log entries, over which its interval is
         candidate.add_unscored(candidate.end_of_training, {column: fmean(each.unscored for each in recent)})
 
 
@@ -69,7 +72,7 @@ def _add_evaluations(candidate: Candidate, run: StoredRun) -> float:
         ended_at = entry["step"] if "train_runtime" in entry else ended_at
         if not (is_evaluation(entry) and logged_rewards(entry)):
             continue
-        name = layout.set_name(_prefix_of(entry)) or _UNNAMED_SET
+        name = layout.set_name(_prefix_of(entry)) or layout.UNNAMED_SET
         step = entry["step"]
         if step == ended_at == run.history[-1]["step"]:  # of the final model, and perhaps on other prompts
             names = (name if number == 1 else f"{name} {number}" for number in count(1))
@@ -84,7 +87,38 @@ def _add_evaluations(candidate: Candidate, run: StoredRun) -> float:
         _add_evaluation(candidate, run, name, place)
         shares = {Column(name, reward): each.unscored for reward, each in logged_rewards(run.history[place]).items()}
         candidate.add_unscored(candidate.held_out, shares)
+        candidate.details |= _details(run.history[place], name)
+        if steps[name] < run.model_step:
+            candidate.add_obstacle(name, EARLIER_MODEL)
     return min(steps.values(), default=run.model_step)
+
+
+def _add_verdict(candidate: Candidate, run: StoredRun) -> bool:
+    """Measure a finished run by the scores behind its verdict, and return whether it has them."""
+    path = run.folder / layout.VERDICT
+    if run.is_checkpoint or run.unfinished or not path.is_file():
+        return False
+    stored = {
+        name: held_out.read_scores(layout.verdict_scores_file(run.folder, name)) for name in read_verdict(path)[0].means
+    }
+    for name, scores in stored.items():
+        if scores:
+            candidate.held_out = {column: each for column, each in candidate.held_out.items() if column.set != name}
+            candidate.details.pop(Column(name, LENGTH), None)
+            candidate.add_scores(name, scores.prompts, evidence := scores.evidence())
+            shares = {Column(name, reward): fmean(row.failed for row in each.rows) for reward, each in evidence.items()}
+            candidate.add_unscored(candidate.held_out, shares)
+    return any(stored.values())
+
+
+def _details(entry: Entry, set_name: str) -> dict[Column, dict[str, Any]]:
+    """The length of an evaluation's completions, in the words of `eval rewards`. Plain TRL's keys name no set."""
+    prefix = next((each for each in (_prefix_of(entry), "eval") if f"{each}_completions/mean_length" in entry), None)
+    length = {
+        "mean": entry.get(f"{prefix}_completions/mean_length"),
+        "cut_off": entry.get(f"{prefix}_completions/clipped_ratio"),
+    }
+    return {Column(set_name, LENGTH): length} if prefix else {}
 
 
 def _scores_of(run: StoredRun, place: int) -> held_out.PromptScores | None:
@@ -115,7 +149,7 @@ def _prefix_of(entry: Entry) -> str:
 def _add_evaluation(candidate: Candidate, run: StoredRun, set_name: str, place: int) -> None:
     entry = run.history[place]
     if scores := _scores_of(run, place):
-        candidate.add_scores(set_name, scores.prompts, scores.rewards)
+        candidate.add_scores(set_name, scores.prompts, scores.evidence())
         return
     # The logged spread is of rollouts, and so no smaller than that of the prompts' means.
     prompts = candidate.prompt_counts[set_name] = _prompts_in(entry)

@@ -8,7 +8,6 @@ from statistics import fmean
 from gd2po_trl.comparison.candidate import Candidate, Column
 from gd2po_trl.comparison.shared_measures import join_words
 from gd2po_trl.goals.language import Goal, check_reward_names
-from gd2po_trl.goals.standing import Standing, standing
 
 Means = Mapping[Column, float]
 
@@ -23,13 +22,9 @@ class Preferences:
     can_rank: bool  # without goals, the weights give only directions
     notes: list[str]
 
-    def standings(self, means: Means, unscored: Means) -> dict[Column, Standing]:
-        """How each column with a bound stands, within the tolerance. `unscored` is as in `Measure`."""
-        return {
-            column: standing(self.bounds[column.reward], mean, tolerance=self.tolerance, failed=unscored[column])
-            for column, mean in means.items()
-            if column.reward in self.bounds
-        }
+    def goal(self, reward: str) -> Goal:
+        """A reward's bounds, loosened by the tolerance."""
+        return self.bounds[reward].loosened(self.tolerance)
 
     def shortfall(self, means: Means) -> float:
         """How far `means` miss their bounds: the sum of the gaps, each as a share of its bound's level."""
@@ -48,7 +43,7 @@ class Preferences:
         if reward not in self.bounds:
             return math.copysign(1, self.weights[reward]) * mean if self.weights[reward] else 0.0
         goal = self.bounds[reward]
-        return -max(standing(goal, mean).gap or 0, 0) if len(goal.bounds) == 2 else goal.bounds[0].direction * mean
+        return -max(goal.gap(mean), 0) if len(goal.bounds) == 2 else goal.bounds[0].direction * mean
 
     def dominates(self, means: Means, others: Means) -> bool:
         """Pareto dominance: whether `means` are no worse than `others` on any column, and better on one."""

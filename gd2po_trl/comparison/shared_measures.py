@@ -84,7 +84,7 @@ def _match_sets_by_prompts(candidates: Sequence[Candidate]) -> None:
             name = names.setdefault(frozenset(keys), own)
             if name not in {column.set for column in candidate.held_out}:
                 candidate.prompts[name] = candidate.prompts.pop(own)
-                for table in (candidate.held_out, candidate.held_out_curves):
+                for table in (candidate.held_out, candidate.held_out_curves, candidate.details):
                     for column in [column for column in table if column.set == own]:
                         table[Column(name, column.reward)] = table.pop(column)  # type: ignore[assignment]
 
@@ -101,11 +101,16 @@ def _on_shared_prompts(candidates: Sequence[Candidate], notes: list[str]) -> dic
             if shared
             else f"The evaluation set {name!r} has other prompts in each, so it is left out."
         )
-        for each in measures.values():
+        for candidate, each in measures.items():
             for column, measure in list(each.items()):
                 if column.set == name and (measure.by_prompt or not shared):
                     if kept := {key: value for key, value in measure.by_prompt.items() if key in shared}:
-                        each[column] = Measure.of_prompts(kept)._replace(unscored=measure.unscored)
+                        evidence = measure.evidence and measure.evidence.only(
+                            k in shared for k in candidate.prompts[name]
+                        )
+                        each[column] = Measure(
+                            *Measure.of_prompts(kept)[:3], measure.unscored, evidence, measure.obstacle
+                        )
                     elif not (shared and measure.unscored):  # failures must not take a bound out of the comparison
                         del each[column]
     return measures

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gd2po_trl.comparison.arms import Arm, arm_estimate
-from gd2po_trl.comparison.candidate import Candidate, Column
+from gd2po_trl.comparison.candidate import LENGTH, Candidate, Column
 from gd2po_trl.comparison.choice import Comparison
 from gd2po_trl.comparison.findings import findings
 
@@ -33,13 +33,18 @@ def _of_run(comparison: Comparison, run: Candidate) -> dict[str, Any]:
         for column, measure in comparison.shared.measures[run].items()
     }
     for column, stands in comparison.standings(run).items():
-        rewards[column] |= {"met": stands.is_met, "result": stands.word}
+        limits = comparison.limits[run][column].interval
+        rewards[column] |= {"met": stands.is_met, "result": stands.word, "doubt": stands.doubt, "limits": limits}
+    for column, entry in rewards.items():
+        entry |= run.details.get(column, {})
     return {
         "run": run.name,
         "arm": comparison.arm_of(run).name,
         "seed": run.seed,
         "rewards": _by_set(rewards),
         "meets_bounds": comparison.meets_its_bounds(run),
+        "means_within_bounds": comparison.has_means_within_bounds(run),
+        "length": {column.set: details for column, details in run.details.items() if column.reward == LENGTH},
         "cost": run.cost._asdict(),
     }
 

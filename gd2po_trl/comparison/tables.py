@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from gd2po_trl.comparison.arms import Arm, Difference, arm_estimate
-from gd2po_trl.comparison.candidate import Column
+from gd2po_trl.comparison.candidate import LENGTH, Column
 from gd2po_trl.comparison.choice import Comparison
 from gd2po_trl.comparison.shared_measures import join_words
 from gd2po_trl.intervals import Estimate
@@ -28,8 +29,10 @@ class Table(NamedTuple):
 
 
 def tables(comparison: Comparison) -> list[Table]:
-    """The tables of results, of differences from the first arm, and of differing settings, unless they are empty."""
-    return [table for make in (_results, _differences, _settings) if (table := make(comparison)).rows]
+    """The tables of results, bounds, further figures, differences and differing settings, unless they are empty."""
+    return [
+        table for make in (_results, _bounds, _details, _differences, _settings) if (table := make(comparison)).rows
+    ]
 
 
 def _results(comparison: Comparison) -> Table:
@@ -92,10 +95,63 @@ def _bounds_met(comparison: Comparison, arm: Arm) -> Cell:
         met = f"all in {sum(map(comparison.meets_its_bounds, arm.runs))} of {len(arm.runs)} runs"
         undecided = sum(map(comparison.is_undecided, arm.runs))
     else:
-        standings = comparison.standings(arm).values()
+        standings = comparison.standings(arm.runs[0]).values()
         met = f"{sum(each.is_met for each in standings)} of {len(standings)}"
-        undecided = sum(each.is_undecided for each in standings)
+        undecided = sum(each.word == "undecided" for each in standings)
     return (met, f"({undecided} undecided)") if undecided else met
+
+
+def _bounds(comparison: Comparison) -> Table:
+    goals = comparison.preferences.bounds
+    runs = [(arm, run) for arm in comparison.arms for run in arm.runs if goals]
+    columns = [column for column in comparison.shared.columns if column.reward in goals]
+    rows: list[list[Cell]] = []
+    for _, run in runs:
+        standings = comparison.standings(run)
+        rows.append([run.name])
+        for column in columns:
+            goal = comparison.preferences.goal(column.reward)
+            limits = comparison.limits[run][column]
+            interval = [goal.show_interval(limits.interval)] if limits.interval else []
+            rows[-1].append((goal.show(limits.mean), *interval, str(standings[column])))
+    header: list[Cell] = [
+        "run",
+        *((comparison.shared.title(each), goals[each.reward].describe_bounds()) for each in columns),
+    ]
+    caption = "A bound is met when its whole interval is within it, as in gd2po verify."
+    return Table("Bounds", caption, header, rows, [arm for arm, _ in runs])
+
+
+def _details(comparison: Comparison) -> Table:
+    """The completions' length, each reward's pass@k, and how often it was missing, where any run records them."""
+    shared = comparison.shared
+    sets = list(dict.fromkeys(column.set for column in shared.columns)) if shared.is_held_out else []
+    figures: dict[tuple[str, str], dict[Arm, list[float]]] = {}  # by title and format
+    for run in comparison.candidates:
+        found = []
+        for name in sets:
+            length = run.details.get(Column(name, LENGTH), {})
+            place = f" on {name}" * (len(sets) > 1)
+            found += [(f"length{place}", ",.1f", length.get("mean")), (f"cut off{place}", ".0%", length.get("cut_off"))]
+        for column in shared.columns if sets else ():
+            details = run.details.get(column, {})
+            title = shared.title(column)
+            found += [(f"{title} pass@{k}", ".3f", mean) for k, mean in details.get("pass_at", {}).items()]
+            found += [(f"{title} {kind}", ",.0f", details.get(kind)) for kind in ("missing", "failed")]
+        for title, spec, value in found:
+            if value is not None:
+                figures.setdefault((title, spec), {}).setdefault(comparison.arm_of(run), []).append(value)
+    # A count that is 0 everywhere says nothing.
+    shown = {key: by_arm for key, by_arm in figures.items() if key[1] != ",.0f" or any(map(any, by_arm.values()))}
+    rows = [
+        [
+            arm.name,
+            *(f"{fmean(by_arm[arm]):{spec}}" if arm in by_arm else _UNKNOWN for (_, spec), by_arm in shown.items()),
+        ]
+        for arm in (comparison.arms if shown else ())
+    ]
+    caption = "Lengths are in tokens, and counts are of completions. Each is over all of a run's own prompts."
+    return Table("Completions", caption, ["run", *(title for title, _ in shown)], rows, comparison.arms)
 
 
 def _differences(comparison: Comparison) -> Table:

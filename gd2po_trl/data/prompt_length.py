@@ -1,6 +1,6 @@
 """Enforces `max_prompt_length`, and reports how many prompts were dropped or cut."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset
@@ -27,6 +27,7 @@ class PromptLimit:
     template_options: dict[str, Any]
     _warned_of_cuts: bool = False
     _dropped_from_stream: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)  # the rows that `apply` has dropped from tables, by label
 
     @classmethod
     def for_model(
@@ -69,6 +70,7 @@ class PromptLimit:
 
     def apply(self, dataset: Dataset | IterableDataset, label: str) -> Dataset | IterableDataset:
         """Drop the overlong rows of `dataset`, or only warn if they are to be cut. `label` names it in messages."""
+        self.dropped[label] = 0
         columns = set(first := next(iter(dataset)))
         if self.max_length is None or "prompt" not in columns:
             return dataset
@@ -95,6 +97,7 @@ class PromptLimit:
             raise UserError(f"{finding}, and rollout_func tokenizes them itself. Set overlong_prompts to 'drop'.")
         logger.warning(f"{finding}. They are {'dropped' if self.drops else 'cut on the left'}.")
         self._warned_of_cuts = not self.drops
+        self.dropped[label] = len(overlong) * self.drops
         return dataset.select(fitting) if self.drops else dataset
 
     def cut(self, prompt_ids: list[list[int]], fields: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:

@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from gd2po_trl.messages import UserError, first_line
 from gd2po_trl.prefills import continuing_prefills
+from gd2po_trl.progress import bars_are_clutter
 
 _BATCH_PROMPTS = 1000
 _RENDERING_VERSION = 2  # raise it when the same prompt becomes other tokens, so that cached lengths are not used
@@ -68,11 +69,11 @@ class LengthCheck:
         is_large = len(dataset) > _BATCH_PROMPTS
         # A transform may give other prompts each time.
         if not is_large or not datasets.is_caching_enabled() or dataset.format["type"] == "custom":
-            return dict(self._measure(dataset, label, is_large))
+            return dict(self._measure(dataset, label, is_large and not bars_are_clutter()))
         path = Path(datasets.config.HF_DATASETS_CACHE, "gd2po_prompt_lengths", f"{self._fingerprint(dataset)}.npy")
         if path.is_file():
             return dict(np.load(path).tolist())
-        found = list(self._measure(dataset, label, is_large))
+        found = list(self._measure(dataset, label, is_large and not bars_are_clutter()))
         if os.access(next(folder for folder in path.parents if folder.exists()), os.W_OK):
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:

@@ -11,7 +11,6 @@ from gd2po_trl.diagnosis.findings import conflicting_pairs
 from gd2po_trl.diagnosis.simulation import Simulation
 from gd2po_trl.diagnosis.summary import Summary
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.standing import standing
 
 _NAMES_A_MAIN_REWARD = re.compile(r"correct|acc(uracy)?(\b|_)|success|solved|right|helpful|useful", re.IGNORECASE)
 _NAMES_A_LENGTH = re.compile(r"tokens|length", re.IGNORECASE)
@@ -87,13 +86,14 @@ def _describe_standings(goals: Any, simulation: Simulation, failed: Mapping[str,
             continue
         mean = float(latest[name].mean())
         share = failed[name]
-        stands = standing(goal, mean, failed=share is None or share)
-        value = f"{name} is at {mean:.4g} over {len(latest[name]):,} of {len(simulation.latest):,} rollouts"
-        if stands.is_undecided:
+        value = f"{name} is at {goal.show(mean, 4)} over {len(latest[name]):,} of {len(simulation.latest):,} rollouts"
+        if share is None or share:
             reason = "may have failed on the others" if share is None else "have failed on some"
             sentences.append(f"{value}. Its calls {reason}, so {goal.describe_bounds()} is undecided.")
         else:
-            sentences.append(f"{value}, and so {'meets' if stands.is_met else 'misses'} {goal.describe_bounds()}.")
+            sentences.append(
+                f"{value}, which is {'outside' if goal.gap(mean) > 0 else 'within'} {goal.describe_bounds()}."
+            )
     return sentences
 
 

@@ -15,8 +15,6 @@ from gd2po_trl.optional_packages import require
 from gd2po_trl.pretrained import hub_options
 from gd2po_trl.runs.policy import Policy
 
-_SEEDS_APART = 1_000_003
-
 
 @dataclass
 class Decoder:
@@ -55,15 +53,14 @@ class Decoder:
     ) -> Iterator[tuple[int, list[int]]]:
         """Yield each prompt's index and its new tokens, at most its budget of them, the longest prompt first.
 
-        The model is loaded for this call alone, which leaves the device to the reward models afterwards. Sampling
-        that goes on after `already_done` completions draws other random numbers, or it would repeat those.
+        The model is loaded for this call alone, which leaves the device to the reward models afterwards.
         """
         order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
         yield from ((row, []) for row in order if budgets[row] < 1)
         if not (rows := [row for row in order if budgets[row] > 0]):
             return
         work = (self.policy, self.sampling, self.stops, [prompts[row] for row in rows], [budgets[row] for row in rows])
-        seed = (self.sampling.seed + _SEEDS_APART * already_done) % 2**32
+        seed = self.sampling.seed_after(already_done)
         if self.vllm:
             decoded = decode_with_vllm(*work, EngineSettings({**self.vllm.options, "seed": seed}))
         else:

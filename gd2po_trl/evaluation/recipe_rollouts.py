@@ -1,121 +1,112 @@
-"""A recipe's model, prompts and rewards, put together for decoding and scoring without training."""
+"""A recipe's model, prompts and rewards, put together for decoding and scoring without a trainer."""
 
-from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
 
-import torch
-from tqdm.auto import trange
-from transformers import TrainerState
-from trl import get_quantization_config
 from trl.chat_template_utils import parse_response
 
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.splits import Data
 from gd2po_trl.data.token_counts import tokenize_prompts
+from gd2po_trl.evaluation.completion_store import Request, Store
 from gd2po_trl.evaluation.decoding import Decoder
+from gd2po_trl.evaluation.sampler import Draw, Row, policy_of, trainer_state_of
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.evaluation.with_vllm import EngineSettings
-from gd2po_trl.formats import read_json
-from gd2po_trl.messages import UserError
+from gd2po_trl.formats import digest
+from gd2po_trl.progress import with_progress
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.collecting import collect_rewards
 from gd2po_trl.rewards.data_checks import check_reward_columns
+from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.replies import ReplyDecoder
+from gd2po_trl.rewards.scored_set import ScoredRollout, scored_rollouts
 from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.types import Completion, RewardFunc, Rollouts
-from gd2po_trl.runs.layout import TRAINER_STATE
-from gd2po_trl.runs.policy import Policy
+from gd2po_trl.shared_config import completion_budget
 
 _TOKENS_WITHOUT_A_LIMIT = 1024  # where max_completion_length is null
 _ROLLOUTS_A_CALL = 64
 
 
-class Scored(NamedTuple):
-    """The rewards of N completions. A reward is NaN both where it does not apply and where its call has failed."""
-
-    rewards: torch.Tensor  # (N, M)
-    unscored: list[list[str]]  # for each completion, the rewards whose failed call has left no score
-    failed: Counter[str]  # each reward's failed calls, including those that `on_error` has given a score
-
-
 class RecipeRollouts:
-    """Samples and scores as training does, greedily unless `is_random`. `model` replaces the recipe's own."""
+    """A `Sampler` that decodes first, greedily unless `is_random`, and then scores. `model` replaces the recipe's."""
+
+    has_environment = False
 
     def __init__(
-        self,
-        recipe: Recipe,
-        rewards: list[RewardFunc],
-        model: str | None,
-        batch_size: int,
-        is_random: bool,
+        self, recipe: Recipe, rewards: list[RewardFunc], model: str | None, batch_size: int, is_random: bool
     ) -> None:
         args = recipe.args
-        own_model = recipe.model.model_name_or_path
-        if recipe.agent.tools or recipe.agent.environment_factory:
-            raise UserError(
-                "This command runs no tools or environments. Evaluate in training, and diagnose the run's folder."
-            )
         self._funcs = collect_rewards(rewards, args, has_environment=False)
-        options = {"trust_remote_code": args.trust_remote_code, **recipe.model_init_kwargs}
-        if quantization := get_quantization_config(recipe.model):
-            options["quantization_config"] = quantization
-        policy = Policy(model or own_model, options, revision_of=own_model)
+        self.policy = policy = policy_of(recipe, model)
+        self.sampling = Sampling.of_training(args, is_random)
         vllm = EngineSettings.of_recipe(recipe) if args.use_vllm else None
-        self.decoder = Decoder(policy, batch_size, vllm, Sampling.of_training(args, is_random), is_chat=False)
-        given = args.generation_kwargs or {}
-        self.budget = (
-            given.get("max_new_tokens")
-            or given.get("max_tokens")
-            or args.max_completion_length
-            or _TOKENS_WITHOUT_A_LIMIT
-        )
-        stored = Path(policy.name, TRAINER_STATE)  # for a reward that follows a schedule
-        self._state = (
-            TrainerState.load_from_json(stored) if read_json(stored) else TrainerState(max_steps=max(args.max_steps, 1))
-        )
-        if recipe.agent.chat_template:
-            policy.tokenizer.chat_template = recipe.agent.chat_template
+        self._decoder = Decoder(policy, batch_size, vllm, self.sampling, is_chat=False)
+        self._budget = completion_budget(args) or _TOKENS_WITHOUT_A_LIMIT
+        self._state = trainer_state_of(policy, recipe)
         self._limit = PromptLimit.for_config(policy.config, policy.tokenizer, args)
-        self.rewards = Scorer(self._funcs, self._limit.opening_of_replies, decoder=ReplyDecoder(policy.tokenizer))
+        self._scorer = Scorer(self._funcs, self._limit.opening_of_replies, decoder=ReplyDecoder(policy.tokenizer))
+        named = zip(self._scorer.names, self._funcs, strict=True)
+        self.ranges = {name: range_of(func, self._budget) for name, func in named}
 
     def usable(self, dataset: Data, label: str) -> Data:
-        """Check that `dataset` has the rewards' columns, and hold it to the recipe's prompt length."""
         first = next(iter(dataset))
         check_reward_columns(self._funcs, dataset, list(first), label)
-        self.decoder.is_chat |= not isinstance(first["prompt"], str)
+        self._decoder.is_chat |= not isinstance(first["prompt"], str)
         return self._limit.apply(dataset, label)
 
-    def tokenize(self, rows: Sequence[dict[str, Any]]) -> list[list[int]]:
+    def roll_out(self, rows: Sequence[Row]) -> list[ScoredRollout]:
+        decoded = self._decoder.decode(self._tokenize(rows), [self._budget] * len(rows))
+        tokens = [ids for _, ids in sorted(with_progress(decoded, "Sampling", len(rows)))]
+        return self._score(rows, tokens, "sampling")
+
+    def load_or_roll_out(
+        self, sets: Mapping[str, Sequence[Row]], draws: Sequence[Draw], store: Store
+    ) -> list[ScoredRollout]:
+        """The number of samples is not recorded, so a larger one adds to those in the folder. All are scored anew."""
+        prompts = {name: self._tokenize(rows) for name, rows in sets.items()}
+        requests = [Request(draw.key, prompts[draw.set][draw.index], self._budget) for draw in draws]
+        settings = {"data": digest(prompts), "max_new_tokens": self._budget, **self.sampling.recorded}
+        records = store.load_or_decode(requests, self._decoder, settings, self._describe)
+        rollouts = []
+        for name, of_set in groupby(zip(draws, records, strict=True), lambda pair: pair[0].set):
+            rows, tokens = zip(*((sets[name][d.index], record["completion_ids"]) for d, record in of_set), strict=True)
+            rollouts += self._score(rows, tokens, f"evaluation set {name!r}")
+        return rollouts
+
+    def _describe(self, ids: list[int]) -> dict[str, Any]:
+        return {"completion": self._decoder.text(ids), "completion_ids": ids}
+
+    def _tokenize(self, rows: Sequence[Row]) -> list[list[int]]:
         prompts = [row["prompt"] for row in rows]
-        return self._limit.cut(tokenize_prompts(self.decoder.tokenizer, prompts, **self._limit.template_options), {})[0]
+        return self._limit.cut(tokenize_prompts(self.policy.tokenizer, prompts, **self._limit.template_options), {})[0]
 
-    def score(self, rows: Sequence[dict[str, Any]], tokens: Sequence[list[int]], when: str) -> Scored:
+    def _score(self, rows: Sequence[Row], tokens: Sequence[list[int]], when: str) -> list[ScoredRollout]:
         """Score one completion, given as `tokens`, for each row. `when` is for messages."""
-        ids = [self.decoder.until_stop(each) for each in tokens]
-        completions = list(map(self._completion, rows, self.tokenize(rows), ids))
-        parts = []
-        unscored: list[list[str]] = [[] for _ in rows]
-        failed_before = self.rewards.failures.counts()
+        decoder = self._decoder
+        ids = [decoder.until_stop(each) for each in tokens]
+        completions = list(map(self._completion, rows, self._tokenize(rows), ids))
+        texts = [(row["prompt"], decoder.text(each)) for row, each in zip(rows, ids, strict=True)]
+        is_cut_off = [not each or each[-1] not in decoder.stops for each in ids]
+        starts = range(0, len(rows), _ROLLOUTS_A_CALL)
+        rollouts = []
         try:
-            for start in trange(0, len(rows), _ROLLOUTS_A_CALL, desc="Scoring", leave=False):
+            for start in with_progress(starts, "Scoring batches", len(starts)):
                 part = slice(start, start + _ROLLOUTS_A_CALL)
-                rollouts = Rollouts.of_rows(rows[part], completions[part], ids[part])
-                batch = self.rewards.score(rollouts, when, self._state)
-                parts.append(batch.rewards)
-                for name, failed_rows in batch.failed_rows.items():
-                    for row in failed_rows:
-                        unscored[start + row].append(name)
+                batch = self._scorer.score(
+                    Rollouts.of_rows(rows[part], completions[part], ids[part]), when, self._state
+                )
+                rollouts += scored_rollouts(batch, texts[part], is_cut_off[part])
         finally:
-            self.rewards.end_workers()
-        self.rewards.failures.check_all_have_answered()
-        return Scored(torch.cat(parts), unscored, self.rewards.failures.counts() - failed_before)
+            self._scorer.end_workers()
+        self._scorer.failures.check_all_have_answered()
+        return rollouts
 
-    def _completion(self, row: dict[str, Any], prompt_ids: list[int], ids: list[int]) -> Completion:
-        tokenizer = self.decoder.tokenizer
+    def _completion(self, row: Row, prompt_ids: list[int], ids: list[int]) -> Completion:
         if isinstance(row["prompt"], str):
-            return self.decoder.text(ids)
-        if getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None):
-            return [parse_response(tokenizer, ids, prefix=prompt_ids)]
-        return [{"role": "assistant", "content": self.decoder.text(ids)}]
+            return self._decoder.text(ids)
+        if self._scorer.decoder.is_needed:
+            return [parse_response(self.policy.tokenizer, ids, prefix=prompt_ids)]
+        return [{"role": "assistant", "content": self._decoder.text(ids)}]

@@ -4,32 +4,26 @@ import json
 from itertools import islice
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
-from gd2po_trl.data.splits import load_splits
-from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
-from gd2po_trl.formats import without_nan
-from gd2po_trl.recipe.settings import Recipe
-from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.config import GD2POConfig
+from gd2po_trl.data.splits import Data
+from gd2po_trl.evaluation.sampler import Sampler
 from gd2po_trl.runs.logged_rollouts import FAILED_REWARDS
 
 _ROLLOUTS_A_BATCH = 16
 
 
-def sample_rollouts(recipe: Recipe, rewards: list[RewardFunc], num_prompts: int, path: Path) -> list[str]:
-    """Write scored rollouts of `num_prompts` training prompts to `path`, and return the rewards' names."""
-    size = recipe.args.num_generations
-    training, _ = load_splits(recipe.data, train=True, evaluation=False)
-    assert training is not None
-    rollouts = RecipeRollouts(recipe, rewards, None, size * max(1, _ROLLOUTS_A_BATCH // size), is_random=True)
-    prompts = list(islice(rollouts.usable(training, "training data").shuffle(seed=recipe.args.seed), num_prompts))
+def batch_of_whole_groups(args: GD2POConfig) -> int:
+    return args.num_generations * max(1, _ROLLOUTS_A_BATCH // args.num_generations)
+
+
+def sample_rollouts(args: GD2POConfig, sampler: Sampler, training: Data, num_prompts: int, path: Path) -> None:
+    """Write scored rollouts of `num_prompts` training prompts to `path`."""
+    size = args.num_generations
+    prompts = list(islice(sampler.usable(training, "training data").shuffle(seed=args.seed), num_prompts))
     rows = [row for row in prompts for _ in range(size)]
-    decoded = rollouts.decoder.decode(rollouts.tokenize(rows), [rollouts.budget] * len(rows))
-    tokens = [ids for _, ids in sorted(tqdm(decoded, "Sampling", total=len(rows)))]
-    scores, unscored, _ = rollouts.score(rows, tokens, "sampling")
+    rollouts = sampler.roll_out(rows)
     with path.open("w", encoding="utf-8") as file:
-        for index, (row, ids, values) in enumerate(zip(rows, tokens, scores.tolist(), strict=True)):
-            record = {"group": index // size, "prompt": row["prompt"], "completion": rollouts.decoder.text(ids)}
-            record.update(zip(rollouts.rewards.names, without_nan(values), strict=True))
-            print(json.dumps({**record, FAILED_REWARDS: unscored[index]}), file=file)
-    return rollouts.rewards.names
+        for index, (row, each) in enumerate(zip(rows, rollouts, strict=True)):
+            prompt = each.prompt if sampler.has_environment else row["prompt"]
+            record = {"group": index // size, "prompt": prompt, "completion": each.completion, **each.rewards}
+            print(json.dumps({**record, FAILED_REWARDS: each.unscored}), file=file)

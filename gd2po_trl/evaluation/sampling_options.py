@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from gd2po_trl.config import GD2POConfig
+from gd2po_trl.runs.evaluation_folder import describe_decoding
 
 SAMPLING_KEYS = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
+_SEEDS_APART = 1_000_003
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,20 @@ class Sampling:
     uses_model_defaults: bool = False
     autocast: torch.dtype | None = None
     seed: int = 0
+
+    @property
+    def description(self) -> str:
+        return describe_decoding(self.options["temperature"] if self.is_random else None)
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """What an evaluation's folder records of these settings."""
+        special = {name: value for name, value in self.options.items() if (name, value) != ("repetition_penalty", 1)}
+        return ({"generation": special} if special else {}) | ({"seed": self.seed} if self.is_random else {})
+
+    def seed_after(self, already_done: int) -> int:
+        """Sampling that goes on after some completions draws other random numbers, or it would repeat those."""
+        return (self.seed + _SEEDS_APART * already_done) % 2**32
 
     @classmethod
     def of_training(cls, args: GD2POConfig, is_random: bool) -> "Sampling":

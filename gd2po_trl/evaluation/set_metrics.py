@@ -1,41 +1,53 @@
 """Computes the metrics of one evaluation set. A prompt counts once, however often it was sampled."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gd2po_trl import intervals
 from gd2po_trl.goals.language import Goal
 from gd2po_trl.goals.standing import standing
+from gd2po_trl.rewards.scored_set import ScoredRollout, ScoredSet
 
 
-def set_metrics(
-    scores: Tensor,
-    names: Sequence[str],
-    unscored: Mapping[str, int],
-    lengths: Tensor,
-    is_cut_off: Tensor,
-    goals: Mapping[str, Goal],
-) -> dict[str, Any]:
-    """Compute each reward's mean and interval, the completions' length, and whether each bound is met.
+def set_metrics(scored: ScoredSet) -> dict[str, Any]:
+    """Compute each reward's mean and interval, and the completions' length."""
 
-    `scores` is (prompts, samples, rewards), with NaN for a missing one. `unscored` counts, by reward, those that are
-    missing because the call has failed. `lengths` and `is_cut_off` are (prompts, samples).
-    """
-    rewards = {
-        name: _of_reward(values, unscored.get(name, 0)) for name, values in zip(names, scores.unbind(2), strict=True)
-    }
+    def table(read: Callable[[ScoredRollout], Any]) -> Tensor:  # (rows, samples, …)
+        return torch.tensor([[*map(read, row)] for row in scored.samples], dtype=torch.float64)
+
+    names = list(scored.ranges)
+    scores = table(lambda each: [math.nan if each.rewards[name] is None else each.rewards[name] for name in names])
+    failed = table(lambda each: [name in each.failed for name in names]).bool()
+    rewards = {name: _of_reward(scores[..., column], failed[..., column]) for column, name in enumerate(names)}
     totals = scores.nansum(2).masked_fill(scores.isnan().all(2), math.nan)  # as in training, a missing one adds nothing
     total = _estimate(totals) if len(names) == 1 else intervals.mean(_by_prompt(totals))
+    length = intervals.mean(_by_prompt(table(lambda each: each.tokens)))
     return {
         "rows": len(scores),
         "rewards": rewards,
         "sum": total._asdict(),
-        "length": {**intervals.mean(_by_prompt(lengths))._asdict(), "cut_off": float(is_cut_off.double().mean())},
-        "bounds": {name: _of_bound(goal, rewards[name]) for name, goal in goals.items() if goal.bounds},
+        "length": {**length._asdict(), "cut_off": float(table(lambda each: each.is_cut_off).mean())},
     }
+
+
+def bound_metrics(
+    scored: ScoredSet, goals: Mapping[str, Goal], bound_count: int, confidence: float, obstacle: str | None
+) -> dict[str, Any]:
+    """How each reward with a bound stands. `obstacle` is as in `Limits`."""
+    evidence = scored.evidence()
+    entries = {}
+    for name, goal in goals.items():
+        if goal.bounds:
+            limits = evidence[name].limits(goal, bound_count, confidence)._replace(obstacle=obstacle)
+            stands = standing(goal, limits)
+            result = {"met": stands.is_met, "result": stands.word, "doubt": stands.doubt}
+            figures = {"mean": limits.mean, "interval": limits.interval, "prompts": limits.prompts}
+            entries[name] = {"bound": goal.describe_bounds(), **result, **figures}
+    return entries
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
@@ -43,13 +55,9 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def _of_bound(goal: Goal, reward: Mapping[str, Any]) -> dict[str, Any]:
-    stands = standing(goal, reward["mean"], failed=reward["unscored"])
-    return {"bound": goal.describe_bounds(), "met": stands.is_met, "result": stands.word}
-
-
-def _of_reward(values: Tensor, unscored: int) -> dict[str, Any]:
-    counted = {"rows": len(_by_prompt(values)), "missing": int(values.isnan().sum()), "unscored": unscored}
+def _of_reward(values: Tensor, failed: Tensor) -> dict[str, Any]:
+    counts_of = {"missing": values.isnan(), "unscored": values.isnan() & failed, "failed": failed}
+    counted = {"rows": len(_by_prompt(values)), **{name: int(flags.sum()) for name, flags in counts_of.items()}}
     entry = {**_estimate(values)._asdict(), **counted}
     if entry["mean"] is not None and _is_binary(values):
         samples = values.size(1)

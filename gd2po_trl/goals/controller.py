@@ -32,6 +32,7 @@ class GoalController:
         self.names = names
         check_reward_names(self.goals, names)
         self.bound_states: dict[tuple[str, str], BoundState] = {}  # by reward and "at_least" or "at_most"
+        self.range_margins: dict[tuple[str, str], float] = {}  # likewise: a further margin, in the reward's units
 
     def gate(self, rewards: Tensor) -> Tensor:
         """Apply each `only_if`: a copy of `rewards`, with NaN where a condition fails or is itself missing."""
@@ -59,7 +60,9 @@ class GoalController:
             for bound in bounds if len(values) > 1 else ():
                 state = self.bound_states.setdefault((name, bound.key), self._state_of(name, bound, unit))
                 margin = self._margin + room_for_noise(len(values), bounded_rewards)
-                state.update(bound, values, margin, room, step, max_steps)
+                inside = min(self.range_margins.get((name, bound.key), 0.0), room / 2)
+                aim = Bound(bound.direction, bound.level + bound.direction * inside)
+                state.update(aim, values, margin, room - inside, step, max_steps)
         return self.weights(step, reward_weights)
 
     def weights(self, step: int = 0, reward_weights: Tensor | None = None) -> Tensor:

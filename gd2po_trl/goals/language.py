@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from numbers import Real
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gd2po_trl.messages import UserError, excerpt, suggest
 
@@ -32,7 +32,7 @@ class Bound(NamedTuple):
         return 0.0 if abs(gap) <= _FLOAT32_RESOLUTION * abs(self.level) else gap
 
     @property
-    def key(self) -> str:
+    def key(self) -> Literal["at_least", "at_most"]:
         """The key that states this bound in `reward_goals`."""
         return "at_least" if self.direction > 0 else "at_most"
 
@@ -49,6 +49,30 @@ class Goal:
     def at(self, step: float) -> "Goal":
         """This goal with the levels that training pursues at optimizer step `step`."""
         return replace(self, bounds=tuple(bound.at(step) for bound in self.bounds))
+
+    def gap(self, mean: float) -> float:
+        """How far `mean` is beyond the nearer bound. It is negative within them."""
+        return max(bound.gap(mean) for bound in self.bounds)
+
+    def loosened(self, share: float) -> "Goal":
+        """This goal with each level moved outwards by `share` of its size."""
+        moved = (Bound(each.direction, each.level - each.direction * share * abs(each.level)) for each in self.bounds)
+        return replace(self, bounds=tuple(moved))
+
+    def show(self, value: float | None, digits: int = 3) -> str:
+        """`value` with at least `digits` significant digits, and with more where rounding would take it to a level."""
+        if value is None:
+            return "none"
+
+        def sides(number: float) -> list[tuple[bool, bool]]:
+            return [(bound.gap(number) > 0, bound.gap(number) < 0) for bound in self.bounds]
+
+        whole_digits = len(f"{abs(value):.0f}")
+        texts = (f"{value:z.{count}g}" for count in range(max(digits, min(whole_digits, 12)), 18))
+        return next(text for text in texts if sides(float(text)) == sides(value))
+
+    def show_interval(self, interval: Sequence[float] | None) -> str:
+        return f"[{self.show(interval[0])}, {self.show(interval[1])}]" if interval else "none"
 
     def describe_bounds(self) -> str:
         """The bounds as people read them, such as "≥ 0.95" or "100 to 600"."""

@@ -31,6 +31,7 @@ _SHORTEST_RUN, _ASSUMED_RUN, _LONGEST_RUN = 40, 120, 2000  # batches
 
 _ONE_SIDED_95 = 1.65
 _FEWEST_PROMPTS, _ASSUMED_PROMPTS = 30, 500
+_UNSEEN_WORST_VALUES = 3.0  # −ln 0.05
 _ROOM_FOR_A_CONSTANT_RATE = 0.075
 _ROOM_FOR_NOISE = 0.35  # standard errors of a batch's mean
 
@@ -49,6 +50,18 @@ def margin_for(held_out_prompts: int | None = None, rate_stays_high: bool = Fals
 def room_for_noise(rollouts: int, bounded_rewards: int) -> float:
     """The spreads to add to the margin, since a batch's noise makes the model swing, and every bound must hold."""
     return _ROOM_FOR_NOISE * math.sqrt(min(bounded_rewards, 9) / rollouts)
+
+
+def room_for_range(bound: Bound, known_range: tuple[float, float], held_out_prompts: int | None) -> float:
+    """How much further inside to aim, in the reward's units, where a verdict's limits will rest on its range.
+
+    Those allow for about three worst values that the prompts have not shown. A rare cost must not be driven to 0
+    for that, so this takes at most a quarter of the way to the best value.
+    """
+    if held_out_prompts is None or held_out_prompts < _FEWEST_PROMPTS:
+        return 0.0
+    worst, best = known_range[:: bound.direction]
+    return max(min(_UNSEEN_WORST_VALUES * bound.gap(worst) / held_out_prompts, -bound.gap(best) / 4), 0.0)
 
 
 @dataclass

@@ -7,30 +7,33 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from gd2po_trl.goals.controller import GoalController
-from gd2po_trl.goals.standing import Measured
+from gd2po_trl.goals.standing import Measured, standing, worst_of
 
 SetResult = Mapping[str, Measured]  # by reward, on one evaluation set
 
 
 def goal_score(controller: GoalController, reward_weights: Tensor, sets: Sequence[SetResult]) -> float:
-    """Score a model so that higher is better, and any that meets its bounds beats any that does not.
+    """Score a model so that higher is better.
 
-    Where every set meets every bound, the score is from 0 to 2 and rises with the maximized rewards.
-    Otherwise it is minus the sum of the gaps, each in units of its reward's first spread, and of the shares of
-    the bounded rewards' calls that have failed.
+    From 2 to 4, every bound is met on every set. From 0 to 2, that is undecided, but every mean is within its bound.
+    In both, the score rises with the maximized rewards. Otherwise it is minus the sum of the gaps, each in units of
+    its reward's first spread, and of the shares of the bounded rewards' rows that failed calls have left unscored.
     """
     shortfall = 0.0
-    for name, goal in controller.goals.items():
+    words = []
+    for name, goal in ((name, goal) for name, goal in controller.goals.items() if goal.bounds):
         measured = [each[name] for each in sets if name in each]
-        shortfall += sum(each.unscored for each in measured) if goal.bounds else 0
+        words += [standing(goal, each.limits_for(goal)).word for each in measured] or ["undecided"]
+        shortfall += sum(each.unscored for each in measured)
         for bound in goal.bounds:
             state = controller.bound_states.get((name, bound.key))
             gaps = (max(bound.gap(each.mean), 0) for each in measured if each.mean is not None)
             shortfall += sum(gaps) / ((state and state.scale) or 1.0)
-    if shortfall:
+    is_met = bool(words) and worst_of(words) == "met"
+    if not is_met and (shortfall or "missed" in words):
         return -shortfall
     total = weighted_total(controller, reward_weights, sets)
-    return 1 + total / (1 + abs(total))
+    return (3 if is_met else 1) + total / (1 + abs(total))
 
 
 def weighted_total(controller: GoalController, reward_weights: Tensor, sets: Sequence[SetResult]) -> float:

@@ -1,45 +1,109 @@
-"""How a reward stands against its bounds. Everything that says "met" or "missed" asks `standing`."""
+"""How a reward stands against its bounds. Everything that says "met", "missed" or "undecided" asks `standing`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from gd2po_trl.goals.language import Goal
+from gd2po_trl.goals.limits import students_limit
+
+CONFIDENCE = 0.95
+# Where the limits are Student's. Fewer prompts than the second number may all be beyond the level by chance.
+FEWEST_TO_MEET, _FEWEST_TO_MISS = 30, 5
+CALLS_FAILED = "calls failed"
+IN_THE_NOISE = "within the noise"
+NO_VALUES = "no values"
+TOO_FEW = f"under {FEWEST_TO_MEET} prompts"
+GREEDY = "decoded greedily"
+EARLIER_MODEL = "of an earlier step"
+NOT_HELD_OUT = "not held out"
+ONLY_LOGGED = "only its mean is stored"
+_LOGGED_LIMITS = ("mean_by_prompt", "lower_limit", "upper_limit", "prompts", "limits_are_exact")
+
+
+class Limits(NamedTuple):
+    """A reward's mean on one set, and the confidence limits by which its bounds are judged."""
+
+    mean: float | None
+    interval: tuple[float, float] | None = None
+    prompts: int = 0
+    is_exact: bool = False  # valid for any number of prompts, unlike Student's limits
+    has_failures: bool = False
+    obstacle: str | None = None  # why these values can show that a bound is missed, but not that it is met
+
+    @classmethod
+    def from_spread(
+        cls, goal: Goal, mean: float, std: float, prompts: int, bound_count: int, confidence: float = CONFIDENCE
+    ) -> "Limits":
+        """Student's limits. One prompt has none."""
+        if prompts < 2:
+            return cls(mean, prompts=prompts)
+        below, above = errors(goal, mean, bound_count, confidence)
+        interval = students_limit(mean, std, prompts, below), -students_limit(-mean, std, prompts, above)
+        return cls(mean, interval, prompts)
+
+    def as_metrics(self, reward: str) -> dict[str, float]:
+        """The metrics from which `Measured` reads these limits back."""
+        values = (self.mean, *(self.interval or (None, None)), self.prompts, self.is_exact)
+        named = zip(_LOGGED_LIMITS, values, strict=True)
+        return {f"rewards/{reward}/{name}": float(value) for name, value in named if value is not None}
+
+
+def errors(goal: Goal, mean: float | None, bound_count: int, confidence: float) -> tuple[float, float]:
+    """The chances with which the lower and the upper limit may be wrong.
+
+    A model passes only if all of its bounds do, so a limit that passes a bound needs no correction. It fails if any
+    bound does, so the limits that fail one divide the error among the `bound_count` bounds of all sets.
+    """
+    error = 1 - confidence
+    is_band = len(goal.bounds) == 2  # then either limit may pass it, and only that beyond the mean can fail it
+    failing = {b.direction for b in goal.bounds if not is_band or (mean is not None and b.gap(mean) > 0)}
+    return error / (bound_count if -1 in failing else 1), error / (bound_count if 1 in failing else 1)
+
+
+def count_bounds(goals: Mapping[str, Goal], sets: int) -> int:
+    """The number of bounds that a model is held to on so many sets. A band has two."""
+    return sum(len(goal.bounds) for goal in goals.values()) * max(sets, 1)
 
 
 class Standing(NamedTuple):
-    """The result of holding one mean reward against the bounds of its goal."""
+    """The result of holding one reward against the bounds of its goal."""
 
-    is_met: bool
-    gap: float | None  # in the reward's units, and positive where the mean is on the wrong side
-    is_within_noise: bool  # the mean's confidence interval reaches across a bound
-    is_undecided: bool = False  # some calls of the reward have failed, so that the bound is neither met nor missed
+    word: str  # "met", "missed" or "undecided"
+    gap: float | None  # of the mean, in the reward's units, and positive on the wrong side
+    doubt: str | None = None  # why it is undecided
 
     @property
-    def word(self) -> str:
-        return "undecided" if self.is_undecided else "met" if self.is_met else "missed"
+    def is_met(self) -> bool:
+        return self.word == "met"
+
+    def __str__(self) -> str:
+        return f"{self.word}, {self.doubt}" if self.doubt else self.word
 
 
-def standing(
-    goal: Goal, mean: float | None, interval: Sequence[float] | None = None, tolerance: float = 0.0, failed: float = 0
-) -> Standing:
-    """Hold a mean reward against the bounds of `goal`. A reward that has no mean does not meet them.
+def standing(goal: Goal, limits: Limits) -> Standing:
+    """A goal is met if the whole interval is within its bounds, and missed if the whole interval is beyond one."""
+    gap = None if limits.mean is None else goal.gap(limits.mean)
+    if limits.interval is None:
+        lack = NO_VALUES if limits.mean is None else limits.obstacle or TOO_FEW
+        return Standing("undecided", gap, CALLS_FAILED if limits.has_failures else lack)
+    gaps = [sorted(map(bound.gap, limits.interval)) for bound in goal.bounds]
+    is_beyond = any(best > 0 for best, _ in gaps)
+    is_within = all(worst <= 0 for _, worst in gaps)
+    if is_beyond and (limits.is_exact or limits.prompts >= _FEWEST_TO_MISS):
+        return Standing("missed", gap)
+    if limits.obstacle:
+        return Standing("undecided", gap, limits.obstacle)
+    if is_within and (limits.is_exact or limits.prompts >= FEWEST_TO_MEET):
+        return Standing("met", gap)
+    doubt = TOO_FEW if is_within or is_beyond else CALLS_FAILED if limits.has_failures else IN_THE_NOISE
+    return Standing("undecided", gap, doubt)
 
-    Args:
-        interval: The mean's confidence interval, where it is known.
-        tolerance: A bound still counts as met when it is missed by at most this share of its level.
-        failed: The number or share of the rows on which the reward's call has failed. Failures are rarely random,
-            since the long answers are the ones that time out, so any of them leaves the bound undecided.
-    """
-    if mean is None:
-        return Standing(is_met=False, gap=None, is_within_noise=False, is_undecided=failed > 0)
-    return Standing(
-        is_met=not failed and all(bound.gap(mean) <= tolerance * abs(bound.level) for bound in goal.bounds),
-        gap=max(bound.gap(mean) for bound in goal.bounds),
-        is_within_noise=interval is not None and any(interval[0] < bound.level < interval[1] for bound in goal.bounds),
-        is_undecided=failed > 0,
-    )
+
+def worst_of(words: list[str]) -> str:
+    """How a model stands, given how each of its bounds does."""
+    return "missed" if "missed" in words else "met" if set(words) == {"met"} else "undecided"
 
 
 class Measured(NamedTuple):
@@ -48,29 +112,50 @@ class Measured(NamedTuple):
     mean: float | None  # None where no row has a value
     unscored: float = 0.0  # the share of its rows that a failed call has left without a score
     rows: float = 1.0  # that have a value; the releases up to 36e8b51 have not logged them
+    std: float | None = None
+    limits: Limits | None = None  # logged for each bounded reward of an evaluation, but not by those releases
 
     @classmethod
     def logged(cls, entry: Mapping[str, Any], prefix: str) -> "Measured":
         """Read the metrics under `prefix`, such as "eval_rewards/correct"."""
-        mean = entry.get(f"{prefix}/mean")
+
+        def number(name: str) -> Any:
+            value = entry.get(f"{prefix}/{name}")
+            return None if value is None or math.isnan(value) else value
+
         # Those releases logged only `failed`, and every failure was left without a score.
-        unscored = entry.get(f"{prefix}/unscored", entry.get(f"{prefix}/failed")) or 0.0
-        return cls(None if mean is None or math.isnan(mean) else mean, unscored, entry.get(f"{prefix}/rows", 1.0))
+        unscored = entry.get(f"{prefix}/unscored", number("failed")) or 0.0
+        mean, lower, upper, prompts, is_exact = map(number, _LOGGED_LIMITS)
+        interval = None if lower is None or upper is None else (lower, upper)
+        limits = Limits(mean, interval, int(prompts), bool(is_exact), bool(number("failed"))) if prompts else None
+        return cls(number("mean"), unscored, entry.get(f"{prefix}/rows", 1.0), number("std"), limits)
 
     @property
     def applies(self) -> bool:
         """Whether the reward was asked about any row."""
         return self.mean is not None or self.unscored > 0
 
-    def against(self, goal: Goal) -> Standing:
-        return standing(goal, self.mean, failed=self.unscored)
+    def limits_for(self, goal: Goal, prompts: int = 0, bound_count: int = 1, obstacle: str = ONLY_LOGGED) -> Limits:
+        """The logged limits, or else Student's from the rollouts' spread, which is no smaller than the prompts'."""
+        if self.limits:
+            return self.limits
+        if self.mean is None or self.std is None or self.unscored:
+            return Limits(self.mean, has_failures=self.unscored > 0, obstacle=obstacle)
+        return Limits.from_spread(goal, self.mean, self.std, prompts, bound_count)._replace(obstacle=obstacle)
 
 
-def goal_metrics(goals: Mapping[str, Goal], entry: Mapping[str, Any]) -> dict[str, float]:
-    """The metrics of the bounds, from a log entry's rewards: every gap, and the share of the bounds that are met."""
-    measured = {name: Measured.logged(entry, f"rewards/{name}") for name, goal in goals.items() if goal.bounds}
-    standings = {name: each.against(goals[name]) for name, each in measured.items() if each.applies}
-    metrics = {f"gd2po/goal_gap/{name}": each.gap for name, each in standings.items() if each.gap is not None}
-    if standings:
-        metrics["gd2po/goals_met"] = fmean(each.is_met for each in standings.values())
+def goal_metrics(goals: Mapping[str, Goal], entry: Mapping[str, Any], is_held_out: bool = False) -> dict[str, float]:
+    """The metrics of the bounds, from a log entry's rewards: every gap, and the shares of the three states.
+
+    A training batch shows nothing, so its `goals_met` is only the share of the bounds that its means are within.
+    """
+    logged = {name: Measured.logged(entry, f"rewards/{name}") for name, goal in goals.items() if goal.bounds}
+    measured = {name: each for name, each in logged.items() if each.applies}
+    gaps = {name: goals[name].gap(each.mean) for name, each in measured.items() if each.mean is not None}
+    metrics = {f"gd2po/goal_gap/{name}": gap for name, gap in gaps.items()}
+    if measured and is_held_out:
+        words = [standing(goals[name], each.limits_for(goals[name])).word for name, each in measured.items()]
+        metrics |= {f"gd2po/goals_{word}": words.count(word) / len(words) for word in ("met", "missed", "undecided")}
+    elif measured:
+        metrics["gd2po/goals_met"] = fmean(not each.unscored and gaps[name] <= 0 for name, each in measured.items())
     return metrics

@@ -1,7 +1,7 @@
 """`AdvantagePipeline`: from a `ScoredBatch` to a `BatchResult`, for both trainers and for refill."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from gd2po_trl.advantages.groups import AdvantageResult
 from gd2po_trl.advantages.grpo import on_common_scale
 from gd2po_trl.formats import Stateful
 from gd2po_trl.goals.controller import GoalController
-from gd2po_trl.goals.multiplier import margin_for
+from gd2po_trl.goals.evidence import Range
+from gd2po_trl.goals.multiplier import margin_for, room_for_range
 from gd2po_trl.goals.scales import RunningScales
 from gd2po_trl.goals.trade_watch import TradeWatch
 from gd2po_trl.goals.watch import BoundWatch
@@ -62,6 +63,7 @@ class AdvantagePipeline:
         names: The rewards.
         estimator: Takes the arguments of `GD2POTrainer.compute_advantages`. By default it is the one that `args` state.
         held_out_prompts: The size of the smallest evaluation set, which sets how far inside a level to aim.
+        ranges: Of the rewards that have one, which does so too.
     """
 
     def __init__(
@@ -70,11 +72,18 @@ class AdvantagePipeline:
         names: Sequence[str],
         estimator: Callable[..., Any] | None = None,
         held_out_prompts: int | None = None,
+        ranges: Mapping[str, Range | None] | None = None,
     ) -> None:
         goals: Any = args.reward_goals  # the config has parsed any text
         self._args = args
         self._estimator = estimator or self.configured_advantages
         self.controller = GoalController(goals, names, margin=margin_for(held_out_prompts, _rate_stays_high(args)))
+        self.controller.range_margins = {
+            (name, bound.key): room_for_range(bound, ends, held_out_prompts)
+            for name, goal in self.controller.goals.items()
+            if (ends := (ranges or {}).get(name))
+            for bound in goal.bounds
+        }
         self.bound_watch = BoundWatch(self.controller)
         self._scales = RunningScales([name for name, goal in self.controller.goals.items() if goal.bounds])
         self._trade_watch = TradeWatch()

@@ -1,6 +1,7 @@
 """The metrics of a batch: of its rewards, of their conflicts, and for each data source."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -55,6 +56,24 @@ def failure_rows(of_processes: Sequence[ScoredBatch], final: ScoredBatch | None 
         for metric, values in (("failed", has_failed), ("unscored", has_failed & is_missing)):
             per_row[f"rewards/{name}/{metric}"] = values.double().masked_fill(is_missing & ~has_failed, torch.nan)
     return per_row
+
+
+def with_failures(final: ScoredBatch, of_processes: Sequence[ScoredBatch]) -> ScoredBatch:
+    """`final`, which has a subclass's changes, with the failed calls of the `Scorer`'s batch of each process.
+
+    Where the subclass has had other rows scored, nothing tells which have failed, so every missing one counts.
+    """
+    flags = torch.cat([each.failures for each in of_processes])
+    is_missing = final.rewards.isnan()
+    failed = final.failures
+    for name, of_reward in zip(of_processes[0].names, flags.T, strict=True):
+        column = final.names.index(name)
+        failed[:, column] |= of_reward if len(flags) == len(failed) else is_missing[:, column] & of_reward.any()
+
+    def rows(chosen: Tensor) -> dict[str, list[int]]:
+        return {name: column.nonzero()[:, 0].tolist() for name, column in zip(final.names, chosen.T, strict=True)}
+
+    return replace(final, failed_rows=rows(failed & is_missing), rows_scored_on_error=rows(failed & ~is_missing))
 
 
 class ConflictLog:

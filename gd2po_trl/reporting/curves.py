@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gd2po_trl.goals.language import Goal
-from gd2po_trl.goals.standing import Standing, standing
+from gd2po_trl.goals.standing import worst_of
 from gd2po_trl.reporting.figures import BLUE, GREY, label, share_axis, step_axis, tidy
-from gd2po_trl.reporting.history import StandingRow, reward_curves, set_label
+from gd2po_trl.reporting.history import reward_curves, set_label
 
 _PANELS_A_ROW = 4
 _LEGEND: dict[str, Any] = {"fontsize": "small", "edgecolor": "none"}
@@ -21,10 +21,10 @@ def plot_curves(
     log_history: list[dict[str, Any]],
     path: Path,
     goals: Mapping[str, Goal] | None = None,
-    standings: Sequence[StandingRow] = (),
+    standings: Sequence[tuple[str, str]] = (),
     saved_step: int | None = None,
 ) -> None:
-    """Save the plot of a run's log at `path`, unless the log has no rewards."""
+    """Save the plot of a run's log at `path`, if it has rewards. `standings` has each bound's reward and state."""
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for (set_name, reward), points in reward_curves(log_history).items():
         curves.setdefault(reward, {})[set_label(set_name)] = points
@@ -48,7 +48,7 @@ def plot_curves(
         if saved_step is not None and saved_step < log_history[-1]["step"]:
             axes.axvline(saved_step, color=GREY, linestyle=":", label="saved model")
         if goals and reward in goals and goals[reward].bounds:
-            _draw_bounds(axes, reward, goals[reward], [row.standing for row in standings if row.reward == reward])
+            _draw_bounds(axes, reward, goals[reward], [word for name, word in standings if name == reward])
     drawn = {line.get_label(): line for axes in panels[: len(curves)] for line in axes.lines}
     panels[0].legend(handles=list(drawn.values()), **_LEGEND)
 
@@ -64,14 +64,13 @@ def plot_curves(
     figure.savefig(path, dpi=130)
 
 
-def _draw_bounds(axes: Axes, reward: str, goal: Goal, standings: Sequence[Standing]) -> None:
+def _draw_bounds(axes: Axes, reward: str, goal: Goal, words: list[str]) -> None:
     for bound in goal.bounds:
         axes.axhline(bound.level, color=GREY, linestyle="--", label="bound")
         if bound.schedule:
             points = [(0, bound.at(0).level), *bound.schedule]
             axes.plot(*zip(*points, strict=True), color=GREY, linestyle="-.", label="its schedule", scalex=False)
-    worst = min(standings, key=lambda each: (each.is_met, each.is_undecided), default=standing(goal, None))
-    axes.set_title(f"{label(reward)}\n{goal.describe_bounds()}: {worst.word}")
+    axes.set_title(f"{label(reward)}\n{goal.describe_bounds()}: {worst_of(words)}")
 
 
 def _draw_metrics(axes: Axes, title: str, keys: Mapping[str, str], log_history: list[dict[str, Any]]) -> None:

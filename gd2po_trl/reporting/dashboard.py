@@ -17,9 +17,10 @@ LINE_CHARTS = {
         "Spread of each reward": "^train/rewards/.+/std$",
     },
     "Goals": {
-        "Gap to each bound (met at 0 or below)": "^train/gd2po/goal_gap/.+$",
+        "Bounds met, missed and undecided, held out": "^eval/.*gd2po/goals_(met|missed|undecided)$",
+        "Each bounded reward with its interval, held out": "^eval/.*rewards/.+/(mean_by_prompt|(lower|upper)_limit)$",
+        "Gap to each bound (within it at 0 or below)": "^train/gd2po/goal_gap/.+$",
         "Gap to each bound, held out": "^eval/.*gd2po/goal_gap/.+$",
-        "Share of bounds met": "^(train/|eval/.*)gd2po/goals_met$",
         "Each weight": "^train/gd2po/weight/.+$",
     },
     "Conflicts": {

@@ -25,14 +25,17 @@ class Chart(NamedTuple):
 def write_report(folder: Path, template: str, summary: dict[str, Any], **values: Any) -> str:
     """Write summary.json and report.html, and return a line that says so. `template` is a path within the package."""
     write_json(folder / "summary.json", summary)
+    write_page(path := folder / "report.html", template, summary=summary, **values)
+    return f"Wrote {path} and summary.json"
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("gd2po_trl", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     templates.filters.update(image=_data_uri, percent="{:.0%}".format, thousands="{:,}".format)
-    page = templates.get_template(template).render(summary=summary, **values)
-    path = folder / "report.html"
+    page = templates.get_template(template).render(**values)
     path.write_text(page, encoding="utf-8", errors="replace")  # a completion may end in half a character
-    return f"Wrote {path} and summary.json"
 
 
 def _data_uri(chart: Chart) -> str:

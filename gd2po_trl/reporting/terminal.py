@@ -2,19 +2,18 @@
 
 import re
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gd2po_trl.goals.language import Goal, parse_goals
+from gd2po_trl.goals.standing import standing
 from gd2po_trl.messages import printable, warn_on_error
 from gd2po_trl.reporting.history import (
     STANDING_HEADER,
-    StandingRow,
+    Results,
     measured_rewards,
-    reasons_for_misses,
     reward_curves,
     reward_means,
 )
@@ -42,7 +41,8 @@ class StepLines(TrainerCallback):
             parts.append(f"{name.removesuffix('_reward')} {value:5.2f}")
             if (goal := goals.get(name)) and goal.bounds and (set_name, name) in measured:
                 if is_evaluation(logs):
-                    parts[-1] += f" ({goal.describe_bounds()}: {measured[set_name, name].against(goal).word})"
+                    word = standing(goal, measured[set_name, name].limits_for(goal)).word
+                    parts[-1] = f"{name.removesuffix('_reward')} {goal.show(value)} ({goal.describe_bounds()}: {word})"
                 else:
                     parts[-1] += f" ({_pursuit(name, goal.at(state.global_step - 1), logs)})"
         failed = {match[1]: share for key, share in logs.items() if share and (match := _FAILED.search(key))}
@@ -73,7 +73,7 @@ class QuietProgressBar(ProgressCallback):
         """Leaves the printing to `StepLines`."""
 
 
-def print_before_and_after(log_history: list[dict[str, Any]]) -> None:
+def _print_before_and_after(log_history: list[dict[str, Any]]) -> None:
     """Print the first and the last evaluation of each reward that has two."""
     series = reward_curves(list(filter(is_evaluation, log_history)))
     rows = [(key, points[0], points[-1]) for key, points in series.items() if points[0][0] != points[-1][0]]
@@ -86,9 +86,10 @@ def print_before_and_after(log_history: list[dict[str, Any]]) -> None:
         )
 
 
-def print_standings(standings: Sequence[StandingRow]) -> None:
-    """Print how each bound stands on each evaluation set, and the reason for each miss."""
-    if standings:
-        print_table("Goals", STANDING_HEADER, (row.cells() for row in standings))
-    for reason in reasons_for_misses(standings):
-        print(printable(reason))
+def print_results(results: Results) -> None:
+    """Print the held-out rewards before and after, how each bound stands, and the reason for each miss."""
+    _print_before_and_after(results.history)
+    if results.standings:
+        print_table("Goals", STANDING_HEADER, (row.cells() for row in results.standings))
+    for remark in results.remarks:
+        print(printable(remark))

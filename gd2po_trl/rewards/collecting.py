@@ -37,7 +37,7 @@ def collect_rewards(reward_funcs: object, args: SharedConfig, has_environment: b
 
 def _prepare_judges(funcs: Sequence[Any], args: SharedConfig) -> None:
     """Tell each judge which way the run pushes its criteria, and ask it for a trial verdict."""
-    names = distinct_names([*map(_trls_name, funcs)])
+    names = names_of(funcs)
     goals = parse_goals(args.reward_goals)
     weights = [1.0] * len(funcs) if args.reward_weights is None else args.reward_weights
     retries = {}
@@ -52,7 +52,7 @@ def _prepare_judges(funcs: Sequence[Any], args: SharedConfig) -> None:
 
 def checked_weights(funcs: Sequence[Any], args: SharedConfig, of_environments: Sequence[Any] = ()) -> Tensor:
     """The (M,) `reward_weights`, once they and the goals fit the rewards. An environment's rewards need no weights."""
-    names = distinct_names([*map(_trls_name, [*funcs, *of_environments])])
+    names = names_of([*funcs, *of_environments])
     weights = args.reward_weights
     if of_environments and weights is not None and len(weights) == len(funcs):
         weights = [*weights, *[1.0] * len(of_environments)]
@@ -84,6 +84,11 @@ def _columns(entry: object) -> list[Any]:
         raise UserError(f"A reward must be a function, a Reward, a model or a model's name, not {excerpt(entry)}.")
     is_bare_verl = not hasattr(entry, "__wrapped__") and text_parameter(entry)
     return list(Reward(entry).columns) if is_bare_verl else [wrapped_if_trls(entry)]
+
+
+def names_of(funcs: Sequence[Any]) -> list[str]:
+    """The names that these rewards will have in a trainer."""
+    return distinct_names([*map(_trls_name, funcs)])
 
 
 def _trls_name(func: RewardFunc | str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.rewards.ranges import parse_ranges
 from gd2po_trl.rewards.reward import Reward, RewardColumn
 from gd2po_trl.shared_config import SharedConfig
 
@@ -68,7 +69,20 @@ def environment_rewards(
 def _columns(names: Mapping[Any, list[str]], finished_column: str | None) -> list[RewardColumn]:
     is_async = not finished_column and any(inspect.iscoroutinefunction(cls.get_reward) for cls in names)
     scores = (_AsyncScores if is_async else _Scores)(names, finished_column)
-    return Reward(scores, None if scores.keys else next(iter(names)).__name__, keys=scores.keys or None).columns
+    name = None if scores.keys else next(iter(names)).__name__
+    return Reward(scores, name, keys=scores.keys or None, range=_declared_ranges(names)).columns
+
+
+def _declared_ranges(names: Mapping[Any, list[str]]) -> Any:
+    """The attribute `score_range` of the classes. A key that several share has a range only if they agree on it."""
+    declared = {cls: getattr(cls, "score_range", None) for cls in names}
+    if len(declared) == 1:
+        return next(iter(declared.values()))
+    by_key: dict[str, list[Any]] = {}
+    for cls, keys in names.items():
+        for key, ends in zip(keys, parse_ranges(declared[cls], keys), strict=True):
+            by_key.setdefault(key, []).append(ends)
+    return {key: found[0] for key, found in by_key.items() if found[0] and len(set(found)) == 1}
 
 
 def _reward_names(

@@ -72,10 +72,6 @@ class FailureWatch:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._streaks = Counter(state)
 
-    def counts(self) -> Counter[str]:
-        """The rollouts for which each reward has failed so far."""
-        return Counter({name: total.failed for name, total in self._totals.items()})
-
     def check_all_have_answered(self) -> None:
         """Refuse to report on a reward whose every call has failed, which would look like one that never applies."""
         for name, total in self._totals.items():

@@ -18,12 +18,12 @@ from gd2po_trl.rewards.types import Completion, RewardFunc, Scores
 
 class _Wrapper:
     def __init__(self, func: RewardFunc) -> None:
-        self._func = func
+        self.trls_reward = func
         self.origin = Origin.of(func)
         self.__name__ = get_callable_name(func)
 
     def _score(self, texts: list[str], **keywords: Any) -> Scores:
-        return self._func(completions=[[{"role": "assistant", "content": text}] for text in texts], **keywords)
+        return self.trls_reward(completions=[[{"role": "assistant", "content": text}] for text in texts], **keywords)
 
 
 class _ThinkFormat(_Wrapper):

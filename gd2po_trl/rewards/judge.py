@@ -120,6 +120,7 @@ class JudgeCall:
         self._hides_thinking = hides_thinking
         self._has_warned_of_refusals = False
         self.refusal_scores = RefusalScores(on_refusal, list(criteria))
+        self.known_range = self.refusal_scores.range
         self.metrics_by_rollout = [f"rewards/{name}/refused"]  # for the `Runner`, which sends equal requests once
         self.reads = [column for column in (reference, *(each.column for each in criteria.values())) if column]
         described: dict[str, Any] = {

@@ -32,6 +32,12 @@ class RefusalScores:
                 )
         self._worst = dict.fromkeys(criteria, 0.0)
 
+    @property
+    def range(self) -> tuple[float, float]:
+        """The range of the judge's scores, which a stated score for a refusal may widen."""
+        scores = [0.0, 1.0, *(float(stated) for stated in self._stated.values() if _is_score(stated))]
+        return min(scores), max(scores)
+
     def of(self, criterion: str) -> float | None:
         stated = self._stated[criterion]
         return self._worst[criterion] if stated == "worst" else None if stated == "missing" else float(stated)

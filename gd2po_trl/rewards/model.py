@@ -83,6 +83,7 @@ class RewardModel:
         self._model = load_classifier(model, config, dtype, hub_options)
         self._label = self._label_index(label)
         self._output = output or ("logit" if self._model.config.num_labels == 1 else "probability")
+        self.known_range = (0.0, 1.0) if self._output == "probability" else None
         self._batch_size = batch_size
         self._device = device
         self._offload = offload

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from trl.trainer.utils import get_callable_name, is_async_callable
 
+from gd2po_trl.goals.evidence import Range
 from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.rewards.calls import RewardLog
 from gd2po_trl.rewards.exits import Raised
@@ -15,6 +16,7 @@ from gd2po_trl.rewards.from_trl import wrapped_if_trls
 from gd2po_trl.rewards.importing import Imported, with_args
 from gd2po_trl.rewards.model import RewardModel
 from gd2po_trl.rewards.origin import Origin
+from gd2po_trl.rewards.ranges import DeclaredRange, parse_ranges
 from gd2po_trl.rewards.runner import CallOptions, OnError, Results, Runner
 from gd2po_trl.rewards.types import RewardFunc, Scores
 from gd2po_trl.rewards.verl import VerlReward, text_parameter
@@ -33,6 +35,8 @@ class Reward:
         timeout: Seconds for a call, after which it is ended.
         retries: Further tries of a call that has failed.
         on_error: "raise", "missing", or the score of a failed call: a number, or a mapping with one for each of `keys`.
+        range: The lowest and the highest score, as in `(0, 10)`, or a mapping with such a pair for some of `keys`. It
+            makes a verdict's limits exact, and a score outside it is an error.
     """
 
     def __init__(
@@ -47,6 +51,7 @@ class Reward:
         timeout: float | None = None,
         retries: int = 0,
         on_error: OnError = "raise",
+        range: DeclaredRange | None = None,
     ) -> None:
         func = wrapped_if_trls(_resolved(func, dict(args or {})))
         label = name or get_callable_name(func)
@@ -58,6 +63,7 @@ class Reward:
             ):
                 raise UserError(f"`keys` lists scores of a `func` by name, and is not {excerpt(keys)}.")
             options.failure_scores(keys)
+            ranges = parse_ranges(range, keys)
             if isinstance(func, RewardModel) and (concurrency or timeout):
                 raise UserError("a reward model runs in the trainer's own process, without concurrency or timeout.")
         except UserError as error:
@@ -70,6 +76,8 @@ class Reward:
         titles = [f"{name}_{key}" if name else key for key in keys] if keys else [label]
         column = AsyncRewardColumn if runner.is_async else RewardColumn
         self.columns = [column(runner, titles.index(title), title, origin) for title in dict.fromkeys(titles)]
+        for each in self.columns:
+            each.declared_range = ranges[each.index]
 
     @property
     def names(self) -> list[str]:
@@ -82,6 +90,8 @@ class RewardColumn:
 
     The `Scorer` calls the `runner` once for all of its columns. Anyone else may call a column like a TRL reward.
     """
+
+    declared_range: Range | None = None
 
     def __init__(self, runner: Runner, index: int, name: str, origin: Origin) -> None:
         self.runner = runner

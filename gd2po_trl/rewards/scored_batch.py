@@ -36,6 +36,14 @@ class ScoredBatch:
         for row, column in self.rewards.isinf().nonzero()[:1].tolist():
             raise UserError(f"Reward {self.names[column]!r} is infinite for row {row} of the batch.")
 
+    @property
+    def failures(self) -> Tensor:
+        """(N, M): whether each call has failed, with or without a stated score."""
+        flags = torch.zeros(self.rewards.shape, dtype=torch.bool)
+        for name, rows in (*self.failed_rows.items(), *self.rows_scored_on_error.items()):
+            flags[rows, self.names.index(name)] = True
+        return flags
+
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
         """The rollouts of all `batches` as one, without their failures and logs."""

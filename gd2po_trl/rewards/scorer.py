@@ -1,6 +1,7 @@
 """`Scorer`: from rollouts to a `ScoredBatch`. Both trainers, `eval rewards` and `diagnose` score through it."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -11,11 +12,13 @@ from accelerate.utils import gather_object
 from transformers import TrainerState
 from trl.trainer.utils import get_callable_name, start_event_loop_in_daemon
 
+from gd2po_trl.goals.evidence import is_in_range
 from gd2po_trl.messages import RewardError
 from gd2po_trl.rewards.calls import RewardLog
 from gd2po_trl.rewards.exits import guard_loop
 from gd2po_trl.rewards.failures import FailureWatch, explained, for_another_process
 from gd2po_trl.rewards.keywords import keywords_for
+from gd2po_trl.rewards.outputs import BadOutput
 from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.reward import RewardColumn
 from gd2po_trl.rewards.runner import Results, Runner, Tally
@@ -123,7 +126,7 @@ class Scoring:
         scorer = self._scorer
         places = range(len(scorer.columns))
         for index in sorted(places, key=lambda index: scorer.columns[index].runner.is_async):
-            self.scores(index)
+            self._check_range(index)
         if scorer.is_stopping() and any(results.tally.failed for results in self._results.values()):
             # The signal may have ended a reward's own processes, and the policy must not learn from that.
             self._errors.append(RewardError(f"A reward's call failed at {self._when}, after SIGTERM."))
@@ -154,6 +157,19 @@ class Scoring:
             scorer.names, rewards.double(), lengths, sources, failed, log, failed_rows, rows_scored_on_error=stated
         )
 
+    def _check_range(self, index: int) -> None:
+        """Wait for the scores of the reward at `index`, and hold back an error if one is outside its declared range."""
+        scores = self.scores(index)
+        column = self._scorer.columns[index]
+        if self._errors or not (ends := column.declared_range):
+            return
+        stated = set(self._results[column.runner].rows_scored_on_error)
+        for row, score in enumerate(scores):
+            if not (score is None or math.isnan(score) or row in stated or is_in_range(score, ends)):
+                advice = f"Its declared range is [{ends[0]:g}, {ends[1]:g}]: mend the reward, or widen that."
+                self._hold_back(BadOutput(f"{score:.7g}", advice, row), self._scorer.names[index])
+                return
+
     def cancel(self) -> None:
         """End the async rewards that are still running, as after Ctrl-C."""
         for future in self._started.values():
@@ -163,20 +179,22 @@ class Scoring:
         try:
             return runner.run(self._keywords_for(runner))
         except Exception as error:
-            return self._held_back(error, runner)
+            return self._stand_in_results(error, runner)
 
     async def _run_async(self, runner: Runner) -> Results:
         try:
             return await runner.run_async(self._keywords_for(runner))
         except Exception as error:
-            return self._held_back(error, runner)
+            return self._stand_in_results(error, runner)
 
     def _keywords_for(self, runner: Runner) -> dict[str, Any]:
         return keywords_for(runner, self._keywords, self._scorer.opening, self._scorer.decoder)
 
-    def _held_back(self, error: Exception, runner: Runner) -> Results:
-        name = self._scorer.names[[column.runner for column in self._scorer.columns].index(runner)]
+    def _hold_back(self, error: Exception, name: str) -> None:
         self._errors.append(explained(error, name, self._when, self.rollouts.prompts, self._first_row))
+
+    def _stand_in_results(self, error: Exception, runner: Runner) -> Results:
+        self._hold_back(error, self._scorer.names[[column.runner for column in self._scorer.columns].index(runner)])
         zeros: Scores = [0.0] * len(self.rollouts.prompts)
         return Results([zeros] * len(runner.keys or [None]), RewardLog(), Tally())
 

@@ -19,6 +19,14 @@ def completion_text(completion: Any) -> str:
     return "\n".join(_turn_text(turn) for turn in turns)
 
 
+def transcript(messages: Any) -> str:
+    """A prompt or a completion as a person reads it. Where it has several turns, each begins with its role."""
+    if not isinstance(messages, list):
+        return content_text(messages)
+    turns = [(turn.get("role", "assistant"), _turn_text(turn)) for turn in messages if isinstance(turn, dict)]
+    return turns[0][1] if len(turns) == 1 else "\n".join(f"[{role}] {text}" for role, text in turns)
+
+
 def _turn_text(turn: dict[str, Any]) -> str:
     """Puts back the blocks that TRL takes out of the content when the tokenizer has a response template."""
     parts = []

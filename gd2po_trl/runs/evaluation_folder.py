@@ -11,7 +11,19 @@ from gd2po_trl.credentials import redact
 from gd2po_trl.data.tables import read_rows
 from gd2po_trl.formats import DamagedFile, read_stamped, write_json
 from gd2po_trl.messages import UserError, excerpt, logger
-from gd2po_trl.runs.layout import ADAPTER, COMPLETIONS, GENERATION, METRICS, SCORES, TRAINER_STATE
+from gd2po_trl.runs.held_out import read_scores
+from gd2po_trl.runs.layout import (
+    ADAPTER,
+    COMPLETIONS,
+    GENERATION,
+    HELD_OUT,
+    METRICS,
+    SCORES,
+    TRAINER_STATE,
+    VERDICT,
+    VERDICT_PAGE,
+    best_step,
+)
 from gd2po_trl.runs.stored_run import finite_numbers, read_run
 
 API_BANK = "API-Bank"  # the name of its one set
@@ -27,6 +39,8 @@ class ScoredRow(NamedTuple):
     rewards: Mapping[str, float | None]
     tokens: int | None = None
     unscored: Sequence[str] = ()  # the rewards that are None because their call has failed
+    failed: Sequence[str] = ()  # those, and the ones that have the score which `on_error` states
+    identity: str | None = None  # differs from the prompt's digest where the model sees more than the prompt
 
 
 def resume_completions(folder: Path, settings: dict[str, Any], keys: Collection[str]) -> list[dict[str, Any]]:
@@ -94,6 +108,11 @@ def write_results(folder: Path, metrics: Mapping[str, Any], rows: Iterable[Score
     write_json(folder / METRICS, metrics, atomic=True)
 
 
+def remove_verdict(folder: Path) -> None:
+    for name in (VERDICT, VERDICT_PAGE):
+        (folder / name).unlink(missing_ok=True)
+
+
 def has_results(folder: Path) -> bool:
     return (folder / METRICS).is_file()
 
@@ -135,7 +154,12 @@ def read_scored_rows(folder: Path, counts: Mapping[str, int]) -> list[ScoredRow]
             raise DamagedFile(f"{path}, {place}: a row needs {', '.join(kinds)}; not {excerpt(row)}.")
         if row["set"] not in counts:
             raise DamagedFile(f"{path} has a set {excerpt(row['set'])}, which {METRICS} does not.")
-        rows.append(ScoredRow(*(row[key] for key in kinds))._replace(rewards=finite_numbers(row["rewards"])))
+        failed = row.get("failed", row.get("unscored"))
+        more: dict[str, Any] = {
+            "failed": failed if isinstance(failed, list) else (),
+            "identity": str(row.get("identity") or ""),
+        }
+        rows.append(ScoredRow(*(row[key] for key in kinds))._replace(rewards=finite_numbers(row["rewards"]), **more))
     found = Counter(name for name, *_ in {(row.set, row.index, row.sample) for row in rows})
     for name, count in counts.items():
         if found[name] != count:
@@ -146,9 +170,9 @@ def read_scored_rows(folder: Path, counts: Mapping[str, int]) -> list[ScoredRow]
     return rows
 
 
-def describe_sampling(temperature: float) -> str:
-    """The `decoding` of sampled completions. A comparison tells by this text whether two were made alike."""
-    return f"sampled at temperature {temperature:g}"
+def describe_decoding(temperature: float | None) -> str:
+    """The `decoding` of completions. A comparison tells by this text whether two were made alike."""
+    return f"sampled at temperature {temperature:g}" if temperature else "greedy"
 
 
 def describe_origin(model: str) -> dict[str, Any]:
@@ -161,3 +185,17 @@ def describe_origin(model: str) -> dict[str, Any]:
     except UserError as error:  # a damaged run must not cost the evaluation its results
         logger.warning(f"The evaluation does not record its run's settings and cost. {error}")
     return {"model": redact(model)}
+
+
+def has_chosen_the_checkpoint(model: str, prompt_digests: Collection[str]) -> bool:
+    """Whether `model` is the one that its run has chosen as the best, by an evaluation on some of these prompts."""
+    folder = Path(model)
+    try:
+        run = read_run(folder.parent if folder.name == ADAPTER else folder)
+        best = run.has_log and best_step(read_run(run.folder).state.get("best_model_checkpoint"))
+        if not best or run.model_step != best:
+            return False
+        stored = [read_scores(path) for path in (run.folder / HELD_OUT).glob("*.json")]
+    except UserError:  # `describe_origin` has warned of the damage
+        return False
+    return not stored or any(each and not set(each.prompts).isdisjoint(prompt_digests) for each in stored)

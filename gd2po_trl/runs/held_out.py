@@ -1,9 +1,13 @@
 """Each held-out prompt's mean rewards, which a run keeps so that it can be compared with another prompt by prompt."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import pydantic
+
 from gd2po_trl.formats import DamagedFile, read_stamped, write_json
+from gd2po_trl.goals.evidence import Evidence, PromptScore, Range
 
 
 class PromptScores(NamedTuple):
@@ -11,6 +15,40 @@ class PromptScores(NamedTuple):
 
     prompts: list[str]  # digests, so that no prompt's text is stored
     rewards: dict[str, list[float | None]]  # one value a prompt
+    # For the limits of a bound. Those of the releases up to 36e8b51 have none of these.
+    identities: list[str] | None = None  # where they differ from `prompts`
+    ranges: dict[str, Range | None] | None = None
+    binary: list[str] | None = None  # the rewards that were always 0 or 1
+    failed: dict[str, list[tuple[int, float, float | None]]] | None = None  # a row, and its `failed` and `answered`
+
+    @classmethod
+    def of_evidence(cls, prompts: list[str], evidence: Mapping[str, Evidence]) -> "PromptScores":
+        identities = [row.identity for row in next(iter(evidence.values())).rows]
+        return cls(
+            prompts,
+            {name: [row.mean for row in each.rows] for name, each in evidence.items()},
+            None if identities == prompts else identities,
+            {name: each.known_range for name, each in evidence.items()},
+            [name for name, each in evidence.items() if each.is_binary],
+            {
+                name: [(index, row.failed, row.answered) for index, row in enumerate(each.rows) if row.failed]
+                for name, each in evidence.items()
+            },
+        )
+
+    def evidence(self) -> dict[str, Evidence]:
+        result = {}
+        for name, means in self.rewards.items():
+            rows = [PromptScore(*row) for row in zip(self.identities or self.prompts, means, strict=True)]
+            for index, failed, answered in (self.failed or {}).get(name, ()):
+                rows[index] = rows[index]._replace(failed=failed, answered=answered)
+            seen = set(means) - {None}
+            is_binary = bool(seen) and seen <= {0, 1} if self.binary is None else name in self.binary
+            result[name] = Evidence(rows, (self.ranges or {}).get(name), is_binary)
+        return result
+
+
+_READER = pydantic.TypeAdapter(PromptScores)
 
 
 def write_scores(path: Path, scores: PromptScores) -> None:
@@ -28,11 +66,8 @@ def read_scores(path: Path) -> PromptScores | None:
     except DamagedFile:
         raise damaged from None
     try:
-        prompts = [str(prompt) for prompt in content["prompts"]]
-        rewards = {
-            name: [None if value is None else float(value) for _, value in zip(prompts, values, strict=True)]
-            for name, values in content["rewards"].items()
-        }
-    except (KeyError, TypeError, ValueError, AttributeError):
+        scores = _READER.validate_python([content.get(name) for name in PromptScores._fields])
+        scores.evidence()  # checks that its lists are of one length
+    except (ValueError, IndexError):
         raise damaged from None
-    return PromptScores(prompts, rewards)
+    return scores

@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,9 @@ from huggingface_hub import CommitInfo, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
 from gd2po_trl.messages import UserError, first_line
+from gd2po_trl.runs import layout
+
+LAST_CHECKPOINT = "last-checkpoint"
 
 
 def check_write_access(repo: str, token: str | None, private: bool | None) -> str:
@@ -65,7 +68,35 @@ def upload(
     )
 
 
-def retry_command(repo: str, folder: Path, names: list[str], revision: str | None) -> str:
-    """The shell command with which a user can repeat a failed upload."""
+def upload_model(
+    folder: Path, files: Sequence[Path], repo: str, message: str, token: str | None, revision: str | None
+) -> None:
+    """Upload these `files` of the model in `folder`, and wait for it."""
+    named = {path.relative_to(folder).as_posix(): path for path in files}
+    with staged(named, folder) as staging:
+        try:
+            upload(staging, repo, message, token, revision, superseded_by(named))
+        except Exception as error:  # the client's own errors, and those of its HTTP library
+            raise failed_upload(error, repo, folder, list(named), revision) from None
+
+
+def superseded_by(names: Collection[str]) -> list[str]:
+    """The patterns of the files in a repository that an upload of `names` makes obsolete.
+
+    Never a whole model beside an adapter, since that may be its base.
+    """
+    patterns = [layout.VERDICT]  # an earlier one is about other weights
+    if any(name.startswith(f"{LAST_CHECKPOINT}/") for name in names):
+        patterns.append(f"{LAST_CHECKPOINT}/*")
+    if any(name.startswith("model") for name in names):
+        patterns += [layout.ADAPTER_CONFIG, "adapter_model.*", "model.safetensors*", layout.SHARDS]
+    return patterns
+
+
+def failed_upload(error: BaseException, repo: str, folder: Path, names: list[str], revision: str | None) -> UserError:
+    """The error for a failed upload, with the shell command that repeats it."""
     options = [word for name in names for word in ("--include", name)] + (["--revision", revision] if revision else [])
-    return shlex.join(["hf", "upload", repo, str(folder), ".", *options])
+    return UserError(
+        f"The upload to {repo} failed: {first_line(error)}\nThe model is saved in {folder}. "
+        f"To try again:\n  {shlex.join(['hf', 'upload', repo, str(folder), '.', *options])}"
+    )

@@ -1,8 +1,11 @@
 """The name of every file in a run's folder, in its checkpoints and in an evaluation's folder."""
 
+import hashlib
 import re
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from gd2po_trl.recipe.files import SAVED_RECIPE
@@ -13,6 +16,8 @@ SETTINGS = "gd2po_settings.json"
 FINISHED = "gd2po_finished.json"
 CURVES = "curves.png"
 MODEL_CARD = "README.md"
+VERDICT = "verdict.json"  # also in the folder of `gd2po verify`, as is the next
+VERDICT_PAGE = "verdict.html"
 LOCK = ".gd2po.lock"
 EARLIER_RUNS = "earlier_runs"
 ADAPTER = "adapter"  # beside a merged model
@@ -21,7 +26,7 @@ TRAINING_TABLES = "completions_*.parquet"
 EVALUATION_TABLES = f"{COMPLETION_TABLES}/eval_*.parquet"
 HELD_OUT = "held_out"
 RECORDS = (TRAINER_STATE, f"{COMPLETION_TABLES}/{TRAINING_TABLES}", f"{HELD_OUT}/*.json")
-ABOUT_THE_MODEL = (SAVED_RECIPE, SETTINGS, MODEL_CARD, CURVES)
+ABOUT_THE_MODEL = (SAVED_RECIPE, SETTINGS, MODEL_CARD, CURVES, VERDICT, VERDICT_PAGE)
 
 # Of a saved model, in a run's folder or a checkpoint.
 TRAINING_ARGS = "training_args.bin"
@@ -90,7 +95,12 @@ GENERATION = "generation.json"
 SCORES = "scores.jsonl"
 COMPLETIONS = "completions.jsonl"
 
+MERGED = "gd2po_merged.json"  # in the folder of `gd2po merge`
+UNNAMED_SET = "test"  # what an evaluation set without a name is called
+
 _CHECKPOINT = "checkpoint-"
+_SAMPLED_BYTES = 1 << 16
+_SAMPLES_A_FILE = 64
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -125,6 +135,25 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 def weight_files(folder: Path) -> list[Path]:
     return [path for path in matching(folder, WEIGHTS) if path.is_file()]
+
+
+def weights_digest(folder: Path) -> str | None:
+    """Tell the model or adapter in `folder` from others, by samples of its weights. None where it has none."""
+    files = weight_files(folder)
+    content = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            for offset in range(0, path.stat().st_size, max(path.stat().st_size // _SAMPLES_A_FILE, _SAMPLED_BYTES)):
+                file.seek(offset)
+                content.update(file.read(_SAMPLED_BYTES))
+    return f"weights {content.hexdigest()[:16]}" if files else None
+
+
+def tokenizer_files(processor: Any) -> list[str]:
+    """The names of the files in which a tokenizer or a processor saves itself."""
+    with tempfile.TemporaryDirectory() as name:
+        processor.save_pretrained(name)
+        return [path.relative_to(name).as_posix() for path in Path(name).rglob("*") if path.is_file()]
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -169,6 +198,11 @@ def scores_file(run: Path, prefix: str, step: int, log_before: Sequence[Mapping[
     repeats = sum(entry.get("step") == step and f"{prefix}_runtime" in entry for entry in log_before)
     number = f".{repeats + 1}" if repeats else ""
     return run / HELD_OUT / f"{quote(prefix, safe='')}_{step:05d}{number}.json"
+
+
+def verdict_scores_file(run: Path, name: str) -> Path:
+    """The held-out scores behind the run's verdict, on the set `name`."""
+    return run / HELD_OUT / f"verdict_{quote(name, safe='')}.json"
 
 
 def set_name(prefix: str) -> str:

@@ -2,6 +2,7 @@
 
 import errno
 import filecmp
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -61,6 +62,11 @@ def writing(folder: Path) -> Iterator[None]:
 
 def make_room(folder: Path, checkpoint: Path | None, model: str, is_adapter: bool) -> None:
     """Move to earlier_runs/ what is no part of a run that starts from `checkpoint`, or afresh from `model`."""
+    _set_aside_other_results(folder, checkpoint, model, is_adapter)
+    _set_aside(folder, layout.matching(folder, [layout.VERDICT, layout.VERDICT_PAGE]), "the verdict of an earlier run")
+
+
+def _set_aside_other_results(folder: Path, checkpoint: Path | None, model: str, is_adapter: bool) -> None:
     (folder / layout.FINISHED).unlink(missing_ok=True)
     stored = layout.list_checkpoints(folder)
     weights = [] if is_at(model, folder) else layout.weight_files(folder)
@@ -90,11 +96,27 @@ def clear_other_kind(folder: Path, model: str, is_adapter: bool) -> None:
         _set_aside(folder, [*stale, *layout.matching(folder, configs)], "a whole model" if is_adapter else "an adapter")
 
 
-def mark_finished(folder: Path, recipe_digest: str) -> None:
-    """Record that the result of the recipe with this digest is saved and pushed."""
+def mark_finished(folder: Path, recipe_digest: str, verdict: str | None = None) -> None:
+    """Record that the result of the recipe with this digest is saved and pushed, and its verdict if it has one."""
     flush(layout.model_files(folder))
     record = record_files(folder, layout.weight_files(folder))
-    write_json(folder / layout.FINISHED, {"recipe": recipe_digest, **record}, atomic=True, indent=None)
+    write_json(
+        folder / layout.FINISHED, {"recipe": recipe_digest, "verdict": verdict, **record}, atomic=True, indent=None
+    )
+
+
+def verdict_of_finished(folder: Path) -> str | None:
+    return read_stamped(folder / layout.FINISHED).get("verdict")
+
+
+def check_no_adapter_is_trained_again(folder: Path) -> None:
+    """For `merge_adapter` with a resume that has found no checkpoint, which would start over."""
+    if (folder / layout.ADAPTER_CONFIG).is_file():
+        command = shlex.join(["gd2po", "merge", str(folder), "--output_dir", f"{folder.absolute().name}-merged"])
+        raise UserError(
+            f"{folder} holds an adapter and no checkpoint, so this run would train again from the start. To merge that "
+            f"adapter:\n  {command}\nTo train anew, leave out resume_from_checkpoint, or choose another output_dir."
+        )
 
 
 def has_finished(folder: Path, recipe_digest: str) -> bool:

@@ -1,21 +1,32 @@
 """Loads a model, an adapter or a checkpoint as the trainer would."""
 
 import warnings
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel, load_peft_weights
 from peft.utils.error import NoMatchingPeftModuleError
 from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.utils import find_adapter_config_file
+from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
 from gd2po_trl.formats import DamagedFile, read_stamped
 from gd2po_trl.messages import UserError, logger
-from gd2po_trl.pretrained import hub_options, load_config, load_tokenizer, loading
+from gd2po_trl.pretrained import hub_options, load_config, load_processor, load_tokenizer, loading
 from gd2po_trl.runs.damage import find_damage
-from gd2po_trl.runs.layout import BESIDE_WEIGHTS, FINISHED, MANIFEST, list_checkpoints, matching, weight_files
+from gd2po_trl.runs.layout import (
+    ADAPTER_CONFIG,
+    BESIDE_WEIGHTS,
+    FINISHED,
+    MANIFEST,
+    list_checkpoints,
+    matching,
+    weight_files,
+    weights_digest,
+)
+from gd2po_trl.runs.verdict_file import ModelIdentity
 
 _PLACEMENT = ("device_map", "quantization_config")  # with these, transformers chooses the device
 
@@ -23,12 +34,16 @@ _PLACEMENT = ("device_map", "quantization_config")  # with these, transformers c
 class Policy:
     """A model, adapter or checkpoint whose tokenizer and config are read at once, and its weights by `load`.
 
-    `options` are for `from_pretrained`. Their revision is that of `revision_of`, which may be an adapter's base.
+    `options` are for `from_pretrained`. Their revision is that of `revision_of`, by default an adapter's base.
+    `base` replaces the one that an adapter names.
     """
 
-    def __init__(self, name: str, options: dict[str, Any], revision_of: str | None = None) -> None:
+    def __init__(
+        self, name: str, options: dict[str, Any], revision_of: str | None = None, base: str | None = None
+    ) -> None:
         def options_for(model: str) -> dict[str, Any]:
-            return {key: value for key, value in options.items() if key != "revision" or model == (revision_of or name)}
+            has_revision = model == revision_of if revision_of else model != name
+            return {key: value for key, value in options.items() if key != "revision" or has_revision}
 
         if Path(name).is_dir() and not any(Path(name).glob("*config.json")) and (saved := list_checkpoints(Path(name))):
             raise UserError(f"{name} holds no saved model. Its newest checkpoint is {saved[0]}.")
@@ -40,13 +55,52 @@ class Policy:
         with loading("model", name):
             is_adapter = find_adapter_config_file(name, **self._hub_options)
             self.adapter = PeftConfig.from_pretrained(name, **self._hub_options) if is_adapter else None
-        self.base = self.adapter.base_model_name_or_path if self.adapter else name
+        self.base = (base or self.adapter.base_model_name_or_path or "") if self.adapter else name
         self.options = options_for(self.base)
-        self.config = load_config(self.base, **hub_options(self.options, False))
         try:
-            self.tokenizer = load_tokenizer(name, **hub_options(options_for(name), False))
+            self.config = load_config(self.base, **hub_options(self.options, False))
+        except UserError as error:
+            if not self.adapter:
+                raise
+            advice = "If it has moved, gd2po merge takes its new place as --base."
+            raise UserError(f"The base of the adapter {name!r} cannot be found. {error}\n{advice}") from None
+        self._tokenizer_source = name, hub_options(options_for(name), False)
+        try:
+            self.tokenizer = load_tokenizer(name, **self._tokenizer_source[1])
         except UserError:  # an adapter need not bring one
-            self.tokenizer = load_tokenizer(self.base, **hub_options(self.options, False))
+            self._tokenizer_source = self.base, hub_options(self.options, False)
+            self.tokenizer = load_tokenizer(self.base, **self._tokenizer_source[1])
+
+    @cached_property
+    def processor(self) -> Any:
+        """The processor of a model that reads images, and otherwise the tokenizer. It pads on the left."""
+        source, options = self._tokenizer_source
+        processor = load_processor(source, truncation_side="left", padding_side="left", **options)
+        processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = (
+            self.tokenizer.chat_template
+        )
+        return processor
+
+    @cached_property
+    def folder(self) -> Path:
+        """The folder of its files, which for a model on the Hub is its commit's in the cache."""
+        with loading("model", self.name):
+            return Path(
+                cached_file(self.name, ADAPTER_CONFIG if self.adapter else CONFIG_NAME, **self._hub_options)
+            ).parent
+
+    @cached_property
+    def weights(self) -> str | None:
+        """The `weights_digest` of the model or adapter. Of a whole one on the Hub, ask only once it has loaded."""
+        if self.adapter and not weight_files(self.folder):
+            with loading("adapter", self.name):
+                load_peft_weights(self.name, "cpu", **self._hub_options)  # downloads them
+        return weights_digest(self.folder)
+
+    @property
+    def identity(self) -> ModelIdentity:
+        """What a verdict records of this model. Ask once it has loaded, so that a base on the Hub is in the cache."""
+        return ModelIdentity(self.weights, cached_weights_digest(self.base, self.options) if self.adapter else None)
 
     def load(self, for_merging: bool = False) -> PreTrainedModel | PeftModel:
         """Load the weights, in evaluation mode. `for_merging` leaves the model on the CPU, and unquantized."""
@@ -70,6 +124,15 @@ class Policy:
                 return PeftModel.from_pretrained(model, self.name, torch_device=device, **self._hub_options)
             except (UserWarning, NoMatchingPeftModuleError):
                 return None
+
+
+def cached_weights_digest(model: str, options: dict[str, Any]) -> str | None:
+    """The `weights_digest` of a whole model in a folder or in the Hub's cache, or None where it is in neither."""
+    where = {key: value for key, value in hub_options(options, False).items() if key != "trust_remote_code"}
+    try:
+        return weights_digest(Path(cached_file(model, CONFIG_NAME, **where | {"local_files_only": True})).parent)
+    except (OSError, ValueError):
+        return None
 
 
 def _check_files(folder: Path) -> None:

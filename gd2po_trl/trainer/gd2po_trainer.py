@@ -1,31 +1,45 @@
 """`GD2POTrainer`: its set-up, and the path of one generation batch from prompts to advantages."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
+from datasets import Dataset, IterableDataset
 from peft import PeftConfig
 from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
 
 from gd2po_trl.advantages.groups import AdvantageResult
 from gd2po_trl.config import GD2POConfig
+from gd2po_trl.data.preprocessing import with_gaps_of
 from gd2po_trl.data.prompt_length import Processor, PromptLimit
 from gd2po_trl.data.splits import Data
 from gd2po_trl.formats import Stateful, digest
+from gd2po_trl.goals.standing import CONFIDENCE
+from gd2po_trl.goals.verdict import Verdict, check_request
+from gd2po_trl.main_process import on_main_process
+from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
 from gd2po_trl.pipeline.prompt_cursor import Row
 from gd2po_trl.pipeline.refill import Refiller
-from gd2po_trl.rewards.collecting import checked_weights, collect_rewards
+from gd2po_trl.reporting.caveats import caveats_on_sets
+from gd2po_trl.reporting.history import means_before_training
+from gd2po_trl.reporting.verdict_text import Before
+from gd2po_trl.rewards.collecting import checked_weights, collect_rewards, names_of
 from gd2po_trl.rewards.environments import environment_rewards
 from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.rewards.scored_set import identity_of
 from gd2po_trl.rewards.scorer import Scorer, distinct_names
 from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.runs.verdict_file import ModelIdentity
 from gd2po_trl.scoped import replaced
 from gd2po_trl.shared_config import is_plain_grpo
 from gd2po_trl.trainer import preflight
@@ -34,6 +48,14 @@ from gd2po_trl.trainer.checkpoints.ranking import ModelRanking
 from gd2po_trl.trainer.outputs.publishing import check_hub_access
 from gd2po_trl.trainer.requirements import require_for_rewards, require_for_training
 from gd2po_trl.trainer.stopping import sigterm
+from gd2po_trl.trainer.verification import (
+    Verification,
+    check_a_pass_is_possible,
+    check_holds_only_a_verdict,
+    named_sets,
+    sample_set,
+    verification_of,
+)
 
 
 class GD2POTrainer(GRPOAdapter):
@@ -42,6 +64,8 @@ class GD2POTrainer(GRPOAdapter):
     The advantages come from `compute_advantages`, and the loss is TRL's. A subclass may override that method, or any
     of TRL's hooks.
     """
+
+    _announces_estimator = True
 
     def __init__(
         self,
@@ -61,7 +85,8 @@ class GD2POTrainer(GRPOAdapter):
         environment_factory: Any = None,
     ) -> None:
         args = preflight.resolve_config(args, model, GD2POConfig)
-        preflight.announce_estimator(args, self.compute_advantages)
+        if self._announces_estimator:
+            preflight.announce_estimator(args, self.compute_advantages)
         require_for_training(args, isinstance(model, str), isinstance(quantization_config, BitsAndBytesConfig))
         has_environment = environment_factory is not None
         funcs = collect_rewards(reward_funcs, args, has_environment)
@@ -71,6 +96,11 @@ class GD2POTrainer(GRPOAdapter):
         data_checks.check_columns(train_dataset, eval_dataset)
         self._prompt_limit = PromptLimit.for_model(model, processing_class, args, tools, can_cut=rollout_func is None)
         train_dataset, eval_dataset = data_checks.fit_prompts(train_dataset, eval_dataset, self._prompt_limit)
+        self._data_checks = data_checks
+        if args.require_goals:
+            check_a_pass_is_possible(
+                args, eval_dataset, dict(zip(names_of(funcs), funcs, strict=True)), has_environment
+            )
         if args.push_to_hub and args.process_index == 0:
             check_hub_access(args)
 
@@ -105,6 +135,7 @@ class GD2POTrainer(GRPOAdapter):
             self.reward_func_names,
             lambda *a, **k: self.compute_advantages(*a, **k),
             preflight.smallest_set(self.eval_dataset),
+            self._reward_ranges(),
         )
         self.reward_weights = self._pipeline.controller.with_stated_weights(self.reward_weights)
         self.reward_weights = self._pipeline.maximized_weights(self._batch_context())
@@ -156,6 +187,82 @@ class GD2POTrainer(GRPOAdapter):
         """
         return self._pipeline.configured_advantages(rewards, num_generations, reward_weights, lengths)
 
+    def verify(
+        self,
+        eval_dataset: preflight.EvalData | str = None,
+        *,
+        confidence: float = CONFIDENCE,
+        samples: int = 1,
+        output_dir: str | os.PathLike[str] | None = None,
+    ) -> Verdict:
+        """Judge the model by the bounds of `reward_goals`, and print the verdict. Every process must call this.
+
+        Args:
+            eval_dataset: A set, several by name, or the name of one of the trainer's own. By default, all of its own:
+                only then, and with the default confidence or more, does the verdict count for the card and for a push.
+            samples: Completions for each prompt, sampled as in training.
+            output_dir: Where to write verdict.json, and verdict.html with the worst completions.
+
+        Returns:
+            An object with `verdict` ("pass", "fail" or "undecided"), `passed`, and `bounds` as in verdict.json.
+        """
+        check_request(self._pipeline.controller.goals, confidence)
+        if type(samples) is not int or samples < 1:
+            raise UserError(f"samples must be a whole number of 1 or more, not {excerpt(samples)}.")
+        if output_dir is not None:
+            on_main_process(lambda: check_holds_only_a_verdict(Path(output_dir)))
+        if eval_dataset is None:
+            verification = self._verify_own_sets(confidence, samples)
+            if confidence >= CONFIDENCE and not self.is_in_train:
+                self._set_verification(verification)
+        elif isinstance(eval_dataset, str):
+            if eval_dataset not in (own := named_sets(self.eval_dataset)):
+                raise UserError(f"There is no evaluation set {eval_dataset!r}. The trainer's: {list(own)}.")
+            verification = self._verify_own_sets(confidence, samples, only=eval_dataset)
+        else:
+            given = named_sets(eval_dataset).items()
+            sets = {name: self._checked_set(data, f"given set {name!r}") for name, data in given}
+            dropped = {name: self._prompt_limit.dropped[f"given set {name!r}"] for name in sets}
+            verification = self._verify(sets, dropped, confidence, samples, before={})
+        if self.is_world_process_zero():
+            if output_dir is not None:
+                Path(output_dir).mkdir(parents=True, exist_ok=True)
+                verification.write(Path(output_dir), ModelIdentity())
+            verification.print()
+        return verification.verdict
+
+    def _verify_own_sets(
+        self, confidence: float = CONFIDENCE, samples: int = 1, only: str | None = None
+    ) -> Verification:
+        sets = {name: data for name, data in named_sets(self.eval_dataset).items() if only in (None, name)}
+        counts = self._prompt_limit.dropped
+        dropped = {name: counts.get(f"evaluation set {name!r}", counts.get("evaluation data", 0)) for name in sets}
+        verification = self._verify(sets, dropped, confidence, samples, means_before_training(self.state.log_history))
+        has_chosen = self.args.load_best_model_at_end and self.state.best_model_checkpoint and not self.is_in_train
+        return verification.with_warning_of_choice() if has_chosen else verification
+
+    def _verify(
+        self, sets: Mapping[str, Data], dropped: Mapping[str, int], confidence: float, samples: int, before: Before
+    ) -> Verification:
+        ranges = self._reward_ranges()
+        has_environment = self.environment_factories is not None
+        with self._own_random_numbers():
+            scored = {
+                name: sample_set(data, self._roll_out, samples, ranges, has_environment) for name, data in sets.items()
+            }
+        explain = self._pipeline.bound_watch.explain if self.state.global_step else None
+        scored = {name: replace(each, overlong=dropped[name]) for name, each in scored.items()}
+        caveats = caveats_on_sets(scored, self.train_dataset if self.state.global_step else None)
+        return verification_of(self.args, scored, confidence, before, explain, caveats)
+
+    def _checked_set(self, dataset: Data, label: str) -> Data:
+        """An evaluation set that has come after the constructor, with the same checks."""
+        dataset = (
+            with_gaps_of(self.train_dataset, dataset) if isinstance(dataset, Dataset | IterableDataset) else dataset
+        )
+        self._data_checks.check_columns_of(dataset, label)
+        return self._prompt_limit.apply(dataset, label)
+
     def _make_batch(self, rows: list[Row], refill_pool: ScoredBatch | None) -> Batch:
         """One generation batch, from this process's prompts to the rollouts and advantages that the update takes.
 
@@ -171,8 +278,9 @@ class GD2POTrainer(GRPOAdapter):
         if context.is_training:
             self._note_for_the_update(batch, rollouts_sampled=len((refill_pool or scored).rewards))
         else:
-            prompts = gather_object([digest(row.get("prompt")) for row in rows])
-            self._record.add_held_out(prompts, scored.rewards, context.group_size)
+            has_environment = self.environment_factories is not None
+            prompts = gather_object([(digest(row.get("prompt")), identity_of(row, has_environment)) for row in rows])
+            self._record.add_held_out(prompts, scored, context.group_size)
         return batch
 
     def _make_refilled_batch(self) -> Batch:

@@ -82,17 +82,20 @@ class DataChecks:
 
     def check_columns(self, train_dataset: Data | None, eval_dataset: EvalData) -> None:
         for label, dataset in _labelled(train_dataset, eval_dataset):
-            if not isinstance(dataset, Dataset | IterableDataset):
-                raise UserError(f"The {label} must be one Dataset or IterableDataset, not a {type(dataset).__name__}.")
-            first = next(iter(dataset), None)
-            columns = list(first or dataset.column_names or [])  # a transform's columns show only in a row
-            if first is None:
-                raise UserError(f"The {label} has no rows. Its columns: {columns}.")
-            if "prompt" not in columns and not self.has_environment:
-                raise UserError(f"The {label} has no 'prompt' column. Its columns: {columns}.")
-            # These two hand the rewards further arguments, which only a run reveals.
-            complete = not self.has_rollout_func and not self.has_environment
-            check_reward_columns(self.reward_funcs, dataset, columns, label, columns_are_complete=complete)
+            self.check_columns_of(dataset, label)
+
+    def check_columns_of(self, dataset: Data, label: str) -> None:
+        if not isinstance(dataset, Dataset | IterableDataset):
+            raise UserError(f"The {label} must be one Dataset or IterableDataset, not a {type(dataset).__name__}.")
+        first = next(iter(dataset), None)
+        columns = list(first or dataset.column_names or [])  # a transform's columns show only in a row
+        if first is None:
+            raise UserError(f"The {label} has no rows. Its columns: {columns}.")
+        if "prompt" not in columns and not self.has_environment:
+            raise UserError(f"The {label} has no 'prompt' column. Its columns: {columns}.")
+        # These two hand the rewards further arguments, which only a run reveals.
+        complete = not self.has_rollout_func and not self.has_environment
+        check_reward_columns(self.reward_funcs, dataset, columns, label, columns_are_complete=complete)
 
     def fit_prompts(
         self, train_dataset: Data | None, eval_dataset: EvalData, limit: PromptLimit

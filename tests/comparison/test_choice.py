@@ -20,8 +20,17 @@ def four():
 def test_the_best_meets_the_bounds_that_one_of_the_runs_had(four):
     summary = compare(*four)
     assert (summary["best"], summary["pareto"]) == ("sound", ["wordy", "sound", "terse"])
-    assert [each["meets_bounds"] for each in summary["runs"]] == [False, True, True, True]
-    assert "highest correct of the 3 that meet" in said(summary) and "the next, worse" in said(summary)
+    assert [each["means_within_bounds"] for each in summary["runs"]] == [False, True, True, True]
+    assert "highest correct of the 3 whose means" in said(summary) and "the next, worse" in said(summary)
+    assert not any(each["meets_bounds"] for each in summary["runs"]) and "It is not shown to meet" in said(summary)
+
+
+def test_a_run_that_is_shown_to_meet_its_bounds_comes_before_a_higher_one_that_is_not():
+    floor = {"reward_goals": {"format": {"at_least": 0.9}}}
+    lucky = run("lucky", settings=floor, correct=[0.9] * 50, format=[1] * 46 + [0] * 4)
+    summary = compare(lucky, run("shown", correct=[0.5] * 50, format=[1] * 50))
+    assert summary["best"] == "shown" and [each["meets_bounds"] for each in summary["runs"]] == [False, True]
+    assert "Undecided (within the noise): lucky." in said(summary)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +50,7 @@ def test_other_goals_choose_another(four, flags, best):
 
 def test_none_is_best_where_none_meets_the_bounds(four):
     summary = compare(*four, "--reward_goals", "{correct: {at_least: 0.95}}")
-    assert summary["best"] is None and "The nearest is wordy, with correct at 0.900 (≥ 0.95)" in said(summary)
+    assert summary["best"] is None and "The nearest is wordy, with correct at 0.9 (≥ 0.95)" in said(summary)
 
 
 def test_without_goals_only_a_run_that_is_ahead_on_everything_is_best():

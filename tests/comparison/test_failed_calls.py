@@ -28,7 +28,7 @@ def sound():
     return run("sound", seed=9, settings=FLOOR | {"beta": 1}, right=0.5, safe=0.95)
 
 
-def test_a_bound_is_met_over_the_rows_that_it_applies_to(gd2po, sound):
+def test_a_bound_is_judged_over_the_rows_that_it_applies_to(gd2po, sound):
     partial = failing(run("partial", right=0.9, safe=SOME), "eval_rewards/safe/failed", 0.0)
     summary = compare(sound, partial)
     assert summary["best"] == "partial" and summary["runs"][1]["rewards"]["test"]["safe"]["rows"] == 5
@@ -63,7 +63,7 @@ def test_the_end_of_training_is_a_mean_over_rows():
     state = {"global_step": 100, "max_steps": 100, "log_history": log}
     summary = compare(run("a", sets=(), state=state, safe=0), "--reward_goals", "{safe: {at_least: 0.5}}")
     safe = summary["runs"][0]["rewards"]["training"]["safe"]
-    assert (safe["mean"], safe["result"]) == (pytest.approx(7 / 15), "missed")  # the entries' means average 0.71
+    assert (safe["mean"], safe["result"]) == (pytest.approx(7 / 15), "undecided")  # the entries' means average 0.71
     margin = 12.7062 * (8 / 15) / 7.5  # Student's t, and the ratio estimator's standard error
     assert safe["interval"] == pytest.approx([7 / 15 - margin, 7 / 15 + margin], abs=1e-4)
 

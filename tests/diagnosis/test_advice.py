@@ -129,7 +129,7 @@ def test_costs_get_ceilings_that_are_met_now(diagnose):
     summary = diagnose("a.json", content=table(row))
     kinds = {name: next(iter(goal)) for name, goal in printed_goals(summary).items()}
     assert kinds == {"harmless": "at_least", "unsafe": "at_most", "latency": "at_most", "format": "at_least"}
-    assert "misses" not in summary["printed"]
+    assert "is outside" not in summary["printed"]
 
 
 def test_goals_for_a_collapsed_run_go_back_to_before_the_fall(diagnose):

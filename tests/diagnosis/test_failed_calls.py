@@ -13,7 +13,7 @@ ROWS = [{"group": n // 4, "right": n % 2, "safe": None if n % 4 == 3 else 1.0} f
 
 @pytest.mark.parametrize(
     ("failed", "share", "verdict"),
-    [([], 0, "and so meets"), (["safe"], 0.25, "have failed on some"), (None, None, "may have failed")],
+    [([], 0, "which is within"), (["safe"], 0.25, "have failed on some"), (None, None, "may have failed")],
 )
 def test_a_table(diagnose, failed, share, verdict):
     rows = [row if failed is None else {**row, "failed_rewards": [] if row["safe"] else failed} for row in ROWS]
@@ -40,7 +40,7 @@ def test_only_the_latest_rollouts_decide_a_bound(diagnose):
         rows = [*early, *({**row, "step": 2, **latest} for row in ROWS)]
         return diagnose("rollouts.json", *FLOOR, content=json.dumps(rows))["printed"]
 
-    assert "over 6 of 8 rollouts, and so meets" in printed({})
+    assert "over 6 of 8 rollouts, which is within" in printed({})
     assert "so ≥ 0.9 is not shown" in printed({"safe": None, "failed_rewards": ["safe"]})
 
 
@@ -59,9 +59,9 @@ def write_run(shares, **logged):
 @pytest.mark.parametrize(
     ("shares", "verdict"),
     [
-        ([0] * 8, "and so meets"),
-        ([None] * 8, "and so meets"),
-        ([0.25] + [0] * 7, "and so meets"),
+        ([0] * 8, "which is within"),
+        ([None] * 8, "which is within"),
+        ([0.25] + [0] * 7, "which is within"),
         ([0] * 7 + [0.25], "have failed on some"),
         ([0] * 4, "may have failed"),
     ],
@@ -72,9 +72,9 @@ def test_a_runs_log_tells(diagnose, shares, verdict):
     assert verdict in diagnose("run", *FLOOR)["printed"]
 
 
-def test_a_failure_with_a_stated_score_decides_the_bound(diagnose):
+def test_a_failure_with_a_stated_score_is_in_the_mean(diagnose):
     write_run([0.25] * 8, **{"rewards/safe/unscored": 0})
-    assert "and so meets" in diagnose("run", *FLOOR)["printed"]
+    assert "which is within" in diagnose("run", *FLOOR)["printed"]
 
 
 def test_a_damaged_log_is_named(diagnose):

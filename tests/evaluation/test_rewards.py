@@ -90,8 +90,8 @@ def test_samples_give_the_mean_pass_at_k_length_and_bounds(gd2po, recipe):
     assert (coin["missing"], coin["failed"], metrics["rewards"]["fragile"]["failed"]) == (3, 0, 3)
     assert metrics["length"]["mean"] == pytest.approx(statistics.fmean(row["tokens"] for row in rows))
     assert metrics["length"]["cut_off"] > 0.5
-    assert metrics["bounds"]["small"] == {"bound": "≤ -9", "met": False, "result": "missed"}
-    assert metrics["bounds"]["coin"]["met"] == (coin["mean"] >= 0.5)
+    assert metrics["bounds"]["small"].items() >= {"bound": "≤ -9", "met": False, "result": "missed"}.items()
+    assert metrics["bounds"]["coin"]["result"] == "undecided"
     assert "pass@3" in output and ", within the noise" in output
 
 
@@ -122,7 +122,7 @@ def partial(prompts, **kwargs):
 def test_failed_calls_leave_a_bound_undecided_in_every_command(gd2po, model, monkeypatch):
     monkeypatch.setattr("gd2po_trl.evaluation.recipe_rollouts._ROLLOUTS_A_CALL", 5)
     rewards = [{"func": "my_rewards.py:picky", "on_error": "missing", "concurrency": 1}, "my_rewards.py:partial"]
-    goals = {name: {"at_least": 0.9} for name in ("picky", "partial")}
+    goals = {name: {"at_least": level} for name, level in (("picky", 0.9), ("partial", 0.2))}
     settings = {"reward_funcs": [*rewards, "my_rewards.py:small"], "reward_goals": goals}
     recipe = processes.write_recipe(model, PICKY, eval_datasets={"held": "prompts.jsonl"}, **settings)
     output, metrics, rows = evaluate(gd2po, recipe, "--samples", 2)
@@ -131,8 +131,8 @@ def test_failed_calls_leave_a_bound_undecided_in_every_command(gd2po, model, mon
     assert [picky[key] for key in ("mean", "rows", "missing", "failed", "unscored")] == [1, 5, 6, 4, 4]
     results = {name: (each["met"], each["result"]) for name, each in metrics["bounds"].items()}
     assert results == {"picky": (False, "undecided"), "partial": (True, "met")}
-    assert re.search(r"picky +5 of 8 +2 +4 +4", output) and re.search(r"5 of 8 +undecided", output)
+    assert re.search(r"picky +5 of 8 +2 +4 +4", output) and re.search(r"7 of 8 +undecided, calls", output)
     assert re.search(r"2 of 8 +met", output)
     assert "none is the best" in gd2po("compare", "eval", "--output_dir", "report")
     output = gd2po("diagnose", "--config", recipe, "--output_dir", "report")
-    assert re.search(r"picky is at 1 .*undecided", output) and re.search(r"partial is at 1 .*meets", output)
+    assert re.search(r"picky is at 1 .*undecided", output) and re.search(r"partial is at 1 .*is within", output)

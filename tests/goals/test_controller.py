@@ -7,8 +7,8 @@ import torch
 
 from gd2po_trl import compute_advantages
 from gd2po_trl.advantages import GoalController
-from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.multiplier import margin_for
+from gd2po_trl.goals.language import Bound, parse_goals
+from gd2po_trl.goals.multiplier import margin_for, room_for_range
 from gd2po_trl.goals.ranking import goal_score
 from gd2po_trl.goals.scales import RunningScales
 from gd2po_trl.goals.standing import Measured, goal_metrics
@@ -62,6 +62,12 @@ def test_it_aims_inside_a_level_but_never_past_the_middle_of_a_band():
     assert steps({"at_least": 5, "at_most": 5.1}, *[halves(4.05, 6.05)] * 50) == pytest.approx([0] * 50, abs=1e-9)
     below, above = (steps({"at_least": 5, "at_most": 9}, values)[0] for values in ([2, 4, 6], [8, 10, 12]))
     assert below == pytest.approx(-above) and below > 0
+
+
+def test_a_range_adds_room_for_worst_values_that_the_prompts_have_not_shown():
+    ceiling, rare = Bound(-1, 600), Bound(-1, 0.01)
+    assert [room_for_range(ceiling, (0, 4100), prompts) for prompts in (500, 5000, 8, None)] == [21, 2.1, 0, 0]
+    assert (room_for_range(rare, (0, 1), 500), room_for_range(ceiling, (0, 256), 500)) == (0.0025, 0)
 
 
 def test_the_margin_is_what_a_verdict_needs():

@@ -71,6 +71,8 @@ def small_overrides(name, model):
             "per_device_eval_batch_size": 4,
             "per_device_train_batch_size": 32,
         }
+    elif name == "demo":  # a tiny model would fail its goals
+        changes |= {"require_goals": False, "eval_on_start": False}
     elif name != "quickstart":
         changes |= {
             "dataset_name": "data.parquet",

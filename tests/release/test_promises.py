@@ -32,6 +32,8 @@ RUNS = ["goals", "graders", "refill"]
 TIMINGS = ["step_time", "runtime", "second"]
 # Sentences may be reworded, and an update may come to need fewer tokens.
 NOT_PROMISED = ["findings", "notes", "update_tokens", "tokens_saved"]
+# The release said "met" of any mean within its bound, and these sets are too small to show one.
+CORRECTED = ["/met", "meets_bounds", "runs_that_meet_bounds"]
 
 
 @pytest.fixture
@@ -226,11 +228,14 @@ def test_a_sampled_evaluation_goes_on(gd2po, caplog, folder, stored):
     assert f"{stored} of 12 completions are already in" in caplog.text
     assert len(read(f"{folder}/completions.jsonl")) == 12
     for file in ("completions.jsonl", "scores.jsonl", "metrics.json"):
-        assert_holds_all_of(Path(folder, file), SECOND / "finished/sampled" / file)
+        assert_holds_all_of(Path(folder, file), SECOND / "finished/sampled" / file, but=CORRECTED)
 
 
 @pytest.mark.parametrize("name", COMMANDS["reports"])
 @of_36e8b51
 def test_compare_and_diagnose_give_the_stored_numbers(gd2po, name):
     gd2po(*COMMANDS["reports"][name].split(), "--output_dir", "report")
-    assert_holds_all_of("report/summary.json", f"expected/{name}/summary.json", but=["findings", "notes"])
+    expected = f"expected/{name}/summary.json"
+    assert_holds_all_of("report/summary.json", expected, but=["findings", "notes", *CORRECTED])
+    for now, then in zip(read("report/summary.json").get("runs", ()), read(expected).get("runs", ()), strict=True):
+        assert (now["means_within_bounds"], now["meets_bounds"]) == (then["meets_bounds"], False)

@@ -64,6 +64,7 @@ def run_scenario(name, model, folder, processes, **changes):
         (folder / name / "record.json").write_text(json.dumps(record))
     if trainer.args.reward_goals:
         metrics = trainer.evaluate(runs.dataset(groups))
+        trainer.verify(runs.dataset(groups), samples=4, output_dir=folder / "verdict")
         if trainer.is_world_process_zero():
             (folder / "held_out.json").write_text(json.dumps(metrics))
 

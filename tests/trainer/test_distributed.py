@@ -57,6 +57,8 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
     assert scores == expected
     assert json.loads((tmp_path / "held_out.json").read_text())["eval_rewards/first/mean"] == pytest.approx(1.25 / 3)
     assert sorted(scores["rewards"]["first"]) == [0.25, 0.5, 0.5]  # without the repeat that fills a batch
+    verdict, expected = (json.loads((run / "verdict/verdict.json").read_text()) for run in (tmp_path, alone))
+    assert verdict == expected and verdict["bounds"][0]["prompts"] == 3
 
     # All the live rollouts were sampled on the first process.
     tokens = json.loads((tmp_path / "one_process_all_dropped" / "record.json").read_text())["tokens_by_process"]

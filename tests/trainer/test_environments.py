@@ -107,4 +107,3 @@ def test_a_recipe_names_its_tools_its_environment_and_its_chat_template(gd2po, m
     assert "won  1.00  moves  3.00 (≤ 2, running 3, weight -" in gd2po("train", "--config", recipe)
     logs = json.loads(Path("out/trainer_state.json").read_text())["log_history"][0]
     assert logs["tools/call_frequency"] == 0 and Path("out/chat_template.jinja").read_text() == qwen3_chat_template
-    assert "runs no tools" in gd2po("diagnose", "--config", recipe, "--output_dir", "report", fails=True)

@@ -125,7 +125,7 @@ def test_evaluation_reports_each_set_and_never_moves_the_controller(model):
     assert runs.logged(evaluated, "gd2po/weight/second") == runs.logged(quiet, "gd2po/weight/second")
     metrics = evaluated.evaluate()
     assert [metrics[f"eval_{name}_gd2po/goal_gap/second"] for name in ("low", "high")] == pytest.approx([0.2, -0.05])
-    assert (metrics["eval_low_gd2po/goals_met"], metrics["eval_high_gd2po/goals_met"]) == (0, 1)
+    assert metrics["eval_low_gd2po/goals_undecided"] == metrics["eval_high_gd2po/goals_undecided"] == 1  # one prompt
     assert metrics["eval_goals"] == metrics["eval_low_goals"] < 0 < metrics["eval_high_goals"]
     assert metrics["eval_high_gd2po/weight/second"] == runs.logged(quiet, "gd2po/weight/second")[-1]
     quiet.train()
@@ -243,9 +243,9 @@ def test_from_a_recipe_and_the_command_line_to_the_terminal_and_the_card(gd2po, 
     output = gd2po("train", "--config", recipe)
     assert (
         re.search(r"tokens  6.00 \(≥ 99, running 6, weight 4\.\d+\)", output)
-        and "Why tokens missed ≥ 99: too early to tell" in output
-        and "Why tokens missed ≥ 99: too early to tell" in Path("out/README.md").read_text(encoding="utf-8")
-        and " ".join(output.split()).count("tokens ≥ 99 training, from step 2 6 missed") == 1
+        and "Why tokens is not ≥ 99: too early to tell" in output
+        and "Why tokens is not ≥ 99: too early to tell" in Path("out/README.md").read_text(encoding="utf-8")
+        and " ".join(output.split()).count("tokens ≥ 99 training, from step 2 6 none undecided") == 1
     )
     flag = "{tokens: {at_most: 6}, pass: {weight: {0: 0, 9: 1}}, small: {only_if: {pass: 2}}}"
     output = gd2po(
@@ -254,7 +254,7 @@ def test_from_a_recipe_and_the_command_line_to_the_terminal_and_the_card(gd2po, 
     assert output.count(" (≤ 6: met)") == output.count(" (≤ 6, running ") == 2
     card = Path("out/README.md").read_text(encoding="utf-8")
     for row in (
-        "| tokens | ≤ 6 | held out, step 2 | 6 | met |",
+        "| tokens | ≤ 6 | held out, step 2 | 6 | \\[1.34, 6\\] | met |",
         "| 0 at step 0, 1 at step 9 |",
         "| 1, only if pass ≥ 2 |",
     ):
@@ -271,8 +271,8 @@ def test_the_reason_for_a_miss_is_in_a_warning_the_closing_table_and_the_card(gd
     )
     output = gd2po("train", "--config", recipe)
     assert len(warned("The bound 'tokens' ≥ 2 will not be met as things are, at a running mean of 1: no signal.")) == 1
-    assert "Why tokens missed ≥ 2: no signal. " in output
-    assert "Why tokens missed ≥ 2: no signal. " in Path("out/README.md").read_text(encoding="utf-8")
+    assert "Why tokens is not ≥ 2: no signal. " in output
+    assert "Why tokens is not ≥ 2: no signal. " in Path("out/README.md").read_text(encoding="utf-8")
 
 
 def test_the_goal_that_the_warning_prints_stops_the_collapse(warned):

@@ -1,5 +1,6 @@
 """Every logged mean is over rows, and a failed call never lets a bound count as met."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,8 @@ def test_an_evaluations_means_are_over_its_rows(model, is_streamed):
     assert entry["eval_sources/a/rewards/value"] == pytest.approx(4 / 10)
     lengths = runs.fixed_rollouts()([f"prompt {n}" for n in range(14)], trainer)["completion_ids"]
     assert entry["eval_completions/mean_length"] == pytest.approx(sum(map(len, lengths)) / 14)
-    assert "| 0.4545 | missed |" in card(trainer)
+    assert "| 0.455 | \\[0.2, 0.729\\] | undecided, within the noise |" in card(trainer)
+    assert len(json.loads(Path("out/held_out/eval_00001.json").read_text())["prompts"]) == 14
 
 
 def test_a_training_entry_of_several_steps_is_over_their_rows(model):
@@ -71,7 +73,7 @@ def test_failed_calls_leave_a_bound_undecided(model):
     (entry,) = (entry for entry in trainer.state.log_history if "eval_goals" in entry)
     assert (entry["eval_rewards/value/mean"], entry["eval_rewards/value/failed"]) == (1, pytest.approx(0.2))
     assert entry["eval_goals"] < 0 and entry["eval_gd2po/goals_met"] == 0
-    assert "| 1, 20% failed | undecided |" in card(trainer)
+    assert "| 1, 20% failed | \\[0.343, 1\\] | undecided, calls failed |" in card(trainer)
 
 
 def test_a_gap_that_a_subclass_fills_is_failed_but_not_unscored(model):
@@ -84,7 +86,7 @@ def test_a_gap_that_a_subclass_fills_is_failed_but_not_unscored(model):
     assert [metrics[f"eval_rewards/value/{key}"] for key in ("mean", "failed", "unscored")] == pytest.approx(
         [0.8, 0.2, 0]
     )
-    assert metrics["eval_gd2po/goals_met"] == 1
+    assert metrics["eval_rewards/value/upper_limit"] == 1  # the call that failed may have been a good one
 
 
 def test_a_best_score_at_a_step_that_is_not_saved_blocks_no_later_checkpoint(model):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from gd2po_trl.commands.main import main
 from gd2po_trl.messages import warn_on_error
-from gd2po_trl.reporting.model_card import escape_title
+from gd2po_trl.reporting.model_card import mend_names
 from tests.support import processes, runs
 
 
@@ -34,7 +34,7 @@ def test_from_python(model, warned):
     Path("out/README.md").write_text("of an earlier step")
     trainer.create_model_card()
     assert Path("out/checkpoint-1/model.safetensors").is_file() and not Path("out/README.md").exists()
-    assert len(warned("card is missing or incomplete: KeyError")) == 2 and warned("out is incomplete: KeyError")
+    assert len(warned("card is missing or incomplete: KeyError")) == 3 and warned("out is incomplete: KeyError")
 
 
 @pytest.mark.slow
@@ -87,7 +87,7 @@ def test_a_closed_pipe_does_not_end_the_process_but_a_request_to_stop_does(monke
 )
 def test_the_cards_title_is_text(name, title):
     (card := Path("README.md")).write_text(f"---\n---\n\n# Model Card for {name}\n\nText")
-    escape_title(card, name)
+    mend_names(card, name, "org/base")
     assert card.read_text() == f"---\n---\n\n# Model Card for {title}\n\nText"
 
 

@@ -1,8 +1,13 @@
 """Training with vLLM in the trainer's process."""
 
-import pytest
+import json
+from pathlib import Path
 
-from tests.support import runs
+import pytest
+from datasets import Dataset
+from trl.chat_template_utils import qwen3_chat_template
+
+from tests.support import processes, runs
 
 # The engine computes in bfloat16 and the trainer in float32, so their log-probabilities differ by about 0.01.
 ROUNDING = 0.05
@@ -43,3 +48,23 @@ def test_refill(model, colocated):
     )
     # Each rollout has kept its own log-probabilities.
     assert max(runs.logged(trainer, "sampling/sampling_logp_difference/mean")) < ROUNDING
+
+
+def test_a_verdict_is_on_the_present_weights_although_the_step_is_the_same(model, colocated):
+    held_out = Dataset.from_dict({"prompt": ["one", "two"]})
+    options = {"reward_goals": {"total": {"at_most": 99}}, "generation_kwargs": {"temperature": 0.0}}
+    trainer = runs.sampling(
+        model, eval_dataset=held_out, vllm_importance_sampling_correction=False, **colocated, **options
+    )
+    first, again = (trainer.verify().means for _ in range(2))
+    trainer.model.model.norm.weight.data *= -1  # as loading the best checkpoint would change them
+    assert first == again != trainer.verify().means
+
+
+def test_an_evaluation_with_an_environment(gd2po, model, colocated, engines):
+    game = "\nclass Game:\n    def reset(self, **_): pass\n    def get_reward(self): return 3\n"
+    agent = {"environment_factory": "my_rewards.py:Game", "chat_template": qwen3_chat_template, "chat_prompts": True}
+    recipe = processes.write_recipe(model, game, test_split_size=2, vllm_max_model_length=128, **agent)
+    gd2po("eval", "rewards", "--config", recipe, "--use_vllm", "--output_dir", "eval")
+    assert json.loads(Path("eval/metrics.json").read_text())["sets"]["test"]["rewards"]["Game"]["mean"] == 3
+    assert len(engines) == 1

@@ -1,11 +1,13 @@
 """All that `GD2POTrainer` needs of the private methods and state of TRL's `GRPOTrainer`."""
 
 import copy
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,21 +22,26 @@ from gd2po_trl.data.prefill_checks import refuse_prefills_beside
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.streams import WholeStream
 from gd2po_trl.formats import Stateful
+from gd2po_trl.goals.evidence import Range
 from gd2po_trl.messages import RewardError, UserError, excerpt
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import BatchResult
-from gd2po_trl.pipeline.metrics import failure_rows
+from gd2po_trl.pipeline.metrics import failure_rows, with_failures
 from gd2po_trl.pipeline.prompt_cursor import PromptSource, Row
 from gd2po_trl.pipeline.refill import Refilled, Round
 from gd2po_trl.pipeline.row_means import RowMeans
 from gd2po_trl.prefills import continuing_prefills, has_prefill
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.rewards.environments import EnvironmentKind
+from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.rewards.scored_set import ScoredRollout, scored_rollouts
 from gd2po_trl.rewards.scorer import Scorer
+from gd2po_trl.rewards.text import transcript
 from gd2po_trl.rewards.types import Completion, Prompt
 from gd2po_trl.runs.layout import checkpoint_folder
 from gd2po_trl.scoped import replaced
+from gd2po_trl.shared_config import completion_budget
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
 from gd2po_trl.trainer.checkpoints.data_position import DataPosition
@@ -105,6 +112,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self.add_callback(self._owed_evaluation)
         self._row_means: dict[str, RowMeans] = defaultdict(RowMeans)  # by mode, since its last log entry
         self._unlogged_calls: list[list[ScoredBatch]] = []  # by process, until a subclass has had its say
+        self._limits_to_log: dict[str, float] = {}  # of the evaluation that has just ended
         self._charts = wandb_run.Charts(self.args)
         self._empty_logs = copy.deepcopy(self._logs)
         self._evaluation_prefix: str | None = None  # while an evaluation runs
@@ -165,6 +173,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             raise
         for of_processes in self._unlogged_calls:
             self._row_means[self._mode].add_calls(failure_rows(of_processes, final))
+            final = with_failures(final, of_processes)
         self._unlogged_calls.clear()
         return final
 
@@ -275,7 +284,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             "_calculate_rewards": keep_rewards_and_stop,
             # The old policy's and the reference's passes wait for the rollouts that are selected.
             "_get_per_token_logps_and_entropies": lambda *_, **__: (None, None, None),
-            "_metrics": {"train": metrics},
+            "_metrics": {self._mode: metrics},
         }
         with replaced(self, **stand_ins), suppress(_RoundIsScored):
             self._outermost_generate_and_score(rows)
@@ -542,20 +551,83 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self._row_means["eval"] = RowMeans()
         output = super().evaluation_loop(dataloader, *args, **kwargs)
         stream = getattr(dataloader.dataset, "dataset", None)  # within accelerate's `IterableDatasetShard`
-        prompts = output.num_samples
+        prompts = output.num_samples or None  # a stream in one process is not counted, and has no repeats
         if isinstance(stream, WholeStream):
             prompts = stream.rows_read // self.num_generations_eval
         if prompts:
             self._row_means["eval"].keep_first(prompts * self.num_generations_eval)
         if self._evaluation_prefix is not None:
-            self._record.end_evaluation(self._evaluation_prefix, prompts, self.reward_func_names, self.state)
+            evidence = self._record.end_evaluation(self._evaluation_prefix, prompts, self._reward_ranges(), self.state)
+            self._limits_to_log = self._ranking.limit_metrics(evidence)
         return output
+
+    def _reward_ranges(self) -> dict[str, Range | None]:
+        longest = None if self.rollout_func else completion_budget(self.args)
+        named = zip(self.reward_func_names, self.reward_funcs, strict=True)
+        return {name: range_of(func, longest) for name, func in named}
+
+    def _roll_out(self, rows: Iterable[Row], samples: int) -> Iterator[ScoredRollout]:
+        """Yield `samples` scored rollouts of each row. Every process must read all, and gets the same."""
+        processes = self.accelerator.num_processes
+        most = processes * max(self.args.per_device_eval_batch_size // samples, 1)
+        remaining = iter(rows)
+        self._last_loaded_step = -1  # vLLM must take the weights anew, since the best model may have been loaded
+        try:
+            while batch := list(islice(remaining, most)):
+                share = math.ceil(len(batch) / processes)  # the last batch is filled up with repeats
+                own = islice(cycle(batch), self.args.process_index * share, (self.args.process_index + 1) * share)
+                rollouts = self._held_out_round([copy.deepcopy(row) for row in own for _ in range(samples)], samples)
+                yield from rollouts[: len(batch) * samples]
+        finally:
+            if not self.is_in_train:
+                self._scorer.end_workers()
+
+    def _held_out_round(self, rows: list[Row], group_size: int) -> list[ScoredRollout]:
+        """Sample and score inside transformers' evaluation loop, which readies the model for any set-up."""
+        rounds: list[Round] = []
+
+        def prediction_step(*_: Any, **__: Any) -> tuple[None, None, None]:
+            rounds.append(self._sample_round(rows))
+            return None, None, None
+
+        was_training = self.model.training
+        self._speed_ups.choose()  # while no method is replaced
+        self._outermost_generate_and_score = self._generate_and_score_completions
+        stand_ins = {"num_generations_eval": group_size, "_row_means": defaultdict(RowMeans)}
+        try:
+            with (
+                replaced(self, prediction_step=prediction_step, **stand_ins),
+                replaced(self.callback_handler, on_prediction_step=lambda *given: given[-1], eval_dataloader=None),
+            ):
+                Trainer.evaluation_loop(self, [{}], "Verifying", True)
+        finally:
+            self.model.train(was_training)
+            if was_training and callable(getattr(self.optimizer, "train", None)):  # a schedule-free one
+                self.optimizer.train()
+        ends = (*self.eos_token_ids, self._tokenizer.pad_token_id)
+        own = []
+        for each in rounds[0].rollouts:
+            _, ids, _, completion, *_ = each.generated
+            own.append((transcript(each.row["prompt"]), transcript(completion), not ids or ids[-1] not in ends))
+        gathered = gather_object(own)
+        return scored_rollouts(rounds[0].scored, [each[:2] for each in gathered], [each[2] for each in gathered])
+
+    @contextmanager
+    def _own_random_numbers(self) -> Iterator[None]:
+        """So that a verdict can be repeated, and one in the middle of training leaves the run as it was."""
+        devices = [] if self.args.device.type == "cpu" else [self.args.device]
+        with torch.random.fork_rng(devices, device_type=self.args.device.type if devices else "cuda"):
+            torch.manual_seed(self.args.seed + self.args.process_index)
+            yield
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         mode = self._mode
         metrics = self._metrics[mode]
         rows = self._row_means.pop(mode, RowMeans())
         means = (rows.weighted_by_size(metrics) if mode == "eval" else {}) | rows.metrics()
+        if mode == "eval":
+            means |= self._limits_to_log
+            self._limits_to_log = {}
         means |= self._ranking.metrics_of(means, self.reward_weights, is_held_out=mode == "eval")
         metrics.update({name: [value] for name, value in means.items()})
         if mode == "eval":

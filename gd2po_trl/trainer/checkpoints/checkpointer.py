@@ -30,9 +30,17 @@ class Resumed(NamedTuple):
     has_another_measure: bool  # of which model is the best
 
 
+def resolve_resume(args: SharedConfig, request: str | bool | None) -> str | None:
+    """The checkpoint that `resume_from_checkpoint` stands for, or None to start afresh."""
+    found = checkpoints.resolve_checkpoint(request, args.output_dir, args.world_size)
+    if found is None and args.merge_adapter and str(request).lower() == "true":
+        on_main_process(lambda: output_folder.check_no_adapter_is_trained_again(Path(args.output_dir)))
+    return found
+
+
 def find_checkpoint(args: SharedConfig, request: str | bool | None, trained: TrainedModel) -> str | None:
     """The checkpoint to start from, once it is known to fit the model and `output_dir` holds no other run."""
-    found = checkpoints.resolve_checkpoint(request, args.output_dir, args.world_size)
+    found = resolve_resume(args, request)
     folder = None if found is None else Path(found)
     model = trained.model
     if folder is not None:

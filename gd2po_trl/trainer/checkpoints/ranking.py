@@ -8,8 +8,9 @@ from torch import Tensor
 from transformers import TrainerState
 
 from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.evidence import Evidence
 from gd2po_trl.goals.ranking import SetResult, goal_score, weighted_total
-from gd2po_trl.goals.standing import Measured, goal_metrics
+from gd2po_trl.goals.standing import Measured, count_bounds, goal_metrics
 from gd2po_trl.reporting.history import is_evaluation, measured_rewards
 from gd2po_trl.runs.layout import best_step, list_checkpoints, step_of
 from gd2po_trl.shared_config import SharedConfig
@@ -26,14 +27,21 @@ class ModelRanking:
     def expect_sets(self, count: int) -> None:
         """Announce an evaluation on `count` named sets."""
         self._sets_to_come = count
+        self._bound_count = count_bounds(self._controller.goals, count)
         self._sets_so_far: list[SetResult] = []
+
+    def limit_metrics(self, evidence: Mapping[str, Evidence]) -> dict[str, float]:
+        """The limits of each bounded reward on one set of the announced evaluation, as metrics."""
+        bounded = ((name, goal) for name, goal in self._controller.goals.items() if goal.bounds and name in evidence)
+        limits = {name: evidence[name].limits(goal, self._bound_count) for name, goal in bounded}
+        return {key: value for name, each in limits.items() for key, value in each.as_metrics(name).items()}
 
     def metrics_of(self, entry: Mapping[str, float], weights: Tensor, is_held_out: bool) -> dict[str, float]:
         """The goals' metrics for a log entry, whose keys have no prefix yet."""
         goals = self._controller.goals
         sets = self._sets_in([entry])
         score = {"goals": self._score("goals", weights, sets)} if goals and sets and is_held_out else {}
-        return goal_metrics(goals, entry) | score
+        return goal_metrics(goals, entry, is_held_out) | score
 
     def over_all_sets(self, entry: Mapping[str, float], weights: Tensor) -> dict[str, float]:
         """Note one set's log entry. With the last of the announced sets, return `eval_goals` or `eval_reward`."""

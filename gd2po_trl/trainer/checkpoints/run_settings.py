@@ -41,7 +41,7 @@ _OTHER_FIELDS = (
 )
 _LEAVES_TRAINING_ALONE = re.compile(
     r"log_.*|num_completions_to_print|vllm_(server|gpu|group|enable).*|model_init_kwargs|trust_remote_code|"
-    r"skip_dropped_rollouts|share_prompts|token_budget|generation_batch_size|merge_adapter"
+    r"skip_dropped_rollouts|share_prompts|token_budget|generation_batch_size|merge_adapter|require_goals"
 )
 _SHAPE_OF_MODEL = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
 

@@ -1,6 +1,5 @@
 """Uploads a model without the credentials, prompts and stray files around it."""
 
-import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
@@ -10,13 +9,12 @@ from typing import Any
 from accelerate.utils import is_peft_model
 from huggingface_hub import CommitInfo
 
-from gd2po_trl.messages import UserError, first_line, logger
+from gd2po_trl.messages import first_line, logger
 from gd2po_trl.recipe.files import SAVED_RECIPE
 from gd2po_trl.runs import hub, layout
 from gd2po_trl.shared_config import SharedConfig
 from gd2po_trl.trainer.outputs.saving import TrainedModel
 
-_LAST = "last-checkpoint"
 
 
 def check_hub_access(args: SharedConfig, token: str | None = None, private: bool | None = None) -> str:
@@ -45,10 +43,7 @@ class Publisher:
         if not blocking:
             return upload
         if error := upload.exception():
-            raise UserError(
-                f"The upload to {repo} failed: {first_line(error)}\nThe model is saved in {output_dir}. "
-                f"To try again:\n  {hub.retry_command(repo, output_dir, list(files), revision)}"
-            )
+            raise hub.failed_upload(error, repo, output_dir, list(files), revision)
         return upload.result()
 
     @property
@@ -62,7 +57,7 @@ class Publisher:
         strategy = self._args.hub_strategy
         files = self._files(trained, folder)
         if strategy in ("checkpoint", "all_checkpoints"):
-            prefix = _LAST if strategy == "checkpoint" else folder.name
+            prefix = hub.LAST_CHECKPOINT if strategy == "checkpoint" else folder.name
             state = [folder / layout.MANIFEST, folder / layout.TRAINER_STATE]
             for path in [*self._model_files(trained, folder), *layout.training_state_files(folder), *state]:
                 if path.is_file():
@@ -85,7 +80,7 @@ class Publisher:
         cleanup = ExitStack()
         folder = cleanup.enter_context(hub.staged(files, Path(self._args.output_dir)))
         token = token or self._args.hub_token or self._token
-        obsolete = self._obsolete_patterns(files)
+        obsolete = hub.superseded_by(files)
 
         def upload() -> CommitInfo:
             with cleanup:
@@ -94,21 +89,15 @@ class Publisher:
         self._upload = self._uploader.submit(upload)
         return self._upload
 
-    def _obsolete_patterns(self, files: dict[str, Path]) -> list[str]:
-        """The files in the repository that the upload supersedes. Never a whole model beside an adapter, since that may be its base."""
-        patterns = [f"{_LAST}/*"] if any(name.startswith(f"{_LAST}/") for name in files) else []
-        if any(name.startswith("model") for name in files):
-            patterns += [layout.ADAPTER_CONFIG, "adapter_model.*", "model.safetensors*", layout.SHARDS]
-        return patterns
-
     @cached_property
     def _uploader(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(max_workers=1)  # one, so that commits arrive in order
 
     def _files(self, trained: TrainedModel, model_folder: Path) -> dict[str, Path]:
-        """The model, its card and its recipe, by their paths in the repository."""
+        """The model, its card, recipe and verdict, by their paths in the repository."""
         files = {path.relative_to(model_folder).as_posix(): path for path in self._model_files(trained, model_folder)}
-        about = (Path(self._args.output_dir, name) for name in (layout.MODEL_CARD, SAVED_RECIPE))
+        about = [Path(self._args.output_dir, name) for name in (layout.MODEL_CARD, SAVED_RECIPE)]
+        about.append(model_folder / layout.VERDICT)
         return files | {path.name: path for path in about if path.is_file()}  # writing the card may have failed
 
     def _model_files(self, trained: TrainedModel, folder: Path) -> list[Path]:
@@ -122,6 +111,4 @@ class Publisher:
 
     @cached_property
     def _tokenizer_files(self) -> list[str]:
-        with tempfile.TemporaryDirectory() as name:
-            self._processor.save_pretrained(name)
-            return [path.relative_to(name).as_posix() for path in Path(name).rglob("*") if path.is_file()]
+        return layout.tokenizer_files(self._processor)

@@ -15,7 +15,10 @@ from gd2po_trl.formats import without_nan
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.messages import warn_on_error
 from gd2po_trl.reporting.curves import plot_curves
-from gd2po_trl.reporting.history import history_of_final_model, standings
+from gd2po_trl.reporting.history import Results
+from gd2po_trl.goals.evidence import Evidence, Range
+from gd2po_trl.goals.verdict import Verdict
+from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.runs import held_out, layout
 from gd2po_trl.runs.stored_settings import adapter_settings, write_settings
 from gd2po_trl.shared_config import SharedConfig
@@ -30,10 +33,12 @@ class RunRecord:
     `save_state` writes the trainer's log.
     """
 
-    def __init__(self, args: SharedConfig, save_state: Callable[[], None]) -> None:
+    def __init__(self, args: SharedConfig, save_state: Callable[[], None], results: Callable[[], Results]) -> None:
         self._args = args
         self._save_state = save_state
-        self._has_started = self._has_finished = False
+        self._results = results
+        self._has_started = self.has_finished = False
+        self.verdict: Verdict | None = None  # on the model as it is
         self.draws_curves = True
         self.begin_evaluation()
 
@@ -43,7 +48,7 @@ class RunRecord:
 
     def start(self, trainer_name: str, model: torch.nn.Module, run_settings: Mapping[str, Any]) -> None:
         self._has_started = True
-        self._has_finished = False
+        self.has_finished = False
         adapter = next(iter(getattr(model, "peft_config", {}).values()), None)
         settings = {**self._args.to_dict(), "trainer": trainer_name, **run_settings}
         if self._args.should_save:
@@ -51,39 +56,51 @@ class RunRecord:
                 write_settings(self._folder, settings | adapter_settings(adapter and adapter.to_dict()))
 
     def begin_evaluation(self) -> None:
-        self._prompts: list[str] = []
-        self._means: list[Tensor] = []
+        self._rows: list[tuple[str, str]] = []
+        self._rewards: list[Tensor] = []
+        self._failures: list[Tensor] = []
 
-    def add_held_out(self, prompts: Sequence[str], rewards: Tensor, group_size: int) -> None:
-        """Add an evaluation batch: a digest of the prompt and a row of rewards for each rollout, of all processes."""
-        self._prompts += prompts[::group_size]
-        self._means.append(rewards.view(-1, group_size, rewards.size(1)).nanmean(1))
+    def add_held_out(self, rows: Sequence[tuple[str, str]], scored: ScoredBatch, group_size: int) -> None:
+        """Add an evaluation batch of all processes. `rows` has the digest and the identity of each rollout's prompt."""
+        self._rows += rows[::group_size]
+        self._rewards.append(scored.rewards.view(-1, group_size, len(scored.names)))
+        self._failures.append(scored.failures.view(-1, group_size, len(scored.names)))
 
-    def end_evaluation(self, prefix: str, count: int | None, names: Sequence[str], state: TrainerState) -> None:
-        """Write the scores of the set's `count` prompts. After those come repeats, which fill the last batch."""
-        if self._has_started and self._means and self._args.should_save:
-            columns = zip(names, torch.cat(self._means)[:count].T.tolist(), strict=True)
-            scores = held_out.PromptScores(self._prompts[:count], {name: without_nan(each) for name, each in columns})
+    def end_evaluation(
+        self, prefix: str, count: int | None, ranges: Mapping[str, Range | None], state: TrainerState
+    ) -> dict[str, Evidence]:
+        """Write and return what the set's `count` prompts show. After those come repeats, which fill the last batch."""
+        if not self._rows:
+            return {}
+        prompts, identities = map(list, zip(*self._rows[:count], strict=True))
+        rewards, failures = (torch.cat(parts)[:count].unbind(2) for parts in (self._rewards, self._failures))
+        evidence = {
+            name: Evidence.of_samples(identities, [*map(without_nan, values.tolist())], failed.tolist(), known_range)
+            for (name, known_range), values, failed in zip(ranges.items(), rewards, failures, strict=True)
+        }
+        if self._has_started and self._args.should_save:
             with self._writing():
                 path = layout.scores_file(self._folder, prefix, state.global_step, state.log_history)
-                held_out.write_scores(path, scores)
+                held_out.write_scores(path, held_out.PromptScores.of_evidence(prompts, evidence))
+        return evidence
 
     def finish(self, state: TrainerState) -> None:
-        self._has_finished = True
+        self.has_finished = True
         self.update(state)
 
     def update(self, state: TrainerState) -> None:
         """Write the log and the curves of a finished run. Call again when its log has grown."""
-        if not (self._has_finished and self._args.should_save):
+        if not (self.has_finished and self._args.should_save):
             return
         with self._writing():
             self._save_state()
             if not self.draws_curves:
                 return
             goals = parse_goals(self._args.reward_goals)
-            of_model = history_of_final_model(self._args, state)
-            saved_step = of_model[-1]["step"] if of_model else None
-            plot_curves(state.log_history, self._folder / layout.CURVES, goals, standings(goals, of_model), saved_step)
+            results = self._results()
+            saved_step = results.history[-1]["step"] if results.history else None
+            words = self.verdict.words if self.verdict else [(row.reward, row.standing.word) for row in results.standings]
+            plot_curves(state.log_history, self._folder / layout.CURVES, goals, words, saved_step)
 
     def _writing(self) -> AbstractContextManager[None]:
         return warn_on_error(f"The record of this run in {self._folder} is incomplete")

@@ -1,0 +1,65 @@
+"""`gd2po verify`: judges a model by a recipe's bounds, and exits with the verdict."""
+
+import argparse
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gd2po_trl.commands.eval_rewards import load_evaluation_recipe
+from gd2po_trl.commands.startup import check_is_free, make_output_dir
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.messages import UserError, printable, warn_on_error
+
+if TYPE_CHECKING:
+    from gd2po_trl.recipe.settings import Recipe
+
+
+def run(options: argparse.Namespace) -> int:
+    recipe = load_evaluation_recipe(options, "A verdict samples as training did. For greedy decoding, give --top_k 1.")
+
+    from gd2po_trl.commands.samplers import sampler_for
+    from gd2po_trl.data.splits import load_splits
+    from gd2po_trl.evaluation.completion_store import Store
+    from gd2po_trl.evaluation.reward_evaluation import evaluate
+    from gd2po_trl.goals.verdict import CHOSE_THE_CHECKPOINT, EXIT_STATUS, check_request, judge
+    from gd2po_trl.reporting.caveats import caveats_on_sets, describe_sampling
+    from gd2po_trl.reporting.verdict_report import print_verdict, write_verdict_page
+    from gd2po_trl.runs import layout
+    from gd2po_trl.runs.evaluation_folder import has_chosen_the_checkpoint, has_decoded
+    from gd2po_trl.runs.verdict_file import write_verdict
+
+    goals = parse_goals(recipe.args.reward_goals)
+    check_request(goals, options.confidence)
+    check_is_free(options.output_dir, is_own=has_decoded(Path(options.output_dir)))
+    _, datasets = load_splits(recipe.data, train=False, evaluation=True)
+    folder = make_output_dir(options.output_dir)
+    with sampler_for(recipe, next(iter(datasets.values())), options.model, options.batch_size, True) as sampler:
+        samples = (options.samples or 1) if sampler.sampling.is_random else None
+        store = Store(folder, sampler.policy, for_verdict=True)
+        metrics, sets, rows = evaluate(
+            recipe.args, sampler, datasets, store, samples, options.limit, options.unique_prompts, options.confidence
+        )
+
+    verdict = judge(goals, {name: scored.evidence() for name, scored in sets.items()}, options.confidence)
+    is_too_kind = has_chosen_the_checkpoint(sampler.policy.name, {row.prompt_digest for row in rows})
+    notes = [*verdict.notes, *caveats_on_sets(sets, _local_training_data(recipe) if options.model else None)]
+    notes += [CHOSE_THE_CHECKPOINT] * is_too_kind
+    verdict = replace(verdict, decoding=describe_sampling(recipe.args), samples=metrics["samples"], notes=notes)
+    write_verdict(folder, verdict, sampler.policy.identity)
+    with warn_on_error("The verdict's evidence was not shown"):
+        write_verdict_page(folder, verdict, sets, None)
+        print(printable(f"Wrote {folder / layout.VERDICT} and {layout.VERDICT_PAGE}"))
+    with warn_on_error("The verdict was not printed"):
+        print_verdict(verdict, sets)
+    return EXIT_STATUS[verdict.verdict]
+
+
+def _local_training_data(recipe: "Recipe") -> object:
+    """The recipe's training data if it is on this machine. A verdict is not worth its download."""
+    from gd2po_trl.data.splits import load_splits
+
+    if recipe.data.dataset_name and Path(recipe.data.dataset_name).exists():
+        with suppress(UserError):
+            return load_splits(recipe.data, train=True, evaluation=False)[0]
+    return None

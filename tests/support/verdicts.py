@@ -1,0 +1,29 @@
+"""A recipe whose verdict the test chooses."""
+
+import json
+from pathlib import Path
+
+from tests.support import processes
+
+REWARDS = """
+def sound(prompts, **kwargs):
+    return [float(not prompt.endswith("0")) for prompt in prompts]  # nine in ten
+
+def flaky(prompts, **kwargs):
+    return [1 / (not prompt.endswith("0")) for prompt in prompts]
+"""
+HOSTILE = "<script>alert(1)</script> \x1b[2J [bold]"
+PASSES, FAILS, IS_OPEN = ({"sound": {"at_least": level}} for level in (0.7, 0.995, 0.89))
+
+
+def write_recipe(model, goals=PASSES, **changes):
+    """A recipe whose bounded reward is 0.9 on 40 held-out prompts, whatever the model writes."""
+    rows = ({"prompt": f"held out {HOSTILE if number == 0 else ''}{number}"} for number in range(40))
+    Path("held.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = {"reward_funcs": ["my_rewards.py:letters", "my_rewards.py:sound"], "reward_goals": goals}
+    settings |= {"eval_datasets": {"held": "held.jsonl"}, "per_device_eval_batch_size": 16, "max_completion_length": 3}
+    return processes.write_recipe(model, REWARDS, **settings | changes)
+
+
+def read(path):
+    return json.loads(Path(path).read_text())

@@ -1,0 +1,139 @@
+"""Seeded simulations of the verdict's statistics, without any model."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from benchmarks.verdict import CASES, rates
+from gd2po_trl.formats import digest
+from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.verdict import judge
+
+TRIALS = 200
+AT_MOST_ONE_IN_TWENTY = stats.binom.isf(0.005, TRIALS, 0.05) / TRIALS  # and what chance adds in so many trials
+
+
+def evidence(values, known_range=None, failed=None, identities=None):
+    rows = [row if isinstance(row, list) else [row] for row in values]
+    flags = failed or [[False] * len(row) for row in rows]
+    return Evidence.of_samples(identities or [digest(row) for row in range(len(rows))], rows, flags, known_range)
+
+
+def bound(goal, *given, confidence=0.95, **options):
+    return judge(parse_goals({"x": goal}), {"test": {"x": evidence(*given, **options)}}, confidence).bounds[0]
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.is_exact])
+def test_a_model_at_its_level_rarely_passes_or_fails(name):
+    found = rates(CASES[name], TRIALS)
+    assert found["pass"] <= AT_MOST_ONE_IN_TWENTY and found["fail"] <= AT_MOST_ONE_IN_TWENTY
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.comfortable_level])
+def test_a_model_comfortably_inside_its_level_passes(name):
+    assert rates(CASES[name], 50, CASES[name].comfortable_level)["pass"] >= 0.8
+
+
+def test_students_limit_errs_on_skewed_values_as_the_docs_say():
+    assert 0.08 < rates(CASES["skewed lengths, 30 prompts, no range"], 400)["pass"] < 0.2
+    assert rates(CASES["normal grades, no range"], TRIALS)["pass"] <= AT_MOST_ONE_IN_TWENTY
+
+
+def test_zeros_and_ones_get_clopper_and_pearsons_limits():
+    expected = stats.binomtest(93, 100).proportion_ci(0.9, "exact")
+    assert bound({"at_least": 0.8}, [1] * 93 + [0] * 7)["interval"] == pytest.approx(expected)
+
+
+def test_twenty_right_out_of_twenty_do_not_show_95_percent():
+    few = bound({"at_least": 0.95}, [1] * 20)
+    assert (few["verdict"], few["more_prompts"]) == ("undecided", 39)
+    assert [bound({"at_least": 0.95}, [1] * count)["verdict"] for count in (58, 59)] == ["undecided", "pass"]
+    assert bound({"at_least": 0.95}, [1] * 20, confidence=0.6)["verdict"] == "pass"
+
+
+def test_unbounded_values_pass_nothing_on_under_30_prompts():
+    few, enough = (bound({"at_most": 100}, [5, 6] * 14 + [7] * extra) for extra in (1, 2))
+    assert (few["verdict"], few["more_prompts"], enough["verdict"], enough["is_exact"]) == (
+        "undecided",
+        3,
+        "pass",
+        False,
+    )
+
+
+def test_the_verdict_names_an_assumed_range_and_missing_values():
+    goals = parse_goals({"x": {"at_most": 0.2}})
+    assumed, declared = (judge(goals, {"a": {"x": evidence([0] * 20 + [None], ends)}}, 0.95) for ends in (None, (0, 1)))
+    assert "taken to be 0 or 1" in assumed.notes[0] and declared.notes == ["x applies to 20 of the 21 prompts of a."]
+
+
+def test_a_count_that_happens_to_be_0_or_1_is_no_share():
+    assert bound({"at_most": 2}, [0, 1, 0])["verdict"] == "undecided"
+
+
+def test_repeats_and_samples_of_a_prompt_count_once():
+    repeated = bound({"at_least": 0.9}, [1] * 100, identities=list("ab") * 50)
+    sampled = bound({"at_least": 0.9}, [[1] * 50] * 2)
+    assert repeated == sampled and (repeated["prompts"], repeated["verdict"]) == (2, "undecided")
+
+
+def test_the_order_of_the_rows_does_not_matter():
+    values = np.random.default_rng(0).beta(8, 2, 80)
+    names = np.array([digest(row) for row in range(80)])
+    given, ordered = (
+        bound({"at_least": 0.7}, values[order].tolist(), (0, 1), identities=names[order].tolist())
+        for order in (np.arange(80), values.argsort())
+    )
+    assert given == ordered
+
+
+@pytest.mark.parametrize("stated", [None, 1.0])
+def test_a_failed_call_is_the_worst_against_a_pass_and_the_best_against_a_fail(stated):
+    flags = [[False]] * 80 + [[True]] * 20
+    entry = bound({"at_least": 0.9}, [1] * 80 + [stated] * 20, failed=flags)
+    as_zeros = bound({"at_least": 0.9}, [1] * 80 + [0] * 20)
+    assert (entry["verdict"], entry["failed"], entry["more_prompts"]) == ("undecided", 20, None)
+    assert entry["interval"] == (as_zeros["interval"][0], 1) and as_zeros["verdict"] == "fail"
+    assert bound({"at_least": 0.6}, [1] * 80 + [stated] * 20, failed=flags)["verdict"] == "pass"
+    assert bound({"at_least": 0.9}, [1] * 80 + [None] * 20)["prompts"] == 80  # where the reward does not apply
+
+
+def test_one_failure_leaves_a_reward_without_a_range_undecided():
+    given = {"values": [5, 6] * 50 + [None], "failed": [[False]] * 100 + [[True]]}
+    assert [bound({"at_most": 8}, **given, known_range=ends)["verdict"] for ends in (None, (0, 10))] == [
+        "undecided",
+        "pass",
+    ]
+
+
+def test_the_error_of_a_fail_is_divided_among_all_bounds_and_sets():
+    marginal = evidence([1] * 84 + [0] * 16)  # the upper limit is 0.897 alone, and 0.906 as one of two
+    goals = parse_goals({"x": {"at_least": 0.9}})
+    alone, of_two = (judge(goals, {name: {"x": marginal} for name in sets}, 0.95) for sets in ("a", "ab"))
+    assert (alone.verdict, of_two.verdict) == ("fail", "undecided")
+    assert alone.bounds[0]["interval"][0] == of_two.bounds[0]["interval"][0]
+
+
+def test_a_model_passes_only_on_every_set_to_which_the_reward_applies():
+    good, unknown, absent = evidence([1] * 99), evidence([1] * 5), evidence([None] * 9)
+    goals = parse_goals({"x": {"at_least": 0.9}})
+    cases = [(good, absent), (good, unknown), (absent, absent), (unknown, evidence([0] * 9))]
+    verdicts = [judge(goals, {"a": {"x": a}, "b": {"x": b}}, 0.95).verdict for a, b in cases]
+    assert verdicts == ["pass", "undecided", "undecided", "fail"]
+
+
+@pytest.mark.parametrize(
+    ("draw", "known_range", "goal"),
+    [
+        (lambda rng, n: rng.permutation(np.arange(n) < 0.95 * n) * 1.0, None, {"at_least": 0.92}),
+        (lambda rng, n: rng.permutation(np.arange(n) < 0.85 * n) * 1.0, None, {"at_least": 0.9}),
+        (lambda rng, n: rng.permutation(stats.beta.ppf((np.arange(n) + 0.5) / n, 8, 2)), (0, 1), {"at_least": 0.785}),
+        (lambda rng, n: stats.norm.ppf((np.arange(n) + 0.5) / n), None, {"at_most": 0.1}),
+    ],
+)
+def test_the_prompts_that_would_decide_are_right_within_a_factor_of_two(draw, known_range, goal):
+    rng = np.random.default_rng(0)
+    total = 40 + bound(goal, draw(rng, 40).tolist(), known_range)["more_prompts"]
+    fewer, more = (bound(goal, draw(rng, count).tolist(), known_range)["verdict"] for count in (total // 2, total * 2))
+    assert fewer == "undecided" != more
