@@ -49,7 +49,7 @@ def _ceiling(level: float) -> Task:
 
 
 CASES = {
-    # The study's runs with goals and the default filter, at the rates that it has chosen.
+    # Two of the study's tasks, with goals and the default filter.
     "graders": Case("graders", TASKS["graders"], 16, 8, 120, 4e-3),
     "checks": Case("checks", TASKS["checks"], 16, 8, 120, 1.5e-3),
     "ceiling-0.05": Case("checks", _ceiling(0.05), 4, 4, 300, 1e-3),

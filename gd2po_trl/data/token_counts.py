@@ -1,5 +1,6 @@
 """Turns prompts into the model's tokens, and finds those of a data set that have too many."""
 
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -12,12 +13,11 @@ import numpy as np
 import pyarrow
 from datasets import Dataset
 from datasets.fingerprint import Hasher
-from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from gd2po_trl.messages import UserError, first_line
 from gd2po_trl.prefills import continuing_prefills
-from gd2po_trl.progress import bars_are_clutter
+from gd2po_trl.progress import with_progress
 
 _BATCH_PROMPTS = 1000
 _RENDERING_VERSION = 2  # raise it when the same prompt becomes other tokens, so that cached lengths are not used
@@ -69,11 +69,11 @@ class LengthCheck:
         is_large = len(dataset) > _BATCH_PROMPTS
         # A transform may give other prompts each time.
         if not is_large or not datasets.is_caching_enabled() or dataset.format["type"] == "custom":
-            return dict(self._measure(dataset, label, is_large and not bars_are_clutter()))
+            return dict(self._measure(dataset, label))
         path = Path(datasets.config.HF_DATASETS_CACHE, "gd2po_prompt_lengths", f"{self._fingerprint(dataset)}.npy")
         if path.is_file():
             return dict(np.load(path).tolist())
-        found = list(self._measure(dataset, label, is_large and not bars_are_clutter()))
+        found = list(self._measure(dataset, label))
         if os.access(next(folder for folder in path.parents if folder.exists()), os.W_OK):
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
@@ -81,18 +81,18 @@ class LengthCheck:
             os.replace(draft.name, path)
         return dict(found)
 
-    def _measure(self, dataset: Dataset, label: str, shows_bar: bool) -> Iterator[tuple[int, int]]:
+    def _measure(self, dataset: Dataset, label: str) -> Iterator[tuple[int, int]]:
         source = dataset if dataset.format["type"] == "custom" else dataset.select_columns("prompt")
-        start = 0
-        with tqdm(desc=f"Measuring the {label}", total=len(dataset), unit=" prompts", disable=not shows_bar) as bar:
-            for batch in source.iter(_BATCH_PROMPTS):
-                texts = render_prompts(self.tokenizer, batch["prompt"], **self.template_options)
-                rows = [row for row, text in enumerate(texts) if not self._surely_fits(text)]
-                is_plain = isinstance(batch["prompt"][0], str)
-                lengths = zip(rows, self._lengths([texts[row] for row in rows], is_plain), strict=True)
-                yield from ((start + row, length) for row, length in lengths if not 0 < length <= self.max_length)
-                start += len(texts)
-                bar.update(len(texts))
+        batches, count = source.iter(_BATCH_PROMPTS), math.ceil(len(dataset) / _BATCH_PROMPTS)
+        if count > 1:
+            batches = with_progress(batches, f"Measuring the {label}, in batches", count)
+        for number, batch in enumerate(batches):
+            texts = render_prompts(self.tokenizer, batch["prompt"], **self.template_options)
+            rows = [row for row, text in enumerate(texts) if not self._surely_fits(text)]
+            is_plain = isinstance(batch["prompt"][0], str)
+            lengths = zip(rows, self._lengths([texts[row] for row in rows], is_plain), strict=True)
+            start = number * _BATCH_PROMPTS
+            yield from ((start + row, length) for row, length in lengths if not 0 < length <= self.max_length)
 
     def _lengths(self, texts: list[str], is_plain: bool) -> list[int]:
         if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:

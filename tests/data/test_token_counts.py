@@ -31,6 +31,7 @@ def test_misfits_are_those_of_tokenizing_each_prompt(is_chat):
 def test_the_same_prompts_are_measured_once(monkeypatch, capsys):
     rendered, render = [], token_counts.render_prompts
     monkeypatch.setattr(token_counts, "render_prompts", lambda t, p: rendered.append(len(p)) or render(t, p))
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
 
     def measure(given, tokenizer=None, limit=70):
         rendered.clear()

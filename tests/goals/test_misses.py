@@ -1,10 +1,12 @@
 """Bounds in a closed loop: they hold, and each reason for a miss is named."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
+from transformers import TrainerState
 
-from gd2po_trl.reporting.history import reasons_for_misses, standings
+from gd2po_trl.reporting.history import results_of
 from tests.support import bandit
 
 SEEDS = pytest.mark.parametrize("seed", range(3))
@@ -106,5 +108,7 @@ def test_a_level_that_is_brought_in_late_leaves_the_model_free_until_then(warned
 def test_a_miss_that_training_does_not_explain_gets_none_of_the_four_reasons(steps, expected):
     pipeline, _ = bandit.train(TRADE, {"cost": {"at_most": 0.5}}, steps)
     history = [{"step": steps, "eval_loss": 0, "eval_runtime": 1, "eval_rewards/cost/mean": 0.7}]
-    (text,) = reasons_for_misses(standings(pipeline.controller.goals, history, pipeline.bound_watch.explain))
-    assert text.startswith(f"Why cost missed ≤ 0.5: {expected}. ")
+    args = SimpleNamespace(reward_goals={"cost": {"at_most": 0.5}}, load_best_model_at_end=False, num_generations=8)
+    state = TrainerState(global_step=steps, log_history=history)
+    (text,) = results_of(args, state, pipeline.bound_watch.explain).remarks
+    assert text.startswith(f"Why cost is not ≤ 0.5: {expected}. ")
