@@ -53,22 +53,23 @@ def _compare(root: Path, name: str, runs: Sequence[Run]) -> Summary:
 
 def _results(root: Path, task: str, cells: Mapping[str, Cell], summary: Summary) -> str:
     main, bounds = TASKS[task].rewards[0].__name__, parse_goals(TASKS[task].bounds)
-    header = ["Arm", "Rate", "Bounds met", main, *(f"{name} {goal.describe_bounds()}" for name, goal in bounds.items())]
+    levels = (f"{name} {goal.describe_bounds()}" for name, goal in bounds.items())
+    header = ["Arm", "Rate", "Within", "Met", main, *levels]
     start = before_training(root, task)
-    rows = [["Before training", "", "", *(f"{start[name]:.2f}" for name in (main, *bounds)), "", "", "", ""]]
+    rows = [["Before training", "", "", "", *(f"{start[name]:.2f}" for name in (main, *bounds)), "", "", "", ""]]
     best = optimum(TASKS[task], prompt_splits(TASKS[task], plan.HELD_OUT_PROMPTS)["test"])
-    rows.append(["The best possible", "", "", f"{best:.3f}", *[""] * (len(bounds) + 4)])
+    rows.append(["The best possible", "", "", "", f"{best:.3f}", *[""] * (len(bounds) + 4)])
     for (name, cell), arm in zip(cells.items(), summary["arms"], strict=True):
         rewards, first = arm["rewards"]["test"], cell.reported[0]
         title = plan.ARMS[name].title + f" ({', '.join(f'{w:g}' for w in first.weights)})" * bool(cell.searched)
         costs = [run["cost"] for run in _compare(root, name, cell.searched)["runs"]] if cell.searched else [arm["cost"]]
         seconds = fmean(result_of(root, run)["cpu_seconds"] for run in cell.searched or cell.reported) * len(costs)
-        within = sum(run["means_within_bounds"] for run in summary["runs"] if run["arm"] == arm["arm"])
+        runs = [run for run in summary["runs"] if run["arm"] == arm["arm"]]
         rows.append(
             [
                 title,
                 f"{first.learning_rate:g}",
-                f"{within} of {len(arm['runs'])}",
+                *(str(sum(bool(run[key]) for run in runs)) for key in ("means_within_bounds", "meets_bounds")),
                 _with_margin(rewards[main], ".3f"),
                 *(f"{rewards[bounded]['mean']:.2f}" for bounded in bounds),
                 str(len(costs)),
@@ -120,5 +121,5 @@ def _draw(summaries: Mapping[str, Summary], arms: list[str], path: Path) -> None
         tidy(axes)
     panels[0].set_yticks(range(len(arms)), [plan.ARMS[arm].title for arm in arms])
     panels[0].invert_yaxis()
-    figure.suptitle("One mark a seed.   ● meets every bound   × misses one", fontsize="medium", color=GREY)
+    figure.suptitle("One mark a seed.   ● means within every bound   × beyond one", fontsize="medium", color=GREY)
     figure.savefig(path, dpi=110)

@@ -20,7 +20,6 @@ _LOW_KEEP = 0.4
 _TARGETS = (0.5, 0.7, 0.9)
 _STARVED = 0.4
 _MANY_FLAT = 0.3
-_MANY_BOUNDS = 4
 _RARE = 0.25  # of the groups in which the reward that varies most often does
 
 
@@ -109,15 +108,11 @@ def _least_signal_kept(simulation: Simulation) -> tuple[str, float]:
 
 
 def _filter_warnings(summary: Summary, simulation: Simulation) -> list[str]:
-    """Warn of the two cases in which the filter did harm in the project's study: many bounds, or a rare reward."""
-    bounds = sum(bool(goal.bounds) for goal in parse_goals(simulation.goals).values())
+    """Warn of the case in which the filter did harm in the project's study: a rare reward, and no bounds."""
+    has_bounds = any(goal.bounds for goal in parse_goals(simulation.goals).values())
     varies = {name: share for name in simulation.active_weights if (share := summary["varies_in_groups"][name])}
     rare = [name for name, share in varies.items() if share < _RARE * max(varies.values())]
-    if simulation.stats.conflict_rate < _RARE_CONFLICT:
-        return []
-    if bounds >= _MANY_BOUNDS:
-        return [f"With {bounds} bounds, leave a margin or try --conflict_filter none, which held many more reliably."]
-    if rare and not bounds:
+    if rare and not has_bounds and simulation.stats.conflict_rate >= _RARE_CONFLICT:
         return [
             f"{rare[0]} varies in only {varies[rare[0]]:.0%} of the groups. If it is rarely earned, give it a floor or "
             "try --conflict_filter none: a filter can keep such a reward from being learnt."

@@ -159,10 +159,9 @@ def test_one_lucky_step_is_no_peak_to_fall_from(diagnose):
     assert "at its best" not in diagnose("a.json", content=json.dumps(rows))["printed"]
 
 
-def test_the_filter_is_doubted_beside_a_rare_reward_and_under_many_bounds(diagnose):
+def test_the_filter_is_doubted_beside_a_rare_reward_unless_there_are_bounds(diagnose):
     rows = table(lambda rng: {"rare": int(rng.random() < 0.02), **{f"r{n}": rng.random() for n in range(4)}})
     assert "rare varies in only" in diagnose("a.json", content=rows)["printed"]
     floors = {name: {"at_least": 0.5} for name in ("rare", "r1", "r2", "r3")}
-    assert "With 4 bounds" in diagnose("a.json", "--reward_goals", json.dumps(floors))["printed"]
-    printed = diagnose("a.json", "--reward_goals", "{rare: {at_least: 0.5}}")["printed"]
-    assert "varies in only" not in printed and "bounds, leave a margin" not in printed
+    for goals in (json.dumps(floors), "{rare: {at_least: 0.5}}"):
+        assert "try --conflict_filter none" not in diagnose("a.json", "--reward_goals", goals)["printed"]
