@@ -2,7 +2,6 @@
 
 import argparse
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,12 +21,13 @@ def run(options: argparse.Namespace) -> int:
     from gd2po_trl.data.splits import load_splits
     from gd2po_trl.evaluation.completion_store import Store
     from gd2po_trl.evaluation.reward_evaluation import evaluate
-    from gd2po_trl.goals.verdict import CHOSE_THE_CHECKPOINT, EXIT_STATUS, check_request, judge
-    from gd2po_trl.reporting.caveats import caveats_on_sets, describe_sampling
-    from gd2po_trl.reporting.verdict_report import print_verdict, write_verdict_page
+    from gd2po_trl.goals.verdict import EXIT_STATUS, check_request
+    from gd2po_trl.reporting.caveats import caveats_on_sets
+    from gd2po_trl.reporting.verdict_report import write_verdict_page
     from gd2po_trl.runs import layout
     from gd2po_trl.runs.evaluation_folder import has_chosen_the_checkpoint, has_decoded
     from gd2po_trl.runs.verdict_file import write_verdict
+    from gd2po_trl.trainer.verification import verification_of
 
     goals = parse_goals(recipe.args.reward_goals)
     check_request(goals, options.confidence)
@@ -37,21 +37,20 @@ def run(options: argparse.Namespace) -> int:
     with sampler_for(recipe, next(iter(datasets.values())), options.model, options.batch_size, True) as sampler:
         samples = (options.samples or 1) if sampler.sampling.is_random else None
         store = Store(folder, sampler.policy, for_verdict=True)
-        metrics, sets, rows = evaluate(
+        _, sets, rows = evaluate(
             recipe.args, sampler, datasets, store, samples, options.limit, options.unique_prompts, options.confidence
         )
 
-    verdict = judge(goals, {name: scored.evidence() for name, scored in sets.items()}, options.confidence)
-    is_too_kind = has_chosen_the_checkpoint(sampler.policy.name, {row.prompt_digest for row in rows})
-    notes = [*verdict.notes, *caveats_on_sets(sets, _local_training_data(recipe) if options.model else None)]
-    notes += [CHOSE_THE_CHECKPOINT] * is_too_kind
-    verdict = replace(verdict, decoding=describe_sampling(recipe.args), samples=metrics["samples"], notes=notes)
+    caveats = caveats_on_sets(sets, _local_training_data(recipe) if options.model else None)
+    verification = verification_of(recipe.args, sets, options.confidence, before={}, explain=None, caveats=caveats)
+    if has_chosen_the_checkpoint(sampler.policy.name, {row.prompt_digest for row in rows}):
+        verification = verification.with_warning_of_choice()
+    verdict = verification.verdict
     write_verdict(folder, verdict, sampler.policy.identity)
     with warn_on_error("The verdict's evidence was not shown"):
         write_verdict_page(folder, verdict, sets, None)
         print(printable(f"Wrote {folder / layout.VERDICT} and {layout.VERDICT_PAGE}"))
-    with warn_on_error("The verdict was not printed"):
-        print_verdict(verdict, sets)
+    verification.print()
     return EXIT_STATUS[verdict.verdict]
 
 

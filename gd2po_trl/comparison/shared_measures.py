@@ -108,8 +108,8 @@ def _on_shared_prompts(candidates: Sequence[Candidate], notes: list[str]) -> dic
                         evidence = measure.evidence and measure.evidence.only(
                             k in shared for k in candidate.prompts[name]
                         )
-                        each[column] = Measure(
-                            *Measure.of_prompts(kept)[:3], measure.unscored, evidence, measure.obstacle
+                        each[column] = Measure.of_prompts(kept)._replace(
+                            unscored=measure.unscored, evidence=evidence, obstacle=measure.obstacle
                         )
                     elif not (shared and measure.unscored):  # failures must not take a bound out of the comparison
                         del each[column]

@@ -31,7 +31,7 @@ class Example(NamedTuple):
     completion: str
 
 
-def print_verdict(verdict: Verdict, sets: Mapping[str, ScoredSet], before: Before | None = None) -> None:
+def print_verdict(verdict: Verdict, sets: Mapping[str, ScoredSet], before: Before) -> None:
     """Print the worst completions, the table, and last the verdict itself."""
     for entry in verdict.bounds:
         if examples := _worst(entry, sets[entry["set"]])[: _IN_THE_TERMINAL[entry["verdict"]]]:

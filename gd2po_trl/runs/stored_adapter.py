@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +50,12 @@ class StoredAdapter:
             return None, None
         verdict, model = read_verdict(path)
         notes = []
-        if given and (own := self._own_verdict) and own.verdict != verdict.verdict:
+        if given and (own := self._own_verdict[0]) and own.verdict != verdict.verdict:
             notes.append(f"The run's own verdict was {own.verdict.upper()}, and this one was made afterwards.")
         if model.weights == self.policy.weights:
             notes.append("It was measured on the adapter, before the merge.")
         elif self.policy.folder.name == layout.ADAPTER and model.weights == (layout.weights_digest(self.run) or ""):
-            model = self._own_model
+            _, model = self._own_verdict
         elif given:
             raise UserError(f"{path} is about other weights than those of {self.policy.name}. Verify that adapter.")
         else:
@@ -62,24 +63,18 @@ class StoredAdapter:
             return None, None
         return replace(verdict, notes=[*verdict.notes, *notes]), model.base_weights
 
-    @property
-    def _own_verdict(self) -> Verdict | None:
-        """The run's own, of whichever weights."""
+    @cached_property
+    def _own_verdict(self) -> tuple[Verdict | None, ModelIdentity]:
+        """The run's own verdict, and the model that it is about, which may have other weights."""
         with suppress(DamagedFile):
-            return read_verdict(self.run / layout.VERDICT)[0]
-        return None
-
-    @property
-    def _own_model(self) -> ModelIdentity:
-        with suppress(DamagedFile):
-            return read_verdict(self.run / layout.VERDICT)[1]
-        return ModelIdentity()
+            return read_verdict(self.run / layout.VERDICT)
+        return None, ModelIdentity()
 
     def why_no_push(self, verdict: Verdict | None) -> str | None:
         """The reason for which the run's `require_goals` forbids a push, if it does."""
         if not self.settings.get("require_goals"):
             return None
-        own = self._own_verdict
+        own, _ = self._own_verdict
         sets = list(own.means if own else self.settings.get("eval_datasets") or ())
         if verdict is None:
             lack = "these weights have no verdict. Run gd2po verify, and give its output_dir as --verdict"

@@ -69,14 +69,14 @@ class TrainerAdapter(_Trainer):
         self._has_own_optimizer = self.optimizer is not None
         self._checkpointer = Checkpointer(self.args, stateful)
         self._publisher = Publisher(self.args, self.processing_class)
-        self._record = RunRecord(self.args, self.save_state, self._results)
+        self._record = RunRecord(self.args, self.save_state, self._results, lambda: self.verdict)
         self.callback_handler.call_event = partial(_call_without_uploads, self.callback_handler.call_event)
         preflight.warn_about_settings(self.args, self._trained_model)
 
     @property
     def verdict(self) -> Verdict | None:
         """The verdict on the model as it is: from `require_goals`, or from `verify` on the trainer's own sets."""
-        return self._record.verdict
+        return self._verification.verdict if self._verification else None
 
     # What each trainer's adapter adds.
 
@@ -132,7 +132,6 @@ class TrainerAdapter(_Trainer):
 
     def _set_verification(self, verification: Verification | None) -> None:
         self._verification = verification
-        self._record.verdict = verification.verdict if verification else None
         self._has_saved_verified_model = False
 
     def _write_verdict(self, folder: Path) -> None:

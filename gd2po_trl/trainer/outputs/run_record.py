@@ -30,15 +30,15 @@ _DERIVED_FIELDS = ("generation_batch_size", "accelerator_config", "gradient_chec
 class RunRecord:
     """Writes those files, but none before training starts, since until then the folder may hold another run.
 
-    `save_state` writes the trainer's log.
+    `save_state` writes the trainer's log. `results` and `verdict` tell how the model stands at the time.
     """
 
-    def __init__(self, args: SharedConfig, save_state: Callable[[], None], results: Callable[[], Results]) -> None:
+    def __init__(self, args: SharedConfig, save_state: Callable[[], None], results: Callable[[], Results], verdict: Callable[[], Verdict | None]) -> None:
         self._args = args
         self._save_state = save_state
         self._results = results
+        self._verdict = verdict
         self._has_started = self.has_finished = False
-        self.verdict: Verdict | None = None  # on the model as it is
         self.draws_curves = True
         self.begin_evaluation()
 
@@ -97,9 +97,9 @@ class RunRecord:
             if not self.draws_curves:
                 return
             goals = parse_goals(self._args.reward_goals)
-            results = self._results()
+            results, verdict = self._results(), self._verdict()
             saved_step = results.history[-1]["step"] if results.history else None
-            words = self.verdict.words if self.verdict else [(row.reward, row.standing.word) for row in results.standings]
+            words = verdict.words if verdict else [(row.reward, row.standing.word) for row in results.standings]
             plot_curves(state.log_history, self._folder / layout.CURVES, goals, words, saved_step)
 
     def _writing(self) -> AbstractContextManager[None]:
