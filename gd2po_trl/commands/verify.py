@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     verdict = verification.verdict
     write_verdict(folder, verdict, sampler.policy.identity)
     with warn_on_error("The verdict's evidence was not shown"):
-        write_verdict_page(folder, verdict, sets, None)
+        write_verdict_page(folder, verdict, sets, verification.before)
         print(printable(f"Wrote {folder / layout.VERDICT} and {layout.VERDICT_PAGE}"))
     verification.print()
     return EXIT_STATUS[verdict.verdict]

@@ -46,7 +46,7 @@ def print_verdict(verdict: Verdict, sets: Mapping[str, ScoredSet], before: Befor
         print(_on_one_line(line), flush=True)
 
 
-def write_verdict_page(folder: Path, verdict: Verdict, sets: Mapping[str, ScoredSet], before: Before | None) -> None:
+def write_verdict_page(folder: Path, verdict: Verdict, sets: Mapping[str, ScoredSet], before: Before) -> None:
     bounds = [(name_of(verdict, entry), entry) for entry in verdict.bounds]
     write_page(
         folder / VERDICT_PAGE,
