@@ -12,12 +12,12 @@ from transformers import TrainerState, TrainingArguments
 
 from gd2po_trl.config import own_fields
 from gd2po_trl.formats import without_nan
+from gd2po_trl.goals.evidence import Evidence, Range
 from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.verdict import Verdict
 from gd2po_trl.messages import warn_on_error
 from gd2po_trl.reporting.curves import plot_curves
 from gd2po_trl.reporting.history import Results
-from gd2po_trl.goals.evidence import Evidence, Range
-from gd2po_trl.goals.verdict import Verdict
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.runs import held_out, layout
 from gd2po_trl.runs.stored_settings import adapter_settings, write_settings
@@ -33,7 +33,13 @@ class RunRecord:
     `save_state` writes the trainer's log. `results` and `verdict` tell how the model stands at the time.
     """
 
-    def __init__(self, args: SharedConfig, save_state: Callable[[], None], results: Callable[[], Results], verdict: Callable[[], Verdict | None]) -> None:
+    def __init__(
+        self,
+        args: SharedConfig,
+        save_state: Callable[[], None],
+        results: Callable[[], Results],
+        verdict: Callable[[], Verdict | None],
+    ) -> None:
         self._args = args
         self._save_state = save_state
         self._results = results
