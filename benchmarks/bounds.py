@@ -4,10 +4,13 @@ python -m benchmarks.bounds [--cases NAME ...]      It goes on where it was stop
 """
 
 import argparse
+import io
 import json
 import multiprocessing
 import random
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -69,37 +72,56 @@ def fresh_prompts(task: Task) -> list[str]:
     return [prompt for prompt in drawn if prompt not in used][:FRESH_PROMPTS]
 
 
+def train(
+    root: Path,
+    case: Case,
+    seed: int,
+    folder: Path,
+    trainer_class: type[GD2POTrainer] = GD2POTrainer,
+    source_of: Callable[[str], str] | None = None,
+) -> tuple[GD2POTrainer, dict[str, float]]:
+    """One run's trainer, and its means on fresh prompts."""
+
+    def dataset(prompts: list[str]) -> Dataset:
+        return Dataset.from_dict(
+            {"prompt": prompts} | ({"data_source": [*map(source_of, prompts)]} if source_of else {})
+        )
+
+    args = GD2POConfig(
+        output_dir=str(folder),
+        seed=seed,
+        reward_goals=case.task.bounds,
+        max_steps=case.steps,
+        learning_rate=case.learning_rate,
+        lr_scheduler_type=case.scheduler,
+        num_generations=case.group_size,
+        per_device_train_batch_size=case.prompts_a_step * case.group_size,
+        max_completion_length=case.task.longest,
+        num_generations_eval=FRESH_SAMPLES,
+        per_device_eval_batch_size=1024,
+        use_cpu=True,
+        bf16=False,
+        activation_checkpointing=False,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    prompts = dataset(prompt_splits(case.task, plan.HELD_OUT_PROMPTS)["train"])
+    noise = random.Random(seed)
+    rewards = [as_reward(score, noise) for score in case.task.rewards]
+    trainer = trainer_class(str(base_model(root, case.base)), rewards, args, prompts)
+    trainer.remove_callback(PrinterCallback)
+    with redirect_stdout(io.StringIO()):  # the closing table
+        trainer.train()
+    trainer.evaluate(dataset(fresh_prompts(case.task)))
+    return trainer, held_out_means(trainer)
+
+
 def result_of(root: Path, name: str, seed: int) -> dict[str, float]:
     """One run's held-out means."""
-    case = CASES[name]
     stored = root / "bounds" / f"{name}_seed-{seed}.json"
     if not stored.exists():
-        args = GD2POConfig(
-            output_dir=str(stored.with_suffix("")),
-            seed=seed,
-            reward_goals=case.task.bounds,
-            max_steps=case.steps,
-            learning_rate=case.learning_rate,
-            lr_scheduler_type=case.scheduler,
-            num_generations=case.group_size,
-            per_device_train_batch_size=case.prompts_a_step * case.group_size,
-            max_completion_length=case.task.longest,
-            num_generations_eval=FRESH_SAMPLES,
-            per_device_eval_batch_size=1024,
-            use_cpu=True,
-            bf16=False,
-            activation_checkpointing=False,
-            save_strategy="no",
-            disable_tqdm=True,
-        )
-        prompts = Dataset.from_dict({"prompt": prompt_splits(case.task, plan.HELD_OUT_PROMPTS)["train"]})
-        noise = random.Random(seed)
-        rewards = [as_reward(score, noise) for score in case.task.rewards]
-        trainer = GD2POTrainer(str(base_model(root, case.base)), rewards, args, prompts)
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
-        trainer.evaluate(Dataset.from_dict({"prompt": fresh_prompts(case.task)}))
-        stored.write_text(json.dumps(held_out_means(trainer)))
+        stored.write_text(json.dumps(train(root, CASES[name], seed, stored.with_suffix(""))[1]))
     return json.loads(stored.read_text())
 
 

@@ -13,6 +13,7 @@ import torch
 from gd2po_trl.advantages.options import DEFAULTS, ESTIMATOR_FIELDS, EstimatorOptions
 from gd2po_trl.credentials import marked_texts, redact, redacted_places
 from gd2po_trl.goals.language import keep_fraction_under, parse_goals
+from gd2po_trl.goals.start import FEWEST_PROMPTS
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.optional_packages import require
 from gd2po_trl.pretrained import clean_token
@@ -79,8 +80,9 @@ class SharedConfig(_TrlConfig):
         None, "Lower τ for each generation batch, until it keeps this share of the rollouts that have a signal."
     )
     reward_goals: dict[str, Any] | str | None = option(  # noqa: RUF009
-        None, "By reward: at_least, at_most, only_if and weight, as in {format: {at_least: 0.95}}."
+        None, "By reward: at_least, at_most, share, per, only_if and weight, as in {format: {at_least: 0.95}}."
     )
+    start_prompts: int = option(256, "The training prompts on which a goal's `start` is measured, before training.")
     max_prompt_length: int | None = option(
         None, "The longest prompt, in tokens. By default, what the model's context leaves beside the completion."
     )
@@ -174,6 +176,10 @@ class SharedConfig(_TrlConfig):
             value = getattr(self, name, None)
             if value is not None and (isinstance(value, str | float) or value < 1):
                 raise UserError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+        if type(self.start_prompts) is not int or self.start_prompts < FEWEST_PROMPTS:
+            raise UserError(
+                f"start_prompts must be a whole number of {FEWEST_PROMPTS} or more, not {self.start_prompts!r}."
+            )
         if not self.temperature > 0:
             raise UserError(f"temperature must be above 0, not {self.temperature}: a group needs varied rollouts.")
         if is_plain_grpo(self) and self.conflict_filter != "none":

@@ -2,11 +2,17 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.messages import UserError, printable
+from gd2po_trl.messages import UserError, logger, printable
 from gd2po_trl.recipe.dialect import format_yaml, parse_yaml
+
+if TYPE_CHECKING:
+    from gd2po_trl.diagnosis.outlook import HeldOut
+    from gd2po_trl.recipe.settings import Recipe
+    from gd2po_trl.runs.logged_rollouts import LoggedRollouts
 
 
 def run(options: argparse.Namespace) -> None:
@@ -20,37 +26,39 @@ def run(options: argparse.Namespace) -> None:
     goal_flags = [] if options.reward_goals is None else ["--reward_goals", options.reward_goals]
     recipe = load_recipe(options.config, [*options.overrides, *goal_flags], trains=False) if options.config else None
 
-    from gd2po_trl.diagnosis.charts import conflict_charts
+    from gd2po_trl.diagnosis.charts import conflict_charts, reach_charts
     from gd2po_trl.diagnosis.failed_calls import unscored_shares
     from gd2po_trl.diagnosis.findings import describe_input, findings
+    from gd2po_trl.diagnosis.outlook import outlook
     from gd2po_trl.diagnosis.rollout_table import read_rollouts
     from gd2po_trl.diagnosis.simulation import simulate
     from gd2po_trl.diagnosis.starting_goals import starting_goals
     from gd2po_trl.diagnosis.summary import summarize, worst_conflicts
     from gd2po_trl.reporting.pages import write_report
-    from gd2po_trl.runs.logged_rollouts import LoggedRollouts, find_rollouts
+    from gd2po_trl.reporting.text_tables import print_table
+    from gd2po_trl.runs.logged_rollouts import find_rollouts
 
+    held_out = None
     if recipe:
-        from gd2po_trl.commands.samplers import sampler_for
-        from gd2po_trl.data.splits import load_splits
-        from gd2po_trl.evaluation.sampling import batch_of_whole_groups, sample_rollouts
-
-        path = folder / "rollouts.jsonl"
-        training, _ = load_splits(recipe.data, train=True, evaluation=False)
-        assert training is not None
-        with sampler_for(recipe, training, None, batch_of_whole_groups(recipe.args), is_random=True) as sampler:
-            sample_rollouts(recipe.args, sampler, training, options.num_prompts, path)
-        source = LoggedRollouts([path], list(sampler.ranges), vars(recipe.args))
+        source, held_out = _sample(recipe, folder / "rollouts.jsonl", options.num_prompts)
     else:
         source = find_rollouts(Path(options.path))
     columns = options.rewards or source.reward_names
-    table = read_rollouts(source.files, columns, options.group_by, options.decimal, given_goals or source.goals)
+    table = read_rollouts(
+        source.files,
+        columns,
+        options.group_by,
+        options.decimal,
+        parse_goals(source.goals if given_goals is None else given_goals),
+    )
     simulation = simulate(table, source, options.reward_weights, given_goals, options.snr_threshold)
     summary = {**summarize(table, simulation), "unscored": unscored_shares(table, source)}
     goals, about_goals = starting_goals(summary, simulation, unscored_shares(table, source, simulation.latest_from))
+    expected = outlook(simulation, held_out)
     summary.update(
+        outlook=expected.content,
         source=options.path or options.config,
-        findings=[*findings(summary, simulation, source), *about_goals],
+        findings=[*findings(summary, simulation, source), *expected.findings, *about_goals],
         taken=describe_input(summary, table, source),
         suggested_goals=goals,
     )
@@ -62,6 +70,48 @@ def run(options: argparse.Namespace) -> None:
         charts=conflict_charts(summary),
         conflicts=worst_conflicts(table, simulation),
         goals_block=block,
+        outlook=expected,
+        reach_charts=reach_charts(summary),
     )
-    lines = [*summary["taken"], written, "", *summary["findings"], ""]
-    print("\n".join(printable(line.replace("\n", " ")) for line in lines), printable(block), sep="\n", end="")
+    _print_lines([*summary["taken"], written])
+    if expected.rows:
+        print_table("The bounds on these rollouts", expected.header, expected.rows, expected.caption)
+    _print_lines(["", *summary["findings"], ""])
+    print(printable(block), end="")
+
+
+def _print_lines(lines: list[str]) -> None:
+    print("\n".join(printable(line.replace("\n", " ")) for line in lines))
+
+
+def _sample(recipe: "Recipe", path: Path, num_prompts: int) -> tuple["LoggedRollouts", "HeldOut"]:
+    """Write rollouts of the recipe's model to `path`, and count the prompts that could decide its bounds."""
+    from gd2po_trl.commands.samplers import sampler_for
+    from gd2po_trl.data.slice_columns import read_slices
+    from gd2po_trl.data.splits import load_splits
+    from gd2po_trl.diagnosis.outlook import HeldOut
+    from gd2po_trl.evaluation.sampling import batch_of_whole_groups, sample_rollouts
+    from gd2po_trl.goals.slices import SliceReader
+    from gd2po_trl.runs.logged_rollouts import LoggedRollouts
+    from gd2po_trl.trainer.verification import count_different_prompts
+
+    goals = parse_goals(recipe.args.reward_goals)
+    training, sets = load_splits(recipe.data, train=True, evaluation=False)
+    assert training is not None
+    slices = read_slices(SliceReader(goals), training, "training data")
+    if any(goal.bounds for goal in goals.values()):
+        try:
+            _, sets = load_splits(recipe.data, train=False, evaluation=True)
+        except UserError as error:  # a recipe need not have one yet
+            logger.warning(f"The size of the evaluation set is not checked. {error}")
+    for name, data in sets.items():
+        read_slices(SliceReader(goals), data, f"evaluation set {name!r}")
+    with sampler_for(recipe, training, None, batch_of_whole_groups(recipe.args), is_random=True) as sampler:
+        sample_rollouts(recipe.args, sampler, training, num_prompts, path)
+        prompts = {
+            name: count_different_prompts(
+                goals, sampler.usable(data, f"evaluation set {name!r}"), sampler.has_environment
+            )
+            for name, data in sets.items()
+        }
+    return LoggedRollouts([path], list(sampler.ranges), vars(recipe.args)), HeldOut(prompts, sampler.ranges, slices)

@@ -56,6 +56,7 @@ def _samples_implied(overrides: list[str], generation_kwargs: dict[str, Any]) ->
 
 
 def _print(metrics: dict[str, Any]) -> None:
+    from gd2po_trl.goals.checks import MOST_SHOWN, count_words, more_slices, worst_few
     from gd2po_trl.intervals import Estimate
     from gd2po_trl.reporting.text_tables import print_table
 
@@ -89,19 +90,21 @@ def _print(metrics: dict[str, Any]) -> None:
         header = ["set", "reward", *(f"pass@{k}" for k in passing[0][-1])]
         print_table("Rewards of 0 and 1", header, ((*place, *map(show, at.values())) for *place, at in passing))
     goals = parse_goals(metrics["reward_goals"])
-    bounds = [
-        (
-            name,
-            reward,
-            entry["bound"],
-            goals[reward].show(entry["mean"]),
-            goals[reward].show_interval(entry["interval"]),
-            f"{entry['prompts']} of {each['rows']}",
-            ", ".join(filter(None, [entry["result"], entry["doubt"]])),
-        )
-        for name, each in sets.items()
-        for reward, entry in each["bounds"].items()
-    ]
+    bounds = []
+    for name, each in sets.items():
+        entries = [{"goal": label, **entry} for label, entry in each["bounds"].items()]
+        for shown, others in worst_few(entries, lambda entry: entry["goal"], MOST_SHOWN):
+            goal = goals[shown[0]["goal"]]
+            for entry in shown:
+                target = goal.on_mean(entry.get("start"))
+                figures = target.show(entry["mean"]), target.show_interval(entry["interval"])
+                result = ", ".join(filter(None, [entry["result"], entry["doubt"]]))
+                bounds.append(
+                    (name, goal.reward, entry["bound"], *figures, f"{entry['prompts']} of {each['rows']}", result)
+                )
+            if others:
+                results = count_words([entry["result"] for entry in others])
+                bounds.append((name, goal.reward, more_slices(goal.per, len(others)), "", "", "", results))
     if bounds:
         header = ["set", "reward", "bound", "mean", "interval", "prompts", "result"]
         print_table("Goals", header, bounds, "gd2po verify samples as training did, and gives a verdict.")

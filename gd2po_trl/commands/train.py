@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 
 # Settings that an earlier release did not have, with their defaults. Its finished runs must still count as finished.
-_NEWER_DEFAULTS = (("refill_rewards", None), ("require_goals", False))
+_NEWER_DEFAULTS = (("refill_rewards", None), ("require_goals", False), ("start_prompts", 256))
 
 
 def run(options: argparse.Namespace) -> int:

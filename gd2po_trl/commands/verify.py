@@ -12,15 +12,19 @@ from gd2po_trl.messages import UserError, printable, warn_on_error
 
 if TYPE_CHECKING:
     from gd2po_trl.recipe.settings import Recipe
+    from gd2po_trl.runs.policy import Policy
 
 
 def run(options: argparse.Namespace) -> int:
     recipe = load_evaluation_recipe(options, "A verdict samples as training did. For greedy decoding, give --top_k 1.")
 
     from gd2po_trl.commands.samplers import sampler_for
+    from gd2po_trl.data.slice_columns import read_slices
     from gd2po_trl.data.splits import load_splits
     from gd2po_trl.evaluation.completion_store import Store
-    from gd2po_trl.evaluation.reward_evaluation import evaluate
+    from gd2po_trl.evaluation.reward_evaluation import Evaluation, evaluate
+    from gd2po_trl.evaluation.sampler import policy_of
+    from gd2po_trl.goals.slices import SliceReader
     from gd2po_trl.goals.verdict import EXIT_STATUS, check_request
     from gd2po_trl.reporting.caveats import caveats_on_sets
     from gd2po_trl.reporting.verdict_report import write_verdict_page
@@ -31,22 +35,34 @@ def run(options: argparse.Namespace) -> int:
 
     goals = parse_goals(recipe.args.reward_goals)
     check_request(goals, options.confidence)
-    check_is_free(options.output_dir, is_own=has_decoded(Path(options.output_dir)))
+    start_folder = Path(options.output_dir, layout.START_EVALUATION)
+    check_is_free(options.output_dir, is_own=has_decoded(Path(options.output_dir)) or has_decoded(start_folder))
     _, datasets = load_splits(recipe.data, train=False, evaluation=True)
+    for name, dataset in datasets.items():
+        read_slices(SliceReader(goals), dataset, f"evaluation set {name!r}")
     folder = make_output_dir(options.output_dir)
-    with sampler_for(recipe, next(iter(datasets.values())), options.model, options.batch_size, True) as sampler:
-        samples = (options.samples or 1) if sampler.sampling.is_random else None
-        store = Store(folder, sampler.policy, for_verdict=True)
-        _, sets, rows = evaluate(
-            recipe.args, sampler, datasets, store, samples, options.limit, options.unique_prompts, options.confidence
-        )
 
-    caveats = caveats_on_sets(sets, _local_training_data(recipe) if options.model else None)
+    def evaluate_into(folder: Path, model: str | None, start: Evaluation | None) -> tuple[Evaluation, "Policy"]:
+        with sampler_for(recipe, next(iter(datasets.values())), model, options.batch_size, True) as sampler:
+            samples = (options.samples or 1) if sampler.sampling.is_random else None
+            store = Store(make_output_dir(str(folder)), sampler.policy, for_verdict=True)
+            choice = (options.limit, options.unique_prompts, options.confidence)
+            return evaluate(recipe.args, sampler, datasets, store, samples, *choice, start), sampler.policy
+
+    start = None
+    caveats = []
+    if any(goal.is_relative for goal in goals.values()):
+        policy_of(recipe, options.model)  # a wrong name is refused before the start is sampled
+        start, untrained = evaluate_into(start_folder, None, None)
+        caveats.append(f"start is the recipe's model {Path(untrained.name).name}, sampled on the same prompts.")
+    (_, sets, rows), policy = evaluate_into(folder, options.model, start)
+
+    caveats += caveats_on_sets(goals, sets, _local_training_data(recipe) if options.model else None)
     verification = verification_of(recipe.args, sets, options.confidence, before={}, explain=None, caveats=caveats)
-    if has_chosen_the_checkpoint(sampler.policy.name, {row.prompt_digest for row in rows}):
+    if has_chosen_the_checkpoint(policy.name, {row.prompt_digest for row in rows}):
         verification = verification.with_warning_of_choice()
     verdict = verification.verdict
-    write_verdict(folder, verdict, sampler.policy.identity)
+    write_verdict(folder, verdict, policy.identity)
     with warn_on_error("The verdict's evidence was not shown"):
         write_verdict_page(folder, verdict, sets, verification.before)
         print(printable(f"Wrote {folder / layout.VERDICT} and {layout.VERDICT_PAGE}"))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gd2po_trl import intervals
 from gd2po_trl.goals.evidence import Evidence
-from gd2po_trl.goals.language import Goal
+from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.standing import ONLY_LOGGED, Limits
 from gd2po_trl.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost

@@ -1,6 +1,7 @@
 """A whole comparison: the arms, the Pareto front, and the best by the goals."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TypeVar
@@ -9,8 +10,9 @@ from gd2po_trl.comparison.arms import Arm, BySeed, difference, differing_setting
 from gd2po_trl.comparison.candidate import TRAINING, Candidate, Column
 from gd2po_trl.comparison.preferences import Means, preferences
 from gd2po_trl.comparison.shared_measures import join_some, join_words, shared_measures
-from gd2po_trl.goals.language import Goal
-from gd2po_trl.goals.standing import Limits, Standing, count_bounds, standing, worst_of
+from gd2po_trl.goals.checks import Check, check_of, count_bounds, slices_of_set, worst_first
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.standing import CONFIDENCE, NOT_STORED, Limits, Standing, worst_of
 from gd2po_trl.messages import UserError
 
 Ranked = TypeVar("Ranked", Candidate, Arm)
@@ -30,7 +32,7 @@ class Comparison:
             run: {column: measure.mean for column, measure in measures.items()}
             for run, measures in self.shared.measures.items()
         }
-        self.limits = {run: self._limits_of(run) for run in candidates}
+        self.checks = {run: self._checks_of(run) for run in candidates}
         columns = self.shared.columns
         first, *others = self.arms
         self.differences = {  # from the first arm
@@ -82,10 +84,22 @@ class Comparison:
         return fmean(self.shared.measures[run][column].unscored for run in runs)
 
     def standings(self, run: Candidate) -> dict[Column, Standing]:
-        """How a run stands on each column that has a bound."""
-        return {
-            column: standing(self.preferences.goal(column.reward), each) for column, each in self.limits[run].items()
-        }
+        """How a run stands on each goal with a bound, on each set: as its worst slice does."""
+        return {column: checks[0].standing for column, checks in self.checks[run].items()}
+
+    def bound_title(self, column: Column) -> str:
+        """The heading of one of `checks`, whose column has the goal's name."""
+        return self.shared.title(column._replace(reward=self.preferences.bounds[column.reward].reward))
+
+    def shortfall(self, run: Candidate) -> float:
+        """How far a run misses its bounds: the sum of the gaps, each as a share of its level."""
+        return sum(
+            max(bound.gap(check.limits.mean), 0) / (abs(bound.level) or 1)
+            for checks in self.checks[run].values()
+            for check in checks
+            for bound in check.target.bounds
+            if check.limits.mean is not None
+        )
 
     def meets_its_bounds(self, ranked: Candidate | Arm) -> bool:
         """Whether a run, or every run of an arm, is shown to meet every bound."""
@@ -98,7 +112,12 @@ class Comparison:
     def has_means_within_bounds(self, ranked: Candidate | Arm) -> bool:
         """Whether no call of a bounded reward has failed, and each mean is on the right side, which may be chance."""
         means = self._mean_over_seeds(ranked) if isinstance(ranked, Arm) else self.run_means[ranked]
-        return all(
+        gaps = defaultdict(list)  # of the further goals, in each run
+        for run in ranked.runs if isinstance(ranked, Arm) else [ranked]:
+            for column, checks in ((column, each) for column, each in self.checks[run].items() if column not in means):
+                for check in checks:
+                    gaps[column, check.slice].append(math.inf if check.gap is None or check.unscored else check.gap)
+        return all(fmean(each) <= 0 for each in gaps.values()) and all(
             self.preferences.goal(column.reward).gap(mean) <= 0 and not self.unscored_share(ranked, column)
             for column, mean in means.items()
             if column.reward in self.preferences.bounds
@@ -114,16 +133,29 @@ class Comparison:
         front = self._front(within)
         return sorted(within, key=lambda each: (-self.preferences.total(means[each]), each not in front))
 
-    def _limits_of(self, run: Candidate) -> dict[Column, Limits]:
-        bounds = self.preferences.bounds
-        bound_count = count_bounds(bounds, len({column.set for column in self.shared.columns}))
-        return {
-            column: measure.limits(
-                self.preferences.goal(column.reward), bound_count, run.prompt_counts.get(column.set, 0)
-            )
-            for column, measure in self.shared.measures[run].items()
-            if column.reward in bounds
-        }
+    def _checks_of(self, run: Candidate) -> dict[Column, list[Check]]:
+        """By set and the name of each goal with a bound, the checks of its slices, the worst first."""
+        goals = {name: self.preferences.goal(name) for name in self.preferences.bounds}
+        sets = list(dict.fromkeys(column.set for column in self.shared.columns))
+        checks = {}
+        for set_name in sets:
+            measures = {
+                column.reward: each for column, each in self.shared.measures[run].items() if column.set == set_name
+            }
+            slices = slices_of_set(goals, {name: each.evidence for name, each in measures.items() if each.evidence})
+            bound_count = count_bounds(goals, len(sets), slices)
+            for name, goal in ((name, goal) for name, goal in goals.items() if goal.reward in measures):
+                measure = measures[goal.reward]
+                if goal.is_plain:
+                    limits = measure.limits(goal, bound_count, run.prompt_counts.get(set_name, 0))
+                    found = [Check(name, goal, limits, unscored=measure.unscored)]
+                else:
+                    parts = (check_of(name, goal, part, bound_count, CONFIDENCE) for part in slices.get(name, ()))
+                    found = [check.with_obstacle(measure.obstacle) for check in parts]
+                checks[Column(set_name, name)] = worst_first(found) or [
+                    Check(name, goal, Limits(None, obstacle=NOT_STORED))
+                ]
+        return checks
 
     def _mean_over_seeds(self, arm: Arm) -> Means:
         return {column: fmean(self.run_means[run][column] for run in arm.runs) for column in self.shared.columns}
@@ -148,7 +180,7 @@ def _without_failed_measures(
     The run has no mean there. Kept, it would take the reward and its bound out of the comparison of all runs.
     """
     stated = [goals] if goals is not None else [run.goals for run in candidates]
-    deciding = {name for each in stated for name, goal in each.items() if goal.bounds}
+    deciding = {goal.reward for each in stated for goal in each.values() if goal.bounds}
     deciding |= {column.reward for run in candidates for column in run.held_out or run.end_of_training}
     ignored_set = TRAINING if all(run.held_out for run in candidates) else None
     lost = {

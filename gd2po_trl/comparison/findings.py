@@ -96,7 +96,7 @@ def _why_none_is_best(comparison: Comparison) -> str:
         return f"Of the {len(within)} runs{which}, none is ahead on every reward. Leave one reward to maximize."
     if within:
         last = comparison.shared.columns[-1]
-        side = "at_most" if preferences.weights[last.reward] < 0 else "at_least"
+        side = "at_most" if preferences.weights.get(last.reward, 0) < 0 else "at_least"
         example = json.dumps({last.reward: {side: float(f"{comparison.run_means[within[0]][last]:.2g}")}})
         return (
             "No run is ahead on every reward, and there are no goals to choose by. A bound or a weight names the best, "
@@ -104,12 +104,11 @@ def _why_none_is_best(comparison: Comparison) -> str:
         )
     if any(map(comparison.is_undecided, comparison.candidates)):
         return "No run is shown to meet every bound, so none is the best."
-    nearest = min(comparison.candidates, key=lambda run: preferences.shortfall(comparison.run_means[run]))
-    means = comparison.run_means[nearest]
+    nearest = min(comparison.candidates, key=comparison.shortfall)
     misses = [
-        f"{comparison.shared.title(column)} at {preferences.bounds[column.reward].show(means[column])} "
-        f"({preferences.bounds[column.reward].describe_bounds()})"
-        for column, stands in comparison.standings(nearest).items()
-        if stands.word == "missed"
+        f"{comparison.bound_title(column)} at {worst.target.show(worst.limits.mean)} "
+        f"({worst._replace(goal=preferences.bounds[worst.name]).describe()})"
+        for column, (worst, *_) in comparison.checks[nearest].items()
+        if worst.standing.word == "missed"
     ]
     return f"No run meets every bound, so none is the best. The nearest is {nearest.name}, with {join_words(misses)}."

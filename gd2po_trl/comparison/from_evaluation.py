@@ -106,13 +106,15 @@ def _add_prompts(
     for row in sorted(rows, key=lambda row: row.index):
         by_index[row.index, row.prompt_digest].append(row)
     prompts = list(by_index.values())
+    slices = {column: [samples[0].slices.get(column, "") for samples in prompts] for column in rows[0].slices}
+    starts = [max((row.start for row in samples), key=len) for samples in prompts]
     evidence = {
         name: Evidence.of_samples(
             [samples[0].identity or samples[0].prompt_digest for samples in prompts],
             [[row.rewards.get(name) for row in samples] for samples in prompts],
             [[name in row.failed for row in samples] for samples in prompts],
             ranges.get(name),
-        )
+        ).with_context(slices, [each[name].as_score() if name in each else None for each in starts])
         for name in dict.fromkeys(name for row in rows for name in row.rewards)
     }
     candidate.add_scores(set_name, (digest for _, digest in by_index), evidence)

@@ -7,7 +7,8 @@ from statistics import fmean
 
 from gd2po_trl.comparison.candidate import Candidate, Column
 from gd2po_trl.comparison.shared_measures import join_words
-from gd2po_trl.goals.language import Goal, check_reward_names
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.language import check_reward_names
 
 Means = Mapping[Column, float]
 
@@ -16,22 +17,15 @@ Means = Mapping[Column, float]
 class Preferences:
     """The bounds that a run must meet, and the weights by which those that do are ranked."""
 
-    bounds: dict[str, Goal]
-    weights: dict[str, float]  # of the rewards without a bound; negative for a cost, and 0 for one that is only logged
+    bounds: dict[str, Goal]  # by the goal's name
+    weights: dict[str, float]  # of the maximized rewards; negative for a cost, and 0 for one that is only logged
     tolerance: float
     can_rank: bool  # without goals, the weights give only directions
     notes: list[str]
 
-    def goal(self, reward: str) -> Goal:
-        """A reward's bounds, loosened by the tolerance."""
-        return self.bounds[reward].loosened(self.tolerance)
-
-    def shortfall(self, means: Means) -> float:
-        """How far `means` miss their bounds: the sum of the gaps, each as a share of its bound's level."""
-        bounds = (
-            (bound, mean) for each, mean in means.items() for bound in self.bounds.get(each.reward, Goal()).bounds
-        )
-        return sum(max(bound.gap(mean), 0) / (abs(bound.level) or 1) for bound, mean in bounds)
+    def goal(self, name: str) -> Goal:
+        """A goal's bounds, loosened by the tolerance."""
+        return self.bounds[name].loosened(self.tolerance)
 
     def total(self, means: Means) -> float:
         """The weighted sum of the maximized rewards, each averaged over the sets."""
@@ -40,10 +34,11 @@ class Preferences:
 
     def merit(self, reward: str, mean: float) -> float:
         """A reward's mean, turned so that higher is better. Within a band, all values are equally good."""
-        if reward not in self.bounds:
+        if reward in self.weights:
             return math.copysign(1, self.weights[reward]) * mean if self.weights[reward] else 0.0
-        goal = self.bounds[reward]
-        return -max(goal.gap(mean), 0) if len(goal.bounds) == 2 else goal.bounds[0].direction * mean
+        if (goal := self.bounds.get(reward)) and len(goal.bounds) == 2:
+            return -max(goal.gap(mean), 0)
+        return _direction(self.bounds, reward) * mean
 
     def dominates(self, means: Means, others: Means) -> bool:
         """Pareto dominance: whether `means` are no worse than `others` on any column, and better on one."""
@@ -64,11 +59,13 @@ def preferences(
         notes.append("The runs have different bounds, so none of those is applied.")
     elif stating:
         goals = stating[0].goals
-    if unshared := [name for name in _levels(goals) if name not in rewards]:
+    if unshared := list(
+        dict.fromkeys(goals[name].reward for name in _levels(goals) if goals[name].reward not in rewards)
+    ):
         notes.append(f"The bound on {join_words(unshared)} is not applied, since not all were measured on it.")
-    bounds = {name: goals[name] for name in rewards if name in _levels(goals)}
+    bounds = {name: goal for reward in rewards for name, goal in goals.items() if goal.bounds and goal.reward == reward}
     weights = {}
-    for name in (name for name in rewards if name not in bounds):
+    for name in (name for name in rewards if goals.get(name, Goal()).is_maximized):
         stated = _weight_in(given[name]) if given and name in given else None
         of_runs = [weight for each in stating or candidates if (weight := _weight_of(each, name)) is not None]
         used = set(of_runs) - {0}
@@ -80,7 +77,12 @@ def preferences(
 
 
 def _levels(goals: Mapping[str, Goal]) -> dict[str, object]:
-    return {name: goal.at(math.inf).bounds for name, goal in goals.items() if goal.bounds}
+    return {name: (goal.at(math.inf).bounds, goal.share) for name, goal in goals.items() if goal.bounds}
+
+
+def _direction(goals: Mapping[str, Goal], reward: str) -> int:
+    """+1 where a reward has only floors, −1 where it has only ceilings, and otherwise 0."""
+    return sum({bound.direction for goal in goals.values() if goal.reward == reward for bound in goal.bounds})
 
 
 def _weight_in(goal: Goal) -> float | None:
@@ -90,6 +92,6 @@ def _weight_in(goal: Goal) -> float | None:
 
 def _weight_of(candidate: Candidate, reward: str) -> float | None:
     goal = candidate.goals.get(reward, Goal())
-    if goal.bounds:
-        return sum(bound.direction for bound in goal.bounds)
+    if not goal.is_maximized:
+        return _direction(candidate.goals, reward)
     return candidate.weights.get(reward) if (weight := _weight_in(goal)) is None else weight

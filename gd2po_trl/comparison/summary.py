@@ -7,6 +7,8 @@ from gd2po_trl.comparison.arms import Arm, arm_estimate
 from gd2po_trl.comparison.candidate import LENGTH, Candidate, Column
 from gd2po_trl.comparison.choice import Comparison
 from gd2po_trl.comparison.findings import findings
+from gd2po_trl.goals.checks import Check
+from gd2po_trl.goals.goal import Goal
 
 
 def summarize(comparison: Comparison) -> dict[str, Any]:
@@ -18,7 +20,7 @@ def summarize(comparison: Comparison) -> dict[str, Any]:
         "findings": findings(comparison),
         "notes": comparison.notes,
         "held_out": comparison.shared.is_held_out,
-        "bounds": {name: {each.key: each.level for each in goal.bounds} for name, goal in preferences.bounds.items()},
+        "bounds": {name: _as_stated(goal) for name, goal in preferences.bounds.items()},
         "weights": preferences.weights,
         "tolerance": preferences.tolerance,
         "runs": [_of_run(comparison, run) for run in comparison.candidates],
@@ -27,14 +29,30 @@ def summarize(comparison: Comparison) -> dict[str, Any]:
     }
 
 
+def _as_stated(goal: Goal) -> dict[str, Any]:
+    levels = {each.key: each.describe_level() if each.factor else each.level for each in goal.bounds}
+    return levels | {key: value for key, value in (("share", goal.share), ("per", goal.per)) if value}
+
+
+def _result(check: Check) -> dict[str, Any]:
+    stands = check.standing
+    return {"met": stands.is_met, "result": stands.word, "doubt": stands.doubt, "limits": check.limits.interval}
+
+
 def _of_run(comparison: Comparison, run: Candidate) -> dict[str, Any]:
     rewards: dict[Column, dict[str, Any]] = {
         column: {**measure.estimate._asdict(), "rows": len(measure.by_prompt) or None, "unscored": measure.unscored}
         for column, measure in comparison.shared.measures[run].items()
     }
-    for column, stands in comparison.standings(run).items():
-        limits = comparison.limits[run][column].interval
-        rewards[column] |= {"met": stands.is_met, "result": stands.word, "doubt": stands.doubt, "limits": limits}
+    further = []
+    for column, checks in comparison.checks[run].items():
+        if column in rewards:
+            rewards[column] |= _result(checks[0])
+            continue
+        for check in checks:
+            place = {"goal": check.name, "reward": check.goal.reward, "set": column.set, "slice": check.slice}
+            figures = {"start": check.start, "mean": check.limits.mean, "prompts": check.limits.prompts}
+            further.append({**place, "bound": check.describe(), **figures, **_result(check)})
     for column, entry in rewards.items():
         entry |= run.details.get(column, {})
     return {
@@ -42,6 +60,7 @@ def _of_run(comparison: Comparison, run: Candidate) -> dict[str, Any]:
         "arm": comparison.arm_of(run).name,
         "seed": run.seed,
         "rewards": _by_set(rewards),
+        "further_bounds": further,
         "meets_bounds": comparison.meets_its_bounds(run),
         "means_within_bounds": comparison.has_means_within_bounds(run),
         "length": {column.set: details for column, details in run.details.items() if column.reward == LENGTH},

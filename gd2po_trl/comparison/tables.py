@@ -9,6 +9,8 @@ from gd2po_trl.comparison.arms import Arm, Difference, arm_estimate
 from gd2po_trl.comparison.candidate import LENGTH, Column
 from gd2po_trl.comparison.choice import Comparison
 from gd2po_trl.comparison.shared_measures import join_words
+from gd2po_trl.goals.checks import Check, count_words
+from gd2po_trl.goals.goal import Goal
 from gd2po_trl.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost
 
@@ -104,22 +106,25 @@ def _bounds_met(comparison: Comparison, arm: Arm) -> Cell:
 def _bounds(comparison: Comparison) -> Table:
     goals = comparison.preferences.bounds
     runs = [(arm, run) for arm in comparison.arms for run in arm.runs if goals]
-    columns = [column for column in comparison.shared.columns if column.reward in goals]
-    rows: list[list[Cell]] = []
-    for _, run in runs:
-        standings = comparison.standings(run)
-        rows.append([run.name])
-        for column in columns:
-            goal = comparison.preferences.goal(column.reward)
-            limits = comparison.limits[run][column]
-            interval = [goal.show_interval(limits.interval)] if limits.interval else []
-            rows[-1].append((goal.show(limits.mean), *interval, str(standings[column])))
-    header: list[Cell] = [
-        "run",
-        *((comparison.shared.title(each), goals[each.reward].describe_bounds()) for each in columns),
+    columns = list(comparison.checks[comparison.candidates[0]])
+    rows: list[list[Cell]] = [
+        [run.name, *(_worst_slice(comparison.checks[run][c]) for c in columns)] for _, run in runs
     ]
+    header: list[Cell] = ["run", *((comparison.bound_title(each), goals[each.reward].describe()) for each in columns)]
     caption = "A bound is met when its whole interval is within it, as in gd2po verify."
+    caption += " Of several slices, the worst is shown, and summary.json has all." * any(g.per for g in goals.values())
     return Table("Bounds", caption, header, rows, [arm for arm, _ in runs])
+
+
+def _worst_slice(checks: Sequence[Check]) -> Cell:
+    worst = checks[0]
+    target = worst.target
+    cell = [] if worst.slice is None else [f"{worst.slice!r}:"]
+    cell.append(target.show(worst.limits.mean))
+    cell += [target.show_interval(worst.limits.interval)] if worst.limits.interval else []
+    cell += [] if worst.start is None else [f"(start {Goal().show(worst.start)})"]
+    cell.append(str(worst.standing))
+    return (*cell, f"({count_words([check.standing.word for check in checks])})") if checks[1:] else tuple(cell)
 
 
 def _details(comparison: Comparison) -> Table:

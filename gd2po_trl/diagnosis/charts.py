@@ -1,6 +1,7 @@
 """The charts of the conflict report, from the content of `summary.json`."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -26,6 +27,29 @@ def conflict_charts(summary: Summary) -> list[Chart]:
         charts.append(("Over the run", _trend, "Shares of the rollouts at each step, under the SNR filter."))
     height = max(3.0, 0.22 * len(summary["rewards"]))
     return [Chart(title, partial(draw, summary=summary), caption, height) for title, draw, caption in charts]
+
+
+def reach_charts(summary: Summary) -> list[Chart]:
+    """The main reward against each level."""
+    caption = "The most that a choice among each prompt's samples gives at each level"
+    return [
+        Chart(
+            curve["title"],
+            partial(_reach, curve),
+            f"{caption}{', within the other bounds' * curve['others_hold']}.",
+            3.0,
+        )
+        for curve in summary["outlook"].get("curves", ())
+    ]
+
+
+def _reach(curve: dict[str, Any], axes: Axes) -> None:
+    axes.plot(curve["levels"], curve["best"], ".-", color=BLUE, label="the best choice")
+    axes.axhline(curve["now"], color=GREY, linestyle=":", label="now")
+    axes.axvline(curve["stated"], color=ORANGE, linestyle="--", label="your level")
+    axes.set(xlabel=label(curve["quantity"], 50), ylabel=label(curve["main"]))
+    axes.figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    tidy(axes)
 
 
 def _matrix(axes: Axes, summary: Summary) -> None:

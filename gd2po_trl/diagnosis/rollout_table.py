@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -14,6 +14,8 @@ import numpy as np
 from gd2po_trl.column_names import column_key
 from gd2po_trl.data.tables import read_rows
 from gd2po_trl.diagnosis import numbers
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.messages import UserError, excerpt, logger, suggest
 from gd2po_trl.runs.logged_rollouts import FAILED_REWARDS
 
@@ -43,6 +45,7 @@ class RolloutTable:
     groups: np.ndarray = field(default_factory=lambda: np.empty(0))  # (N,) numbered from 0
     steps: np.ndarray | None = None  # (N,)
     failed: np.ndarray | None = None  # (N, M) whether the call has failed, where the table tells
+    slices: dict[str, np.ndarray] = field(default_factory=dict)  # by column that a goal has `per`, the (N,) names
 
     def scan(self) -> Iterator[dict[str, Any]]:
         """Yield the rows of all files, and note the index at which each file starts."""
@@ -77,11 +80,11 @@ def read_rollouts(
     reward_columns: Sequence[str] | None,
     group_by: Sequence[str] | None,
     decimal: str | None,
-    surely_rewards: Collection[str] = (),
+    goals: Mapping[str, Goal] | None = None,
 ) -> RolloutTable:
     """Read tables of rollouts, and infer the columns of rewards and groups where they are not given.
 
-    A column in `surely_rewards` counts as a reward even if its name, such as "rank", usually means something else.
+    A column with one of the `goals` is a reward even if its name, such as "rank", usually means something else.
     """
     hints = {"group", "group_id", "prompt", "input", *map(column_key, [*(group_by or []), *(reward_columns or [])])}
     table = RolloutTable(files, hints)
@@ -93,8 +96,11 @@ def read_rollouts(
     table.group_columns = _group_columns(columns, group_by, step, source)
     chosen = [_required_column(columns, name, source) for name in reward_columns or []]
     texts = {name for name in columns if not _may_be_numeric([row.get(name) for row in sample])}
-    known = {name for name in columns if _NOT_REWARDS.fullmatch(column_key(name))} - {*surely_rewards}
-    known |= set(table.group_columns)
+    known = {name for name in columns if _NOT_REWARDS.fullmatch(column_key(name))} - {*(goals or ())}
+    reader = SliceReader(goals or {})
+    reader.check_columns(columns, f"table {source}")
+    slice_cells: dict[str, list[Any]] = {name: [] for name in reader.spellings(columns).values()}
+    known |= {*table.group_columns, *slice_cells}
     cells: dict[str, list[Any]] = {name: [] for name in chosen or (n for n in columns if n not in texts | known)}
     step_cells = []
     keys = []
@@ -108,6 +114,8 @@ def read_rollouts(
             cells.update({name: [None] * index for name in new if _may_be_numeric([row[name]])})
             seen.update(row)
         for name, column in cells.items():
+            column.append(row.get(name))
+        for name, column in slice_cells.items():
             column.append(row.get(name))
         key = tuple([_group_part(row.get(name)) for name in table.group_columns])
         if "" in key:
@@ -123,7 +131,9 @@ def read_rollouts(
         present = {name: column for name, column in cells.items() if not all(map(numbers.is_missing, column))}
         cells = _without_sums(present, (*_SUMS, "score") if is_verls else _SUMS)
         table.labels = [name for name in columns if name in texts - known and _has_two_values(sample, name)]
-    table.left_out = [name for name in columns if name not in {*texts, *cells, *table.group_columns, step}]
+    table.left_out = [
+        name for name in columns if name not in {*texts, *cells, *slice_cells, *table.group_columns, step}
+    ]
     if not 1 <= len(cells) <= MAX_REWARDS:
         raise UserError(
             f"{source} has {len(cells)} numeric columns that could be rewards; a report takes 1 to {MAX_REWARDS}. "
@@ -132,6 +142,10 @@ def read_rollouts(
     table.reward_names = list(cells)
     table.rewards = _reward_matrix(table, cells, decimal)
     table.failed = _failure_matrix(table, failures, failure_cells, seen) if failures else None
+    of_rows = (dict(zip(slice_cells, each, strict=True)) for each in zip(*slice_cells.values(), strict=True))
+    table.slices = {
+        name: np.array(each, dtype=object) for name, each in reader.read(of_rows, f"table {source}").items()
+    }
     table.groups = np.unique(np.array(keys), return_inverse=True)[1]
     try:
         table.steps = numbers.to_numbers(step_cells, ".") if step else None

@@ -1,11 +1,12 @@
 """Runs the conflict filter on logged rollouts, so that the report and each of its suggestions are computed alike."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,11 +15,17 @@ from gd2po_trl.advantages.estimator import check_weights
 from gd2po_trl.advantages.groups import AdvantageResult, highest_threshold
 from gd2po_trl.advantages.options import DEFAULTS
 from gd2po_trl.diagnosis.rollout_table import RolloutTable
+from gd2po_trl.goals.checks import FURTHER
+from gd2po_trl.goals.columns import goal_table
 from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import keep_fraction_under, parse_goals
+from gd2po_trl.goals.slices import label_of, rows_by_slice
 from gd2po_trl.messages import UserError
 from gd2po_trl.runs.logged_rollouts import LoggedRollouts
+from gd2po_trl.runs.stored_run import Entry
 
+_FIRST_BATCH = 4096  # the most rollouts from which the weights of sliced goals are taken
 _PARTS = 10  # into which a run's steps are cut to find a reward's peak
 
 
@@ -36,6 +43,8 @@ class Simulation:
     snr_threshold: float  # the highest; `target_keep_fraction` lowers it
     target_keep_fraction: float | None
     conflict_filter: str = "snr"
+    slices: Mapping[str, np.ndarray] = field(default_factory=dict)  # by column, the (N,) names
+    history: Sequence[Entry] = ()  # of a run, which has logged each start
 
     @property
     def active_weights(self) -> dict[str, float]:
@@ -68,9 +77,43 @@ class Simulation:
     @cached_property
     def latest(self) -> Tensor:
         """The rewards of the last quarter of the steps, which tell where the model is now."""
+        return self.rewards[self.is_latest]
+
+    @cached_property
+    def is_latest(self) -> Tensor:
         if self.steps is None or self.steps.isnan().all():
-            return self.rewards
-        return self.rewards[self.steps >= self.latest_from]
+            return torch.ones(len(self.rows), dtype=torch.bool)
+        return self.steps >= self.latest_from
+
+    def rows_by_slice(self, column: str | None, among: Tensor) -> dict[str | None, np.ndarray]:
+        """Each slice's places among the rollouts that the mask `among` picks. Without a column, all are one slice."""
+        if column is None:
+            return {None: np.arange(int(among.sum()))}
+        return {name: np.array(rows) for name, rows in rows_by_slice(self.slices[column][among.numpy()]).items()}
+
+    def start_of(self, goal: Goal, slice_: str | None) -> float | None:
+        """A goal's start: the one that the run has logged, or else the mean of the first tenth of the steps."""
+        if not goal.needs_start:
+            return None
+        return self._starts[goal.reward, goal.per].get(slice_)
+
+    @cached_property
+    def _starts(self) -> dict[tuple[str, str | None], dict[str | None, float]]:
+        is_first = torch.ones(len(self.rows), dtype=torch.bool)
+        if self.steps is not None and len(steps := self.steps[~self.steps.isnan()]):
+            is_first = self.steps <= steps.min() + (steps.max() - steps.min()) / _PARTS
+        logged = {key: value for entry in self.history for key, value in entry.items() if key.endswith("/start")}
+        starts: dict[tuple[str, str | None], dict[str | None, float]] = {}
+        for name, goal in ((name, goal) for name, goal in parse_goals(self.goals).items() if goal.needs_start):
+            values = self.rewards[is_first, self.names.index(goal.reward)]
+            means = {
+                each: float(values[rows].nanmean()) for each, rows in self.rows_by_slice(goal.per, is_first).items()
+            }
+            slices = {None} if goal.per is None else set(self.slices[goal.per])
+            keys = {each: f"{FURTHER}{label_of(name, each)}/start" for each in slices}
+            means |= {each: logged[key] for each, key in keys.items() if key in logged}
+            starts[goal.reward, goal.per] = {each: mean for each, mean in means.items() if not math.isnan(mean)}
+        return starts
 
     def peak_before_a_fall(self, name: str) -> Tensor | None:
         """The rewards of the tenth of the steps in which `name` was best, where it has clearly fallen since."""
@@ -92,7 +135,15 @@ class Simulation:
         controller = GoalController(goals, self.names)
         controller.goals = {name: goal.at(math.inf) for name, goal in controller.goals.items()}  # at their last levels
         weights = controller.with_stated_weights(torch.tensor(self.weights, dtype=torch.float64))
-        return replace(self, goals=goals, weights=controller.update(self.latest, 0, weights).tolist())
+        simulation = replace(self, goals=goals)
+        rows = self.is_latest.nonzero()[:, 0]
+        rows = rows[:: math.ceil(len(rows) / _FIRST_BATCH)] if self.slices else rows
+        slices = {column: names[rows.numpy()].tolist() for column, names in self.slices.items()}
+        table = goal_table(controller.goals, self.names, self.rewards[rows], slices, simulation.start_of, 0)
+        controller.move(table, 0, weights, 0)
+        return replace(
+            simulation, weights=table.weights_by_reward(controller.column_weights(table, 0, weights)).tolist()
+        )
 
 
 def simulate(
@@ -116,8 +167,10 @@ def simulate(
     weights = given_weights or [float(of_run.get(name, 1.0)) for name in names]
     goals = given_goals
     if goals is None:  # the source's own, without those on a reward that --rewards has left out
-        usable = (name for name, goal in parse_goals(source.goals).items() if {name, *goal.only_if} <= {*names})
-        goals = {name: source.goals[name] for name in usable}
+        unusable = {
+            goal.reward for goal in parse_goals(source.goals).values() if {goal.reward, *goal.only_if} - {*names}
+        }
+        goals = {name: entries for name, entries in source.goals.items() if name not in unusable}
     try:
         if given_weights or not goals:
             check_weights(torch.tensor(weights), len(names))
@@ -134,6 +187,8 @@ def simulate(
         goals=goals,
         snr_threshold=next(threshold for threshold in thresholds if threshold is not None),
         target_keep_fraction=source.settings.get("target_keep_fraction") if given_threshold is None else 0,
+        slices={column: each[rows.numpy()] for column, each in table.slices.items()},
+        history=source.history,
     )
     if not goals or given_weights:
         return simulation

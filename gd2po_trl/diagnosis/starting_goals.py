@@ -81,6 +81,11 @@ def _describe_standings(goals: Any, simulation: Simulation, failed: Mapping[str,
     for name, goal in parse_goals(goals).items():
         if not goal.bounds:
             continue
+        if name != goal.reward:  # the outlook has its figures
+            if failed[goal.reward] != 0:
+                reason = "may have failed" if failed[goal.reward] is None else "have failed"
+                sentences.append(f"Calls of {goal.reward} {reason}, so {goal.describe()} is undecided.")
+            continue
         if not len(latest[name]):
             sentences.append(f"No recent rollout has a value for {name}, so {goal.describe_bounds()} is not shown.")
             continue

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from gd2po_trl import intervals
-from gd2po_trl.goals.language import Goal
-from gd2po_trl.goals.standing import standing
+from gd2po_trl.goals.checks import Check, held_out_checks
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.standing import Limits
 from gd2po_trl.rewards.scored_set import ScoredRollout, ScoredSet
 
 
@@ -20,7 +21,7 @@ def set_metrics(scored: ScoredSet) -> dict[str, Any]:
         return torch.tensor([[*map(read, row)] for row in scored.samples], dtype=torch.float64)
 
     names = list(scored.ranges)
-    scores = table(lambda each: [math.nan if each.rewards[name] is None else each.rewards[name] for name in names])
+    scores = scored.rewards()
     failed = table(lambda each: [name in each.failed for name in names]).bool()
     rewards = {name: _of_reward(scores[..., column], failed[..., column]) for column, name in enumerate(names)}
     totals = scores.nansum(2).masked_fill(scores.isnan().all(2), math.nan)  # as in training, a missing one adds nothing
@@ -35,18 +36,24 @@ def set_metrics(scored: ScoredSet) -> dict[str, Any]:
 
 
 def bound_metrics(
-    scored: ScoredSet, goals: Mapping[str, Goal], bound_count: int, confidence: float, obstacle: str | None
+    scored: ScoredSet, goals: Mapping[str, Goal], sets: int, confidence: float, obstacle: str | None
 ) -> dict[str, Any]:
-    """How each reward with a bound stands. `obstacle` is as in `Limits`."""
-    evidence = scored.evidence()
+    """How each goal with a bound stands, by its label: its name, and its slice. `obstacle` is as in `Limits`."""
+    checks = held_out_checks(goals, scored.evidence(), sets, confidence)
+    checks += [
+        Check(name, goal, Limits(None))
+        for name, goal in goals.items()
+        if goal.bounds and name not in {check.name for check in checks}
+    ]
     entries = {}
-    for name, goal in goals.items():
-        if goal.bounds:
-            limits = evidence[name].limits(goal, bound_count, confidence)._replace(obstacle=obstacle)
-            stands = standing(goal, limits)
-            result = {"met": stands.is_met, "result": stands.word, "doubt": stands.doubt}
-            figures = {"mean": limits.mean, "interval": limits.interval, "prompts": limits.prompts}
-            entries[name] = {"bound": goal.describe_bounds(), **result, **figures}
+    for check in checks:
+        limits = check.limits
+        stands = check.with_obstacle(obstacle).standing
+        result = {"met": stands.is_met, "result": stands.word, "doubt": stands.doubt}
+        figures = {"mean": limits.mean, "interval": limits.interval, "prompts": limits.prompts}
+        further = {"goal": check.name, "slice": check.slice, "start": check.start}
+        entries[check.label] = {"bound": check.describe(), **result, **figures}
+        entries[check.label] |= further if check.name != check.goal.reward else {}
     return entries
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gd2po_trl.goals.language import Bound, Goal
+from gd2po_trl.goals.goal import Bound, Goal
 from gd2po_trl.goals.limits import exact_limit, fewest_to_show
 from gd2po_trl.goals.standing import CONFIDENCE, FEWEST_TO_MEET, Limits, errors
 
@@ -29,6 +29,13 @@ class PromptScore(NamedTuple):
     mean: float | None  # None where no sample has a value
     failed: float = 0.0  # the share of the samples whose call has failed, among those to which the reward applies
     answered: float | None = None  # where some have failed, the mean of the others
+    values: Sequence[float] | None = None  # of the samples that have answered, where those are stored
+    slices: Mapping[str, str] = {}  # by column of the data
+    start: "PromptScore | None" = None  # of the model before training
+
+    @property
+    def applies(self) -> bool:
+        return self.mean is not None or bool(self.failed)
 
     def with_failures_as(self, value: float) -> float:
         others = self.answered if self.failed else self.mean
@@ -58,13 +65,25 @@ class Evidence:
             scored = [value for value in of_row if value is not None]
             answered = [value for value, flag in zip(of_row, flags, strict=True) if value is not None and not flag]
             seen.update(answered)
-            row = PromptScore(identity, _mean(scored))
+            row = PromptScore(identity, _mean(scored), values=answered)
             if failures := sum(flags):
                 row = row._replace(failed=failures / (failures + len(answered)), answered=_mean(answered))
             rows.append(row)
         if known_range and not all(is_in_range(value, known_range) for value in seen):
             known_range = None  # a subclass has changed the rewards
         return cls(rows, known_range, bool(seen) and seen <= {0, 1})
+
+    def with_context(
+        self, slices: Mapping[str, Sequence[str]], start: Sequence[PromptScore | None] | None
+    ) -> "Evidence":
+        """This evidence with each row's `slices`, by column, and its score before training."""
+        rows = [
+            row._replace(
+                slices={name: each[index] for name, each in slices.items()}, start=start[index] if start else None
+            )
+            for index, row in enumerate(self.rows)
+        ]
+        return replace(self, rows=rows)
 
     def only(self, is_kept: Iterable[bool]) -> "Evidence":
         """The evidence of some of the rows."""
@@ -75,13 +94,17 @@ class Evidence:
         """The rows of each prompt to which the reward applies. The digests' order is as good as a random one."""
         by_identity = defaultdict(list)
         for row in self.rows:
-            if row.mean is not None or row.failed:
+            if row.applies:
                 by_identity[row.identity].append(row)
         return [by_identity[identity] for identity in sorted(by_identity)]
 
     @property
     def applies(self) -> bool:
         return bool(self._prompts)
+
+    @property
+    def prompts(self) -> int:
+        return len(self._prompts)
 
     @cached_property
     def _means(self) -> NDArray[np.float64]:
@@ -149,8 +172,13 @@ class Evidence:
         return start + (end - start) * exact_limit(self._scaled(ends), error, levels)
 
 
-def fewest_prompts(bound: Bound, known_range: Range | None, is_binary: bool) -> float:
-    """The fewest prompts on which a flawless model could pass `bound`. Infinite if it never could."""
+def fewest_prompts(goal: Goal, known_range: Range | None, is_binary: bool) -> float:
+    """The fewest prompts on which a flawless model could pass a goal of one bound. Infinite if it never could."""
+    (bound,) = goal.on_mean().bounds
+    if goal.share:
+        known_range = _ZERO_TO_ONE
+    elif bound.factor and (ends := known_range or (_ZERO_TO_ONE if is_binary else None)):
+        known_range = ends[0] - bound.factor * ends[1], ends[1] - bound.factor * ends[0]  # of the difference
     ends = known_range or (_ZERO_TO_ONE if is_binary and _suits_a_share(bound) else None)
     if ends is None:
         return FEWEST_TO_MEET

@@ -1,100 +1,32 @@
 """Reads and checks `reward_goals`. Imports no torch, so that a command can refuse a bad goal at once."""
 
 import graphlib
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from dataclasses import replace
+from itertools import count, product
 from numbers import Real
-from typing import Literal, NamedTuple
 
+from gd2po_trl.goals.goal import Bound, Goal
 from gd2po_trl.messages import UserError, excerpt, suggest
 
 KEPT_UNDER_A_BOUND = 0.75
-GOAL_KEYS = ("at_least", "at_most", "only_if", "weight")
+GOAL_KEYS = ("at_least", "at_most", "share", "per", "only_if", "weight")
+MOST_ENTRIES = 32  # of one reward
 _EXAMPLE = "{format: {at_least: 0.95}}"
-_FLOAT32_RESOLUTION = 2.0**-23
-
-
-class Bound(NamedTuple):
-    """A floor or a ceiling on a reward's mean."""
-
-    direction: int  # +1 for at_least, −1 for at_most
-    level: float  # what the final model must meet
-    schedule: tuple[tuple[int, float], ...] = ()  # the steps and levels on the way there, in order
-
-    def at(self, step: float) -> "Bound":
-        """The bound that training pursues at optimizer step `step`."""
-        return Bound(self.direction, scheduled(dict(self.schedule), step)) if self.schedule else self
-
-    def gap(self, mean: float) -> float:
-        """How far `mean` is on the wrong side of the level. The rounding of float32 rewards counts as 0."""
-        gap = self.direction * (self.level - mean)
-        return 0.0 if abs(gap) <= _FLOAT32_RESOLUTION * abs(self.level) else gap
-
-    @property
-    def key(self) -> Literal["at_least", "at_most"]:
-        """The key that states this bound in `reward_goals`."""
-        return "at_least" if self.direction > 0 else "at_most"
-
-
-@dataclass(frozen=True)
-class Goal:
-    """One reward's entry in `reward_goals`. A reward without a bound is maximized."""
-
-    bounds: tuple[Bound, ...] = ()
-    only_if: Mapping[str, float | None] = field(default_factory=dict)  # by reward, its least value or None for > 0
-    weight: float | None = None
-    schedule: Mapping[int, float] = field(default_factory=dict)  # the weight by optimizer step, in order
-
-    def at(self, step: float) -> "Goal":
-        """This goal with the levels that training pursues at optimizer step `step`."""
-        return replace(self, bounds=tuple(bound.at(step) for bound in self.bounds))
-
-    def gap(self, mean: float) -> float:
-        """How far `mean` is beyond the nearer bound. It is negative within them."""
-        return max(bound.gap(mean) for bound in self.bounds)
-
-    def loosened(self, share: float) -> "Goal":
-        """This goal with each level moved outwards by `share` of its size."""
-        moved = (Bound(each.direction, each.level - each.direction * share * abs(each.level)) for each in self.bounds)
-        return replace(self, bounds=tuple(moved))
-
-    def show(self, value: float | None, digits: int = 3) -> str:
-        """`value` with at least `digits` significant digits, and with more where rounding would take it to a level."""
-        if value is None:
-            return "none"
-
-        def sides(number: float) -> list[tuple[bool, bool]]:
-            return [(bound.gap(number) > 0, bound.gap(number) < 0) for bound in self.bounds]
-
-        whole_digits = len(f"{abs(value):.0f}")
-        texts = (f"{value:z.{count}g}" for count in range(max(digits, min(whole_digits, 12)), 18))
-        return next(text for text in texts if sides(float(text)) == sides(value))
-
-    def show_interval(self, interval: Sequence[float] | None) -> str:
-        return f"[{self.show(interval[0])}, {self.show(interval[1])}]" if interval else "none"
-
-    def describe_bounds(self) -> str:
-        """The bounds as people read them, such as "≥ 0.95" or "100 to 600"."""
-        if len(self.bounds) == 2:
-            return f"{self.bounds[0].level:g} to {self.bounds[1].level:g}"
-        return "".join(f"{'≥' if bound.direction > 0 else '≤'} {bound.level:g}" for bound in self.bounds)
-
-
-def scheduled(schedule: Mapping[int, float], step: float) -> float:
-    """A schedule's value at `step`: linear between its points, and flat past its ends."""
-    points = list(schedule.items())
-    for (start, first), (end, last) in pairwise(points):
-        if step < end:
-            return first + (last - first) * max(step - start, 0) / (end - start)
-    return points[-1][1]
+_OTHER_WORDS = {"min": "at_least", "max": "at_most", "floor": "at_least", "ceiling": "at_most", "by": "per"}
+_RELATIVE_LEVEL = re.compile(r"start(?: ?([-+*]) ?((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?))?", re.ASCII)
+_TYPESET_SIGNS = str.maketrans("−–×", "--*")
+_LONGEST_LEVEL = 100  # characters
 
 
 def parse_goals(given: object) -> dict[str, Goal]:
-    """Read `reward_goals` into each reward's goal. A reward comes after those that its `only_if` names."""
+    """Read `reward_goals` into goals by name. A goal comes after the rewards that its `only_if` names."""
     if not isinstance(given, Mapping | None):
         raise UserError(f"reward_goals must be a mapping such as {_EXAMPLE}, not {excerpt(given)}.")
-    goals = {str(name): _parse_goal(f"reward_goals of {str(name)!r}", entry) for name, entry in (given or {}).items()}
+    goals: dict[str, Goal] = {}
+    for reward, entries in (given or {}).items():
+        goals |= _named(str(reward), _parse_entries(str(reward), entries), taken={*map(str, given or {})})
     try:
         order = graphlib.TopologicalSorter({name: goal.only_if for name, goal in goals.items()}).static_order()
         ranks = {name: rank for rank, name in enumerate(order)}
@@ -106,11 +38,18 @@ def parse_goals(given: object) -> dict[str, Goal]:
 
 def check_reward_names(goals: Mapping[str, Goal], names: Sequence[str]) -> None:
     """Refuse goals that name a reward which is not among `names`."""
-    for name in (*goals, *(other for goal in goals.values() for other in goal.only_if)):
+    for name in (name for goal in goals.values() for name in (goal.reward, *goal.only_if)):
         if name not in names:
             raise UserError(
                 f"reward_goals names {name!r}, which is no reward.{suggest(name, names)} The rewards: {list(names)}."
             )
+    for name in further_goals(goals).keys() & names:
+        raise UserError(f"A goal of {goals[name].reward!r} is logged as {name!r}, like a reward. Rename that reward.")
+
+
+def further_goals(goals: Mapping[str, Goal]) -> dict[str, Goal]:
+    """The goals that do not go under their reward's own name. Each has a bound."""
+    return {name: goal for name, goal in goals.items() if name != goal.reward}
 
 
 def keep_fraction_under(goals: Mapping[str, Goal], conflict_filter: str, given: float | None) -> float | None:
@@ -122,40 +61,139 @@ def keep_fraction_under(goals: Mapping[str, Goal], conflict_filter: str, given: 
     return KEPT_UNDER_A_BOUND if has_bound and conflict_filter == "snr" and given is None else given
 
 
-def _parse_goal(where: str, entry: object) -> Goal:
+def check_no_contradiction(where: str, goals: Sequence[Goal]) -> None:
+    """Refuse goals of one reward among which a floor is above a ceiling, so that no model could meet both."""
+    for low, high in product(goals, goals):
+        # A mean can be on one side and most rollouts on the other, and two small shares need not overlap.
+        shares = [goal.share for goal in (low, high) if goal.share]
+        if low is high or not shares or sum(shares) > 1:
+            for floor, ceiling in product(low.bounds, high.bounds):
+                if (floor.direction, ceiling.direction) == (1, -1):
+                    _check_band(floor, ceiling, where)
+
+
+def _named(reward: str, entries: list[Goal], taken: set[str]) -> dict[str, Goal]:
+    """A reward's entries by name. A name leaves the levels out, so that a resumed run may change those."""
+    candidates = [goal for goal in entries if not goal.bounds] or [goal for goal in entries if goal.is_plain]
+    if candidates:
+        own = candidates[0]
+    else:
+        has_one_condition = all(goal.only_if == entries[0].only_if for goal in entries)
+        own = Goal(only_if=entries[0].only_if if has_one_condition else {}, reward=reward, is_placeholder=True)
+    named = {reward: own}
+    for goal in (goal for goal in entries if goal is not own):
+        traits = {"start": goal.needs_start, "share": goal.share, f"per_{goal.per}": goal.per}
+        stem = f"{reward}.{'_'.join(trait for trait, has_it in traits.items() if has_it) or 'mean'}"
+        names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
+        named[next(name for name in names if name not in named and name not in taken)] = goal
+    return named
+
+
+def _parse_entries(reward: str, given: object) -> list[Goal]:
+    where = f"reward_goals of {reward!r}"
+    if not isinstance(given, list | tuple):
+        entries = [_parse_entry(where, given)]
+    elif 1 <= len(given) <= MOST_ENTRIES:
+        entries = [_parse_entry(f"{where}, entry {number}", entry) for number, entry in enumerate(given, 1)]
+    else:
+        raise UserError(f"{where} is a list of {len(given):,} entries, and must have 1 to {MOST_ENTRIES}.")
+    if len(maximizing := [number for number, goal in enumerate(entries, 1) if not goal.bounds]) > 1:
+        raise UserError(f"{where}: entries {maximizing[0]} and {maximizing[1]} have no bound. Join them into one.")
+    check_no_contradiction(f"{where}: its entries contradict each other", entries)
+    # A verdict compares reward − factor * start, so the sides of a band with two factors are goals of their own.
+    return [
+        replace(goal, bounds=bounds, reward=reward)
+        for goal in entries
+        for is_split in [not goal.share and len({bound.factor for bound in goal.bounds}) > 1]
+        for bounds in ([(bound,) for bound in goal.bounds] if is_split else [goal.bounds])
+    ]
+
+
+def _parse_entry(where: str, entry: object) -> Goal:
     if not isinstance(entry, Mapping):
-        raise UserError(f"{where} must be a mapping with some of {GOAL_KEYS}, as in {_EXAMPLE}; not {excerpt(entry)}.")
+        advice = " To maximize the reward, write {}." * (entry is None)
+        raise UserError(
+            f"{where} must be a mapping with some of {GOAL_KEYS}, as in {_EXAMPLE}; not {excerpt(entry)}.{advice}"
+        )
     for key in entry:
         if key not in GOAL_KEYS:
-            nearest = {"min": "at_least", "max": "at_most", "floor": "at_least", "ceiling": "at_most"}.get(key, key)
-            raise UserError(f"{where}: unknown key {excerpt(key)}.{suggest(nearest, GOAL_KEYS)} The keys: {GOAL_KEYS}.")
+            nearest = suggest(_OTHER_WORDS.get(key, key), GOAL_KEYS)
+            raise UserError(f"{where}: unknown key {excerpt(key)}.{nearest} The keys: {GOAL_KEYS}.")
     sides = (("at_least", 1), ("at_most", -1))
     bounds = tuple(_parse_bound(direction, entry[key], f"{where}: {key}") for key, direction in sides if key in entry)
-    if len(bounds) == 2:
-        _check_band(*bounds, where)
-    only_if = _parse_condition(entry["only_if"], where) if "only_if" in entry else {}
+    for key in (key for key in ("share", "per") if key in entry and not bounds):
+        raise UserError(f"{where}: {key} needs a bound beside it, at_least or at_most.")
+    goal = Goal(
+        bounds,
+        only_if=_parse_condition(entry["only_if"], where) if "only_if" in entry else {},
+        share=_parse_share(entry["share"], where) if "share" in entry else None,
+        per=_parse_column(entry["per"], where) if "per" in entry else None,
+    )
+    check_no_contradiction(where, [goal])
     if not isinstance(entry.get("weight"), Mapping):
-        return Goal(bounds, only_if, _number(entry["weight"], f"{where}: weight") if "weight" in entry else None)
+        return replace(goal, weight=_number(entry["weight"], f"{where}: weight") if "weight" in entry else None)
     if bounds:
         raise UserError(
             f"{where}: as a weight, a schedule cannot go with a bound, under which the trainer sets the weight. "
             "The bound's level can be a schedule."
         )
-    return Goal(only_if=only_if, schedule=_parse_schedule(entry["weight"], f"{where}: weight"))
+    points = _parse_steps(entry["weight"], f"{where}: weight").items()
+    return replace(goal, schedule={step: _number(value, f"{where}: weight at step {step}") for step, value in points})
 
 
-def _parse_bound(direction: int, level: object, where: str) -> Bound:
-    if not isinstance(level, Mapping):
-        return Bound(direction, _number(level, where))
-    points = tuple(_parse_schedule(level, where).items())
-    return Bound(direction, points[-1][1], points)
+def _parse_bound(direction: int, given: object, where: str) -> Bound:
+    if not isinstance(given, Mapping):
+        level, factor = _parse_level(given, where)
+        return Bound(direction, level, factor=factor)
+    points = _parse_steps(given, where)
+    levels, factors = zip(
+        *(_parse_level(each, f"{where} at step {step}") for step, each in points.items()), strict=True
+    )
+    return Bound(direction, levels[-1], tuple(zip(points, levels, strict=True)), factors[-1], factors)
+
+
+def _parse_level(given: object, where: str) -> tuple[float, float]:
+    """A level as a number and the factor of `start` that is added to it. Text is matched, and never evaluated."""
+    if not isinstance(given, str):
+        return _number(given, where), 0.0
+    text = " ".join(given[:_LONGEST_LEVEL].lower().translate(_TYPESET_SIGNS).split())
+    if len(given) > _LONGEST_LEVEL or not (match := _RELATIVE_LEVEL.fullmatch(text)):
+        raise UserError(
+            f"{where} must be a finite number, or one of the forms start, start - 0.02, start + 1 and start * 0.7; "
+            f"not {excerpt(given)}."
+        )
+    number = _number(float(match[2] or 0), where)
+    if match[1] != "*":
+        return -number if match[1] == "-" else number, 1.0
+    if not number:
+        raise UserError(f"{where} is {excerpt(given)}, which is always 0. Write that number.")
+    return 0.0, number
 
 
 def _check_band(floor: Bound, ceiling: Bound, where: str) -> None:
     for step in sorted(dict(floor.schedule + ceiling.schedule)) or [0]:
-        if (least := floor.at(step).level) > (most := ceiling.at(step).level):
+        least, most = floor.at(step), ceiling.at(step)
+        is_comparable = bool(least.factor) == bool(most.factor)  # otherwise only once `start` is measured
+        excess = (least.level - most.level, least.factor - most.factor)
+        if is_comparable and min(excess) >= 0 and max(excess) > 0:
             when = f" at step {step}" if floor.schedule or ceiling.schedule else ""
-            raise UserError(f"{where}: at_least {least:g} is above at_most {most:g}{when}.")
+            advice = " For a reward that is negative, add to start or subtract from it." * bool(excess[1])
+            raise UserError(
+                f"{where}: at_least {least.describe_level()} is above at_most {most.describe_level()}{when}.{advice}"
+            )
+
+
+def _parse_share(share: object, where: str) -> float:
+    if isinstance(share, bool) or not isinstance(share, Real) or not 0 < share < 1:  # type: ignore[operator]
+        raise UserError(f"{where}: share must be a number above 0 and below 1, such as 0.99; not {excerpt(share)}.")
+    return float(share)
+
+
+def _parse_column(column: object, where: str) -> str:
+    if not isinstance(column, str) or not column.strip():
+        advice = " For several, give each an entry of its own." * isinstance(column, list | tuple)
+        raise UserError(f"{where}: per must name one column of the data, not {excerpt(column)}.{advice}")
+    return column
 
 
 def _parse_condition(condition: object, where: str) -> dict[str, float | None]:
@@ -169,7 +207,8 @@ def _parse_condition(condition: object, where: str) -> dict[str, float | None]:
     return dict.fromkeys(map(str, names))
 
 
-def _parse_schedule(points: Mapping[object, object], where: str) -> dict[int, float]:
+def _parse_steps(points: Mapping[object, object], where: str) -> dict[int, object]:
+    """A schedule's values by step, in order."""
     steps = [str(step) for step in points]  # JSON has only text for keys
     if (
         not steps
@@ -179,8 +218,7 @@ def _parse_schedule(points: Mapping[object, object], where: str) -> dict[int, fl
         raise UserError(
             f"{where}: a schedule maps distinct optimizer steps, from 0, to numbers; not {excerpt(points)}."
         )
-    values = (_number(value, f"{where} at step {step}") for step, value in points.items())
-    return dict(sorted(zip(map(int, steps), values, strict=True)))
+    return dict(sorted(zip(map(int, steps), points.values(), strict=True), key=lambda point: point[0]))
 
 
 def _number(value: object, what: str) -> float:

@@ -9,7 +9,8 @@ d = +1 for at_least and −1 for at_most, and a run of T batches of which the sh
     integral   = clip(integral + 24 / T · (0.25 + 0.75 f) · (gap − 0.8 far(lasting gap)), 0, 50)
     multiplier = clip(integral + (1 + 4 f) · recent gap + 4 (1 − f) · far(recent gap), 0, 50)
 
-The recent gap is a running mean over at least 32 rollouts, and the lasting gap one over about 7 batches.
+The recent gap is a running mean over at least 32 rollouts, and the lasting gap one over about 7 batches. A slice
+follows the same rule, on the batches that have it, with a recent gap over as many rollouts as a full batch has.
 """
 
 import math
@@ -17,7 +18,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gd2po_trl.goals.language import Bound
+from gd2po_trl.goals.goal import Bound
 
 CAP = 50.0
 _MEMORY = 0.95
@@ -28,40 +29,6 @@ _FAR = 0.3  # spreads
 _WIDEST_RECENT_GAP = 3.0
 _WIDEST_GAP = 20.0  # so wide that one rare event in a small batch counts in full
 _SHORTEST_RUN, _ASSUMED_RUN, _LONGEST_RUN = 40, 120, 2000  # batches
-
-_ONE_SIDED_95 = 1.65
-_FEWEST_PROMPTS, _ASSUMED_PROMPTS = 30, 500
-_UNSEEN_WORST_VALUES = 3.0  # −ln 0.05
-_ROOM_FOR_A_CONSTANT_RATE = 0.075
-_ROOM_FOR_NOISE = 0.35  # standard errors of a batch's mean
-
-
-def margin_for(held_out_prompts: int | None = None, rate_stays_high: bool = False) -> float:
-    """By how many spreads to aim inside a level, so that this many held-out prompts can show that it is met.
-
-    A set that is too small to show anything counts as none. A larger one than is assumed takes nothing off, since the
-    model's own swings need that much. They last to the end where the learning rate does not fall.
-    """
-    is_usable = held_out_prompts is not None and held_out_prompts >= _FEWEST_PROMPTS
-    prompts = min(held_out_prompts or 0, _ASSUMED_PROMPTS) if is_usable else _ASSUMED_PROMPTS
-    return _ONE_SIDED_95 / math.sqrt(prompts) + _ROOM_FOR_A_CONSTANT_RATE * rate_stays_high
-
-
-def room_for_noise(rollouts: int, bounded_rewards: int) -> float:
-    """The spreads to add to the margin, since a batch's noise makes the model swing, and every bound must hold."""
-    return _ROOM_FOR_NOISE * math.sqrt(min(bounded_rewards, 9) / rollouts)
-
-
-def room_for_range(bound: Bound, known_range: tuple[float, float], held_out_prompts: int | None) -> float:
-    """How much further inside to aim, in the reward's units, where a verdict's limits will rest on its range.
-
-    Those allow for about three worst values that the prompts have not shown. A rare cost must not be driven to 0
-    for that, so this takes at most a quarter of the way to the best value.
-    """
-    if held_out_prompts is None or held_out_prompts < _FEWEST_PROMPTS:
-        return 0.0
-    worst, best = known_range[:: bound.direction]
-    return max(min(_UNSEEN_WORST_VALUES * bound.gap(worst) / held_out_prompts, -bound.gap(best) / 4), 0.0)
 
 
 @dataclass
@@ -78,13 +45,16 @@ class BoundState:
     recent_gap: float = 0.0
     lasting_gap: float = 0.0
 
-    def update(self, bound: Bound, values: Tensor, margin: float, room: float, step: int, max_steps: int) -> None:
+    def update(
+        self, bound: Bound, values: Tensor, margin: float, room: float, step: int, max_steps: int, pace: float = 1.0
+    ) -> None:
         """Take one step of the rule, from the bounded reward's values in one batch.
 
         Args:
             margin: In spreads.
             room: The most that the aim may lie inside the level, in the reward's units.
             max_steps: Of the run, or 0 where that is not known.
+            pace: The share of a full batch that `values` are. One prompt of a rare slice must not swing its weight.
         """
         mean = float(values.mean())
         variance = float((values - values[0]).var(correction=0))  # exactly 0 for equal values
@@ -104,7 +74,7 @@ class BoundState:
         self.batches += 1
         self._remember(mean, variance)
         # The rare event itself must not raise its own weight much, or its cost would be driven to 0.
-        rate = min(max(len(values) / _RECENT_ROLLOUTS, 1 / self.batches), 1)
+        rate = min(max(len(values) / _RECENT_ROLLOUTS, 1 / self.batches), pace)
         self.recent_gap += rate * (_clip(gap, -_WIDEST_RECENT_GAP, _WIDEST_RECENT_GAP) - self.recent_gap)
         self.lasting_gap += max(1 - _LASTING_MEMORY, 1 / self.batches) * (self.recent_gap - self.lasting_gap)
         # A model takes a while to come from far away. Adding all of that gap up would make it overshoot.

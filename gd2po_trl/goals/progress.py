@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from gd2po_trl.goals.language import Bound
+from gd2po_trl.goals.goal import Bound
 
 FEWEST_BATCHES = 12  # from which a reason can be told
 _MEMORY = 0.9

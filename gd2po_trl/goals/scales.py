@@ -4,7 +4,7 @@ A group's z-scores forget sizes: one token too many counts as much as a hundred.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -25,22 +25,25 @@ class _Scale:
 
 
 class RunningScales:
-    """Follows the standard deviation within groups of the rewards named in `bounded`, over the training batches."""
+    """Follows the standard deviation within groups of each bounded column, by its label, over the training batches."""
 
-    def __init__(self, bounded: Collection[str]) -> None:
-        self._bounded = bounded
+    def __init__(self, is_bounded: Callable[[str], object]) -> None:
+        self._is_bounded = is_bounded
         self._scales: dict[str, _Scale] = {}
 
-    def update(self, names: Sequence[str], rewards: Tensor, group_size: int) -> None:
-        """Take in one training batch of (N, M) gated rewards."""
+    def update(
+        self, names: Sequence[str], rewards: Tensor, group_size: int, paces: Sequence[float] | None = None
+    ) -> None:
+        """Take in one training batch of (N, M) gated columns. `paces` are theirs, as in `Column`."""
         squares = centre_within_groups(rewards, group_size).square().sum(0)  # (M,)
         present = (~rewards.isnan()).view(-1, group_size, len(names)).sum(1)  # (P, M)
         degrees_of_freedom = (present - 1).clamp(min=0).sum(0)
-        for name, total, count in zip(names, squares.tolist(), degrees_of_freedom.tolist(), strict=True):
-            if count and name in self._bounded:
+        columns = zip(names, squares.tolist(), degrees_of_freedom.tolist(), paces or [1.0] * len(names), strict=True)
+        for name, total, count, pace in columns:
+            if count and self._is_bounded(name):
                 scale = self._scales.setdefault(name, _Scale())
                 scale.batches += 1
-                scale.variance += max(1 - _MEMORY, 1 / scale.batches) * (total / count - scale.variance)
+                scale.variance += max((1 - _MEMORY) * pace, 1 / scale.batches) * (total / count - scale.variance)
                 scale.first = scale.first or math.sqrt(scale.variance)
 
     def of(self, names: Sequence[str]) -> Tensor:
@@ -54,4 +57,4 @@ class RunningScales:
         return {name: asdict(scale) for name, scale in self._scales.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scales = {name: _Scale(**scale) for name, scale in state.items() if name in self._bounded}
+        self._scales = {name: _Scale(**scale) for name, scale in state.items() if self._is_bounded(name)}

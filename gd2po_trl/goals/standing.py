@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from statistics import fmean
 from typing import Any, NamedTuple
 
-from gd2po_trl.goals.language import Goal
+from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.limits import students_limit
 
 CONFIDENCE = 0.95
@@ -19,6 +18,8 @@ GREEDY = "decoded greedily"
 EARLIER_MODEL = "of an earlier step"
 NOT_HELD_OUT = "not held out"
 ONLY_LOGGED = "only its mean is stored"
+NOT_STORED = "its slices or samples are not stored"
+NO_START = "its start is not measured"
 _LOGGED_LIMITS = ("mean_by_prompt", "lower_limit", "upper_limit", "prompts", "limits_are_exact")
 
 
@@ -43,11 +44,11 @@ class Limits(NamedTuple):
         interval = students_limit(mean, std, prompts, below), -students_limit(-mean, std, prompts, above)
         return cls(mean, interval, prompts)
 
-    def as_metrics(self, reward: str) -> dict[str, float]:
-        """The metrics from which `Measured` reads these limits back."""
+    def as_metrics(self, prefix: str) -> dict[str, float]:
+        """The metrics under `prefix` from which `Measured` reads these limits back."""
         values = (self.mean, *(self.interval or (None, None)), self.prompts, self.is_exact)
         named = zip(_LOGGED_LIMITS, values, strict=True)
-        return {f"rewards/{reward}/{name}": float(value) for name, value in named if value is not None}
+        return {f"{prefix}/{name}": float(value) for name, value in named if value is not None}
 
 
 def errors(goal: Goal, mean: float | None, bound_count: int, confidence: float) -> tuple[float, float]:
@@ -60,11 +61,6 @@ def errors(goal: Goal, mean: float | None, bound_count: int, confidence: float) 
     is_band = len(goal.bounds) == 2  # then either limit may pass it, and only that beyond the mean can fail it
     failing = {b.direction for b in goal.bounds if not is_band or (mean is not None and b.gap(mean) > 0)}
     return error / (bound_count if -1 in failing else 1), error / (bound_count if 1 in failing else 1)
-
-
-def count_bounds(goals: Mapping[str, Goal], sets: int) -> int:
-    """The number of bounds that a model is held to on so many sets. A band has two."""
-    return sum(len(goal.bounds) for goal in goals.values()) * max(sets, 1)
 
 
 class Standing(NamedTuple):
@@ -107,13 +103,15 @@ def worst_of(words: list[str]) -> str:
 
 
 class Measured(NamedTuple):
-    """One reward in one log entry."""
+    """One reward in one log entry, or one further goal on one slice."""
 
     mean: float | None  # None where no row has a value
     unscored: float = 0.0  # the share of its rows that a failed call has left without a score
     rows: float = 1.0  # that have a value; the releases up to 36e8b51 have not logged them
     std: float | None = None
     limits: Limits | None = None  # logged for each bounded reward of an evaluation, but not by those releases
+    start: float | None = None
+    levels: Mapping[str, float] = {}  # of a further goal in an evaluation, which a resumed run may have changed
 
     @classmethod
     def logged(cls, entry: Mapping[str, Any], prefix: str) -> "Measured":
@@ -128,7 +126,9 @@ class Measured(NamedTuple):
         mean, lower, upper, prompts, is_exact = map(number, _LOGGED_LIMITS)
         interval = None if lower is None or upper is None else (lower, upper)
         limits = Limits(mean, interval, int(prompts), bool(is_exact), bool(number("failed"))) if prompts else None
-        return cls(number("mean"), unscored, entry.get(f"{prefix}/rows", 1.0), number("std"), limits)
+        levels = {key: level for key in ("at_least", "at_most") if (level := number(key)) is not None}
+        rows = entry.get(f"{prefix}/rows", 1.0)
+        return cls(number("mean"), unscored, rows, number("std"), limits, number("start"), levels)
 
     @property
     def applies(self) -> bool:
@@ -142,20 +142,3 @@ class Measured(NamedTuple):
         if self.mean is None or self.std is None or self.unscored:
             return Limits(self.mean, has_failures=self.unscored > 0, obstacle=obstacle)
         return Limits.from_spread(goal, self.mean, self.std, prompts, bound_count)._replace(obstacle=obstacle)
-
-
-def goal_metrics(goals: Mapping[str, Goal], entry: Mapping[str, Any], is_held_out: bool = False) -> dict[str, float]:
-    """The metrics of the bounds, from a log entry's rewards: every gap, and the shares of the three states.
-
-    A training batch shows nothing, so its `goals_met` is only the share of the bounds that its means are within.
-    """
-    logged = {name: Measured.logged(entry, f"rewards/{name}") for name, goal in goals.items() if goal.bounds}
-    measured = {name: each for name, each in logged.items() if each.applies}
-    gaps = {name: goals[name].gap(each.mean) for name, each in measured.items() if each.mean is not None}
-    metrics = {f"gd2po/goal_gap/{name}": gap for name, gap in gaps.items()}
-    if measured and is_held_out:
-        words = [standing(goals[name], each.limits_for(goals[name])).word for name, each in measured.items()]
-        metrics |= {f"gd2po/goals_{word}": words.count(word) / len(words) for word in ("met", "missed", "undecided")}
-    elif measured:
-        metrics["gd2po/goals_met"] = fmean(not each.unscored and gaps[name] <= 0 for name, each in measured.items())
-    return metrics

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gd2po_trl.goals.language import Bound
+from gd2po_trl.goals.goal import Bound
 from gd2po_trl.messages import logger
 
 _WINDOW = 5  # batches

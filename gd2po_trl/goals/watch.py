@@ -1,16 +1,16 @@
 """Follows the bounds over the training batches, warns once of each reason for a miss, and keeps those reasons."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import combinations_with_replacement
 from typing import Any
 
-from torch import Tensor
-
 from gd2po_trl.advantages.groups import centre_within_groups
+from gd2po_trl.goals.columns import Column, GoalTable
 from gd2po_trl.goals.controller import GoalController
-from gd2po_trl.goals.language import Bound, Goal
+from gd2po_trl.goals.goal import Bound
 from gd2po_trl.goals.progress import HIGH_MULTIPLIER, BoundProgress, Miss, Rival
+from gd2po_trl.goals.slices import describe_slice
 from gd2po_trl.messages import logger
 
 PATIENCE = 30  # generation batches of a miss, before any warning
@@ -25,60 +25,68 @@ class BoundWatch:
 
     def __init__(self, controller: GoalController) -> None:
         self._controller = controller
-        self._progress: dict[tuple[str, str], BoundProgress] = {}  # by reward and "at_least" or "at_most"
-        self._covariances: dict[tuple[str, str], float] = {}  # running, within groups, of two bounded rewards
+        self._progress: dict[tuple[str, str], BoundProgress] = {}  # by label and "at_least" or "at_most"
+        self._covariances: dict[tuple[str, str], float] = {}  # running, within groups, of two bounded columns
         self._said: set[tuple[str, str]] = set()  # a bound and a reason
 
-    def observe(self, rewards: Tensor, group_size: int, step: int, max_steps: int) -> None:
-        """Take note of one training batch of ungated rewards, after the controller has been updated from it."""
-        names = list(self._controller.names)
-        deviations = centre_within_groups(self._controller.gate(rewards), group_size)  # (N, M)
-        columns = {name: deviations[:, names.index(name)] for name, _ in self._bounds()}
-        for pair in combinations_with_replacement(sorted(columns), 2):
-            product = float((columns[pair[0]] * columns[pair[1]]).mean())
-            self._covariances[pair] = _MEMORY * self._covariances.get(pair, 0.0) + product
-        for name, bound in self._bounds():
-            groups = rewards[:, names.index(name)].view(-1, group_size)
-            if (~groups.isnan()).sum() > 1:
-                progress = self._progress.setdefault((name, bound.key), BoundProgress())
-                progress.add(bound, groups, columns[name].view(-1, group_size).any(1), step)
-                self._warn_if_due(name, bound, progress, max_steps)
+    def observe(self, table: GoalTable, group_size: int, step: int, max_steps: int) -> None:
+        """Take note of one training batch, after the controller has been updated from it."""
+        places = sorted((column.label, index) for index, column in enumerate(table.columns) if column.goal.bounds)
+        deviations = centre_within_groups(table.gated, group_size)  # (N, K)
+        products = (deviations.T @ deviations / len(deviations)).tolist()
+        is_present = (~table.values.isnan()).double()
+        overlaps = (is_present.T @ is_present).tolist()  # two slices of one column have none
+        for (label, row), (other, place) in combinations_with_replacement(places, 2):
+            if overlaps[row][place]:
+                before = self._covariances.get((label, other), 0.0)
+                self._covariances[label, other] = _MEMORY * before + products[row][place]
+        for index, column in enumerate(table.columns):
+            groups = table.values[:, index].view(-1, group_size)
+            for bound in column.target.bounds if overlaps[index][index] > 1 else ():
+                progress = self._progress.setdefault((column.label, bound.key), BoundProgress())
+                progress.add(bound, groups, deviations[:, index].view(-1, group_size).any(1), step)
+                self._warn_if_due(column, bound, progress, max_steps)
 
     def running_means(self) -> dict[str, float]:
-        """Each bounded reward's mean over the last ten or so training batches."""
-        return {name: progress.running_mean for (name, _), progress in self._progress.items()}
+        """By label, each bounded column's mean over the last ten or so training batches that had it."""
+        return {label: progress.running_mean for (label, _), progress in self._progress.items()}
 
-    def explain(self, name: str, mean: float) -> Miss:
-        """Tell why the reward `name` misses its bound, given that it has been measured at `mean`."""
-        return self._explain(name, max(self._controller.goals[name].bounds, key=lambda bound: bound.gap(mean)))
+    def explain(self, label: str, mean: float) -> Miss:
+        """Tell why the column `label` misses its bound, given that it has been measured at `mean`."""
+        column = self._controller.column_called(label)
+        assert column is not None
+        if column.slice is not None and label not in self.running_means():
+            return Miss("training has not measured it", "Add prompts of this slice to the training data.")
+        return self._explain(label, max(column.target.bounds, key=lambda bound: bound.gap(mean)))
 
-    def _bounds(self) -> list[tuple[str, Bound]]:
-        return [(name, bound) for name, goal in self._controller.goals.items() for bound in goal.bounds]
-
-    def _multiplier(self, name: str, bound: Bound) -> float:
-        state = self._controller.bound_states.get((name, bound.key))
+    def _multiplier(self, label: str, bound: Bound) -> float:
+        state = self._controller.bound_states.get((label, bound.key))
         return state.multiplier if state else 0.0
 
-    def _explain(self, name: str, bound: Bound) -> Miss:
-        progress = self._progress.get((name, bound.key), BoundProgress())
-        correlations = {
-            (other, rival): bound.direction * rival.direction * self._correlation(name, other)
-            for other, rival in self._bounds()
-            if other != name and self._multiplier(other, rival) >= HIGH_MULTIPLIER
-        }
+    def _explain(self, label: str, bound: Bound) -> Miss:
+        progress = self._progress.get((label, bound.key), BoundProgress())
+        states = self._controller.bound_states.items()
+        rivals = [
+            (bound.direction * rival.direction * self._correlation(label, other), column, rival)
+            for (other, key), state in states
+            if other != label and state.multiplier >= HIGH_MULTIPLIER
+            if (column := self._controller.column_called(other))
+            for rival in column.target.bounds
+            if rival.key == key
+        ]
         strongest = None
-        if min(correlations.values(), default=0) <= _OPPOSED:
-            other, rival = min(correlations, key=correlations.__getitem__)
-            is_stuck = self._progress.get((other, rival.key), BoundProgress()).is_stuck(rival)
-            strongest = Rival(_describe(other, rival), is_stuck)
-        return progress.explain(bound, self._multiplier(name, bound), strongest)
+        if opposed := [each for each in rivals if each[0] <= _OPPOSED]:
+            _, column, rival = min(opposed, key=lambda each: each[0])
+            is_stuck = self._progress.get((column.label, rival.key), BoundProgress()).is_stuck(rival)
+            strongest = Rival(_describe(column, rival), is_stuck)
+        return progress.explain(bound, self._multiplier(label, bound), strongest)
 
     def _correlation(self, name: str, other: str) -> float:
         variances = self._covariances.get((name, name), 0.0) * self._covariances.get((other, other), 0.0)
         covariance = self._covariances.get((min(name, other), max(name, other)), 0.0)
         return covariance / math.sqrt(variances) if variances else 0.0
 
-    def _warn_if_due(self, name: str, bound: Bound, progress: BoundProgress, max_steps: int) -> None:
+    def _warn_if_due(self, column: Column, bound: Bound, progress: BoundProgress, max_steps: int) -> None:
         steps_done = progress.step + 1
         steps_left = max(max_steps - steps_done, 0)
         patience = PATIENCE if 2 * progress.steps_missed >= steps_left else LONG_PATIENCE
@@ -88,17 +96,17 @@ class BoundWatch:
         trend = progress.trend(bound)
         if trend is None or trend.could_arrive_in(steps_left):
             return
-        miss = self._explain(name, bound)
-        subject = (_describe(name, bound), miss.reason)
+        miss = self._explain(column.label, bound)
+        subject = (_describe(column._replace(slice=None, start=None), bound), miss.reason)  # once for all its slices
         # The multiplier goes on rising, and may yet do what it has not done so far.
-        is_low = self._multiplier(name, bound) < 2 * HIGH_MULTIPLIER
+        is_low = self._multiplier(column.label, bound) < 2 * HIGH_MULTIPLIER
         is_premature = (miss.reason == "still moving" and 2 * steps_left > max_steps) or (
             miss.reason == "out of reach" and is_low and 4 * steps_left > max_steps
         )
         if miss.reason.startswith(_WORTH_A_WARNING) and subject not in self._said and not is_premature:
             self._said.add(subject)
             logger.warning(
-                f"The bound {subject[0]} will not be met as things are, at a running mean of "
+                f"The bound {_describe(column, bound)} will not be met as things are, at a running mean of "
                 f"{progress.running_mean:.4g}: {miss}"
             )
 
@@ -110,15 +118,16 @@ class BoundWatch:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        current = {(name, bound.key) for name, bound in self._bounds()}  # a resumed run may have other goals
         self._progress = {
             (name, key): BoundProgress(**progress)
             for name, key, progress in state["progress"]
-            if (name, key) in current
+            if self._controller.has_bound(name, key)  # a resumed run may have other goals
         }
         self._covariances = {(name, other): value for name, other, value in state["covariances"]}
         self._said = {(bound, reason) for bound, reason in state["said"]}
 
 
-def _describe(name: str, bound: Bound) -> str:
-    return f"{name!r} {Goal((bound,)).describe_bounds()}"
+def _describe(column: Column, bound: Bound) -> str:
+    goal = column.goal
+    side = goal if goal.share else replace(goal, bounds=tuple(each for each in goal.bounds if each.key == bound.key))
+    return f"{goal.reward!r} {side.describe_bounds(column.start)}{describe_slice(goal, column.slice)}"

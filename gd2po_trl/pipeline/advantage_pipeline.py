@@ -12,17 +12,27 @@ from gd2po_trl.advantages.conflict_stats import ConflictStats
 from gd2po_trl.advantages.groups import AdvantageResult
 from gd2po_trl.advantages.grpo import on_common_scale
 from gd2po_trl.formats import Stateful
+from gd2po_trl.goals.columns import GoalTable
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.evidence import Range
-from gd2po_trl.goals.multiplier import margin_for, room_for_range
+from gd2po_trl.goals.margins import HeldOutPrompts, Margins
 from gd2po_trl.goals.scales import RunningScales
 from gd2po_trl.goals.trade_watch import TradeWatch
 from gd2po_trl.goals.watch import BoundWatch
 from gd2po_trl.pipeline.estimator import checked_result, configured_advantages, live_groups, unscaled_advantages
-from gd2po_trl.pipeline.metrics import ConflictLog, SourceLog, conflict_rows, reward_metrics, reward_rows
+from gd2po_trl.pipeline.metrics import (
+    ConflictLog,
+    SourceLog,
+    conflict_rows,
+    further_goal_metrics,
+    further_goal_rows,
+    reward_metrics,
+    reward_rows,
+)
 from gd2po_trl.pipeline.reward_watch import RewardWatch
 from gd2po_trl.pipeline.row_means import means_of
 from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.rewards.scorer import TABLE_COLUMNS
 from gd2po_trl.shared_config import SharedConfig, is_plain_grpo
 
 
@@ -62,7 +72,7 @@ class AdvantagePipeline:
     Args:
         names: The rewards.
         estimator: Takes the arguments of `GD2POTrainer.compute_advantages`. By default it is the one that `args` state.
-        held_out_prompts: The size of the smallest evaluation set, which sets how far inside a level to aim.
+        held_out_prompts: The sizes of the evaluation sets and their slices, which set how far inside a level to aim.
         ranges: Of the rewards that have one, which does so too.
     """
 
@@ -71,21 +81,17 @@ class AdvantagePipeline:
         args: SharedConfig,
         names: Sequence[str],
         estimator: Callable[..., Any] | None = None,
-        held_out_prompts: int | None = None,
+        held_out_prompts: HeldOutPrompts | None = None,
         ranges: Mapping[str, Range | None] | None = None,
     ) -> None:
         goals: Any = args.reward_goals  # the config has parsed any text
         self._args = args
         self._estimator = estimator or self.configured_advantages
-        self.controller = GoalController(goals, names, margin=margin_for(held_out_prompts, _rate_stays_high(args)))
-        self.controller.range_margins = {
-            (name, bound.key): room_for_range(bound, ends, held_out_prompts)
-            for name, goal in self.controller.goals.items()
-            if (ends := (ranges or {}).get(name))
-            for bound in goal.bounds
-        }
+        self.controller = GoalController(goals, names)
+        self.controller.margins = Margins(None, held_out_prompts or {}, _rate_stays_high(args), ranges or {})
         self.bound_watch = BoundWatch(self.controller)
-        self._scales = RunningScales([name for name, goal in self.controller.goals.items() if goal.bounds])
+        self._scales = RunningScales(self.controller.column_called)
+        self._labels = list(names)  # of the columns that the estimator has been given
         self._trade_watch = TradeWatch()
         self._reward_watch = RewardWatch()
         self._source_log = SourceLog()
@@ -96,6 +102,7 @@ class AdvantagePipeline:
         """What `estimate` learns from training batches, by its keys in a checkpoint."""
         return {
             "goals": self.controller,
+            "start": self.controller.starts,
             "reward_scales": self._scales,
             "bound_watch": self.bound_watch,
             "goal_watch": self._trade_watch,
@@ -106,8 +113,8 @@ class AdvantagePipeline:
         self, rewards: Tensor, num_generations: int, reward_weights: Tensor, lengths: Tensor
     ) -> AdvantageResult:
         """The estimator that the config states. It divides each bounded reward by its running scale."""
-        has_our_columns = rewards.shape[-1] == len(self.controller.names)  # a subclass may have added or joined some
-        scales = self._scales.of(self.controller.names) if has_our_columns else None
+        has_our_columns = rewards.shape[-1] == len(self._labels)  # a subclass may have added or joined some
+        scales = self._scales.of(self._labels) if has_our_columns else None
         return configured_advantages(self._args, rewards, num_generations, reward_weights, lengths, scales)
 
     def run(self, batch: ScoredBatch, context: BatchContext, refill_pool: ScoredBatch | None = None) -> BatchResult:
@@ -125,21 +132,24 @@ class AdvantagePipeline:
         self.controller.names = batch.names  # a callback may swap a reward
         maximized = self.maximized_weights(context)
         if context.is_training:
-            self._update(self.controller, self._scales, unbiased, context)
-            self.bound_watch.observe(unbiased.rewards, size, context.step, context.max_steps)
+            table = self._update(self.controller, self._scales, unbiased, context)
+            self.bound_watch.observe(table, size, context.step, context.max_steps)
             self._trade_watch.observe(batch.names, unbiased.rewards, maximized.tolist())
 
-        rewards, weights = self._with_goals(self.controller, batch, context)
+        table, rewards, weights = self._with_goals(self.controller, batch, context)
+        self._labels = table.labels
         if weights.any() or not self.controller.goals:
             returned = self._estimator(rewards, num_generations=size, reward_weights=weights, lengths=batch.lengths)
-            result = checked_result(returned, rewards, size, weights)
+            result = table.by_reward(checked_result(returned, rewards, size, weights))
         else:  # every bound is met, and nothing is maximized
             result = self._group_stage(batch, context)
 
         if context.is_training:
             unbiased_result = self._group_stage(refill_pool, context) if refill_pool else result
-            self._reward_watch.observe(batch.names, maximized, unbiased.rewards, unbiased_result)
-        return Estimate(result, weights, live_groups(self._args, batch, self._group_stage(batch, context), size))
+            gated = [name for name, goal in self.controller.goals.items() if goal.only_if]
+            self._reward_watch.observe(batch.names, maximized, unbiased.rewards, unbiased_result, gated)
+        live = live_groups(self._args, batch, self._group_stage(batch, context), size)
+        return Estimate(result, table.weights_by_reward(weights), live)
 
     def describe(
         self, batch: ScoredBatch, context: BatchContext, estimate: Estimate, refill_pool: ScoredBatch | None = None
@@ -156,9 +166,19 @@ class AdvantagePipeline:
         if any(unbiased.sources):
             per_row |= self._source_log.per_row(unbiased, unbiased_result, context.is_training)
             columns["data_source"] = batch.sources
-        if context.is_training:
+        columns |= {
+            name: list(each) for name, each in batch.slices.items() if name not in (*TABLE_COLUMNS, *batch.names)
+        }
+        if context.is_training:  # an evaluation measures the further goals on its whole set
+            table = self.controller.table(unbiased.rewards, unbiased.slices, context.step)
+            of_columns = self.controller.column_weights(table, context.step, context.reward_weights)
+            running_means = self.bound_watch.running_means()
+            per_row |= further_goal_rows(table)
+            metrics |= further_goal_metrics(table, of_columns, running_means)
             metrics["gd2po/live_group_fraction"] = float(estimate.live.double().mean())
-            metrics |= {f"gd2po/running_mean/{name}": mean for name, mean in self.bound_watch.running_means().items()}
+            metrics |= {
+                f"gd2po/running_mean/{name}": mean for name, mean in running_means.items() if name in batch.names
+            }
         of_rewards = reward_metrics(unbiased, maximized, unbiased_result.flat)
         metrics |= {name: mean for name, mean in means_of(per_row).items() if name not in of_rewards}
         if refill_pool is None:  # with refill, these two are of the selected rollouts
@@ -172,8 +192,8 @@ class AdvantagePipeline:
         controller.names = sampled.names
         scales = copy.deepcopy(self._scales)
         self._update(controller, scales, sampled, context)
-        rewards, weights = self._with_goals(controller, sampled, context)
-        unscaled = unscaled_advantages(self._args, rewards, context.group_size, weights, scales.of(sampled.names))
+        table, rewards, weights = self._with_goals(controller, sampled, context)
+        unscaled = unscaled_advantages(self._args, rewards, context.group_size, weights, scales.of(table.labels))
         return live_groups(self._args, sampled, unscaled, context.group_size)
 
     def maximized_weights(self, context: BatchContext) -> Tensor:
@@ -184,27 +204,31 @@ class AdvantagePipeline:
 
     def _update(
         self, controller: GoalController, scales: RunningScales, batch: ScoredBatch, context: BatchContext
-    ) -> None:
-        controller.update(batch.rewards, context.step, self.maximized_weights(context), max_steps=context.max_steps)
-        scales.update(batch.names, controller.gate(batch.rewards), context.group_size)
+    ) -> GoalTable:
+        """Move `controller` and `scales` by one training batch, and return its columns."""
+        size = context.group_size
+        of_prompts = {column: names[::size] for column, names in batch.slices.items()}
+        controller.starts.fill_in(batch.names, batch.rewards.reshape(-1, size, len(batch.names)), of_prompts)
+        table = controller.table(batch.rewards, batch.slices, context.step)
+        controller.move(table, context.step, self.maximized_weights(context), context.max_steps)
+        scales.update(table.labels, table.gated, size, [column.pace for column in table.columns])
+        return table
 
     def _with_goals(
         self, controller: GoalController, batch: ScoredBatch, context: BatchContext
-    ) -> tuple[Tensor, Tensor]:
-        """The (N, M) rewards after `only_if`, and their (M,) weights."""
-        rewards = controller.gate(batch.rewards)
-        weights = controller.weights(context.step, context.reward_weights)
-        bounded = torch.tensor(
-            [name in controller.goals and bool(controller.goals[name].bounds) for name in batch.names]
-        )
+    ) -> tuple[GoalTable, Tensor, Tensor]:
+        """The batch's columns, their (N, K) values for the estimator, and their (K,) weights."""
+        table = controller.table(batch.rewards, batch.slices, context.step)
+        weights = controller.column_weights(table, context.step, context.reward_weights)
+        bounded = torch.tensor([bool(column.goal.bounds) for column in table.columns])
         if is_plain_grpo(self._args) and bounded.any():
-            rewards = on_common_scale(rewards, context.group_size, weights, bounded)
-        return rewards, weights
+            return table, on_common_scale(table.gated, context.group_size, weights, bounded), weights
+        return table, table.gated, weights
 
     def _group_stage(self, batch: ScoredBatch, context: BatchContext) -> AdvantageResult:
-        rewards, weights = self._with_goals(self.controller, batch, context)
-        scales = self._scales.of(batch.names)
-        return unscaled_advantages(self._args, rewards, context.group_size, weights, scales)
+        table, rewards, weights = self._with_goals(self.controller, batch, context)
+        scales = self._scales.of(table.labels)
+        return table.by_reward(unscaled_advantages(self._args, rewards, context.group_size, weights, scales))
 
 
 def _rate_stays_high(args: SharedConfig) -> bool:

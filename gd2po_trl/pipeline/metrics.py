@@ -1,6 +1,6 @@
 """The metrics of a batch: of its rewards, of their conflicts, and for each data source."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,8 @@ from trl.trainer.utils import nanstd
 from gd2po_trl.advantages.conflict_stats import ConflictStats, conflict_stats
 from gd2po_trl.advantages.groups import AdvantageResult
 from gd2po_trl.advantages.grpo import weighted_totals
+from gd2po_trl.goals.checks import FURTHER
+from gd2po_trl.goals.columns import GoalTable
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.shared_config import SharedConfig
 
@@ -30,6 +32,21 @@ def reward_rows(batch: ScoredBatch, weights: Tensor) -> dict[str, Tensor]:
     """The (N,) values of which `reward` and each reward's logged mean are the means."""
     columns = {f"rewards/{name}/mean": column for name, column in zip(batch.names, batch.rewards.T, strict=True)}
     return {"reward": weighted_totals(batch.rewards, weights.cpu()), **columns}
+
+
+def further_goal_rows(table: GoalTable) -> dict[str, Tensor]:
+    """The (N,) values of which each further goal's logged mean is the mean, on each slice."""
+    columns = list(zip(table.labels, table.values.T, strict=True))[table.rewards :]
+    return {f"{FURTHER}{label}/mean": values for label, values in columns}
+
+
+def further_goal_metrics(table: GoalTable, weights: Tensor, running_means: Mapping[str, float]) -> dict[str, float]:
+    """The weight, the running mean and the start of each further goal, on each slice of a training batch."""
+    metrics: dict[str, float] = {}
+    for column, weight in list(zip(table.columns, weights.tolist(), strict=True))[table.rewards :]:
+        figures = {"weight": weight, "running_mean": running_means.get(column.label), "start": column.start}
+        metrics |= {f"{FURTHER}{column.label}/{key}": value for key, value in figures.items() if value is not None}
+    return metrics
 
 
 def conflict_rows(result: AdvantageResult) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -20,13 +20,21 @@ class RewardWatch:
         self._streaks: Counter[str] = Counter()
         self._said: set[str] = set()
 
-    def observe(self, names: Sequence[str], weights: Tensor, rewards: Tensor, result: AdvantageResult) -> None:
+    def observe(
+        self,
+        names: Sequence[str],
+        weights: Tensor,
+        rewards: Tensor,
+        result: AdvantageResult,
+        gated: Container[str] = (),
+    ) -> None:
         lasting = f"for {PATIENCE} generation batches in a row"
         missing = rewards.isnan().all(0).tolist()
         varies = result.reward_advantages.any(0).tolist()
         for index, name in enumerate(names):
+            why = ", or its only_if has failed," * (name in gated)
             self._track(
-                f"missing {name!r}", missing[index], f"Reward {name!r} has been None for every rollout {lasting}."
+                f"missing {name!r}", missing[index], f"Reward {name!r} has been None{why} for every rollout {lasting}."
             )
             self._track(
                 f"constant {name!r}",

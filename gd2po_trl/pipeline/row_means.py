@@ -7,6 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from gd2po_trl.goals.checks import FURTHER
+
 
 class RowMeans:
     """Collects the batches of one log entry: of the training steps since the last one, or of one evaluation set."""
@@ -59,7 +61,7 @@ def means_of(per_row: Mapping[str, Tensor]) -> dict[str, float]:
     means = {}
     for name, values in per_row.items():
         rows = int((~values.isnan()).sum())
-        if is_reward := name.startswith("rewards/"):
+        if is_reward := name.startswith(("rewards/", FURTHER)):
             means[f"{name.removesuffix('/mean')}/rows"] = float(rows)
         if rows or is_reward:
             means[name] = float(values.nanmean())

@@ -56,6 +56,7 @@ class Window:
     def state_dict(self) -> dict[str, Any]:
         groups = [
             {"rewards": [without_nan(row) for row in group.rewards.tolist()], "lengths": group.lengths.tolist()}
+            | ({"slices": {column: names[0] for column, names in group.slices.items()}} if group.slices else {})
             for group in self._groups
         ]
         own = {"rewards": self.names, "count": self._count, "groups": groups}
@@ -67,8 +68,12 @@ class Window:
                 part.load_state_dict(state[name])
         self._count = state["count"]
         self._groups.clear()
+        columns = {goal.per for goal in self.pipeline.controller.goals.values() if goal.per}
         for group in state["groups"] if state["rewards"] == self.names else ():
-            if (size := len(group["lengths"])) == self._args.num_generations:
+            size = len(group["lengths"])
+            slices = {column: [name] * size for column, name in group.get("slices", {}).items()}
+            if size == self._args.num_generations and slices.keys() == columns:
                 values = [[math.nan if value is None else value for value in row] for row in group["rewards"]]
                 rewards = torch.tensor(values, dtype=torch.float64)
-                self._groups.append(ScoredBatch(self.names, rewards, torch.tensor(group["lengths"]), [None] * size))
+                lengths = torch.tensor(group["lengths"])
+                self._groups.append(ScoredBatch(self.names, rewards, lengths, [None] * size, slices=slices))

@@ -1,14 +1,18 @@
 """What the reader of a verdict must know about how it was measured."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
+from gd2po_trl.data.slice_columns import read_slices
 from gd2po_trl.formats import digest
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.rewards.scored_set import ScoredSet
 from gd2po_trl.runs.evaluation_folder import describe_decoding
 from gd2po_trl.shared_config import SharedConfig, completion_budget
 
+_MOST_NAMED = 5
 _WITHOUT_EFFECT = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 
 
@@ -22,8 +26,8 @@ def describe_sampling(args: SharedConfig) -> str:
     return ", ".join(parts)
 
 
-def caveats_on_sets(sets: Mapping[str, ScoredSet], training: object) -> list[str]:
-    """Name the prompts that were left out, and those that the `training` data has too, unless that is a stream."""
+def caveats_on_sets(goals: Mapping[str, Goal], sets: Mapping[str, ScoredSet], training: object) -> list[str]:
+    """Name what was left out, and the prompts that the `training` data has too, unless that is a stream."""
     has_prompts = isinstance(training, Dataset) and "prompt" in training.column_names
     trained_on = {digest(prompt) for prompt in training["prompt"]} if has_prompts else set()  # type: ignore[index]
     notes = []
@@ -36,4 +40,22 @@ def caveats_on_sets(sets: Mapping[str, ScoredSet], training: object) -> list[str
                 f"{shared:,} of the {len(prompts):,} prompts of {name} are in the training data, so they show "
                 "nothing about new ones."
             )
+    reader = SliceReader(goals)
+    if isinstance(training, Dataset | IterableDataset) and len(reader.spellings(next(iter(training)))) == len(
+        reader.columns
+    ):
+        notes += unseen_slices(read_slices(reader, training, "training data"), [each.slices for each in sets.values()])
     return notes
+
+
+def unseen_slices(
+    training: Mapping[str, Collection[str]], held_out: Sequence[Mapping[str, Collection[str]]]
+) -> Iterator[str]:
+    """A note for each column of which the training data has slices that no evaluation set has."""
+    for column, names in training.items():
+        if unseen := sorted(set(names).difference(*(each[column] for each in held_out))):
+            more = f" and {len(unseen) - _MOST_NAMED:,} more" * (len(unseen) > _MOST_NAMED)
+            yield (
+                f"No evaluation set has {column} {', '.join(map(repr, unseen[:_MOST_NAMED]))}{more}, which the "
+                "training data has. A verdict says nothing about a slice without held-out prompts."
+            )

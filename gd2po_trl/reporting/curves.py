@@ -3,17 +3,24 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gd2po_trl.goals.language import Goal
+from gd2po_trl.goals.checks import LoggedSet, logged_checks
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.language import further_goals
 from gd2po_trl.goals.standing import worst_of
 from gd2po_trl.reporting.figures import BLUE, GREY, label, share_axis, step_axis, tidy
-from gd2po_trl.reporting.history import reward_curves, set_label
+from gd2po_trl.reporting.history import end_of_training, logged_sets, reward_curves, set_label
+from gd2po_trl.runs.stored_run import is_evaluation
 
 _PANELS_A_ROW = 4
+_MOST_SLICES = 5
+_MOST_POINTS = 30
 _LEGEND: dict[str, Any] = {"fontsize": "small", "edgecolor": "none"}
 
 
@@ -24,13 +31,14 @@ def plot_curves(
     standings: Sequence[tuple[str, str]] = (),
     saved_step: int | None = None,
 ) -> None:
-    """Save the plot of a run's log at `path`, if it has rewards. `standings` has each bound's reward and state."""
+    """Save the plot of a run's log at `path`, if it has rewards. `standings` has each bound's goal and state."""
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for (set_name, reward), points in reward_curves(log_history).items():
         curves.setdefault(reward, {})[set_label(set_name)] = points
     if not curves:
         return
-    count = len(curves) + 1 + bool(goals)
+    further = further_goals(goals or {})
+    count = len(curves) + len(further) + 1 + bool(goals)
     rows = math.ceil(count / _PANELS_A_ROW)
     columns = math.ceil(count / rows)
     figure = Figure(figsize=(3.3 * columns, 2.8 * rows), layout="constrained")
@@ -51,6 +59,9 @@ def plot_curves(
             _draw_bounds(axes, reward, goals[reward], [word for name, word in standings if name == reward])
     drawn = {line.get_label(): line for axes in panels[: len(curves)] for line in axes.lines}
     panels[0].legend(handles=list(drawn.values()), **_LEGEND)
+    entries = [(entry["step"], is_evaluation(entry), logged_sets(entry)) for entry in log_history if further]
+    for axes, (name, goal) in zip(panels[len(curves) :], further.items(), strict=False):
+        _draw_further_goal(axes, name, goal, entries, [word for each, word in standings if each == name])
 
     if goals:
         _draw_metrics(panels[-2], "weights", {reward: f"gd2po/weight/{reward}" for reward in curves}, log_history)
@@ -71,6 +82,39 @@ def _draw_bounds(axes: Axes, reward: str, goal: Goal, words: list[str]) -> None:
             points = [(0, bound.at(0).level), *bound.schedule]
             axes.plot(*zip(*points, strict=True), color=GREY, linestyle="-.", label="its schedule", scalex=False)
     axes.set_title(f"{label(reward)}\n{goal.describe_bounds()}: {worst_of(words)}")
+
+
+def _draw_further_goal(
+    axes: Axes, name: str, goal: Goal, entries: Sequence[tuple[int, bool, Mapping[str, LoggedSet]]], words: list[str]
+) -> None:
+    """How far the worst slices of one goal are inside their levels: a line in training, and dots held out."""
+    points: dict[str | None, dict[bool, list[tuple[int, float]]]] = {}  # by slice, and whether held out
+    for step, is_held_out, sets in entries:
+        for check in (check for logged in sets.values() for check in logged_checks({name: goal}, logged)):
+            if (gap := check.gap) is not None:
+                points.setdefault(check.slice, {}).setdefault(is_held_out, []).append((step, -gap))
+    at_the_end = {
+        slice_: lines[True][-1][1] if True in lines else fmean(end_of_training(lines[False], entries[-1][0]))
+        for slice_, lines in points.items()
+    }
+    worst = sorted(at_the_end, key=at_the_end.__getitem__)[:_MOST_SLICES]
+    handles = []
+    for index, slice_ in enumerate(worst):
+        training, held_out = ([*zip(*points[slice_].get(key, ()), strict=True)] or [(), ()] for key in (False, True))
+        handles += axes.plot(*map(_smoothed, training), color=f"C{index}", linewidth=1)
+        axes.plot(*held_out, "o", color=f"C{index}")
+    axes.axhline(0, color=GREY, linestyle="--")
+    axes.set(
+        title=f"{label(goal.reward)}: {worst_of(words)}\n{label(goal.describe(), 36)}", ylabel="inside the bound by"
+    )
+    if goal.per and worst:
+        title = f"the worst {len(worst)} of {len(points):,}" if len(points) > len(worst) else None
+        axes.legend(handles, [label(str(each), 20) for each in worst], title=title, title_fontsize="small", **_LEGEND)
+
+
+def _smoothed(values: Sequence[float]) -> list[float]:
+    """The means of consecutive parts, since one batch has few prompts of a slice."""
+    return [float(part.mean()) for part in np.array_split(values, min(len(values), _MOST_POINTS))] if values else []
 
 
 def _draw_metrics(axes: Axes, title: str, keys: Mapping[str, str], log_history: list[dict[str, Any]]) -> None:

@@ -23,6 +23,12 @@ LINE_CHARTS = {
         "Gap to each bound, held out": "^eval/.*gd2po/goal_gap/.+$",
         "Each weight": "^train/gd2po/weight/.+$",
     },
+    "Slices, shares and starts": {
+        "Gap of each slice, held out (within it at 0 or below)": "^eval/.*bounds/.+/gap$",
+        "Each mean or share with its interval, held out": "^eval/.*bounds/.+/(mean|(lower|upper)_limit)$",
+        "Running mean or share of each": "^train/bounds/.+/running_mean$",
+        "Weight of each": "^train/bounds/.+/weight$",
+    },
     "Conflicts": {
         "Rollouts in conflict": "train/gd2po/conflict_rate",
         "By pair of rewards": "^train/gd2po/pair_conflict_rate/.+$",

@@ -2,13 +2,26 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from gd2po_trl.goals.language import Goal, parse_goals
+from gd2po_trl.goals.checks import (
+    FURTHER,
+    MOST_SHOWN,
+    Check,
+    count_bounds,
+    count_words,
+    logged_check,
+    logged_slices,
+    more_slices,
+    worst_few,
+    worst_first,
+)
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.progress import Miss
-from gd2po_trl.goals.standing import EARLIER_MODEL, NOT_HELD_OUT, Limits, Measured, Standing, count_bounds, standing
+from gd2po_trl.goals.standing import EARLIER_MODEL, NOT_HELD_OUT, Measured, Standing
 from gd2po_trl.goals.verdict import CHOSE_THE_CHECKPOINT
 from gd2po_trl.runs.layout import UNNAMED_SET, best_step
 from gd2po_trl.runs.stored_run import is_evaluation
@@ -19,23 +32,27 @@ if TYPE_CHECKING:
     from gd2po_trl.shared_config import SharedConfig
 
 Value = TypeVar("Value")
-Explain = Callable[[str, float], Miss]  # from a reward, and the mean with which it is beyond its bound
+Explain = Callable[[str, float], Miss]  # from a column's label, and the mean with which it is beyond its bound
 
 _END_OF_TRAINING = 0.1  # of its steps
-_REWARD_MEAN = re.compile(r"(?:eval_(?:(.*?)_)??)?rewards/(.+)/mean")
+_MOST_EXPLAINED = 3  # slices of one goal
+_MEAN = re.compile(rf"(?:eval_(?:(?P<set>.*?)_)??)?(?:rewards/(?P<reward>.+)|(?P<further>{FURTHER}.+))/mean")
 
 
 def reward_means(logs: dict[str, Any]) -> dict[tuple[str, str], float]:
     """The mean rewards of one log entry, by evaluation set ("" for none) and reward."""
-    matches = ((_REWARD_MEAN.fullmatch(key), value) for key, value in logs.items() if value is not None)
-    return {(match[1] or "", match[2]): value for match, value in matches if match}
+    matches = ((_MEAN.fullmatch(key), value) for key, value in logs.items() if value is not None)
+    return {(match["set"] or "", match["reward"]): value for match, value in matches if match and match["reward"]}
 
 
-def measured_rewards(logs: Mapping[str, Any]) -> dict[tuple[str, str], Measured]:
-    """The rewards of one log entry that apply to any of its rows, by evaluation set ("" for none) and reward."""
-    matches = filter(None, map(_REWARD_MEAN.fullmatch, logs))
-    found = {(match[1] or "", match[2]): Measured.logged(logs, match[0].removesuffix("/mean")) for match in matches}
-    return {key: measured for key, measured in found.items() if measured.applies}
+def logged_sets(logs: Mapping[str, Any]) -> dict[str, dict[str, Measured]]:
+    """By evaluation set ("" for none), the rewards and further goals of one log entry that apply to any of its rows."""
+    sets: dict[str, dict[str, Measured]] = {}
+    for match in filter(None, map(_MEAN.fullmatch, logs)):
+        measured = Measured.logged(logs, match[0].removesuffix("/mean"))
+        if measured.applies or match["further"]:
+            sets.setdefault(match["set"] or "", {})[match["reward"] or match["further"]] = measured
+    return sets
 
 
 def reward_curves(history: Sequence[dict[str, Any]]) -> dict[tuple[str | None, str], list[tuple[int, float]]]:
@@ -48,27 +65,35 @@ def reward_curves(history: Sequence[dict[str, Any]]) -> dict[tuple[str | None, s
 
 
 class StandingRow(NamedTuple):
-    """One row of the table of goals: a reward's bound, where it was measured, and how it stands."""
+    """One row of the table of goals: a bound on one slice, and where it was measured."""
 
-    reward: str
-    goal: Goal
+    check: Check
     measured_on: str
-    limits: Limits
-    unscored: float
 
     @property
     def standing(self) -> Standing:
-        return standing(self.goal, self.limits)
+        return self.check.standing
 
     def cells(self) -> tuple[str, ...]:
-        goal = self.goal
-        mean = goal.show(self.limits.mean) + (f", {100 * self.unscored:.3g}% failed" if self.unscored else "")
+        check = self.check
+        target = check.target
+        mean = target.show(check.limits.mean) + (f", {100 * check.unscored:.3g}% failed" if check.unscored else "")
         is_telling = self.standing.doubt != NOT_HELD_OUT  # or it would look like one for the final model
-        interval = goal.show_interval(self.limits.interval if is_telling else None)
-        return self.reward, goal.describe_bounds(), self.measured_on, mean, interval, str(self.standing)
+        interval = target.show_interval(check.limits.interval if is_telling else None)
+        return check.goal.reward, check.describe(), self.measured_on, mean, interval, str(self.standing)
 
 
 STANDING_HEADER = ("reward", "bound", "measured on", "mean", "interval", "result")
+
+
+def standing_cells(rows: Sequence[StandingRow]) -> Iterator[tuple[str, ...]]:
+    """The table of goals, with the worst slices of each, and one row for the others."""
+    for shown, others in worst_few(rows, lambda row: (row.check.name, row.measured_on), MOST_SHOWN):
+        yield from (row.cells() for row in shown)
+        if others:
+            goal = shown[0].check.goal
+            words = count_words([row.standing.word for row in others])
+            yield goal.reward, more_slices(goal.per, len(others)), shown[0].measured_on, "", "", words
 
 
 def standings(
@@ -76,27 +101,43 @@ def standings(
 ) -> list[StandingRow]:
     """Hold the model of `step` to each bound: on the last evaluation of each set, or else on the end of training."""
     result = []
-    entries = [(entry["step"], is_evaluation(entry), measured_rewards(entry)) for entry in history]
+    entries = [(entry["step"], is_evaluation(entry), logged_sets(entry)) for entry in history]
     for name, goal in ((name, goal) for name, goal in goals.items() if goal.bounds):
-        in_training: list[tuple[int, Measured]] = []
-        by_set: dict[str, tuple[int, Measured]] = {}
-        for logged_at, is_held_out, rewards in entries:
-            for set_name, measured in ((key[0], value) for key, value in rewards.items() if key[1] == name):
+        in_training: dict[str | None, list[tuple[int, Measured]]] = {}  # by slice
+        by_set: dict[str, tuple[int, dict[str | None, Measured]]] = {}
+        for logged_at, is_held_out, sets in entries:
+            for set_name, logged in sets.items():
+                slices = {slice_: logged[key] for slice_, key in logged_slices(name, goal, logged).items()}
                 if not is_held_out:
-                    in_training.append((logged_at, measured))
-                elif logged_at > 0 or step == 0:  # one before training says nothing of the trained model
-                    by_set[set_name] = logged_at, measured
-        for set_name, (logged_at, measured) in by_set.items():
-            limits = measured.limits_for(goal)
-            limits = limits._replace(obstacle=EARLIER_MODEL) if logged_at < step else limits
-            result.append(
-                StandingRow(name, goal, f"{set_label(set_name)}, step {logged_at}", limits, measured.unscored)
-            )
+                    for slice_, measured in slices.items():
+                        in_training.setdefault(slice_, []).append((logged_at, measured))
+                elif slices and (logged_at > 0 or step == 0):  # one before training says nothing of the trained model
+                    by_set[set_name] = logged_at, slices
+        for set_name, (logged_at, slices) in by_set.items():
+            checks = [logged_check(name, goal, slice_, measured) for slice_, measured in slices.items()]
+            if logged_at < step:
+                checks = [check._replace(limits=check.limits._replace(obstacle=EARLIER_MODEL)) for check in checks]
+            result += [StandingRow(check, f"{set_label(set_name)}, step {logged_at}") for check in worst_first(checks)]
         if not by_set:
-            place, measured = _at_the_end(in_training, step)
-            limits = measured.limits_for(goal, int(measured.rows / group_size), count_bounds(goals, 1), NOT_HELD_OUT)
-            result.append(StandingRow(name, goal, place, limits, measured.unscored))
+            result += _end_of_training_rows(name, goal, in_training, step, group_size, count_bounds(goals, 1))
     return result
+
+
+def _end_of_training_rows(
+    name: str,
+    goal: Goal,
+    points: Mapping[str | None, list[tuple[int, Measured]]],
+    step: int,
+    group_size: int,
+    bound_count: int,
+) -> list[StandingRow]:
+    ends = {slice_: _at_the_end(of_slice, step) for slice_, of_slice in (points or {None: []}).items()}
+    checks = (
+        logged_check(name, goal, slice_, each, int(each.rows / group_size), bound_count, NOT_HELD_OUT)
+        for slice_, (_, each) in ends.items()
+    )
+    place = "the end of training" if goal.per else ends[None][0]  # a rare slice's last batch may be an earlier one
+    return [StandingRow(check, place) for check in worst_first(checks)]
 
 
 class Results(NamedTuple):
@@ -113,22 +154,21 @@ def results_of(args: "SharedConfig", state: "TrainerState", explain: Explain, is
     history = [entry for entry in state.log_history if entry["step"] <= step]
     goals = parse_goals(args.reward_goals)
     rows = standings(goals, history, step, args.num_generations)
-    remarks = reasons_for_misses(goals, [(row.reward, row.limits.mean) for row in rows], explain)
+    remarks = reasons_for_misses([row.check for row in rows], explain)
     is_too_kind = best is not None and any(row.standing.is_met for row in rows)
     return Results(history, rows, remarks + [CHOSE_THE_CHECKPOINT] * is_too_kind)
 
 
-def reasons_for_misses(
-    goals: Mapping[str, Goal], means: Iterable[tuple[str, float | None]], explain: Explain
-) -> list[str]:
-    """One paragraph for each reward whose mean is beyond its bound: the reason, and what to do."""
-    beyond = ((name, mean) for name, mean in means if mean is not None and goals[name].gap(mean) > 0)
-    paragraphs = (f"Why {name} is not {_within(goals[name])}: {explain(name, mean)}" for name, mean in beyond)
+def reasons_for_misses(checks: Iterable[Check], explain: Explain) -> list[str]:
+    """One paragraph for each goal whose mean is beyond its bound, or for its worst slices: why, and what to do."""
+    beyond = ((check, mean) for check in checks if (mean := check.limits.mean) is not None and (check.gap or 0) > 0)
+    paragraphs = (
+        f"Why {check.goal.reward} is not {'within ' * (len(check.goal.bounds) == 2)}"
+        f"{check.describe()}: {explain(check.label, mean)}"
+        for worst, _ in worst_few(beyond, lambda pair: pair[0].name, _MOST_EXPLAINED)
+        for check, mean in worst
+    )
     return list(dict.fromkeys(paragraphs))
-
-
-def _within(goal: Goal) -> str:
-    return "within " * (len(goal.bounds) == 2) + goal.describe_bounds()
 
 
 def means_before_training(history: Sequence[dict[str, Any]]) -> dict[tuple[str, str], float]:
@@ -158,4 +198,6 @@ def _at_the_end(points: list[tuple[int, Measured]], last_step: int) -> tuple[str
     variances = [each.std**2 for each in recent if each.std is not None]
     std = math.sqrt(fmean(variances)) if variances else None
     unscored = fmean(each.unscored for each in recent)
-    return f"training, from step {before + 1}", Measured(mean, unscored, sum(rows for _, rows in scored), std)
+    return f"training, from step {before + 1}", Measured(
+        mean, unscored, sum(rows for _, rows in scored), std, start=recent[-1].start
+    )

@@ -10,10 +10,11 @@ from urllib.parse import quote
 from huggingface_hub import ModelCard
 
 from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
-from gd2po_trl.goals.language import Goal, parse_goals
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.verdict import Verdict
 from gd2po_trl.recipe.files import SAVED_RECIPE
-from gd2po_trl.reporting.history import STANDING_HEADER, Results, means_before_training
+from gd2po_trl.reporting.history import STANDING_HEADER, Results, means_before_training, standing_cells
 from gd2po_trl.reporting.verdict_text import Before, remarks, statement, verdict_table
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.runs.layout import MODEL_CARD
@@ -59,7 +60,7 @@ def add_method_section(
         "### Rewards",
         _table(
             ["Reward", "Source", "Weight"],
-            [(name, origin, _weight(goals.get(name), w)) for name, origin, w in described],
+            [(name, origin, _weight(goals, name, w)) for name, origin, w in described],
         ),
         *(_verdict_section(verdict, means_before_training(results.history)) if verdict else _goals_section(results)),
         "### Conflict filter",
@@ -113,7 +114,7 @@ def write_card_of_merged(
 
 
 def _goals_section(results: Results) -> list[str]:
-    table = _table([name.capitalize() for name in STANDING_HEADER], (row.cells() for row in results.standings))
+    table = _table([name.capitalize() for name in STANDING_HEADER], standing_cells(results.standings))
     return [_GOALS_HEADING, table, *map(_as_paragraph, results.remarks)] if results.standings else []
 
 
@@ -144,12 +145,14 @@ def _as_paragraph(text: str) -> str:
     return re.sub(r"^[#>+-]", r"\\\g<0>", _as_text(text))  # it may begin with a reward's name
 
 
-def _weight(goal: Goal | None, weight: float) -> str:
-    if goal is None:
+def _weight(goals: Mapping[str, Goal], reward: str, weight: float) -> str:
+    if (goal := goals.get(reward)) is None:
         return f"{weight:g}"
     schedule = ", ".join(f"{value:g} at step {step}" for step, value in goal.schedule.items())
     conditions = [f"{name} > 0" if least is None else f"{name} ≥ {least:g}" for name, least in goal.only_if.items()]
-    size = "set by its bound" if goal.bounds else schedule or f"{weight:g}"
+    size = schedule or f"{weight:g}" if goal.is_maximized else "set by its bound"
+    if goal.is_maximized and any(other.bounds and other.reward == reward for other in goals.values()):
+        size += ", and what its bound adds"
     return f"{size}, only if {' and '.join(conditions)}" if conditions else size
 
 

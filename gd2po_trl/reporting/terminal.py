@@ -1,5 +1,6 @@
 """A run in the terminal: a progress bar, one line a step, and the closing tables."""
 
+import math
 import re
 import sys
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from gd2po_trl.goals.language import Goal, parse_goals
-from gd2po_trl.goals.standing import standing
+from gd2po_trl.goals.checks import Check, logged_checks, worst_few
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.slices import MOST_SLICES
 from gd2po_trl.messages import printable, warn_on_error
 from gd2po_trl.reporting.history import (
     STANDING_HEADER,
     Results,
-    measured_rewards,
+    logged_sets,
     reward_curves,
     reward_means,
+    standing_cells,
 )
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.runs.stored_run import is_evaluation
@@ -36,15 +39,17 @@ class StepLines(TrainerCallback):
         label = f"eval {next(iter(means))[0]}".strip() if is_evaluation(logs) else "step"
         parts = [f"{label} {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}"]
         goals = parse_goals(args.reward_goals)
-        measured = measured_rewards(logs)
+        checks = {name: logged_checks(goals, logged) for name, logged in logged_sets(logs).items()}
         for (set_name, name), value in means.items():
-            parts.append(f"{name.removesuffix('_reward')} {value:5.2f}")
-            if (goal := goals.get(name)) and goal.bounds and (set_name, name) in measured:
-                if is_evaluation(logs):
-                    word = standing(goal, measured[set_name, name].limits_for(goal)).word
-                    parts[-1] = f"{name.removesuffix('_reward')} {goal.show(value)} ({goal.describe_bounds()}: {word})"
-                else:
-                    parts[-1] += f" ({_pursuit(name, goal.at(state.global_step - 1), logs)})"
+            own = (check for check in checks.get(set_name, ()) if check.goal.reward == name)
+            by_goal = [slices for slices, _ in worst_few(own, lambda check: check.name, MOST_SLICES)]
+            shown = f"{value:5.2f}"
+            if is_evaluation(logs):
+                notes = [f"{worst.describe()}: {worst.standing.word}" for worst, *_ in by_goal]
+                shown = goals[name].show(value) if by_goal else shown
+            else:
+                notes = [_pursuit(slices, state.global_step - 1, logs) for slices in by_goal]
+            parts.append(f"{name.removesuffix('_reward')} {shown}" + f" ({'; '.join(notes)})" * bool(notes))
         failed = {match[1]: share for key, share in logs.items() if share and (match := _FAILED.search(key))}
         parts += [f"{name} failed {share:.0%}" for name, share in failed.items()]
         for text, key in (("conflict", "gd2po/conflict_rate"), ("kept", "gd2po/keep_fraction")):
@@ -58,12 +63,21 @@ class StepLines(TrainerCallback):
         sys.stdout.flush()
 
 
-def _pursuit(name: str, goal: Goal, logs: dict[str, Any]) -> str:
-    """A bound in a training step's line. One batch cannot show that it is met, so no such word is there."""
-    figures = {"running": logs.get(f"gd2po/running_mean/{name}"), "weight": logs.get(f"gd2po/weight/{name}")}
-    return ", ".join(
-        [goal.describe_bounds(), *(f"{word} {value:.3g}" for word, value in figures.items() if value is not None)]
-    )
+def _pursuit(slices: list[Check], step: int, logs: dict[str, Any]) -> str:
+    """A goal in a training step's line, on its worst slice. One batch cannot show that it is met."""
+
+    def logged(check: Check, metric: str) -> float | None:
+        is_own = check.name == check.goal.reward
+        return logs.get(f"gd2po/{metric}/{check.name}" if is_own else f"{check.prefix}/{metric}")
+
+    def running_gap(check: Check) -> float:
+        mean = logged(check, "running_mean")
+        return -math.inf if mean is None or check.lacks_start else check.target.gap(mean)
+
+    worst = max(slices, key=running_gap)
+    figures = {"running": logged(worst, "running_mean"), "weight": logged(worst, "weight")}
+    shown = (f"{word} {value:.3g}" for word, value in figures.items() if value is not None)
+    return ", ".join([worst._replace(goal=worst.goal.at(step)).describe(), *shown])
 
 
 class QuietProgressBar(ProgressCallback):
@@ -90,6 +104,6 @@ def print_results(results: Results) -> None:
     """Print the held-out rewards before and after, how each bound stands, and the reason for each miss."""
     _print_before_and_after(results.history)
     if results.standings:
-        print_table("Goals", STANDING_HEADER, (row.cells() for row in results.standings))
+        print_table("Goals", STANDING_HEADER, standing_cells(results.standings))
     for remark in results.remarks:
         print(printable(remark))

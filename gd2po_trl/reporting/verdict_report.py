@@ -7,16 +7,19 @@ from typing import NamedTuple
 
 from matplotlib.axes import Axes
 
-from gd2po_trl.goals.verdict import BoundVerdict, Verdict, goal_of
+from gd2po_trl.goals.slices import MOST_SLICES
+from gd2po_trl.goals.standing import NO_START
+from gd2po_trl.goals.verdict import BoundVerdict, Verdict, goal_of, goal_with
 from gd2po_trl.messages import printable
 from gd2po_trl.reporting.figures import BLUE, GREY, ORANGE, label, tidy
 from gd2po_trl.reporting.pages import Chart, write_page
 from gd2po_trl.reporting.text_tables import print_table
-from gd2po_trl.reporting.verdict_text import Before, name_of, remarks, statement, verdict_table
+from gd2po_trl.reporting.verdict_text import Before, by_bound, name_of, remarks, statement, verdict_table
 from gd2po_trl.rewards.scored_set import ScoredSet
 from gd2po_trl.runs.layout import VERDICT_PAGE
 
 _ON_THE_PAGE = 10  # completions for each bound
+_SLICES_ON_THE_PAGE = 6  # of each bound, with a chart and completions. The table has all
 _IN_THE_TERMINAL = {"pass": 1, "undecided": 3, "fail": 3}
 _PAGE_CHARACTERS, _TERMINAL_CHARACTERS = 20_000, 100
 _COLOURS = {"pass": BLUE, "fail": ORANGE, "undecided": GREY}
@@ -33,7 +36,7 @@ class Example(NamedTuple):
 
 def print_verdict(verdict: Verdict, sets: Mapping[str, ScoredSet], before: Before) -> None:
     """Print the worst completions, the table, and last the verdict itself."""
-    for entry in verdict.bounds:
+    for entry in (worst[0] for worst, _ in by_bound(verdict, 1)):
         if examples := _worst(entry, sets[entry["set"]])[: _IN_THE_TERMINAL[entry["verdict"]]]:
             print(f"\nThe worst for {_on_one_line(name_of(verdict, entry))}:")
         for example in examples:
@@ -47,14 +50,16 @@ def print_verdict(verdict: Verdict, sets: Mapping[str, ScoredSet], before: Befor
 
 
 def write_verdict_page(folder: Path, verdict: Verdict, sets: Mapping[str, ScoredSet], before: Before) -> None:
-    bounds = [(name_of(verdict, entry), entry) for entry in verdict.bounds]
+    bounds = [
+        (name_of(verdict, entry), entry) for worst, _ in by_bound(verdict, _SLICES_ON_THE_PAGE) for entry in worst
+    ]
     write_page(
         folder / VERDICT_PAGE,
         "reporting/verdict.html",
         verdict=verdict,
         statement=statement(verdict),
         remarks=remarks(verdict),
-        table=verdict_table(verdict, before),
+        table=verdict_table(verdict, before, MOST_SLICES),
         charts=[Chart(name, partial(_draw_interval, entry), entry["verdict"].upper(), 1.3) for name, entry in bounds],
         evidence=[(name, entry, _worst(entry, sets[entry["set"]])) for name, entry in bounds],
     )
@@ -62,10 +67,13 @@ def write_verdict_page(folder: Path, verdict: Verdict, sets: Mapping[str, Scored
 
 def _worst(entry: BoundVerdict, scored: ScoredSet) -> list[Example]:
     """The completions beyond the level, then those whose call has failed, then the others; each the worst first."""
-    goal = goal_of(entry)
+    goal = goal_with(within) if (within := entry.get("within")) else goal_of(entry)
+    if entry["level"] is None or entry["doubt"] == NO_START:
+        return []
     ranked = []
     for row, samples in enumerate(scored.samples, 1):
-        for each in samples:
+        is_in_slice = entry["slice"] is None or scored.slices[entry["per"] or ""][row - 1] == entry["slice"]
+        for each in samples if is_in_slice else ():
             if entry["reward"] in each.failed:
                 ranked.append(((1, 0.0), "the call failed", row, each))
             elif (value := each.rewards[entry["reward"]]) is not None:
@@ -94,10 +102,12 @@ def _draw_interval(entry: BoundVerdict, axes: Axes) -> None:
     axes.plot(interval, [0] * len(interval), "|-", color=colour, linewidth=2.5, markersize=14)
     if entry["mean"] is not None:
         axes.plot(entry["mean"], 0, "o", color=colour, markersize=8)
-    axes.axvline(entry["level"], color="black", linestyle="--", linewidth=1)
     axes.margins(x=0.15)
-    ends = axes.get_xlim()
-    axes.axvspan(ends[entry["side"] == "at_most"], entry["level"], color=ORANGE, alpha=0.12, linewidth=0)
-    axes.set(xlim=ends, yticks=[], xlabel=label(entry["reward"]))
+    if (level := entry["level"]) is not None:
+        axes.axvline(level, color="black", linestyle="--", linewidth=1)
+        ends = axes.get_xlim()
+        axes.axvspan(ends[entry["side"] == "at_most"], level, color=ORANGE, alpha=0.12, linewidth=0)
+        axes.set_xlim(ends)
+    axes.set(yticks=[], xlabel="share of the completions" if entry.get("within") else label(entry["reward"]))
     tidy(axes)
     axes.spines["left"].set_visible(False)

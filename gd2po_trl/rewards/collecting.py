@@ -10,7 +10,8 @@ from torch import Tensor
 from trl.trainer.utils import get_callable_name, get_config_model_id
 
 from gd2po_trl.advantages.estimator import check_weights
-from gd2po_trl.goals.language import Goal, check_reward_names, parse_goals
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.language import check_reward_names, parse_goals
 from gd2po_trl.messages import UserError, excerpt, suggest
 from gd2po_trl.rewards.from_trl import wrapped_if_trls
 from gd2po_trl.rewards.judge import JudgeCall
@@ -43,7 +44,9 @@ def _prepare_judges(funcs: Sequence[Any], args: SharedConfig) -> None:
     retries = {}
     for func, name, weight in zip(funcs, names, weights, strict=False):
         if isinstance(func, RewardColumn) and isinstance(judge := func.runner.func, JudgeCall):
-            judge.refusal_scores.fit_to_run(func.index, name, weight, goals.get(name, Goal()))
+            judge.refusal_scores.fit_to_run(
+                func.index, name, weight, [goal for goal in goals.values() if goal.reward == name]
+            )
             retries[judge] = func.runner.options.retries
     with ThreadPoolExecutor(1) as thread:  # this one may have a running loop, as in a notebook
         for judge, count in retries.items():
@@ -98,6 +101,6 @@ def _trls_name(func: RewardFunc | str) -> str:
 
 
 def _largest_weight(goal: Goal | None, given: float) -> float:
-    if goal is None or not (goal.bounds or goal.schedule):
+    if goal is None or (goal.is_maximized and not goal.schedule):
         return given if goal is None or goal.weight is None else goal.weight
     return max(map(abs, goal.schedule.values()), default=1.0)

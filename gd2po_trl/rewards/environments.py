@@ -54,7 +54,9 @@ def environment_rewards(
     """
     scoring = {kind.cls: kind for kind in kinds if hasattr(kind.cls, "get_reward")}
     known = [*other_rewards, *(cls.__name__ for cls in scoring)]
-    expects_more = bool(parse_goals(args.reward_goals).keys() - known) or len(args.reward_weights or ()) > len(known)
+    expects_more = bool({goal.reward for goal in parse_goals(args.reward_goals).values()} - set(known)) or len(
+        args.reward_weights or ()
+    ) > len(known)
     keys = {cls: _reward_names(kind, expects_more, dataset, run_coroutine) for cls, kind in scoring.items()}
     keyed = {cls: names for cls, names in keys.items() if names}
     shared = _columns(keyed, finished_column) if keyed else []

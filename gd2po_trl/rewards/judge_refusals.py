@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from numbers import Real
 
-from gd2po_trl.goals.language import Goal
+from gd2po_trl.goals.goal import Goal
 from gd2po_trl.messages import UserError, excerpt, logger, suggest
 
 OnRefusal = str | float | Mapping[str, str | float]
@@ -42,16 +42,18 @@ class RefusalScores:
         stated = self._stated[criterion]
         return self._worst[criterion] if stated == "worst" else None if stated == "missing" else float(stated)
 
-    def fit_to_run(self, index: int, reward: str, weight: float, goal: Goal) -> None:
+    def fit_to_run(self, index: int, reward: str, weight: float, goals: Sequence[Goal]) -> None:
         """Find the worst score of the criterion at `index`, which the run knows as `reward`, from its aim for it."""
         criterion, stated = list(self._stated.items())[index]
-        if stated == "missing" and goal.bounds and not self.is_failure:
+        goal = next((each for each in goals if not each.bounds), Goal(is_placeholder=bool(goals)))
+        directions = [bound.direction for each in goals for bound in each.bounds]
+        if stated == "missing" and directions and not self.is_failure:
             raise UserError(
                 f"Reward {reward!r} has a bound, which could be met with on_refusal: missing however many replies the "
                 "judge refuses. Give on_refusal a score for it, or 'error'."
             )
         weights = [*goal.schedule.values()] or [weight if goal.weight is None else goal.weight]
-        is_high_good = {each > 0 for each in [bound.direction for bound in goal.bounds] or weights if each}
+        is_high_good = {each > 0 for each in [*directions, *weights * goal.is_maximized] if each}
         self._worst[criterion] = 1.0 if is_high_good == {False} else 0.0
         if stated == "worst" and len(is_high_good) == 2:
             logger.warning(

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -107,14 +107,14 @@ class Runner:
         self._host: Host | None = None
         self._workers: list[Worker] = []  # only in the host, one for each slot
 
-    def run(self, kwargs: dict[str, Any]) -> Results:
-        """Call a plain function on this thread, once for all the rows that its `when` selects."""
+    def run(self, kwargs: dict[str, Any], skipped: Container[int] = ()) -> Results:
+        """Call a plain function on this thread, once for all the rows that its `when` selects, but the `skipped`."""
 
         def attempt() -> Outcome:
             with marker.marking(), watching_ctrl_c():
                 return self._call_plain(for_rows(kwargs, rows), rows)
 
-        if not (rows := matching_rows(self.options.when, kwargs, len(kwargs["completions"]))):
+        if not (rows := self._rows(kwargs, skipped)):
             return self._results(kwargs, [])
         outcome: Outcome | Exception
         try:
@@ -123,9 +123,9 @@ class Runner:
             outcome = self._tolerated(error)
         return self._results(kwargs, [(rows, outcome)])
 
-    async def run_async(self, kwargs: dict[str, Any]) -> Results:
+    async def run_async(self, kwargs: dict[str, Any], skipped: Container[int] = ()) -> Results:
         """Call an async function on this loop, or a plain one in worker processes."""
-        rows = matching_rows(self.options.when, kwargs, len(kwargs["completions"]))
+        rows = self._rows(kwargs, skipped)
         if not (self._is_pooled and rows):
             return self._results(kwargs, await self._call_all(kwargs, rows))
         sent = dict(kwargs)
@@ -153,6 +153,10 @@ class Runner:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_host": None, "_workers": []}
+
+    def _rows(self, kwargs: dict[str, Any], skipped: Container[int]) -> list[int]:
+        rows = matching_rows(self.options.when, kwargs, len(kwargs["completions"]))
+        return [row for row in rows if row not in skipped]
 
     def _call_in_host(self, kwargs: dict[str, Any], rows: list[int]) -> Calls:
         if not self._workers:

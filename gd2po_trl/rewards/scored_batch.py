@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from gd2po_trl.goals.slices import Slices
 from gd2po_trl.messages import UserError
 from gd2po_trl.rewards.calls import RewardLog
 
@@ -26,6 +27,7 @@ class ScoredBatch:
     failed_rows: dict[str, list[int]] = field(default_factory=dict)
     masked: Sequence[int] = ()  # the rollouts that `mask_truncated_completions` takes out of the loss
     rows_scored_on_error: dict[str, list[int]] = field(default_factory=dict)  # failed too, and have a stated score
+    slices: Slices = field(default_factory=dict)  # for the goals with `per`
 
     def __post_init__(self) -> None:
         if self.rewards.shape != (shape := (len(self.lengths), len(self.names))):
@@ -54,4 +56,7 @@ class ScoredBatch:
             torch.cat([batch.lengths for batch in batches]),
             [source for batch in batches for source in batch.sources],
             masked=[start + row for start, batch in zip(starts, batches, strict=False) for row in batch.masked],
+            slices={
+                column: [name for batch in batches for name in batch.slices[column]] for column in batches[0].slices
+            },
         )

@@ -1,16 +1,21 @@
 """An evaluation set with its sampled and scored completions, whoever has sampled them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from datasets.fingerprint import Hasher
+from torch import Tensor
 
 from gd2po_trl.formats import digest, without_nan
-from gd2po_trl.goals.evidence import Evidence, Range
+from gd2po_trl.goals.evidence import Evidence, PromptScore, Range
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.rewards.text import transcript
 from gd2po_trl.rewards.types import Completion, Prompt
+
+Scores = Mapping[str, PromptScore]  # of one row, by reward
 
 
 class ScoredRollout(NamedTuple):
@@ -56,6 +61,13 @@ class ScoredSet:
     identities: Sequence[str]  # by row
     ranges: Mapping[str, Range | None]  # of every reward, in their order
     overlong: int = 0  # the rows that were dropped for their prompt's length
+    slices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column of the data, each row's
+    start: Sequence[Scores | None] = ()  # by row, of the model before training
+
+    def rewards(self) -> Tensor:
+        """(rows, samples, M), with NaN for a missing reward."""
+        values = [[[each.rewards[name] for name in self.ranges] for each in row] for row in self.samples]
+        return torch.from_numpy(np.array(values, dtype=float))
 
     def evidence(self) -> dict[str, Evidence]:
         """What the set shows about each reward."""
@@ -65,9 +77,16 @@ class ScoredSet:
                 [[each.rewards[name] for each in row] for row in self.samples],
                 [[name in each.failed for each in row] for row in self.samples],
                 known_range,
-            )
+            ).with_context(self.slices, [(each or {}).get(name) for each in self.start])
             for name, known_range in self.ranges.items()
         }
+
+    def scores_by_row(self) -> list[Scores]:
+        """Each row's scores, as another set takes them for its `start`."""
+        rows = {name: each.rows for name, each in self.evidence().items()}
+        return [
+            {name: each[row]._replace(slices={}) for name, each in rows.items()} for row in range(len(self.samples))
+        ]
 
 
 def identity_of(row: Mapping[str, Any], has_environment: bool) -> str:

@@ -7,16 +7,19 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object
 from transformers import TrainerState
 from trl.trainer.utils import get_callable_name, start_event_loop_in_daemon
 
+from gd2po_trl.goals.columns import conditions_hold
 from gd2po_trl.goals.evidence import is_in_range
 from gd2po_trl.messages import RewardError
 from gd2po_trl.rewards.calls import RewardLog
 from gd2po_trl.rewards.exits import guard_loop
 from gd2po_trl.rewards.failures import FailureWatch, explained, for_another_process
+from gd2po_trl.rewards.gates import Gates
 from gd2po_trl.rewards.keywords import keywords_for
 from gd2po_trl.rewards.outputs import BadOutput
 from gd2po_trl.rewards.replies import ReplyDecoder
@@ -50,6 +53,7 @@ class Scorer:
         self.failures = FailureWatch()
         self.has_failed = False  # whether all processes are raising a reward's error together, so that they can save
         self.is_stopping: Callable[[], bool] = lambda: False  # whether this process has received SIGTERM
+        self.gates: Gates = {}  # a trainer sets them for its training batches
         self._loop = loop
         self.use(funcs, distinct_names([get_callable_name(func) for func in funcs]))
 
@@ -93,6 +97,8 @@ class Scorer:
 class Scoring:
     """One batch while it is being scored. The async rewards start at once, and a plain one when it is asked for.
 
+    A gated reward waits for those that its conditions name.
+
     An error is held back until `finish`, or the other processes would wait for this one forever.
     """
 
@@ -104,21 +110,26 @@ class Scoring:
         self._keywords: dict[str, Any] = {**rollouts.as_keywords(), "trainer_state": state}
         self._errors: list[Exception] = []
         self._results: dict[Runner, Results] = {}
-        runners = dict.fromkeys(column.runner for column in scorer.columns if column.runner.is_async)
-        self._started: dict[Runner, Future[Results]] = {
-            runner: asyncio.run_coroutine_threadsafe(self._run_async(runner), scorer.loop) for runner in runners
-        }
+        self._gates = scorer.gates
+        self._futures: dict[Runner, Future[Results]] = {column.runner: Future() for column in scorer.columns}
+        for runner in [*(each for each in self._futures if each not in self._gates), *self._gates]:  # conditions first
+            if runner.is_async:
+                self._futures[runner] = asyncio.run_coroutine_threadsafe(self._run_async(runner), scorer.loop)
 
     def scores(self, index: int) -> Scores:
         """The scores of the reward at `index`, for which this waits if it is async."""
         column = self._scorer.columns[index]
         if (runner := column.runner) not in self._results:
-            self._results[runner] = self._started[runner].result() if runner.is_async else self._run(runner)
+            for condition in self._conditions(runner).values():
+                self.scores(condition)
+            if not runner.is_async:
+                self._futures[runner].set_result(self._run(runner))
+            self._results[runner] = self._futures[runner].result()
         return self._results[runner].scores[column.index]
 
     async def scores_async(self, index: int) -> Scores:
         """`scores` of an async reward, for a caller on an event loop."""
-        await asyncio.wrap_future(self._started[self._scorer.columns[index].runner])
+        await asyncio.wrap_future(self._futures[self._scorer.columns[index].runner])
         return self.scores(index)
 
     def finish(self, is_training: bool) -> ScoredBatch:
@@ -172,20 +183,38 @@ class Scoring:
 
     def cancel(self) -> None:
         """End the async rewards that are still running, as after Ctrl-C."""
-        for future in self._started.values():
+        for future in self._futures.values():
             future.cancel()
 
     def _run(self, runner: Runner) -> Results:
         try:
-            return runner.run(self._keywords_for(runner))
+            return runner.run(self._keywords_for(runner), self._gated_out(runner))
         except Exception as error:
             return self._stand_in_results(error, runner)
 
     async def _run_async(self, runner: Runner) -> Results:
         try:
-            return await runner.run_async(self._keywords_for(runner))
+            for condition in self._conditions(runner).values():
+                await asyncio.wrap_future(self._futures[self._scorer.columns[condition].runner])
+            return await runner.run_async(self._keywords_for(runner), self._gated_out(runner))
         except Exception as error:
             return self._stand_in_results(error, runner)
+
+    def _conditions(self, runner: Runner) -> dict[str, int]:
+        """The index of each reward that decides on which rows `runner` is called."""
+        return {name: self._scorer.names.index(name) for only_if in self._gates.get(runner, ()) for name in only_if}
+
+    def _gated_out(self, runner: Runner) -> set[int]:
+        """The rows on which `runner` is not called. Its conditions must have been scored."""
+        if not (conditions := self._conditions(runner)):
+            return set()
+        columns = (self._scorer.columns[index] for index in conditions.values())
+        scores = [self._futures[column.runner].result().scores[column.index] for column in columns]
+        values = torch.from_numpy(np.array(scores, dtype=float)).T
+        is_needed = torch.stack([conditions_hold(each, list(conditions), values) for each in self._gates[runner]]).any(
+            0
+        )
+        return set((~is_needed).nonzero()[:, 0].tolist())
 
     def _keywords_for(self, runner: Runner) -> dict[str, Any]:
         return keywords_for(runner, self._keywords, self._scorer.opening, self._scorer.decoder)

@@ -7,11 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pydantic
+
 from gd2po_trl.credentials import redact
 from gd2po_trl.data.tables import read_rows
 from gd2po_trl.formats import DamagedFile, read_stamped, write_json
 from gd2po_trl.messages import UserError, excerpt, logger
-from gd2po_trl.runs.held_out import read_scores
+from gd2po_trl.runs.held_out import StoredScore, read_scores
 from gd2po_trl.runs.layout import (
     ADAPTER,
     COMPLETIONS,
@@ -27,6 +29,7 @@ from gd2po_trl.runs.layout import (
 from gd2po_trl.runs.stored_run import finite_numbers, read_run
 
 API_BANK = "API-Bank"  # the name of its one set
+_CONTEXT = pydantic.TypeAdapter(tuple[dict[str, str], dict[str, StoredScore]])
 
 
 class ScoredRow(NamedTuple):
@@ -41,6 +44,8 @@ class ScoredRow(NamedTuple):
     unscored: Sequence[str] = ()  # the rewards that are None because their call has failed
     failed: Sequence[str] = ()  # those, and the ones that have the score which `on_error` states
     identity: str | None = None  # differs from the prompt's digest where the model sees more than the prompt
+    slices: Mapping[str, str] = {}  # by column that a goal's `per` names
+    start: Mapping[str, StoredScore] = {}  # by reward, of the model before training, with a row's first sample
 
 
 def resume_completions(folder: Path, settings: dict[str, Any], keys: Collection[str]) -> list[dict[str, Any]]:
@@ -159,6 +164,10 @@ def read_scored_rows(folder: Path, counts: Mapping[str, int]) -> list[ScoredRow]
             "failed": failed if isinstance(failed, list) else (),
             "identity": str(row.get("identity") or ""),
         }
+        try:
+            more["slices"], more["start"] = _CONTEXT.validate_python((row.get("slices", {}), row.get("start", {})))
+        except pydantic.ValidationError:
+            raise DamagedFile(f"{path}, {place}: its slices or its start are damaged.") from None
         rows.append(ScoredRow(*(row[key] for key in kinds))._replace(rewards=finite_numbers(row["rewards"]), **more))
     found = Counter(name for name, *_ in {(row.set, row.index, row.sample) for row in rows})
     for name, count in counts.items():

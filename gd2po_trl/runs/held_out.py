@@ -1,6 +1,6 @@
 """Each held-out prompt's mean rewards, which a run keeps so that it can be compared with another prompt by prompt."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +8,23 @@ import pydantic
 
 from gd2po_trl.formats import DamagedFile, read_stamped, write_json
 from gd2po_trl.goals.evidence import Evidence, PromptScore, Range
+from gd2po_trl.goals.goal import Goal
+
+
+class StoredScore(NamedTuple):
+    """A `PromptScore` of the model before training, as files hold it."""
+
+    mean: float | None
+    failed: float
+    answered: float | None
+    values: Sequence[float] | None
+
+    @classmethod
+    def of(cls, score: PromptScore) -> "StoredScore":
+        return cls(score.mean, score.failed, score.answered, score.values)
+
+    def as_score(self) -> PromptScore:
+        return PromptScore("", *self)
 
 
 class PromptScores(NamedTuple):
@@ -20,10 +37,17 @@ class PromptScores(NamedTuple):
     ranges: dict[str, Range | None] | None = None
     binary: list[str] | None = None  # the rewards that were always 0 or 1
     failed: dict[str, list[tuple[int, float, float | None]]] | None = None  # a row, and its `failed` and `answered`
+    # Where a goal needs them.
+    slices: dict[str, list[str]] | None = None  # by column of the data
+    samples: dict[str, list[Sequence[float] | None]] | None = None  # by reward, the values of each prompt's samples
+    start: dict[str, list[StoredScore | None]] | None = None
 
     @classmethod
-    def of_evidence(cls, prompts: list[str], evidence: Mapping[str, Evidence]) -> "PromptScores":
-        identities = [row.identity for row in next(iter(evidence.values())).rows]
+    def of_evidence(
+        cls, prompts: list[str], evidence: Mapping[str, Evidence], goals: Mapping[str, Goal]
+    ) -> "PromptScores":
+        rows = next(iter(evidence.values())).rows
+        identities = [row.identity for row in rows]
         return cls(
             prompts,
             {name: [row.mean for row in each.rows] for name, each in evidence.items()},
@@ -34,6 +58,15 @@ class PromptScores(NamedTuple):
                 name: [(index, row.failed, row.answered) for index, row in enumerate(each.rows) if row.failed]
                 for name, each in evidence.items()
             },
+            {column: [row.slices[column] for row in rows] for column in rows[0].slices} or None,
+            {goal.reward: [row.values for row in evidence[goal.reward].rows] for goal in goals.values() if goal.share}
+            or None,
+            {
+                name: [row.start and StoredScore.of(row.start) for row in each.rows]
+                for name, each in evidence.items()
+                if any(row.start for row in each.rows)
+            }
+            or None,
         )
 
     def evidence(self) -> dict[str, Evidence]:
@@ -42,9 +75,14 @@ class PromptScores(NamedTuple):
             rows = [PromptScore(*row) for row in zip(self.identities or self.prompts, means, strict=True)]
             for index, failed, answered in (self.failed or {}).get(name, ()):
                 rows[index] = rows[index]._replace(failed=failed, answered=answered)
+            if samples := (self.samples or {}).get(name):
+                rows = [row._replace(values=values) for row, values in zip(rows, samples, strict=True)]
+            start = [each and each.as_score() for each in (self.start or {}).get(name, ())]
             seen = set(means) - {None}
             is_binary = bool(seen) and seen <= {0, 1} if self.binary is None else name in self.binary
-            result[name] = Evidence(rows, (self.ranges or {}).get(name), is_binary)
+            result[name] = Evidence(rows, (self.ranges or {}).get(name), is_binary).with_context(
+                self.slices or {}, start
+            )
         return result
 
 

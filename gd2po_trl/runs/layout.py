@@ -60,6 +60,7 @@ BESIDE_WEIGHTS = (
 
 # In a checkpoint: our own files, and what transformers, DeepSpeed and FSDP write for a resume.
 MANIFEST = "gd2po_checkpoint.json"
+START = "gd2po_start.json"
 ROLLOUTS = "gd2po_rollouts_*.pt"
 SCHEDULER = "scheduler.pt"
 DEEPSPEED_WEIGHTS = ("latest", "global_step*/*model_states.pt")
@@ -76,6 +77,7 @@ _TRAINING_STATE = (
     RANDOM_STATE,
     RANDOM_STATES,
     _REFERENCE,
+    START,
     "scaler.pt",
     "latest",
     "global_step*/*.pt",
@@ -94,6 +96,7 @@ METRICS = "metrics.json"
 GENERATION = "generation.json"
 SCORES = "scores.jsonl"
 COMPLETIONS = "completions.jsonl"
+START_EVALUATION = "start"  # a folder: the evaluation of the model before training, beside a verdict
 
 MERGED = "gd2po_merged.json"  # in the folder of `gd2po merge`
 UNNAMED_SET = "test"  # what an evaluation set without a name is called

@@ -20,7 +20,7 @@ from gd2po_trl.runs.layout import TRAINER_STATE
 from gd2po_trl.runs.stored_settings import read_settings
 
 Entry = dict[str, float]
-_REWARD_METRIC = re.compile(r"((?:eval_(?:.*?_)??)?rewards/(.+))/(?:mean|failed)")
+_REWARD_METRIC = re.compile(r"(?![^/]*bounds/)((?:eval_(?:.*?_)??)?rewards/(.+))/(?:mean|failed)")
 
 
 class Cost(NamedTuple):

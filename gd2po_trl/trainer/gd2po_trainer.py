@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +18,11 @@ from gd2po_trl.advantages.groups import AdvantageResult
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.data.preprocessing import with_gaps_of
 from gd2po_trl.data.prompt_length import Processor, PromptLimit
+from gd2po_trl.data.slice_columns import count_prompts
 from gd2po_trl.data.splits import Data
 from gd2po_trl.formats import Stateful, digest
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.goals.standing import CONFIDENCE
 from gd2po_trl.goals.verdict import Verdict, check_request
 from gd2po_trl.main_process import on_main_process
@@ -28,6 +31,7 @@ from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
 from gd2po_trl.pipeline.prompt_cursor import Row
 from gd2po_trl.pipeline.refill import Refiller
+from gd2po_trl.pipeline.start_rows import choose_start_rows
 from gd2po_trl.reporting.caveats import caveats_on_sets
 from gd2po_trl.reporting.history import means_before_training
 from gd2po_trl.reporting.verdict_text import Before
@@ -36,9 +40,10 @@ from gd2po_trl.rewards.environments import environment_rewards
 from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.scored_batch import ScoredBatch
-from gd2po_trl.rewards.scored_set import identity_of
+from gd2po_trl.rewards.scored_set import ScoredSet, identity_of
 from gd2po_trl.rewards.scorer import Scorer, distinct_names
 from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.runs.start_file import row_key
 from gd2po_trl.runs.verdict_file import ModelIdentity
 from gd2po_trl.scoped import replaced
 from gd2po_trl.shared_config import is_plain_grpo
@@ -129,12 +134,14 @@ class GD2POTrainer(GRPOAdapter):
         decoder = ReplyDecoder(getattr(self.processing_class, "tokenizer", self.processing_class), bool(self.tools))
         self._scorer = Scorer([], self._prompt_limit.opening_of_replies, getattr(self, "async_loop", None), decoder)
         self._scorer.is_stopping = sigterm.has_arrived
+        goals = parse_goals(args.reward_goals)
+        self._slice_reader = SliceReader(goals)
         # Looked up at each call, since a script may assign the method to a trainer.
         self._pipeline = AdvantagePipeline(
             args,
             self.reward_func_names,
             lambda *a, **k: self.compute_advantages(*a, **k),
-            preflight.smallest_set(self.eval_dataset),
+            count_prompts(goals, self._own_sets.values()),
             self._reward_ranges(),
         )
         self.reward_weights = self._pipeline.controller.with_stated_weights(self.reward_weights)
@@ -172,7 +179,8 @@ class GD2POTrainer(GRPOAdapter):
         first are passed by name.
 
         Args:
-            rewards: (N, M) in float64, in consecutive groups of `num_generations`. NaN is a missing reward.
+            rewards: (N, M) in float64, in consecutive groups of `num_generations`. NaN is a missing reward. A goal with
+                `share`, `per` or `start`, or a second one of a reward, adds a column for each slice of the batch.
             reward_weights: (M,) in float64. These two are as `reward_goals` has gated and set them.
             lengths: (N,) tokens that count in the loss, before `mask_truncated_completions` takes any out.
 
@@ -244,16 +252,45 @@ class GD2POTrainer(GRPOAdapter):
     def _verify(
         self, sets: Mapping[str, Data], dropped: Mapping[str, int], confidence: float, samples: int, before: Before
     ) -> Verification:
-        ranges = self._reward_ranges()
-        has_environment = self.environment_factories is not None
         with self._own_random_numbers():
-            scored = {
-                name: sample_set(data, self._roll_out, samples, ranges, has_environment) for name, data in sets.items()
-            }
+            scored = {name: self._sample_set(data, f"evaluation set {name!r}", samples) for name, data in sets.items()}
         explain = self._pipeline.bound_watch.explain if self.state.global_step else None
-        scored = {name: replace(each, overlong=dropped[name]) for name, each in scored.items()}
-        caveats = caveats_on_sets(scored, self.train_dataset if self.state.global_step else None)
-        return verification_of(self.args, scored, confidence, before, explain, caveats)
+        sampled = {
+            name: replace(each, overlong=dropped[name], start=[*map(self._held_out_start.get, keys)])
+            for name, (each, keys) in scored.items()
+        }
+        caveats = caveats_on_sets(
+            self._pipeline.controller.goals, sampled, self.train_dataset if self.state.global_step else None
+        )
+        return verification_of(self.args, sampled, confidence, before, explain, caveats)
+
+    def _sample_set(
+        self, rows: Iterable[Row], label: str, samples: int, activity: str = "Verifying"
+    ) -> tuple[ScoredSet, list[str]]:
+        """Sample and score some rows outside training. Returns them with each one's `row_key`."""
+        has_environment = self.environment_factories is not None
+        reader = SliceReader(self._pipeline.controller.goals)
+        return sample_set(
+            rows, label, activity, self._roll_out, samples, self._reward_ranges(), has_environment, reader
+        )
+
+    @property
+    def _own_sets(self) -> dict[str, Data]:
+        return named_sets(self.eval_dataset) if self.eval_dataset not in (None, {}) else {}
+
+    def _measure_start(self) -> None:
+        """Sample the model before its first update: on training prompts, and on each evaluation set."""
+        controller = self._pipeline.controller
+        names = self.reward_func_names
+        chosen = choose_start_rows(self.train_dataset, controller.goals, self.args.start_prompts, self.args.seed)
+        with self._own_random_numbers():
+            rows = [each.row for each in chosen]
+            scored, _ = self._sample_set(rows, "training data", self.num_generations, "Measuring start")
+            controller.starts.measure(names, scored.rewards(), scored.slices, [each.drawn_for for each in chosen])
+            for name, data in self._own_sets.items():
+                label = f"evaluation set {name!r}"
+                scored, keys = self._sample_set(data, label, self.num_generations_eval, f"Measuring start on {label}")
+                self._held_out_start |= zip(keys, scored.scores_by_row(), strict=True)
 
     def _checked_set(self, dataset: Data, label: str) -> Data:
         """An evaluation set that has come after the constructor, with the same checks."""
@@ -279,8 +316,11 @@ class GD2POTrainer(GRPOAdapter):
             self._note_for_the_update(batch, rollouts_sampled=len((refill_pool or scored).rewards))
         else:
             has_environment = self.environment_factories is not None
-            prompts = gather_object([(digest(row.get("prompt")), identity_of(row, has_environment)) for row in rows])
-            self._record.add_held_out(prompts, scored, context.group_size)
+            keys = self._held_out_keys if len(self._held_out_keys) == len(rows) else map(row_key, rows)
+            own = [
+                (digest(r.get("prompt")), identity_of(r, has_environment), k) for r, k in zip(rows, keys, strict=True)
+            ]
+            self._record.add_held_out(gather_object(own), scored, context.group_size)
         return batch
 
     def _make_refilled_batch(self) -> Batch:

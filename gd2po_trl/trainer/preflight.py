@@ -1,8 +1,8 @@
 """What can be checked about a run before its model loads."""
 
 import json
-from collections.abc import Iterable, Iterator, Sized
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeAlias, TypeVar
 
@@ -14,10 +14,14 @@ from transformers import PreTrainedModel
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.data.preprocessing import with_gaps_of
 from gd2po_trl.data.prompt_length import PromptLimit
+from gd2po_trl.data.slice_columns import read_slices
 from gd2po_trl.data.splits import Data
 from gd2po_trl.formats import digest
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.messages import UserError, announce, logger
-from gd2po_trl.rewards.data_checks import check_reward_columns
+from gd2po_trl.reporting.caveats import unseen_slices
+from gd2po_trl.rewards.data_checks import TRAINING_DATA, check_reward_columns
 from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.shared_config import SharedConfig, is_plain_grpo
 from gd2po_trl.trainer.outputs.saving import TrainedModel
@@ -79,10 +83,15 @@ class DataChecks:
     has_environment: bool
     has_rollout_func: bool
     fingerprint: str | None = None  # of the training data, once its prompts are fitted
+    slices: dict[str, dict[str, set[str]]] = field(default_factory=dict)  # by data set and column
 
     def check_columns(self, train_dataset: Data | None, eval_dataset: EvalData) -> None:
         for label, dataset in _labelled(train_dataset, eval_dataset):
             self.check_columns_of(dataset, label)
+        held_out = [each for label, each in self.slices.items() if label != TRAINING_DATA]
+        is_whole = all(isinstance(each, Dataset) for label, each in _labelled(None, eval_dataset))
+        for note in unseen_slices(self.slices.get(TRAINING_DATA, {}), held_out) if held_out and is_whole else ():
+            logger.warning(note)
 
     def check_columns_of(self, dataset: Data, label: str) -> None:
         if not isinstance(dataset, Dataset | IterableDataset):
@@ -96,6 +105,8 @@ class DataChecks:
         # These two hand the rewards further arguments, which only a run reveals.
         complete = not self.has_rollout_func and not self.has_environment
         check_reward_columns(self.reward_funcs, dataset, columns, label, columns_are_complete=complete)
+        slices = read_slices(SliceReader(parse_goals(self.args.reward_goals)), dataset, label)
+        self.slices[label] = {column: set(names) for column, names in slices.items()}
 
     def fit_prompts(
         self, train_dataset: Data | None, eval_dataset: EvalData, limit: PromptLimit
@@ -134,12 +145,6 @@ class DataChecks:
 def _digest_rows(rows: Iterable[dict[str, object]]) -> str:
     # The text of an object, such as an image, holds its address.
     return digest([json.dumps(row, sort_keys=True, default=lambda value: type(value).__name__) for row in rows])
-
-
-def smallest_set(eval_dataset: EvalData) -> int | None:
-    """The number of prompts in the smallest evaluation set. None where there is no set, or only streamed ones."""
-    sets = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
-    return min((len(each) for each in sets if isinstance(each, Sized)), default=None)
 
 
 def check_something_trains(model: torch.nn.Module) -> None:

@@ -1,7 +1,8 @@
 """A trainer's verdict on its own model, and the gate that `require_goals` puts before a push."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import Any
 
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.data.splits import Data
+from gd2po_trl.goals.checks import Check
 from gd2po_trl.goals.evidence import Range, fewest_prompts
-from gd2po_trl.goals.language import Bound, Goal, parse_goals
-from gd2po_trl.goals.standing import CONFIDENCE
-from gd2po_trl.goals.verdict import CHOSE_THE_CHECKPOINT, Verdict, check_request, judge
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.slices import SliceReader, describe_slice, slice_name
+from gd2po_trl.goals.standing import CONFIDENCE, Limits
+from gd2po_trl.goals.verdict import CHOSE_THE_CHECKPOINT, Verdict, check_request, goal_name, judge, sides
 from gd2po_trl.messages import UserError, logger, warn_on_error
 from gd2po_trl.pipeline.prompt_cursor import Row
 from gd2po_trl.progress import with_progress
@@ -25,6 +29,7 @@ from gd2po_trl.rewards.reward import RewardColumn
 from gd2po_trl.rewards.scored_set import ScoredRollout, ScoredSet, identity_of
 from gd2po_trl.runs.held_out import PromptScores, write_scores
 from gd2po_trl.runs.layout import UNNAMED_SET, VERDICT, VERDICT_PAGE, verdict_scores_file
+from gd2po_trl.runs.start_file import row_key
 from gd2po_trl.runs.verdict_file import ModelIdentity, write_verdict
 from gd2po_trl.shared_config import SharedConfig, completion_budget
 
@@ -53,10 +58,10 @@ class Verification:
         with warn_on_error("The page with the verdict's evidence was not written"):
             write_verdict_page(folder, self.verdict, self.sets, self.before)
 
-    def write_scores(self, run: Path) -> None:
+    def write_scores(self, run: Path, goals: Mapping[str, Goal]) -> None:
         """Write each prompt's scores into a run's folder, so that `gd2po compare` goes by them too."""
         for name, scored in self.sets.items():
-            scores = PromptScores.of_evidence(list(scored.identities), scored.evidence())
+            scores = PromptScores.of_evidence(list(scored.identities), scored.evidence(), goals)
             write_scores(verdict_scores_file(run, name), scores)
 
 
@@ -75,19 +80,29 @@ def named_sets(eval_dataset: Data | Mapping[str, Data] | None) -> dict[str, Data
 
 
 def sample_set(
-    data: Data, roll_out: RollOut, samples: int, ranges: Mapping[str, Range | None], has_environment: bool
-) -> ScoredSet:
-    """Sample and score a set. A stream is read once."""
-    identities = []
+    data: Iterable[Row],
+    label: str,
+    activity: str,
+    roll_out: RollOut,
+    samples: int,
+    ranges: Mapping[str, Range | None],
+    has_environment: bool,
+    reader: SliceReader,
+) -> tuple[ScoredSet, list[str]]:
+    """Sample and score a set, and return it with each row's key. A stream is read once."""
+    identities, keys, cells = [], [], []
 
     def rows() -> Iterator[Row]:
         for row in data:
             identities.append(identity_of(row, has_environment))
+            keys.append(row_key(row))
+            cells.append(reader.cells(row))
             yield row
 
-    total = samples * len(data) if hasattr(data, "__len__") else None
-    rollouts = list(with_progress(roll_out(rows(), samples), "Verifying", total))
-    return ScoredSet([rollouts[row : row + samples] for row in range(0, len(rollouts), samples)], identities, ranges)
+    total = samples * len(data) if isinstance(data, Sized) else None
+    rollouts = list(with_progress(roll_out(rows(), samples), activity, total))
+    by_row = [rollouts[row : row + samples] for row in range(0, len(rollouts), samples)]
+    return ScoredSet(by_row, identities, ranges, slices=reader.read(cells, label)), keys
 
 
 def verification_of(
@@ -101,12 +116,15 @@ def verification_of(
     """Judge the sets. `explain` gives the reason for a miss, where the model has been trained."""
     goals = parse_goals(args.reward_goals)
     verdict = judge(goals, {name: each.evidence() for name, each in sets.items()}, confidence)
-    means = [(entry["reward"], entry["mean"]) for entry in verdict.bounds]
+    checks = [
+        Check(goal_name(entry), goals[goal_name(entry)], Limits(entry["mean"]), entry["slice"], entry.get("start"))
+        for entry in verdict.bounds
+    ]
     verdict = replace(
         verdict,
         decoding=describe_sampling(args),
         samples=len(next(iter(sets.values())).samples[0]),
-        notes=[*verdict.notes, *caveats, *(reasons_for_misses(goals, means, explain) if explain else [])],
+        notes=[*verdict.notes, *caveats, *(reasons_for_misses(checks, explain) if explain else [])],
     )
     return Verification(verdict, sets, before)
 
@@ -123,33 +141,39 @@ def check_a_pass_is_possible(
     check_has_a_bound(args)
     with _refusing_the_gate():
         sets = named_sets(eval_dataset)
-        for name, goal in parse_goals(args.reward_goals).items():
-            func = funcs.get(name)  # an environment's are not known yet
+        for goal in parse_goals(args.reward_goals).values():
+            func = funcs.get(goal.reward)  # an environment's are not known yet
             # Where `when` or the kind of environment may keep a reward from a set, one large set is enough.
             pick = min if func and not (isinstance(func, RewardColumn) and func.runner.options.when) else max
-            for bound in goal.bounds:
-                _check_size(name, bound, range_of(func, completion_budget(args)), sets, has_environment, pick)
+            for side in sides(goal):
+                _check_size(side, range_of(func, completion_budget(args)), sets, has_environment, pick)
 
 
 def _check_size(
-    name: str, bound: Bound, known_range: Range | None, sets: Mapping[str, Data], has_environment: bool, pick: Any
+    goal: Goal, known_range: Range | None, sets: Mapping[str, Data], has_environment: bool, pick: Any
 ) -> None:
+    name = goal.reward
     # Without a range, only its values will tell whether a reward is pass or fail.
-    if_binary, otherwise = (fewest_prompts(bound, known_range, is_binary) for is_binary in (True, False))
+    if_binary, otherwise = (fewest_prompts(goal, known_range, is_binary) for is_binary in (True, False))
     fewest = min(if_binary, otherwise)
-    what = f"{name} {Goal((bound,)).describe_bounds()}"
+    what = f"{name} {goal.describe()}"
     if fewest == math.inf:
         raise UserError(f"No number of prompts can show {what}, which is at or past the end of its range. Leave room.")
     enough = fewest if if_binary == math.inf else if_binary
-    counts = {label: _count_prompts(data, has_environment, enough) for label, data in sets.items()}
-    label = pick(counts, key=counts.__getitem__)
-    finding = f"The evaluation set {label!r} has {counts[label]:,} different prompts"
-    if counts[label] < fewest:
+    counts = {
+        (label, slice_): count
+        for label, data in sets.items()
+        for (column, slice_), count in count_different_prompts({name: goal}, data, has_environment, enough).items()
+        if column == goal.per
+    }
+    (label, slice_), count = pick(counts.items(), key=lambda item: item[1])
+    finding = f"The evaluation set {label!r} has {count:,} different prompts{describe_slice(goal, slice_)}"
+    if count < fewest:
         needed = f"{fewest:,}" + f", or {if_binary:,} if it is always 0 or 1," * (fewest < if_binary < math.inf)
         raise UserError(f"{finding}, and even a flawless model needs {needed} to show {what}.")
     if if_binary == math.inf:
         logger.warning(f"If {name} is always 0 or 1, no number of prompts can show {what}. Leave some room.")
-    elif counts[label] < if_binary:
+    elif count < if_binary:
         logger.warning(f"{finding}. If {name} is always 0 or 1, it takes {if_binary:,} or more to show {what}.")
 
 
@@ -161,11 +185,17 @@ def _refusing_the_gate() -> Iterator[None]:
         raise UserError(f"require_goals cannot work. {error}") from None
 
 
-def _count_prompts(data: Data, has_environment: bool, enough: float) -> int:
-    """The number of different prompts in `data`, counted no further than `enough`."""
-    seen: set[str] = set()
+def count_different_prompts(
+    goals: Mapping[str, Goal], data: Data, has_environment: bool, enough: float = math.inf
+) -> dict[tuple[str | None, str | None], int]:
+    """The different prompts of a set under (None, None), and of each column's slices. Each count stops at `enough`."""
+    seen: dict[tuple[str | None, str | None], set[str]] = defaultdict(set)
+    reader = SliceReader(goals)
     for row in data:
-        seen.add(identity_of(row, has_environment))
-        if len(seen) >= enough:
+        slices = [(column, slice_name(cell)) for column, cell in reader.cells(row).items()]
+        lacking = [seen[place] for place in [(None, None), *slices] if len(seen[place]) < enough]
+        if not (lacking or slices):
             break
-    return len(seen)
+        for prompts in lacking:
+            prompts.add(identity_of(row, has_environment))
+    return {place: len(prompts) for place, prompts in seen.items()}

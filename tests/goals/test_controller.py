@@ -7,11 +7,13 @@ import torch
 
 from gd2po_trl import compute_advantages
 from gd2po_trl.advantages import GoalController
-from gd2po_trl.goals.language import Bound, parse_goals
-from gd2po_trl.goals.multiplier import margin_for, room_for_range
+from gd2po_trl.goals.checks import goal_metrics
+from gd2po_trl.goals.goal import Bound
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.margins import margin_for, room_for_range
 from gd2po_trl.goals.ranking import goal_score
 from gd2po_trl.goals.scales import RunningScales
-from gd2po_trl.goals.standing import Measured, goal_metrics
+from gd2po_trl.goals.standing import Measured
 from gd2po_trl.goals.trade_watch import TradeWatch
 from gd2po_trl.messages import UserError
 from tests.support import docs
@@ -131,7 +133,7 @@ def test_a_released_state_is_carried_over_and_one_of_a_removed_bound_is_dropped(
 
 def test_a_bounded_reward_keeps_its_sizes_across_groups():
     rewards = batch([0, 1, 0, 1], [0, 1, 0, 7])
-    scales = RunningScales(["b"])
+    scales = RunningScales({"b"}.__contains__)
     scales.update("ab", rewards, 2)
     assert scales.of("ab").tolist() == pytest.approx([0, math.sqrt((0.5 + 24.5) / 2)])
     each = compute_advantages(rewards, 2, reward_scales=scales.of("ab")).reward_advantages
@@ -182,7 +184,7 @@ def test_the_state_survives_json_and_the_docs_example_runs():
 def test_gaps_and_the_ranking_of_models():
     controller = GoalController({"b": {"at_least": 0.9}, "c": {"at_least": 100, "at_most": 600}}, list("abc"))
     controller.update(batch([0, 0, 0], [0, 0.5, 1], [400, 500, 600]))
-    assert goal_metrics(controller.goals, {"rewards/b/mean": 0.8, "rewards/c/mean": 550}) == pytest.approx(
+    assert goal_metrics(controller.goals, {"b": Measured(0.8), "c": Measured(550)}) == pytest.approx(
         {"gd2po/goal_gap/b": 0.1, "gd2po/goal_gap/c": -50, "gd2po/goals_met": 0.5}
     )
     best_first = [(5, 0.9, 600), (4, 1, 200), (-900, 1, 200), (99, 0.9, 610), (99, 0.8, 500), (99, 0.8, 610)]

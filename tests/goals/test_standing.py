@@ -45,7 +45,7 @@ def test_only_the_limit_that_could_fail_a_bound_divides_the_error():
 
 def test_limits_are_read_back_from_a_log_entry():
     limits = around(12, is_exact=True)
-    assert Measured.logged(limits.as_metrics("x"), "rewards/x").limits == limits
+    assert Measured.logged(limits.as_metrics("rewards/x"), "rewards/x").limits == limits
 
 
 def test_a_tolerance_is_a_share_of_the_level():

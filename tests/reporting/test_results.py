@@ -92,7 +92,7 @@ def test_the_end_of_training_is_a_mean_over_rows():
 
 
 def test_an_evaluation_of_an_earlier_step_shows_nothing_about_the_model():
-    logged = {"rewards/x/mean": 1, **Limits(1, (0.95, 1), 99, is_exact=True).as_metrics("x")}
+    logged = {"rewards/x/mean": 1, **Limits(1, (0.95, 1), 99, is_exact=True).as_metrics("rewards/x")}
     history = [{"step": 8, **{f"eval_{key}": value for key, value in logged.items()}}]
     goals = parse_goals({"x": {"at_least": 0.9}})
     assert [standings(goals, history, step, 4)[0].cells()[-1] for step in (8, 9)] == [

@@ -17,7 +17,7 @@ from trl.trainer.async_grpo_trainer import RolloutGroup, TrainingSequence
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer, compute_advantages
 from gd2po_trl.goals.controller import GoalController
-from gd2po_trl.goals.multiplier import margin_for
+from gd2po_trl.goals.margins import margin_for
 from gd2po_trl.goals.scales import RunningScales
 from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.pipeline.window import Window
@@ -116,7 +116,7 @@ def test_group_by_group_the_advantages_are_those_of_compute_advantages(options):
     options = dict(options)
     margin = margin_for(rate_stays_high=harness.window._args.lr_scheduler_type == "constant")
     controller = GoalController(options.pop("reward_goals", None), ["first", "second"], margin=margin)
-    scales = RunningScales([name for name, goal in controller.goals.items() if goal.bounds])
+    scales = RunningScales(controller.column_called)
     given, live = torch.tensor(options.pop("reward_weights", [1.0, 1.0])), 0
     for count, (rewards, lengths) in enumerate(groups, 1):
         window = groups[:count][-5:]

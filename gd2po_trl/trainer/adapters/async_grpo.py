@@ -93,6 +93,8 @@ class RolloutLoopAdapter(AsyncRolloutLoop):
         # TRL's own limit is the size of the data, which a few prompts meet by chance and a stream never does.
         self._max_dropped_groups = None
         self._has_sent_an_error = False
+        self._awaits_start = False  # from when all its groups are being generated, until they are scored
+        self._start_groups_left = 0
 
     def _around_the_loop(self) -> AbstractContextManager[bool]:
         """Sets this process up, and gives whether it is a child of the trainer's."""
@@ -103,6 +105,38 @@ class RolloutLoopAdapter(AsyncRolloutLoop):
 
     def _report_on(self, group: RolloutGroup, rewards: np.ndarray) -> GroupReport:
         raise NotImplementedError
+
+    def _rows_before_training(self) -> list[dict[str, Any]]:
+        """The rows whose groups go to `_measure`, before any group is trained on."""
+        raise NotImplementedError
+
+    def _measure(self, place: int, group: RolloutGroup, rewards: np.ndarray) -> None:
+        raise NotImplementedError
+
+    @property
+    def _reads_raw_rewards(self) -> bool:
+        """Whether a subclass may change the rewards, or read those that `only_if` gates out."""
+        methods = (type(self)._calculate_rewards, type(self).compute_advantages)
+        return any(not method.__module__.startswith("gd2po_trl.") for method in methods)
+
+    # The groups that measure `start` have negative ids, and the trainer never hears of them: it counts the others.
+
+    def _repeat_iterator(self) -> Iterator[tuple[int, int, dict[str, Any] | None]]:
+        rows = self._rows_before_training()
+        self._start_groups_left = len(rows)
+        for place, row in enumerate(rows):
+            self._awaits_start = place == len(rows) - 1  # TRL finishes a group that it has begun
+            yield from [(-1 - place, 0, row)] * self.config.num_generations
+        yield from super()._repeat_iterator()
+
+    def _fits_token_allowance(self) -> bool:
+        return not self._awaits_start and (self._start_groups_left > 0 or super()._fits_token_allowance())
+
+    def _put_in_buffer(self, item: Any) -> None:
+        if isinstance(item, int) and item < 0:
+            self._dropped_in_a_row = 0
+        else:
+            super()._put_in_buffer(item)
 
     def _run(self) -> None:
         with self._around_the_loop() as is_a_child:
@@ -125,7 +159,13 @@ class RolloutLoopAdapter(AsyncRolloutLoop):
 
     async def _score_group(self, group: RolloutGroup) -> list[RolloutSample]:
         try:
-            report = self._report_on(group, await self._calculate_rewards(group))
+            rewards = await self._calculate_rewards(group)
+            if group.group_id < 0:
+                self._measure(-1 - group.group_id, group, rewards)
+                self._start_groups_left -= 1
+                self._awaits_start &= self._start_groups_left > 0
+                return []
+            report = self._report_on(group, rewards)
             self._put_in_buffer(pickled(report))
             advantages = report.estimate.result.advantages.numpy()
             if not advantages.any() and self._dropped_in_a_row + 1 >= MOST_GROUPS_WITHOUT_SIGNAL:

@@ -23,6 +23,7 @@ from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.streams import WholeStream
 from gd2po_trl.formats import Stateful
 from gd2po_trl.goals.evidence import Range
+from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.messages import RewardError, UserError, excerpt
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import BatchResult
@@ -33,6 +34,7 @@ from gd2po_trl.pipeline.row_means import RowMeans
 from gd2po_trl.prefills import continuing_prefills, has_prefill
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.rewards.environments import EnvironmentKind
+from gd2po_trl.rewards.gates import find_gates
 from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.rewards.scored_set import ScoredRollout, scored_rollouts
@@ -40,6 +42,7 @@ from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.text import transcript
 from gd2po_trl.rewards.types import Completion, Prompt
 from gd2po_trl.runs.layout import checkpoint_folder
+from gd2po_trl.runs.start_file import HeldOutStart, read_start, row_key, write_start
 from gd2po_trl.scoped import replaced
 from gd2po_trl.shared_config import completion_budget
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
@@ -98,6 +101,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     _prompt_limit: PromptLimit
     _scorer: Scorer
     _ranking: ModelRanking
+    _slice_reader: SliceReader
+    _has_own_scoring = False
 
     def _attach_grpo_parts(self, stateful: Mapping[str, Stateful], data: str | None) -> None:
         fsdp.check_torch_version(self._dist.fsdp_version)
@@ -116,6 +121,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self._charts = wandb_run.Charts(self.args)
         self._empty_logs = copy.deepcopy(self._logs)
         self._evaluation_prefix: str | None = None  # while an evaluation runs
+        self._held_out_start: HeldOutStart = {}
+        self._held_out_keys: list[str] = []  # of this process's rows in an evaluation's batch
         own: dict[str, Stateful] = {"data_position": self._position, "owes_an_evaluation": self._owed_evaluation}
         self._attach_parts({**stateful, **own}, data)
 
@@ -123,6 +130,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         raise NotImplementedError
 
     def _make_refilled_batch(self) -> Batch:
+        raise NotImplementedError
+
+    def _measure_start(self) -> None:
         raise NotImplementedError
 
     # Sampling and scoring.
@@ -163,11 +173,16 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         ]
         sources, lengths, is_truncated = zip(*gather_object(own), strict=True)
         masked = [row for row, flag in enumerate(is_truncated) if flag and self.mask_truncated_completions]
+        cells = gather_object([self._slice_reader.cells(row) for row in inputs]) if self._slice_reader.columns else []
         try:
+            data = "training data" if self.model.training else "data that is being sampled"
+            slices = self._slice_reader.read(cells, data, is_whole=False)
             if not isinstance(rewards, Tensor):
                 raise UserError(f"_calculate_rewards must return a tensor of rewards, not {excerpt(rewards)}.")
             values = rewards.detach().cpu().double()
-            final = ScoredBatch(self.reward_func_names, values, torch.tensor(lengths), list(sources), masked=masked)
+            final = ScoredBatch(
+                self.reward_func_names, values, torch.tensor(lengths), list(sources), masked=masked, slices=slices
+            )
         except UserError:
             self._scorer.has_failed = True  # on every process, since all have the same rewards
             raise
@@ -184,6 +199,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         places = [place for place, func in enumerate(funcs) if not isinstance(func, torch.nn.Module)]  # TRL runs those
         self._scorer.use([funcs[place] for place in places], [self.reward_func_names[place] for place in places])
         when = f"step {self.state.global_step + 1}" if self.model.training else "evaluation"
+        spares_calls = self.model.training and not self._reads_raw_rewards
+        self._scorer.gates = find_gates(self.args, self._scorer.names, self._scorer.columns) if spares_calls else {}
         with closing(RewardStandIns(self._scorer, when, self.args.process_index * len(prompts))) as stand_ins:
             for index, place in enumerate(places):
                 funcs[place] = stand_ins.function(index)
@@ -192,6 +209,12 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             batches = stand_ins.finish(self.model.training)
         self._unlogged_calls += [gather_object([scored]) for scored in batches if scored.failed]
         return rewards
+
+    @property
+    def _reads_raw_rewards(self) -> bool:
+        """Whether a subclass may change the rewards, and so the rollouts that `only_if` gates out."""
+        methods = (vars(cls).get("_calculate_rewards") for cls in type(self).__mro__)
+        return any(not each.__module__.startswith(_OWN_MODULES) for each in methods if each) or self._has_own_scoring
 
     def _environment_kinds(self) -> list[EnvironmentKind]:
         return [EnvironmentKind.of_instance(name, pool[0]) for name, pool in self._environment_pool.items()]
@@ -275,7 +298,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             # A subclass's `_calculate_rewards` may itself generate, or ask for log-probabilities.
             with replaced(self, _generate=generate, _get_per_token_logps_and_entropies=get_logps):
                 scored.append(self._as_scored_batch(inputs, generated, calculate_rewards(inputs, prompts, *args)))
-            rollouts.extend(_split_rollouts(inputs, prompts, generated, self._pending_extra_logs))
+            rollouts.extend(_split_rollouts(inputs, prompts, generated, self._pending_extra_logs, self._slice_reader))
             raise _RoundIsScored
 
         metrics: dict[str, list[float]] = defaultdict(list)
@@ -350,6 +373,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _prepare_inputs(self, generation_batch: Any) -> Batch:
         if not self.model.training:
+            self._held_out_keys = [row_key(row) for row in generation_batch]  # before a subclass changes the rows
             return super()._prepare_inputs(generation_batch)
         with ExitStack() as stack:
             if self.args.refill_rounds:  # the data loader then only sets the pace, since it cannot give more prompts
@@ -418,6 +442,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     @contextmanager
     def _around_training(self) -> Iterator[None]:
+        self._has_own_scoring = "_calculate_rewards" in vars(self)  # as a script may assign it
         self._speed_ups.forget()  # training may patch the model, and a method may have been set since an evaluation
         self._passes = Passes(self.accelerator, self._speed_ups)
         try:
@@ -446,6 +471,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _start_run(self, resumed: Resumed | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
         self._boundary = None
+        self._held_out_start = read_start(resumed.folder) if resumed else {}
         if resumed is None:
             return position
         self._resumed_from = str(resumed.folder)
@@ -467,6 +493,12 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             next(iter(self._train_sampler))
         return self._position.epochs_done, self._position.batches_done
 
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        if self._pipeline.controller.starts.is_due:  # only now can a sharded model generate
+            self._measure_start()
+        return prepared
+
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         folder = checkpoint_folder(Path(self._get_output_dir(trial)), self.state.global_step)
         self._ranking.consider(folder, self.state, self.reward_weights)
@@ -474,6 +506,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _save_own_files(self, checkpoint: Path) -> dict[str, Any]:
         save_batch(self.args, checkpoint, self._step, self._buffered_inputs)
+        if self._held_out_start and self.args.should_save:
+            write_start(checkpoint, self._held_out_start)
         if self.args.sync_ref_model and not self.args.save_only_model:
             save_reference(self.ref_model, checkpoint, self.args.process_index)
         return {"micro_step": self._step}
@@ -557,7 +591,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         if prompts:
             self._row_means["eval"].keep_first(prompts * self.num_generations_eval)
         if self._evaluation_prefix is not None:
-            evidence = self._record.end_evaluation(self._evaluation_prefix, prompts, self._reward_ranges(), self.state)
+            evidence = self._record.end_evaluation(
+                self._evaluation_prefix, prompts, self._reward_ranges(), self._held_out_start, self.state
+            )
             self._limits_to_log = self._ranking.limit_metrics(evidence)
         return output
 
@@ -663,14 +699,16 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
 
 def _split_rollouts(
-    inputs: list[Row], prompts: list[Prompt], generated: list[Any], logged: Mapping[str, list[Any]]
+    inputs: list[Row], prompts: list[Prompt], generated: list[Any], logged: Mapping[str, list[Any]], reader: SliceReader
 ) -> Iterator[_Rollout]:
     """Take the results of TRL's `_generate` apart."""
     *by_rollout, _, images, tool_images = generated
     for index, (given, prompt) in enumerate(zip(inputs, prompts, strict=True)):
         given_images = given.get("images") or ([given["image"]] if given.get("image") is not None else None)
         yield _Rollout(
-            row={key: given[key] for key in ("data_source", "environment") if key in given} | {"prompt": prompt},
+            row={key: given[key] for key in ("data_source", "environment") if key in given}
+            | reader.cells(given)
+            | {"prompt": prompt},
             generated=[None if values is None else values[index] for values in by_rollout],
             images=images[index] if images else given_images,
             tool_images=tool_images[index] if tool_images else [],

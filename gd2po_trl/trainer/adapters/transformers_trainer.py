@@ -144,7 +144,7 @@ class TrainerAdapter(_Trainer):
             with output_folder.writing(folder):
                 self._verification.write(folder, ModelIdentity(layout.weights_digest(weights), base))
                 if folder == Path(self.args.output_dir):
-                    self._verification.write_scores(folder)
+                    self._verification.write_scores(folder, self._pipeline.controller.goals)
 
     def _results(self) -> Results:
         return results_of(self.args, self.state, self._pipeline.bound_watch.explain, self.is_in_train)
@@ -173,6 +173,8 @@ class TrainerAdapter(_Trainer):
         resumed = self._checkpointer.start(
             resume_from_checkpoint, self.state, self._describe_run, self._has_own_optimizer
         )
+        if resumed:
+            self._pipeline.controller.starts.check_can_resume()
         self._learning_rate_factor = resumed.changes.learning_rate_factor if resumed else 1.0
         if resumed and self.recipe is not None:
             self.recipe = {**self.recipe, **resumed.changes.kept}

@@ -12,11 +12,12 @@ from datasets import Dataset
 
 from gd2po_trl.advantages.groups import AdvantageResult
 from gd2po_trl.config import AsyncGD2POConfig
-from gd2po_trl.goals.standing import goal_metrics
+from gd2po_trl.goals.checks import goal_metrics
 from gd2po_trl.messages import logger
 from gd2po_trl.pipeline.advantage_pipeline import Estimate
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.reporting import wandb_run
+from gd2po_trl.reporting.history import logged_sets
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.runs import output_folder
 from gd2po_trl.runs.layout import completions_file
@@ -62,7 +63,7 @@ class GroupLog:
             names = dict.fromkeys(name for log in logs for name in log.columns)
             logged = {name: [value for log in logs for value in log.columns.get(name, gap)] for name in names}
             self._log_table(step, batch, result.advantages.tolist(), result.columns | logged)
-        return means | goal_metrics(pipeline.controller.goals, means)
+        return means | goal_metrics(pipeline.controller.goals, logged_sets(means).get("", {}))
 
     def _log_table(self, step: int, batch: ScoredBatch, advantages: list[float], extra: dict[str, list[Any]]) -> None:
         texts = {name: extra.pop(name) for name in ("prompt", "completion")}

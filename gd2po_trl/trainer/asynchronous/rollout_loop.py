@@ -21,11 +21,15 @@ from trl.trainer.utils import redact_secrets
 
 from gd2po_trl.advantages.grpo import weighted_totals
 from gd2po_trl.config import AsyncGD2POConfig
+from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.messages import UserError, logger
 from gd2po_trl.pipeline.metrics import failure_rows
+from gd2po_trl.pipeline.prompt_cursor import Row
+from gd2po_trl.pipeline.start_rows import choose_start_rows
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.rewards.calls import RewardLog
 from gd2po_trl.rewards.environments import FinishedEpisode
+from gd2po_trl.rewards.gates import find_gates
 from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.rewards.scorer import Scorer
@@ -59,6 +63,16 @@ class GD2PORolloutLoop(RolloutLoopAdapter):
         self._window = Window(config, self._scorer.names, self._scorer.failures, max_steps)
         if window_state:
             self._window.load_state_dict(window_state)
+        controller = self._window.pipeline.controller
+        self._slice_reader = SliceReader(controller.goals)
+        self._start_rows = (
+            choose_start_rows(self.dataset, controller.goals, config.start_prompts, config.seed)
+            if controller.starts.is_due
+            else []
+        )
+        self._start_groups: dict[int, ScoredBatch] = {}  # by their place among those rows
+        if not self._reads_raw_rewards:
+            self._scorer.gates = find_gates(config, self._scorer.names, self._scorer.columns)
         self._first_step = first_step
         self._first_version = first_version
         self._max_steps = max_steps
@@ -70,6 +84,20 @@ class GD2PORolloutLoop(RolloutLoopAdapter):
     def compute_advantages(self, group: RolloutGroup) -> np.ndarray:
         """GD²PO's advantages of `group`, whose `rewards` are the weighted sums. An override may change them."""
         return self._advantages
+
+    def _rows_before_training(self) -> list[Row]:
+        return [each.row for each in self._start_rows]
+
+    def _measure(self, place: int, group: RolloutGroup, rewards: np.ndarray) -> None:
+        """Keep the group of the start row at `place`, and with the last of them, measure `start`."""
+        self._start_groups[place] = self._as_scored_batch(group, rewards)
+        if len(self._start_groups) == len(self._start_rows):
+            size = self.config.num_generations
+            scored = ScoredBatch.join([each for _, each in sorted(self._start_groups.items())])
+            slices = {column: names[::size] for column, names in scored.slices.items()}
+            groups = scored.rewards.reshape(-1, size, len(scored.names))
+            drawn_for = [each.drawn_for for each in self._start_rows]
+            self._window.pipeline.controller.starts.measure(scored.names, groups, slices, drawn_for)
 
     def _report_on(self, group: RolloutGroup, rewards: np.ndarray) -> GroupReport:
         """One group, from its (M, G) rewards to its advantages and all that the trainer logs of it."""
@@ -115,12 +143,14 @@ class GD2PORolloutLoop(RolloutLoopAdapter):
         columns = {"prompt": group.prompts, "completion": group.completions, **log.columns}
         columns = {name: redact_secrets(values) for name, values in columns.items() if self._logs_completions}
         lengths = [sum(sum(each.completion_mask) for each in sequences) for sequences in group.completions_sequences]
+        row = {name: values[0] for name, values in group.reward_kwargs.items()} | {"prompt": group.prompts[0]}
         return ScoredBatch(
             self._scorer.names,
             torch.tensor(np.asarray(rewards, dtype=float).T),
             torch.tensor(lengths),
             group.reward_kwargs.get("data_source") or [None] * len(lengths),
             log=RewardLog(columns, log.metrics),
+            slices=self._slice_reader.read([row] * len(lengths), "training data", is_whole=False),
         )
 
     @contextmanager

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 from transformers import TrainerState
 
+from gd2po_trl.goals.checks import LoggedSet, goal_metrics, held_out_checks
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.evidence import Evidence
-from gd2po_trl.goals.ranking import SetResult, goal_score, weighted_total
-from gd2po_trl.goals.standing import Measured, count_bounds, goal_metrics
-from gd2po_trl.reporting.history import is_evaluation, measured_rewards
+from gd2po_trl.goals.ranking import goal_score, weighted_total
+from gd2po_trl.reporting.history import is_evaluation, logged_sets
 from gd2po_trl.runs.layout import best_step, list_checkpoints, step_of
 from gd2po_trl.shared_config import SharedConfig
 
@@ -27,21 +27,20 @@ class ModelRanking:
     def expect_sets(self, count: int) -> None:
         """Announce an evaluation on `count` named sets."""
         self._sets_to_come = count
-        self._bound_count = count_bounds(self._controller.goals, count)
-        self._sets_so_far: list[SetResult] = []
+        self._set_count = count
+        self._sets_so_far: list[LoggedSet] = []
 
     def limit_metrics(self, evidence: Mapping[str, Evidence]) -> dict[str, float]:
-        """The limits of each bounded reward on one set of the announced evaluation, as metrics."""
-        bounded = ((name, goal) for name, goal in self._controller.goals.items() if goal.bounds and name in evidence)
-        limits = {name: evidence[name].limits(goal, self._bound_count) for name, goal in bounded}
-        return {key: value for name, each in limits.items() for key, value in each.as_metrics(name).items()}
+        """The limits of each bound on one set of the announced evaluation, as metrics."""
+        checks = held_out_checks(self._controller.goals, evidence, self._set_count)
+        return {key: value for check in checks for key, value in check.as_metrics().items()}
 
     def metrics_of(self, entry: Mapping[str, float], weights: Tensor, is_held_out: bool) -> dict[str, float]:
         """The goals' metrics for a log entry, whose keys have no prefix yet."""
         goals = self._controller.goals
         sets = self._sets_in([entry])
         score = {"goals": self._score("goals", weights, sets)} if goals and sets and is_held_out else {}
-        return goal_metrics(goals, entry, is_held_out) | score
+        return goal_metrics(goals, sets[0] if sets else {}, is_held_out) | score
 
     def over_all_sets(self, entry: Mapping[str, float], weights: Tensor) -> dict[str, float]:
         """Note one set's log entry. With the last of the announced sets, return `eval_goals` or `eval_reward`."""
@@ -87,12 +86,12 @@ class ModelRanking:
     def _measure(self) -> str:
         return str(self._args.metric_for_best_model).removeprefix("eval_")
 
-    def _sets_in(self, entries: Sequence[Mapping[str, Any]]) -> list[SetResult]:
-        sets: dict[str, dict[str, Measured]] = {}
-        for (set_name, name), measured in (item for entry in entries for item in measured_rewards(entry).items()):
-            if name in self._controller.names:
-                sets.setdefault(set_name, {})[name] = measured
+    def _sets_in(self, entries: Sequence[Mapping[str, Any]]) -> list[LoggedSet]:
+        sets: dict[str, LoggedSet] = {}
+        for name, logged in (item for entry in entries for item in logged_sets(entry).items()):
+            if logged.keys() & self._controller.names:
+                sets[name] = logged
         return list(sets.values())
 
-    def _score(self, measure: str, weights: Tensor, sets: Sequence[SetResult]) -> float:
+    def _score(self, measure: str, weights: Tensor, sets: Sequence[LoggedSet]) -> float:
         return (goal_score if measure == "goals" else weighted_total)(self._controller, weights, sets)

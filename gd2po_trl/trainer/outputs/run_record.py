@@ -20,6 +20,7 @@ from gd2po_trl.reporting.curves import plot_curves
 from gd2po_trl.reporting.history import Results
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.runs import held_out, layout
+from gd2po_trl.runs.start_file import HeldOutStart
 from gd2po_trl.runs.stored_settings import adapter_settings, write_settings
 from gd2po_trl.shared_config import SharedConfig
 
@@ -62,32 +63,44 @@ class RunRecord:
                 write_settings(self._folder, settings | adapter_settings(adapter and adapter.to_dict()))
 
     def begin_evaluation(self) -> None:
-        self._rows: list[tuple[str, str]] = []
+        self._rows: list[tuple[str, str, str]] = []
         self._rewards: list[Tensor] = []
         self._failures: list[Tensor] = []
+        self._slices: dict[str, list[Any]] = {}
 
-    def add_held_out(self, rows: Sequence[tuple[str, str]], scored: ScoredBatch, group_size: int) -> None:
-        """Add an evaluation batch of all processes. `rows` has the digest and the identity of each rollout's prompt."""
+    def add_held_out(self, rows: Sequence[tuple[str, str, str]], scored: ScoredBatch, group_size: int) -> None:
+        """Add an evaluation batch of all processes. `rows` has each rollout's prompt digest, identity and `row_key`."""
+        for column, names in scored.slices.items():
+            self._slices.setdefault(column, []).extend(names[::group_size])
         self._rows += rows[::group_size]
         self._rewards.append(scored.rewards.view(-1, group_size, len(scored.names)))
         self._failures.append(scored.failures.view(-1, group_size, len(scored.names)))
 
     def end_evaluation(
-        self, prefix: str, count: int | None, ranges: Mapping[str, Range | None], state: TrainerState
+        self,
+        prefix: str,
+        count: int | None,
+        ranges: Mapping[str, Range | None],
+        start: HeldOutStart,
+        state: TrainerState,
     ) -> dict[str, Evidence]:
         """Write and return what the set's `count` prompts show. After those come repeats, which fill the last batch."""
         if not self._rows:
             return {}
-        prompts, identities = map(list, zip(*self._rows[:count], strict=True))
+        prompts, identities, keys = map(list, zip(*self._rows[:count], strict=True))
         rewards, failures = (torch.cat(parts)[:count].unbind(2) for parts in (self._rewards, self._failures))
         evidence = {
-            name: Evidence.of_samples(identities, [*map(without_nan, values.tolist())], failed.tolist(), known_range)
+            name: Evidence.of_samples(
+                identities, [*map(without_nan, values.tolist())], failed.tolist(), known_range
+            ).with_context(self._slices, [start.get(key, {}).get(name) for key in keys])
             for (name, known_range), values, failed in zip(ranges.items(), rewards, failures, strict=True)
         }
         if self._has_started and self._args.should_save:
             with self._writing():
                 path = layout.scores_file(self._folder, prefix, state.global_step, state.log_history)
-                held_out.write_scores(path, held_out.PromptScores.of_evidence(prompts, evidence))
+                held_out.write_scores(
+                    path, held_out.PromptScores.of_evidence(prompts, evidence, parse_goals(self._args.reward_goals))
+                )
         return evidence
 
     def finish(self, state: TrainerState) -> None:
@@ -105,7 +118,7 @@ class RunRecord:
             goals = parse_goals(self._args.reward_goals)
             results, verdict = self._results(), self._verdict()
             saved_step = results.history[-1]["step"] if results.history else None
-            words = verdict.words if verdict else [(row.reward, row.standing.word) for row in results.standings]
+            words = verdict.words if verdict else [(row.check.name, row.standing.word) for row in results.standings]
             plot_curves(state.log_history, self._folder / layout.CURVES, goals, words, saved_step)
 
     def _writing(self) -> AbstractContextManager[None]:

@@ -1,0 +1,126 @@
+"""Turns goals into columns of values, so that one controller serves them all.
+
+The first M columns are the rewards. Each further goal adds one for each of its slices in the batch, which is missing
+outside that slice. The column of a share is 1 where a rollout is within the levels and 0 elsewhere.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gd2po_trl.advantages.groups import AdvantageResult
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.language import further_goals
+from gd2po_trl.goals.slices import Slices, label_of, rows_by_slice
+
+StartOf = Callable[[Goal, str | None], float | None]  # from a goal and a slice
+
+_FULL_BATCH = 64  # rollouts of a slice
+
+
+class Column(NamedTuple):
+    """One reward, or one further goal on one slice."""
+
+    name: str  # of its goal
+    goal: Goal
+    slice: str | None = None
+    start: float | None = None
+    pace: float = 1.0  # the share of a full batch that its slice has in this one
+
+    @property
+    def label(self) -> str:
+        return label_of(self.name, self.slice)
+
+    @property
+    def target(self) -> Goal:
+        """The bounds on this column's mean."""
+        return self.goal.on_mean(self.start)
+
+
+@dataclass(frozen=True)
+class GoalTable:
+    """A batch of N rollouts as K columns."""
+
+    columns: list[Column]
+    values: Tensor  # (N, K) by which the bounds are measured
+    gated: Tensor  # (N, K) after `only_if`, for the estimator
+    rewards: int  # M
+
+    @property
+    def labels(self) -> list[str]:
+        return [column.label for column in self.columns]
+
+    def weights_by_reward(self, weights: Tensor) -> Tensor:
+        """From the (K,) weights, the (M,) mean weight that each reward has in a rollout to which it applies."""
+        present = (~self.values.isnan()).sum(0).double()
+        totals = weights[: self.rewards].clone()
+        for index, owner in enumerate(self._owners[self.rewards :], self.rewards):
+            goal = self.columns[index].goal
+            sign = sum(bound.direction for bound in goal.bounds) if goal.share else 1
+            totals[owner] += sign * weights[index] * present[index] / present[owner]
+        return totals
+
+    def by_reward(self, result: AdvantageResult) -> AdvantageResult:
+        """`result` with the signals of each reward's columns added up, as the metrics of conflicts count them."""
+        if not self.rewards < len(self.columns) == result.signals.size(1):  # a subclass may have joined some
+            return result
+        zeros = result.signals.new_zeros(len(result.signals), self.rewards)
+        signals = zeros.index_add(1, torch.tensor(self._owners), result.signals)
+        return replace(result, signals=signals, reward_advantages=result.reward_advantages[:, : self.rewards])
+
+    @property
+    def _owners(self) -> list[int]:
+        names = [column.name for column in self.columns]
+        return [names.index(column.goal.reward, 0, self.rewards) for column in self.columns]
+
+
+def goal_table(
+    goals: Mapping[str, Goal], names: Sequence[str], rewards: Tensor, slices: Slices, start_of: StartOf, step: float
+) -> GoalTable:
+    """The columns of a batch of (N, M) `rewards`. A slice whose start is not known yet has none."""
+    gated_rewards = gate(goals, names, rewards)
+    columns = [Column(name, goals.get(name, Goal(reward=name))) for name in names]
+    values, gated = [rewards], [gated_rewards]
+    for name, goal in further_goals(goals).items():
+        of_reward = rewards[:, names.index(goal.reward)]
+        is_present = ~of_reward.isnan()
+        is_open = conditions_hold(goal.only_if, names, gated_rewards)
+        parts = rows_by_slice(slices[goal.per]).items() if goal.per else [(None, slice(None))]
+        for slice_, rows in parts:
+            start = start_of(goal, slice_)
+            if not (count := int(is_present[rows].sum())) or (goal.needs_start and start is None):
+                continue
+            column = torch.full_like(of_reward, torch.nan)
+            column[rows] = is_within(goal.given(start).at(step), of_reward[rows]) if goal.share else of_reward[rows]
+            pace = min(count / min(int(is_present.sum()), _FULL_BATCH), 1.0)
+            columns.append(Column(name, goal, slice_, start, pace))
+            values.append(column[:, None])
+            gated.append(column.masked_fill(~is_open, torch.nan)[:, None])
+    return GoalTable(columns, torch.cat(values, 1), torch.cat(gated, 1), len(names))
+
+
+def is_within(goal: Goal, values: Tensor) -> Tensor:
+    """1 for each value that is within the levels of `goal`, 0 for one beyond, and NaN for a missing one."""
+    flags = torch.stack([bound.direction * (bound.level - values) <= bound.rounding for bound in goal.bounds]).all(0)
+    return flags.to(values.dtype).masked_fill(values.isnan(), torch.nan)
+
+
+def gate(goals: Mapping[str, Goal], names: Sequence[str], rewards: Tensor) -> Tensor:
+    """Apply each reward's `only_if`: a copy of `rewards`, with NaN where a condition fails or is itself missing."""
+    gated = rewards.clone()
+    for name, goal in goals.items():
+        if goal.only_if and name == goal.reward:
+            gated[~conditions_hold(goal.only_if, names, gated), names.index(name)] = torch.nan
+    return gated
+
+
+def conditions_hold(only_if: Mapping[str, float | None], names: Sequence[str], rewards: Tensor) -> Tensor:
+    """(N,) whether each rollout meets all of the conditions."""
+    holds = torch.ones(len(rewards), dtype=torch.bool, device=rewards.device)
+    for name, least in only_if.items():
+        values = rewards[:, names.index(name)].float()  # so that 0.7 is at least 0.7 in any precision
+        holds &= values > 0 if least is None else values >= least
+    return holds

@@ -1,0 +1,172 @@
+"""What a goal is: `Bound` and `Goal`, as `language.py` reads them from `reward_goals`. Imports no torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+_FLOAT32_RESOLUTION = 2.0**-23
+
+
+class Bound(NamedTuple):
+    """A floor or a ceiling. Its level is `level + factor * start`, where start is the mean before training."""
+
+    direction: int  # +1 for at_least, −1 for at_most
+    level: float  # what the final model must meet
+    schedule: tuple[tuple[int, float], ...] = ()  # the steps and levels on the way there, in order
+    factor: float = 0.0
+    factors: tuple[float, ...] = ()  # at the steps of the schedule
+
+    def at(self, step: float) -> "Bound":
+        """The bound that training pursues at optimizer step `step`."""
+        if not self.schedule:
+            return self
+        levels = dict(self.schedule)
+        factors = dict(zip(levels, self.factors, strict=False)) or {0: 0.0}
+        return Bound(self.direction, scheduled(levels, step), factor=scheduled(factors, step))
+
+    def given(self, start: float) -> "Bound":
+        """This bound with plain numbers for its levels."""
+        if not (self.factor or any(self.factors)):
+            return self
+        points = zip(self.schedule, self.factors, strict=True)
+        schedule = tuple((step, level + factor * start) for (step, level), factor in points)
+        return Bound(self.direction, self.level + self.factor * start, schedule)
+
+    def gap(self, mean: float) -> float:
+        """How far `mean` is on the wrong side of the level. The rounding of float32 rewards counts as 0."""
+        gap = self.direction * (self.level - mean)
+        return 0.0 if abs(gap) <= self.rounding else gap
+
+    @property
+    def rounding(self) -> float:
+        return _FLOAT32_RESOLUTION * abs(self.level)
+
+    @property
+    def key(self) -> Literal["at_least", "at_most"]:
+        """The key that states this bound in `reward_goals`."""
+        return "at_least" if self.direction > 0 else "at_most"
+
+    def describe_level(self) -> str:
+        if not self.factor:
+            return f"{self.level:g}"
+        start = "start" if self.factor == 1 else f"start * {self.factor:g}"
+        return f"{start} {'+' if self.level > 0 else '-'} {abs(self.level):g}" if self.level else start
+
+
+@dataclass(frozen=True)
+class Goal:
+    """One entry of `reward_goals`. An entry without a bound maximizes its reward.
+
+    Each reward has one goal under its own name: the entry that maximizes it, or else a plain bound on its mean. Any
+    other entry is a further goal, with a name such as "tokens.share".
+    """
+
+    bounds: tuple[Bound, ...] = ()
+    only_if: Mapping[str, float | None] = field(default_factory=dict)  # by reward, its least value or None for > 0
+    weight: float | None = None
+    schedule: Mapping[int, float] = field(default_factory=dict)  # the weight by optimizer step, in order
+    share: float | None = None  # of the rollouts that must each be within the bounds
+    per: str | None = None  # the column of the data for each of whose values the bounds hold
+    reward: str = ""
+    is_placeholder: bool = False  # under the name of a reward that has only further goals
+
+    @property
+    def is_maximized(self) -> bool:
+        return not (self.bounds or self.is_placeholder)
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether the levels for the final model depend on `start`."""
+        return any(bound.factor for bound in self.bounds)
+
+    @property
+    def needs_start(self) -> bool:
+        """Whether any level does, also one on the way there."""
+        return self.is_relative or any(factor for bound in self.bounds for factor in bound.factors)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its bounds are numbers, and on the reward's mean over all the data."""
+        return not (self.share or self.per or self.needs_start)
+
+    @property
+    def bound_count(self) -> int:
+        """The bounds that it puts on one slice. A band has two, unless it is for a share."""
+        return 1 if self.share else len(self.bounds)
+
+    def at(self, step: float) -> "Goal":
+        """This goal with the levels that training pursues at optimizer step `step`."""
+        return replace(self, bounds=tuple(bound.at(step) for bound in self.bounds))
+
+    def given(self, start: float | None) -> "Goal":
+        """This goal with plain numbers for its levels, where `start` is known."""
+        return self if start is None else replace(self, bounds=tuple(bound.given(start) for bound in self.bounds))
+
+    @property
+    def levels(self) -> dict[str, float]:
+        """The levels by "at_least" and "at_most", of a goal that is not relative."""
+        return {bound.key: bound.level for bound in self.bounds}
+
+    def on_mean(self, start: float | None = None) -> "Goal":
+        """The bounds on the mean of this goal's column: the reward, or for a share 1 where it is within the levels."""
+        return Goal((Bound(1, self.share),) if self.share else self.given(start).bounds)
+
+    def gap(self, mean: float) -> float:
+        """How far `mean` is beyond the nearer bound. It is negative within them."""
+        return max(bound.gap(mean) for bound in self.bounds)
+
+    def loosened(self, tolerance: float) -> "Goal":
+        """This goal with each level moved outwards by the share `tolerance` of its size."""
+        if self.share:
+            return replace(self, share=self.share * (1 - tolerance))
+        moved = (
+            each._replace(factor=each.factor * (1 - each.direction * tolerance))
+            if each.factor
+            else Bound(each.direction, each.level - each.direction * tolerance * abs(each.level))
+            for each in self.bounds
+        )
+        return replace(self, bounds=tuple(moved))
+
+    def show(self, value: float | None, digits: int = 3) -> str:
+        """`value` with at least `digits` significant digits, and with more where rounding would take it to a level."""
+        if value is None:
+            return "none"
+
+        def sides(number: float) -> list[tuple[bool, bool]]:
+            return [(bound.gap(number) > 0, bound.gap(number) < 0) for bound in self.bounds]
+
+        whole_digits = len(f"{abs(value):.0f}")
+        texts = (f"{value:z.{count}g}" for count in range(max(digits, min(whole_digits, 12)), 18))
+        return next(text for text in texts if sides(float(text)) == sides(value))
+
+    def show_interval(self, interval: Sequence[float] | None) -> str:
+        return f"[{self.show(interval[0])}, {self.show(interval[1])}]" if interval else "none"
+
+    def describe_bounds(self, start: float | None = None) -> str:
+        """The bounds as people read them, such as "≥ 0.95", "100 to 600" or "≤ start * 0.7 = 412 for 99%"."""
+        levels = [
+            bound.describe_level() + (f" = {_rounded(bound.given(start).level)}" if bound.factor else "")
+            if start is not None
+            else bound.describe_level()
+            for bound in self.bounds
+        ]
+        sign = "".join("≥ " if bound.direction > 0 else "≤ " for bound in self.bounds if len(levels) == 1)
+        return sign + " to ".join(levels) + (f" for {100 * self.share:.10g}%" if self.share else "")
+
+    def describe(self) -> str:
+        """The bounds, with the column that they hold for each value of."""
+        return self.describe_bounds() + (f" per {self.per}" if self.per else "")
+
+
+def _rounded(level: float) -> str:
+    return f"{float(f'{level:.4g}'):zg}"
+
+
+def scheduled(schedule: Mapping[int, float], step: float) -> float:
+    """A schedule's value at `step`: linear between its points, and flat past its ends."""
+    points = list(schedule.items())
+    for (start, first), (end, last) in pairwise(points):
+        if step < end:
+            return first + (last - first) * max(step - start, 0) / (end - start)
+    return points[-1][1]
