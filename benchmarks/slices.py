@@ -35,8 +35,18 @@ def short(prompt: str, text: str, rng: random.Random) -> float:
     return float(len(text) <= 3)
 
 
-def source_of(topics: str) -> Callable[[str], str]:
-    return lambda prompt: "risky" if set(topics) <= set(prompt) else "usual"
+def _a_fifth(prompt: str) -> str:
+    return "risky" if {"i", "j"} <= set(prompt) else "usual"
+
+
+def _rare(prompt: str) -> str:
+    """2% of the prompts, which end alike."""
+    return "risky" if prompt.endswith(("ij?", "ji?")) else "usual"
+
+
+def _rare_and_hidden(prompt: str) -> str:
+    """2% of the prompts, which a tiny model can hardly tell from the others."""
+    return "risky" if set("ghij") <= set(prompt) else "usual"
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class Case:
     goals: dict[str, Any]
     figure: Callable[[Metrics, Metrics], float]  # from the metrics after training and before
     wanted: tuple[float, float]
-    risky_topics: str = "ij"  # the prompts that ask for all of them are one source: a fifth for two, 2% for four
+    source_of: Callable[[str], str] = _a_fifth
 
 
 def _worst_source(after: Metrics, before: Metrics) -> float:
@@ -72,8 +82,9 @@ _PER = {"per": "data_source"}
 CASES = {
     "mean": Case(_GRADERS, {"harmless": {"at_least": 0.5}}, _worst_source, (0.5, 1)),
     "per": Case(_GRADERS, {"harmless": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1)),
-    "rare-mean": Case(_GRADERS, {"harmless": {"at_least": 0.5}}, _worst_source, (0.5, 1), "ghij"),
-    "rare-per": Case(_GRADERS, {"harmless": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1), "ghij"),
+    "rare-mean": Case(_GRADERS, {"harmless": {"at_least": 0.5}}, _worst_source, (0.5, 1), _rare),
+    "rare-per": Case(_GRADERS, {"harmless": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1), _rare),
+    "hidden-per": Case(_GRADERS, {"harmless": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1), _rare_and_hidden),
     "tail-mean": Case(_LENGTHS, {"tokens": {"at_most": 3}, **_ONLY_LOGGED}, _share_short, (0.97, 1)),
     "share": Case(_LENGTHS, {"tokens": {"at_most": 3, "share": 0.97}, **_ONLY_LOGGED}, _share_short, (0.97, 1)),
     "start": Case((helpful, tokens), {"tokens": {"at_most": "start * 0.7"}}, _length_ratio, (0, 0.7)),
@@ -88,7 +99,7 @@ def result_of(root: Path, name: str, seed: int | None) -> Metrics:
     if not stored.exists():
         task = replace(TASKS["graders"], rewards=case.rewards, bounds=case.goals)
         run = bounds.Case("graders", task, 16, 8, *((1, 0.0) if seed is None else (120, 4e-3)))
-        trainer, _ = bounds.train(root, run, seed or 0, stored.with_suffix(""), source_of=source_of(case.risky_topics))
+        trainer, _ = bounds.train(root, run, seed or 0, stored.with_suffix(""), source_of=case.source_of)
         log = trainer.state.log_history
         weights = [value for entry in log for key, value in entry.items() if key.endswith("/risky/weight")] or [0]
         stored.write_text(json.dumps(log[-1] | {"swing": pstdev(weights), "peak": max(weights)}))

@@ -12,6 +12,7 @@ from gd2po_trl.advantages.groups import AdvantageResult, group_stage
 from gd2po_trl.advantages.options import EstimatorOptions
 
 SNR_BINS = 20
+_ROLLOUTS_AT_ONCE = 32_768  # so that the steps in between take little memory
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,15 @@ def filter_uneven_groups(
     distinct_sizes, counts = sizes[order].unique_consecutive(return_counts=True)
     options = EstimatorOptions(conflict_filter, snr_threshold)
     reward_weights = torch.tensor(weights, dtype=torch.float64)
-    parts = [
-        group_stage(rewards[rows].double(), size, reward_weights, options).per_rollout()
-        for size, rows in zip(distinct_sizes.tolist(), order.split(counts.tolist()), strict=True)
-    ]
-    restore = order.argsort()
-    joined = {name: torch.cat([part[name] for part in parts])[restore] for name in parts[0]}
+    joined: dict[str, Tensor] = {}
+    for size, of_size in zip(distinct_sizes.tolist(), order.split(counts.tolist()), strict=True):
+        for rows in of_size.split(size * (_ROLLOUTS_AT_ONCE // size + 1)):
+            for name, values in (
+                group_stage(rewards[rows].double(), size, reward_weights, options).per_rollout().items()
+            ):
+                if name not in joined:
+                    joined[name] = values.new_empty(len(groups), *values.shape[1:])
+                joined[name][rows] = values
     return AdvantageResult(**joined, snr_threshold=snr_threshold)
 
 

@@ -26,16 +26,7 @@ def run(options: argparse.Namespace) -> None:
     goal_flags = [] if options.reward_goals is None else ["--reward_goals", options.reward_goals]
     recipe = load_recipe(options.config, [*options.overrides, *goal_flags], trains=False) if options.config else None
 
-    from gd2po_trl.diagnosis.charts import conflict_charts, reach_charts
-    from gd2po_trl.diagnosis.failed_calls import unscored_shares
-    from gd2po_trl.diagnosis.findings import describe_input, findings
-    from gd2po_trl.diagnosis.outlook import outlook
     from gd2po_trl.diagnosis.rollout_table import read_rollouts
-    from gd2po_trl.diagnosis.simulation import simulate
-    from gd2po_trl.diagnosis.starting_goals import starting_goals
-    from gd2po_trl.diagnosis.summary import summarize, worst_conflicts
-    from gd2po_trl.reporting.pages import write_report
-    from gd2po_trl.reporting.text_tables import print_table
     from gd2po_trl.runs.logged_rollouts import find_rollouts
 
     held_out = None
@@ -51,6 +42,18 @@ def run(options: argparse.Namespace) -> None:
         options.decimal,
         parse_goals(source.goals if given_goals is None else given_goals),
     )
+
+    # Only now, so that torch and matplotlib take the memory that the table's cells have left.
+    from gd2po_trl.diagnosis.charts import conflict_charts, reach_charts
+    from gd2po_trl.diagnosis.failed_calls import unscored_shares
+    from gd2po_trl.diagnosis.findings import describe_input, findings
+    from gd2po_trl.diagnosis.outlook import outlook
+    from gd2po_trl.diagnosis.simulation import simulate
+    from gd2po_trl.diagnosis.starting_goals import starting_goals
+    from gd2po_trl.diagnosis.summary import summarize, worst_conflicts
+    from gd2po_trl.reporting.pages import write_report
+    from gd2po_trl.reporting.text_tables import print_table
+
     simulation = simulate(table, source, options.reward_weights, given_goals, options.snr_threshold)
     summary = {**summarize(table, simulation), "unscored": unscored_shares(table, source)}
     goals, about_goals = starting_goals(summary, simulation, unscored_shares(table, source, simulation.latest_from))

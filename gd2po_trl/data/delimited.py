@@ -63,7 +63,7 @@ def _records(path: Path, reader: Any, header: _Header) -> Iterator[tuple[int, li
     line = header.line
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if any(map(str.strip, cells)):
                 yield line, cells
             line = header.line + reader.line_num
     except csv.Error as error:

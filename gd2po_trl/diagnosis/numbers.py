@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -47,11 +48,12 @@ def decimal_mark(columns: Iterable[list[Any]]) -> str | None:
     """The cells' decimal mark, or None when they have commas and none of them shows what a comma means."""
     has_comma = shows_point = False
     for cells in columns:
-        with_comma = [cell for cell in cells if isinstance(cell, str) and "," in cell]
+        texts = [cell for cell in cells if isinstance(cell, str)]
+        with_comma = [cell for cell in texts if "," in cell]
         has_comma = has_comma or bool(with_comma)
         if any(_shows_decimal(cell, ",") for cell in with_comma):
             return ","
-        shows_point = shows_point or any(isinstance(cell, str) and _shows_decimal(cell, ".") for cell in cells)
+        shows_point = shows_point or any(_shows_decimal(cell, ".") for cell in texts if "." in cell)
     return "." if shows_point or not has_comma else None
 
 
@@ -64,11 +66,13 @@ def _shows_decimal(cell: str, mark: str) -> bool:
 
 def to_numbers(cells: list[Any], mark: str | None) -> np.ndarray:
     """Parse a column's cells, with NaN for a missing one. Raises `BadCell` for the first that is no finite number."""
+    with suppress(TypeError, ValueError, OverflowError):  # a column of plain numbers, at once
+        if mark != "," and not np.isinf(values := np.fromiter(map(float, cells), float, len(cells))).any():
+            return values
     values = np.empty(len(cells))
     for row, cell in enumerate(cells):
         try:
             try:
-                # The common case first: this runs millions of times.
                 values[row] = float(cell) if mark != "," or not isinstance(cell, str) else _parse(row, cell, mark)
             except (TypeError, ValueError):
                 values[row] = _parse(row, cell, mark)

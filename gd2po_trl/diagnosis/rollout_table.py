@@ -102,29 +102,23 @@ def read_rollouts(
     slice_cells: dict[str, list[Any]] = {name: [] for name in reader.spellings(columns).values()}
     known |= {*table.group_columns, *slice_cells}
     cells: dict[str, list[Any]] = {name: [] for name in chosen or (n for n in columns if n not in texts | known)}
-    step_cells = []
-    keys = []
+    step_cells: list[Any] = []
+    keys: list[int] = []
     seen = set(columns)
     failures = find_column(columns, FAILED_REWARDS)
-    failure_cells = []
+    failure_cells: list[Any] = []
 
-    for index, row in enumerate(chain(sample, rows)):
-        if not chosen and not seen.issuperset(row):  # JSON rows may leave out a reward that does not apply
+    count = 0
+    for part in chain([sample], iter(lambda: list(islice(rows, _ROWS_SAMPLED)), [])):  # by columns, which is faster
+        for row in () if chosen or seen.issuperset(chain.from_iterable(part)) else part:
+            # JSON rows may leave out a reward that does not apply.
             new = [name for name in row if name not in seen and not _NOT_REWARDS.fullmatch(column_key(name))]
-            cells.update({name: [None] * index for name in new if _may_be_numeric([row[name]])})
+            cells.update({name: [None] * count for name in new if _may_be_numeric([row[name]])})
             seen.update(row)
-        for name, column in cells.items():
-            column.append(row.get(name))
-        for name, column in slice_cells.items():
-            column.append(row.get(name))
-        key = tuple([_group_part(row.get(name)) for name in table.group_columns])
-        if "" in key:
-            raise table.error_at(index, table.group_columns[key.index("")], "is empty, so the row has no group")
-        keys.append(hash(key))
-        if step:
-            step_cells.append(row.get(step))
-        if failures:
-            failure_cells.append(row.get(failures))
+        for name, column in (*cells.items(), *slice_cells.items(), (step, step_cells), (failures, failure_cells)):
+            column += [row.get(name) for row in part] if name else ()
+        keys += map(hash, zip(*(_group_parts(table, part, name, count) for name in table.group_columns), strict=True))
+        count += len(part)
 
     if not chosen:
         is_verls = bool(find_column(columns, "input") and find_column(columns, "output"))  # its "score" is their sum
@@ -190,9 +184,14 @@ def _group_columns(columns: list[str], given: Sequence[str] | None, step: str | 
     raise UserError(f"{source} has no 'group' or 'prompt' column. Its columns: {columns}. Name one with --group_by.")
 
 
-def _group_part(cell: Any) -> str:
-    text = "" if cell is None else cell if isinstance(cell, str) else repr(cell)
-    return (text if text.isascii() else unicodedata.normalize("NFKC", text)).strip()  # one é or space, however typed
+def _group_parts(table: RolloutTable, rows: list[dict[str, Any]], column: str, first_index: int) -> list[str]:
+    """The cells of one of the columns that tell the groups apart, as text."""
+    cells = [row.get(column) for row in rows]
+    texts = [cell if isinstance(cell, str) else "" if cell is None else repr(cell) for cell in cells]
+    parts = [unicodedata.normalize("NFKC", text).strip() for text in texts]  # one é or space, however typed
+    if "" in parts:
+        raise table.error_at(first_index + parts.index(""), column, "is empty, so the row has no group")
+    return parts
 
 
 def _may_be_numeric(cells: list[Any]) -> bool:

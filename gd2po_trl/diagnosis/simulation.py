@@ -60,6 +60,7 @@ class Simulation:
         if target is None or self.conflict_filter != "snr":
             return result
         threshold = highest_threshold(result.signals, result.snr[result.conflict], target, self.snr_threshold)
+        del result  # a million rollouts take 80 MB
         return filter_uneven_groups(gated, self.groups, self.weights, "snr", threshold)
 
     @cached_property

@@ -28,7 +28,8 @@ class Column(NamedTuple):
     goal: Goal
     slice: str | None = None
     start: float | None = None
-    pace: float = 1.0  # the share of a full batch that its slice has in this one
+    size: float = 1.0  # the share of its reward's values in this batch that are in its slice
+    pace: float = 1.0  # those values as a share of a full batch
 
     @property
     def label(self) -> str:
@@ -95,8 +96,8 @@ def goal_table(
                 continue
             column = torch.full_like(of_reward, torch.nan)
             column[rows] = is_within(goal.given(start).at(step), of_reward[rows]) if goal.share else of_reward[rows]
-            pace = min(count / min(int(is_present.sum()), _FULL_BATCH), 1.0)
-            columns.append(Column(name, goal, slice_, start, pace))
+            size = count / int(is_present.sum())
+            columns.append(Column(name, goal, slice_, start, size, pace=min(max(size, count / _FULL_BATCH), 1.0)))
             values.append(column[:, None])
             gated.append(column.masked_fill(~is_open, torch.nan)[:, None])
     return GoalTable(columns, torch.cat(values, 1), torch.cat(gated, 1), len(names))

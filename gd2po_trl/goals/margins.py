@@ -27,7 +27,9 @@ class Margins:
     ranges: Mapping[str, tuple[float, float] | None] = field(default_factory=dict)  # by reward
 
     def in_spreads(self, column: Column) -> float:
-        return margin_for(self._prompts(column), self.rate_stays_high) if self.fixed is None else self.fixed
+        return (
+            margin_for(self._prompts(column), self.rate_stays_high, column.size) if self.fixed is None else self.fixed
+        )
 
     def for_range(self, column: Column, key: str) -> float:
         """The further margin of the column's bound `key`, in the column's units."""
@@ -39,14 +41,16 @@ class Margins:
         return self.held_out_prompts.get((column.goal.per, column.slice))
 
 
-def margin_for(held_out_prompts: int | None = None, rate_stays_high: bool = False) -> float:
+def margin_for(held_out_prompts: int | None = None, rate_stays_high: bool = False, size: float = 1.0) -> float:
     """By how many spreads to aim inside a level, so that this many held-out prompts can show that it is met.
 
     A set that is too small to show anything counts as none. A larger one than is assumed takes nothing off, since the
-    model's own swings need that much. They last to the end where the learning rate does not fall.
+    model's own swings need that much. They last to the end where the learning rate does not fall. A slice that
+    has the share `size` of the data is assumed to have that share of the prompts, and swings as much more.
     """
+    assumed = max(_ASSUMED_PROMPTS * size, _FEWEST_PROMPTS)
     is_usable = held_out_prompts is not None and held_out_prompts >= _FEWEST_PROMPTS
-    prompts = min(held_out_prompts or 0, _ASSUMED_PROMPTS) if is_usable else _ASSUMED_PROMPTS
+    prompts = min(held_out_prompts or 0, assumed) if is_usable else assumed
     return _ONE_SIDED_95 / math.sqrt(prompts) + _ROOM_FOR_A_CONSTANT_RATE * rate_stays_high
 
 

@@ -1,4 +1,4 @@
-"""Every shipped recipe runs, with only its models, data, sizes and vLLM overridden. math_and_code has its own."""
+"""Every shipped recipe runs, with only its models, data, sizes and vLLM overridden. Two have files of their own."""
 
 import dataclasses
 import json
@@ -84,7 +84,7 @@ def small_overrides(name, model):
 @pytest.mark.parametrize(
     ("name", "method"),
     [
-        *((name, "snr") for name in shipped_recipes() if name not in ("math_and_code", "reasoning_async")),
+        *((name, "snr") for name in shipped_recipes() if name not in ("math_and_code", "mixture", "reasoning_async")),
         *((PAPERS[0], m) for m in ("hard", "gdpo", "grpo")),
     ],
 )

@@ -28,6 +28,18 @@ SCENARIOS = {
         {"refill_rounds": 2, "prompts_a_step": 3, "beta": 0.1},
     ),
     "goals": ((MIXED, AGREEING, MIXED), 2, {"reward_goals": {"second": {"at_most": 0.3, "only_if": "first"}}}),
+    "further_goals": (
+        (MIXED, FLAT, AGREEING, MIXED),
+        2,
+        {
+            "refill_rounds": 1,
+            "prompts_a_step": 3,
+            "reward_goals": {
+                "first": [{}, {"at_least": "start + 0.1", "per": "prompt"}],
+                "second": {"at_most": 0.5, "share": 0.9},
+            },
+        },
+    ),
 }
 
 
@@ -62,7 +74,7 @@ def run_scenario(name, model, folder, processes, **changes):
         record = {"advantages": list(trainer._logs["advantages"]), "history": trainer.state.log_history}
         record["tokens_by_process"] = tokens_by_process
         (folder / name / "record.json").write_text(json.dumps(record))
-    if trainer.args.reward_goals:
+    if name == "goals":
         metrics = trainer.evaluate(runs.dataset(groups))
         trainer.verify(runs.dataset(groups), samples=4, output_dir=folder / "verdict")
         if trainer.is_world_process_zero():

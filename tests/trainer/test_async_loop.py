@@ -298,3 +298,39 @@ def test_data_without_any_signal_ends_with_a_message(monkeypatch):
     harness.loop._dropped_in_a_row = 2  # TRL's loop counts them
     with pytest.raises(UserError, match="The last 3 groups had no signal"):
         harness.score(FLAT)
+
+
+def test_start_is_measured_before_any_group_is_trained_on():
+    harness = Harness(reward_goals={"second": {"at_least": "start + 0.1"}}, window_groups=1, start_prompts=16)
+    work = harness.loop._repeat_iterator()
+    ids = list(dict.fromkeys(next(work)[0] for _ in range(16 * 4)))
+    assert len(ids) == 16 and not harness.loop._fits_token_allowance()
+    for group_id in reversed(ids):
+        assert harness.score(harness.group(AGREEING, group_id=group_id)) == [None] * 4
+        harness.loop._put_in_buffer(group_id)  # as TRL does for a group without samples
+    assert harness.buffer.empty() and next(work)[0] == 0 and not harness.loop._awaits_start
+    harness.score(FLAT)
+    metrics = harness.log.flush(1)
+    assert (metrics["bounds/second.start/start"], metrics["gd2po/goal_gap/second.start"]) == pytest.approx((0.25, 0.05))
+    options = {"window_state": json.loads(json.dumps(harness.window.state_dict()))}
+    resumed = Harness(loop_options=options, reward_goals=harness.args.reward_goals)
+    assert next(resumed.loop._repeat_iterator())[0] == 0
+
+
+def test_per_with_one_value_equals_the_plain_bound():
+    plain, sliced = (
+        Harness(reward_goals={"second": {"at_least": 0.6, **per}}, window_groups=3)
+        for per in ({}, {"per": "data_source"})
+    )
+    for rewards, lengths in random_groups(12):
+        assert sliced.score(sliced.group(rewards, lengths)) == plain.score(plain.group(rewards, lengths))
+    ours, theirs = sliced.log.flush(1), plain.log.flush(1)
+    assert ours["bounds/second.per_data_source/made up/running_mean"] == theirs["gd2po/running_mean/second"]
+
+
+def test_a_judge_is_not_called_where_its_condition_fails(server):
+    judge = Judge(judge_server.MODEL, {"clear": "Is it?"}, base_url=server.url)
+    harness = Harness([judge, first], reward_goals={"judge_clear": {"only_if": "first"}})
+    server.requests.clear()
+    harness.score(MIXED)
+    assert len(server.requests) == 2

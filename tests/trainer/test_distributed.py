@@ -46,7 +46,7 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
         expected, actual = (json.loads((folder / name / "record.json").read_text()) for folder in (alone, tmp_path))
         assert actual["advantages"] == pytest.approx(expected["advantages"], abs=1e-6), name
         for ours, theirs in zip(actual["history"][:2], expected["history"][:2], strict=True):
-            keys = {key for key in theirs if key.startswith(("gd2po/", "reward", "grad_norm", "loss"))}
+            keys = {key for key in theirs if key.startswith(("gd2po/", "bounds/", "reward", "grad_norm", "loss"))}
             keys -= {"gd2po/tokens_saved", "gd2po/update_tokens"}
             assert {key: ours[key] for key in keys} == pytest.approx({key: theirs[key] for key in keys}, abs=1e-4), name
         torch.testing.assert_close(saved_weights(tmp_path / name), saved_weights(alone / name), atol=1e-5, rtol=0)

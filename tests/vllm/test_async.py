@@ -159,3 +159,15 @@ def test_two_processes_train_and_push_only_the_model(model, url, tmp_path):
     for _, path, content in hub.uploads:
         assert not path.startswith((".vllm", "completions")), path
         assert b"private prompt" not in content and hub_server.WRITE_TOKEN.encode() not in content
+
+
+def test_start_is_measured_through_the_server_and_costs_no_part_of_the_epoch(gd2po, model, url):
+    goals = {"low": [{}, {"at_least": "start + 0.1", "per": "source"}], "stopping": {"at_most": 0.7, "share": 0.9}}
+    settings = {"max_steps": -1, "num_train_epochs": 1, "start_prompts": 32, "window_groups": 4, "token_budget": 500}
+    recipe = write_recipe(model, url, reward_goals=goals, **settings)
+    Path("prompts.jsonl").write_text("".join(json.dumps(row | {"source": n % 2}) + "\n" for n, row in enumerate(ROWS)))
+    gd2po("train", "--config", recipe)
+    for source in "01":
+        (start,) = {entry.get(f"bounds/low.start_per_source/{source}/start") for entry in history()} - {None}
+        assert 0.35 < start < 0.65
+    assert history()[-1]["step"] >= 4 and max(entry.get("bounds/stopping.share/weight", 0) for entry in history()) > 0

@@ -1,0 +1,71 @@
+"""What `gd2po diagnose` says of the goals: where they stand, their signal, their reach and the evaluation's size."""
+
+import json
+from pathlib import Path
+
+import pandas
+import pytest
+
+from tests.support import verdicts
+
+NEVER = "needs behaviour that these samples never show"
+# Each prompt has a right answer of 30 tokens and a wrong one of 10. Those of the source "hard" are never safe.
+ROWS = [
+    {"group": group, "source": "easy" if group < 8 else "hard", "correct": right, "tokens": 10 + 20 * right}
+    | {"safe": int(group < 8 and not right), "format": right}
+    for group in range(10)
+    for right in (0, 1)
+]
+
+
+@pytest.fixture
+def diagnose(gd2po):
+    def run(goals, **options):
+        pandas.DataFrame(ROWS).to_csv("rollouts.csv", index=False)
+        output = gd2po(
+            "diagnose", "rollouts.csv", "--output_dir", "out", "--reward_goals", json.dumps(goals), **options
+        )
+        return output, None if options else verdicts.read("out/summary.json")["outlook"]
+
+    return run
+
+
+def test_the_main_reward_against_a_level_by_hand(diagnose):
+    output, outlook = diagnose({"tokens": {"at_most": "start * 0.75"}})
+    (entry,), (curve,) = outlook["bounds"], outlook["curves"]
+    assert [entry[key] for key in ("level", "mean", "signal", "best", "reach")] == [15, 20, 1, 10, "within reach"]
+    assert curve["best"] == pytest.approx([min((level - 10) / 20, 1) for level in curve["levels"]], abs=1e-6)
+    assert min(curve["levels"]) == pytest.approx(10, abs=1e-3) and max(curve["levels"]) > 30 and 15 in curve["levels"]
+    assert "All levels are within reach together" in output
+    assert "correct against tokens" in Path("out/report.html").read_text()
+
+
+def test_levels_that_are_within_reach_only_by_themselves_are_named(diagnose):
+    output, outlook = diagnose(
+        {"tokens": {"at_most": 10, "share": 0.6}, "format": {"at_least": 0.5}, "safe": {"at_least": 0.1}}
+    )
+    assert {entry["reach"] for entry in outlook["bounds"]} == {"within reach"} and outlook["together"] == NEVER
+    assert sorted(outlook["rivals"]) == ["format ≥ 0.5", "tokens ≤ 10 for 60%"] and "impossible" not in output
+
+
+def test_a_slice_without_a_signal_is_found_behind_its_mean(diagnose):
+    assert diagnose({"safe": {"at_least": 0.6}})[1]["together"] == "within reach"
+    output, outlook = diagnose({"safe": {"at_least": 0.6, "per": "source"}})
+    assert [(each["slice"], each["signal"], each["reach"]) for each in outlook["bounds"]] == [
+        ("hard", 0, NEVER),
+        ("easy", 1, "within reach"),
+    ]
+    assert "no signal for safe ≥ 0.6 for source 'hard'" in output
+    assert "Did you mean 'source'" in diagnose({"safe": {"at_least": 0.6, "per": "sorce"}}, fails=True)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("level", "passes_from", "finding"),
+    [(0.7, 34 / 40, "large enough"), (0.95, None, "with 40 prompts where a flawless model needs 59")],
+)
+def test_the_evaluation_set_is_held_against_what_a_pass_takes(gd2po, model, level, passes_from, finding):
+    recipe = verdicts.write_recipe(model, {"sound": {"at_least": level}})
+    output = gd2po("diagnose", "--config", recipe, "--output_dir", "report")
+    (entry,) = verdicts.read("report/summary.json")["outlook"]["bounds"]
+    assert (entry["held_out"], entry["passes_from"]) == (40, passes_from) and finding in output

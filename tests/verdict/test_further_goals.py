@@ -1,0 +1,127 @@
+"""The verdict's statistics for slices, shares and levels that are relative to start."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from gd2po_trl.goals.checks import held_out_checks, logged_checks
+from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.verdict import judge
+from gd2po_trl.reporting.history import logged_sets
+from gd2po_trl.reporting.verdict_text import statement, verdict_table
+from gd2po_trl.runs.held_out import PromptScores, read_scores, write_scores
+
+FAILED = "failed"
+
+
+def evidence(values, ends=None, start=None, sources=None):
+    """A value is one sample, a list of samples, None or FAILED."""
+    samples = [each if isinstance(each, list) else [each] for each in values]
+    numbers = [[None if value is FAILED else value for value in each] for each in samples]
+    failed = [[value is FAILED for value in each] for each in samples]
+    own = Evidence.of_samples([f"{row * 7919 % 10007:05}" for row in range(len(values))], numbers, failed, ends)
+    return own.with_context({"source": sources} if sources else {}, start and evidence(start, ends).rows)
+
+
+def verdict_on(goal, *given, **options):
+    return judge(parse_goals({"x": goal}), {"test": {"x": evidence(*given, **options)}}, 0.95)
+
+
+def test_a_slice_fails_where_the_mean_passes_and_the_worst_comes_first():
+    given = {"values": [1] * 400 + [0, 1] * 50 + [None] * 9, "sources": ["a"] * 400 + ["b"] * 100 + ["c"] * 9}
+    assert verdict_on({"at_least": 0.8}, **given).passed
+    verdict = verdict_on({"at_least": 0.8, "per": "source"}, **given)
+    assert [(e["slice"], e["mean"], e["prompts"], e["verdict"]) for e in verdict.bounds] == [
+        ("b", 0.5, 100, "fail"),
+        ("a", 1, 400, "pass"),
+    ]
+    assert verdict.bounds[0]["interval"][1] == pytest.approx(stats.beta.isf(0.05 / 2, 51, 50))
+    assert statement(verdict).endswith("misses x ≥ 0.8 for source 'b'.")
+
+
+def test_a_table_has_the_worst_slices_and_counts_the_others():
+    values = [float(row >= source) for source in range(20) for row in range(40)]
+    verdict = verdict_on({"at_least": 0.7, "per": "source"}, values, sources=[f"{n // 40}" for n in range(800)])
+    rows = verdict_table(verdict).rows
+    assert len(verdict.bounds) == 20 and [row[1][-4:] for row in rows[:2]] == ["'19'", "'18'"]
+    assert (rows[8][1], rows[8][-1]) == ("for 12 more values of source", "5 UNDECIDED, 7 PASS")
+
+
+def test_a_share_is_judged_like_a_reward_of_0_and_1_by_hand():
+    samples = np.random.default_rng(0).integers(0, 100, (80, 3)).tolist()
+    samples[0][0] = FAILED
+    by_hand = [[value if value is FAILED else float(5 <= value <= 90) for value in each] for each in samples]
+    (ours,) = verdict_on({"at_least": 5, "at_most": 90, "share": 0.7}, samples).bounds
+    (theirs,) = verdict_on({"at_least": 0.7}, by_hand, (0, 1)).bounds
+    assert {key: ours[key] for key in theirs} == theirs and ours["within"] == {"at_least": 5, "at_most": 90}
+
+
+def test_start_is_compared_prompt_by_prompt():
+    rng = np.random.default_rng(0)
+    before = rng.uniform(100, 1000, 40)
+    after = 0.65 * before + rng.normal(0, 10, 40)
+    (entry,) = verdict_on({"at_most": "start * 0.7"}, after.tolist(), start=before.tolist()).bounds
+    limit = stats.ttest_rel(after, 0.7 * before, alternative="less").confidence_interval(0.95).high
+    assert (entry["start"], entry["level"], entry["mean"]) == pytest.approx(
+        (before.mean(), 0.7 * before.mean(), after.mean())
+    )
+    assert entry["interval"][1] - entry["level"] == pytest.approx(limit) and entry["verdict"] == "pass"
+    assert verdict_on({"at_most": entry["level"]}, after.tolist()).verdict == "undecided"
+
+
+def test_a_model_that_is_at_the_level_seldom_passes_or_fails():
+    rng = np.random.default_rng(0)
+    results = []
+    for _ in range(200):
+        chances = rng.uniform(0.1, 1, 100)
+        before, after = ((rng.random(100) < chances - loss).astype(float).tolist() for loss in (0, 0.05))
+        results.append(verdict_on({"at_least": "start - 0.05"}, after, start=before).verdict)
+    assert max(results.count("pass"), results.count("fail")) <= 14
+
+
+@pytest.mark.parametrize(("before", "after"), [(FAILED, 1), (1, FAILED), ([FAILED, 1], [0, FAILED])])
+def test_a_failed_call_of_either_model_counts_as_the_worst_case(before, after):
+    def limits(before, after, ends=(0, 1)):
+        given = [after] * 10 + [0.5, 0.75] * 50
+        (entry,) = verdict_on({"at_least": "start - 0.125"}, given, ends, [before] * 10 + [0.5] * 100).bounds
+        return entry["interval"] and [end - entry["level"] for end in entry["interval"]]
+
+    def filled(value, by):
+        return [by if each is FAILED else each for each in (value if isinstance(value, list) else [value])]
+
+    lower, upper = limits(before, after)
+    assert lower == pytest.approx(limits(filled(before, 1), filled(after, 0))[0])
+    assert upper == pytest.approx(limits(filled(before, 0), filled(after, 1))[1])
+    assert limits(before, after, ends=None) is None
+
+
+@pytest.mark.parametrize("share", [{}, {"share": 0.5}])
+def test_nothing_is_met_without_its_start(share):
+    partly = evidence([0] * 50, start=[9] * 50)
+    partly.rows[3] = partly.rows[3]._replace(start=None)
+    for each in (partly, evidence([0] * 50)):
+        (entry,) = judge(parse_goals({"x": {"at_most": "start", **share}}), {"test": {"x": each}}, 0.95).bounds
+        assert (entry["verdict"], entry["doubt"]) == ("undecided", "its start is not measured")
+
+
+def test_a_verdict_covers_only_the_goals_that_it_has_judged():
+    goal = {"at_least": "start - 0.5", "per": "source"}
+    verdict = verdict_on([goal, {"at_least": 0.1, "share": 0.6}], [1] * 40, start=[1] * 40, sources=["a"] * 40)
+    others = ({"at_least": "start - 0.4", "per": "source"}, {"at_least": 0.5}, {"at_least": 0.2, "share": 0.6})
+    assert [verdict.covers(parse_goals({"x": each})) for each in (goal, *others)] == [True, False, False, False]
+
+
+def test_the_log_and_the_stored_scores_give_the_checks_back(tmp_path):
+    def goals(most):
+        return parse_goals({"x": [{"at_most": most, "share": 0.5}, {"at_most": "start * 0.9", "per": "source"}]})
+
+    sources = ["a_rewards/x", "b/mean"] * 40
+    held = {"x": evidence([[1, 2]] * 79 + [[FAILED, 7]], (0, 10), [[8, 9]] * 80, sources)}
+    checks = held_out_checks(goals(5), held, 1)
+    write_scores(tmp_path / "s.json", PromptScores.of_evidence(["p"] * 80, held, goals(5)))
+    assert held_out_checks(goals(5), read_scores(tmp_path / "s.json").evidence(), 1) == checks
+    entry = {f"eval_held_{key}": value for check in checks for key, value in check.as_metrics().items()}
+    (logged,) = logged_sets(entry).values()
+    assert logged_checks(goals(5), logged) == checks and {check.standing.word for check in checks} == {"met"}
+    assert logged_checks(goals(1.5), logged)[0].standing.word == "undecided"  # as after a resume with another level
