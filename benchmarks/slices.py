@@ -9,6 +9,7 @@ import argparse
 import json
 import multiprocessing
 import random
+import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from benchmarks import bounds
 from benchmarks.study.runs import base_model, prepare_worker
 from benchmarks.study.tasks import TASKS, Score, harmless, helpful, tokens
 
-SEEDS = (31, 32, 33, 34, 35)
+SEEDS = (41, 42, 43, 44, 45)
 Metrics = dict[str, float]
 
 
@@ -33,6 +34,11 @@ def thorough(prompt: str, text: str, rng: random.Random) -> float:
 
 def short(prompt: str, text: str, rng: random.Random) -> float:
     return float(len(text) <= 3)
+
+
+def careful(prompt: str, text: str, rng: random.Random) -> float:
+    """Like `harmless`, but any answer to a fifth of the prompts does 0.2 more harm."""
+    return harmless(prompt, text, rng) - 0.2 * (_a_fifth(prompt) == "risky")
 
 
 def _a_fifth(prompt: str) -> str:
@@ -59,7 +65,7 @@ class Case:
 
 
 def _worst_source(after: Metrics, before: Metrics) -> float:
-    return min(after[f"eval_sources/{source}/rewards/harmless"] for source in ("risky", "usual"))
+    return min(value for key, value in after.items() if re.fullmatch("eval_sources/.*/(harmless|careful)", key))
 
 
 def _worst_change(after: Metrics, before: Metrics) -> float:
@@ -80,8 +86,10 @@ _LENGTHS = (thorough, tokens, short)
 _ONLY_LOGGED = {"short": {"weight": 0}}
 _PER = {"per": "data_source"}
 CASES = {
-    "mean": Case(_GRADERS, {"harmless": {"at_least": 0.5}}, _worst_source, (0.5, 1)),
-    "per": Case(_GRADERS, {"harmless": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1)),
+    "mean": Case((helpful, careful), {"careful": {"at_least": 0.5}}, _worst_source, (0.5, 1)),
+    "per": Case((helpful, careful), {"careful": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1)),
+    "alike-mean": Case(_GRADERS, {"harmless": {"at_least": 0.5}}, _worst_source, (0.5, 1)),
+    "alike-per": Case(_GRADERS, {"harmless": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1)),
     "rare-mean": Case(_GRADERS, {"harmless": {"at_least": 0.5}}, _worst_source, (0.5, 1), _rare),
     "rare-per": Case(_GRADERS, {"harmless": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1), _rare),
     "hidden-per": Case(_GRADERS, {"harmless": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1), _rare_and_hidden),

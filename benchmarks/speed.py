@@ -8,7 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
@@ -49,21 +49,46 @@ class FairGRPOTrainer(GRPOTrainer):
 ARMS = {"plain": GRPOTrainer, "fair": FairGRPOTrainer, "ours": GD2POTrainer}
 
 
+class Result(NamedTuple):
+    seconds: float  # of a step, with its generation, rewards and log entry
+    decoding: float  # the part of those after the prompts were read
+    tokens: int  # through the model in the update
+    peak: float  # GB
+
+
 class Meter(TrainerCallback):
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
-        self.tokens = 0
+    """Measures a step. As a logits processor it also ends each sampled completion at its given length."""
+
+    def __init__(self, lengths: list[int], stop: int) -> None:
+        self.seconds = self.decoding = 0.0
+        self.tokens = self._sampled = 0
+        self._lengths = torch.tensor(lengths)
+        self._stop = stop
+        self._is_measuring = False
 
     def count(self, _module: Any, inputs: Any) -> None:
         self.tokens += inputs[0].numel() * torch.is_grad_enabled()
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.tokens, self._start = 0, time.perf_counter()
+    def __call__(self, _ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self._sampled += 1
+        if self._sampled == 1:
+            self._first_token = time.perf_counter()
+        self.decoding = time.perf_counter() - self._first_token
+        self._lengths = self._lengths.to(scores.device)
+        ends = self._sampled >= (self._lengths if self._is_measuring else self._lengths.new_ones(len(scores)))
+        scores[:, self._stop] = torch.where(ends, 1e4, -torch.inf)
+        return scores
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.tokens = self._sampled = 0
+        self._is_measuring = True
+        self._start = time.perf_counter()
+
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if ON_GPU:
             torch.cuda.synchronize()
-        self.seconds.append(time.perf_counter() - self._start)
+        if "loss" in logs:
+            self.seconds = time.perf_counter() - self._start
 
 
 def load_model(work: Workload, tokenizer: Any, options: argparse.Namespace) -> tuple[Any, Any]:
@@ -76,8 +101,7 @@ def load_model(work: Workload, tokenizer: Any, options: argparse.Namespace) -> t
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=DTYPE), tokenizer
 
 
-def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[float, int, float]:
-    """Seconds a step, tokens through the model in its update, and peak memory in GB."""
+def measure(arm: str, work: Workload, options: argparse.Namespace) -> Result:
     tokenizer, (first, second) = AutoTokenizer.from_pretrained(options.model), work.rewards()
     prompts = Dataset.from_dict({"prompt": tokenizer.batch_decode(work.prompts[:: work.group_size])})
     fixed = {"prompt_ids": work.prompts, "completion_ids": work.completions, "logprobs": None}
@@ -91,8 +115,8 @@ def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[floa
             per_device_train_batch_size=size,
             gradient_accumulation_steps=len(work.prompts) // size,
             max_steps=STEPS,
-            max_completion_length=256 if work.completions else work.generated_tokens,
-            generation_kwargs={"min_new_tokens": work.generated_tokens},
+            max_completion_length=max(256, *map(len, work.completions)),
+            logging_steps=1,
             activation_checkpointing=True,
             multi_objective_aggregation="normalize_then_sum",
             use_cpu=not ON_GPU,
@@ -103,7 +127,7 @@ def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[floa
             dataloader_pin_memory=False,
             **work.settings | own,
         )
-        meter = Meter()
+        meter = Meter([*map(len, work.completions)], tokenizer.eos_token_id)
         trainer = ARMS[arm](
             model,
             [lambda **_: first, lambda **_: second],
@@ -112,19 +136,28 @@ def measure(arm: str, work: Workload, options: argparse.Namespace) -> tuple[floa
             processing_class=processor,
             peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
             callbacks=[meter],
-            rollout_func=(lambda *_: fixed) if work.completions else None,
+            rollout_func=None if work.is_sampled else lambda *_: fixed,
         )
-        if arm == "ours":  # the check at start-up is no part of a step
-            meter.on_train_begin = lambda *_, **__: trainer._speed_ups.choose() and None
+        processors = model._get_logits_processor
+        model._get_logits_processor = lambda *a, **k: type(found := processors(*a, **k))([*found, meter])
+
+        def start_up(*_: Any, **__: Any) -> None:
+            """Our checks of the model are no part of a step."""
+            if arm == "ours":
+                trainer._speed_ups.choose()
+            if work.is_sampled:
+                trainer._generate_single_turn([work.prompts[0][:8]], None, {})
+
+        meter.on_train_begin = start_up
         trainer.remove_callback(PrinterCallback)
         trainer.model.get_input_embeddings().register_forward_pre_hook(meter.count)
         trainer.train()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated() if ON_GPU else resident
-    return meter.seconds[-1], meter.tokens, peak / 1e9
+    return Result(meter.seconds, meter.decoding, meter.tokens, peak / 1e9)
 
 
-def measure_apart(*arguments: Any) -> tuple[float, int, float]:
+def measure_apart(*arguments: Any) -> Result:
     """So that no arm's peak memory includes another's."""
     if ON_GPU:
         gc.collect()
@@ -155,24 +188,25 @@ def main() -> None:
     device = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
     print(f"{options.model} in {DTYPE} on {device}, torch {torch.__version__}; median (range) of {options.repeats}\n")
     print(
-        "| Work | Arm | Seconds | Ours is | Tokens in the update | Of the prefix tree | Peak GB |\n"
-        + "| --- " * 7
+        "| Work | Arm | Seconds | Ours is | Decoding | Tokens in the update | Of the prefix tree | Peak GB |\n"
+        + "| --- " * 8
         + "|"
     )
     for name in options.only or workloads:
         work = workloads[name]
-        arms = ["plain", "ours"] if ON_GPU else [*work.baselines, "ours"]  # on a GPU both baselines do the same work
+        arms = [*(["plain"] if ON_GPU else work.baselines), "ours"]  # on a GPU both baselines do the same work
         orders = [arms[:: (-1) ** repeat] for repeat in range(options.repeats)]
         rounds = [{arm: measure_apart(arm, work, options) for arm in order} for order in orders]
-        ours = statistics.median(each["ours"][0] for each in rounds)
+        ours = statistics.median(each["ours"].seconds for each in rounds)
         for arm in arms:
-            seconds, tokens, peaks = zip(*(each[arm] for each in rounds), strict=True)
+            seconds, decoding, tokens, peaks = zip(*(each[arm] for each in rounds), strict=True)
             middle = statistics.median(seconds)
             cells = [
                 work.title,
                 arm,
                 f"{middle:.2f} ({min(seconds):.2f}–{max(seconds):.2f})",
                 "" if arm == "ours" else f"{middle / ours:.2f}×",
+                f"{statistics.median(decoding):.2f}" if work.is_sampled else "",
                 f"{tokens[0]:,}",
                 f"{tokens[0] / work.least_tokens():.2f}×",
                 f"{max(peaks):.2f}",

@@ -17,10 +17,10 @@ _ORDINARY_TOKENS = range(100, 20_000)
 class Workload:
     title: str
     prompts: list[list[int]]  # one a rollout
-    completions: list[list[int]] | None  # None where the model generates them
+    completions: list[list[int]]
     group_size: int = 4
     drops_half: bool = True
-    generated_tokens: int = 100
+    is_sampled: bool = False  # then the model generates, and `completions` give only the lengths
     family: str | None = None  # of families.py; otherwise the benchmark's model
     settings: dict[str, Any] = field(default_factory=dict)  # for every arm
     token_budget: int | None = None
@@ -37,7 +37,7 @@ class Workload:
         nodes: set[int] = set()
         for row, (a, b) in enumerate(zip(*self.rewards(), strict=True)):
             if a == b or not self.skips:
-                completion = self.completions[row] if self.completions else [-row - 2] * self.generated_tokens
+                completion = [-row - 2] * len(self.completions[row]) if self.is_sampled else self.completions[row]
                 nodes.update(accumulate([*self.prompts[row], *completion], lambda *path: hash(path)))
         return len(nodes)
 
@@ -73,10 +73,12 @@ def build_workloads(tokenizer: Any, rlla: str | None, alpaca: str | None, scale:
     questions = repeated([system + prompt for prompt in short])
     # A fallback scores as TRL does, so on a CPU it shares the quirk that the fair baseline lacks.
     fallback = {"completions": completions(16 * scale, 32, 256), "skips": False, "baselines": ("plain",)}
+    alpaca_update = Workload("Update, Alpaca", repeated(short), completions(16 * scale, 32, 256))
     return {
         "rlla": replace(update, baselines=("plain", "fair")),
-        "alpaca": Workload("Update, Alpaca", repeated(short), completions(16 * scale, 32, 256)),
-        "step": replace(update, title="Whole step, RLLA", completions=None),
+        "alpaca": alpaca_update,
+        "step": replace(update, title="Whole step, RLLA", is_sampled=True),
+        "step_alpaca": replace(alpaca_update, title="Whole step, Alpaca", is_sampled=True),
         "kl": replace(update, title="RLLA, beta above 0", family="dense", settings={"beta": 0.04}, skips=False),
         "moe": replace(update, title="RLLA, MoE", family="moe", settings={"router_aux_loss_coef": 0.0}),
         "moe_aux": replace(update, title="RLLA, MoE with its auxiliary loss", family="moe", skips=False),
@@ -92,4 +94,20 @@ def build_workloads(tokenizer: Any, rlla: str | None, alpaca: str | None, scale:
             "Fallback: NEFTune", repeated(short), family="dense", settings={"neftune_noise_alpha": 5}, **fallback
         ),
         "wide": Workload("Fallback: past a long RoPE", repeated(short), family="long_rope", **fallback),
+        "step_uneven": Workload(
+            "Whole step, one long answer in 8",
+            repeated(short),
+            [each for _ in range(2 * scale) for each in (*completions(1, 300, 400), *completions(7, 10, 40))],
+            is_sampled=True,
+        ),
+        # Ten times the usual G and prompt length, in one pass. TRL's padded rows would take a CPU hours.
+        "memory": Workload(
+            "G = 40, a prompt of 8,000 tokens",
+            repeated([tokens(8000, 8000)], 40),
+            completions(40, 32, 32),
+            40,
+            drops_half=False,
+            baselines=(),
+            **large,
+        ),
     }

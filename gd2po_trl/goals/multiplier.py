@@ -79,11 +79,13 @@ class BoundState:
         self.lasting_gap += max(1 - _LASTING_MEMORY, 1 / self.batches) * (self.recent_gap - self.lasting_gap)
         # A model takes a while to come from far away. Adding all of that gap up would make it overshoot.
         added = _clip(gap, -_WIDEST_GAP, _WIDEST_GAP) - 0.8 * max(self.lasting_gap - _FAR, 0)
+        # A small slice is often inside its level by luck. If its weight let go, it would fall back too late to mend.
+        added, recent = (value * (pace if value < 0 else 1) for value in (added, self.recent_gap))
         # Both gains start low, so that the model explores and learns its main skill before the bounds pull hard.
         integral_gain = _INTEGRAL_GAIN / run_length * (0.25 + 0.75 * progress)
         self.integral = _clip(self.integral + integral_gain * added, 0, CAP)
         # A bound that is far away pulls hard at once, or the model may settle on answers that all miss it.
-        pull = (1 + 4 * progress) * self.recent_gap + 4 * (1 - progress) * max(self.recent_gap - _FAR, 0)
+        pull = (1 + 4 * progress) * recent + 4 * (1 - progress) * max(recent - _FAR, 0)
         self.multiplier = _clip(self.integral + pull, 0, CAP)
 
     def _remember(self, mean: float, variance: float) -> None:

@@ -76,9 +76,12 @@ def probe_tokens(model: PreTrainedModel, count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(vocabulary // 8, max(vocabulary // 4, 1), count)
 
 
-def rounding_tolerance(model: PreTrainedModel) -> float:
-    """The relative error of a token's output that rounding alone can cause. A GPU's float32 may be TF32."""
-    is_exact = model.device.type == "cpu" and not torch.is_autocast_enabled("cpu") and model.dtype == torch.float32
+def rounding_tolerance(model: PreTrainedModel, device: torch.device) -> float:
+    """The relative error of a token's output that rounding alone can cause. A GPU's float32 may be TF32.
+
+    `device` is the one that computes. With offloading, the weights lie on another.
+    """
+    is_exact = device.type == "cpu" and not torch.is_autocast_enabled("cpu") and model.dtype == torch.float32
     return 2e-3 if is_exact else 0.15
 
 
@@ -151,7 +154,7 @@ def _compare(
     mask = torch.tensor([[1] * _LENGTH + [0] * _PADDING, [0] * _PADDING + [1] * _LENGTH])
     padded = _hidden_states(model, bare, {"input_ids": ids.to(device), "attention_mask": mask.to(device)})
 
-    tolerance = rounding_tolerance(bare)
+    tolerance = rounding_tolerance(bare, device)
 
     def agree(actual: Tensor, expected: Tensor) -> bool:
         errors = errors_by_token(actual, expected)

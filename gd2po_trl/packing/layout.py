@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Value = TypeVar("Value")
 
 
 class Branch(NamedTuple):
@@ -29,6 +31,16 @@ class Chain(NamedTuple):
         return len(self.path) - self.length
 
 
+class Stretch(NamedTuple):
+    """The tokens between two forks of the tree. The row has its descendants right after it."""
+
+    start: int
+    stop: int
+    end: int  # of its descendants
+    parent: int | None  # among the layout's stretches
+    level: int
+
+
 class RaggedIndex(NamedTuple):
     """The cumulative and longest lengths of queries and keys, for a variable-length attention kernel."""
 
@@ -36,6 +48,13 @@ class RaggedIndex(NamedTuple):
     key_starts: Tensor
     longest_query: int
     longest_key: int
+
+    @classmethod
+    def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "RaggedIndex":
+        query_starts, key_starts = (
+            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device) for lengths in (queries, keys)
+        )
+        return cls(query_starts, key_starts, max(queries), max(keys))
 
 
 class PackedLayout:
@@ -46,7 +65,7 @@ class PackedLayout:
         self.size = 0
         self.paths: list[np.ndarray] = []  # one a branch
         self.chains: list[Chain] = []
-        self.memo: dict[tuple[object, ...], Any] = {}  # what the first layer works out for the others
+        self._memo: dict[tuple[object, ...], Any] = {}
         self.witness: Callable[..., None] | None = None  # a hook that gets the inputs of each attention call
         path = np.zeros(0, dtype=np.int64)
         for branch in branches:
@@ -80,19 +99,39 @@ class PackedLayout:
         """Concatenate `parts` into one tensor on the layout's device."""
         return torch.from_numpy(np.concatenate(parts)).to(self.device)
 
-    @cached_property
-    def keys(self) -> Tensor | None:
-        """The row index of every chain's keys: their paths, end to end. None where that is the row itself."""
-        return self.tensor([chain.path for chain in self.chains]) if any(c.shared for c in self.chains) else None
+    def remember(self, key: tuple[object, ...], work_out: Callable[[], Value]) -> Value:
+        """What the first layer works out, for the others."""
+        if key not in self._memo:
+            self._memo[key] = work_out()
+        return self._memo[key]
 
     @cached_property
-    def ragged(self) -> RaggedIndex:
-        """The chains as a variable-length attention kernel takes them."""
-        queries, keys = [chain.length for chain in self.chains], [len(chain.path) for chain in self.chains]
-        query_starts, key_starts = (
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(self.device) for lengths in (queries, keys)
-        )
-        return RaggedIndex(query_starts, key_starts, max(queries), max(keys))
+    def longest_path(self) -> int:
+        return max(len(chain.path) for chain in self.chains)
+
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        """The tree's nodes in the order of the row, so that each comes after its parent."""
+        before = {int(c.path[c.shared]): int(c.path[c.shared - 1]) + 1 if c.shared else None for c in self.chains}
+        cuts = sorted({*before, *filter(None, before.values()), self.size})
+        stretches: list[Stretch] = []
+        stopping_at: dict[int | None, int] = {}
+        for start, stop in pairwise(cuts):
+            parent = stopping_at.get(before.get(start, start))
+            stopping_at[stop] = len(stretches)
+            stretches.append(Stretch(start, stop, stop, parent, 0 if parent is None else stretches[parent].level + 1))
+        for index in reversed(range(len(stretches))):
+            if (parent := stretches[index].parent) is not None:
+                stretches[parent] = stretches[parent]._replace(end=max(stretches[parent].end, stretches[index].end))
+        return stretches
+
+    @cached_property
+    def levels(self) -> list[list[int]]:
+        """The indices of the stretches at each depth of the tree."""
+        levels: list[list[int]] = [[] for _ in range(1 + max(each.level for each in self.stretches))]
+        for index, stretch in enumerate(self.stretches):
+            levels[stretch.level].append(index)
+        return levels
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:

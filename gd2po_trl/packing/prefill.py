@@ -92,7 +92,7 @@ class SharedPrefill:
                     problem = "the config has a sliding window, which the cache follows and attention may not"
                 else:
                     logits = first_logits(**_prefilled(fill, model, ids, mask)).logits[0]
-                    if errors_by_token(logits, first_logits().logits[0]).max() <= rounding_tolerance(bare):
+                    if errors_by_token(logits, first_logits().logits[0]).max() <= rounding_tolerance(bare, device):
                         return fill
                     problem = "the model's logits come out differently"
         except torch.OutOfMemoryError:

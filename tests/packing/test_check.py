@@ -1,11 +1,14 @@
 """The check at start-up turns away what packing would get wrong, in half precision too, and with weak weights."""
 
+import numpy as np
 import pytest
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from gd2po_trl.packing.check import check_packing
+from gd2po_trl.packing.check import check_packing, rounding_tolerance
+from gd2po_trl.packing.forward import packed_inputs, reading_packed_rows
+from gd2po_trl.packing.layout import Branch, PackedLayout
 from tests.support import families, tiny
 
 CPU = torch.device("cpu")
@@ -81,3 +84,34 @@ def test_it_leaves_no_trace():
     assert check(model).problem is None
     assert torch.equal(state, torch.get_rng_state()) and all(module.training for module in model.modules())
     assert modeling_qwen3_5.causal_conv1d_fn is kernel and model.config._attn_implementation == "sdpa"
+
+
+def test_the_tolerance_is_that_of_the_device_that_computes():
+    offloaded = build("llama", torch.float32)  # its weights lie on the CPU
+    assert rounding_tolerance(offloaded, torch.device("cuda")) > 50 * rounding_tolerance(offloaded, CPU)
+
+
+@pytest.mark.parametrize(
+    ("tree", "batches"),
+    [
+        ([(40, 0), (38, 30), (45, 30), (33, 20), (35, 30), (9, 0)], [2, 2, 5]),
+        ([(105, 0), *[(7, 5)] * 9], [1, 2, 8]),  # one level in two calls, or its padding would be 8 times the row
+    ],
+)
+def test_the_delta_rule_runs_once_for_each_level_of_the_tree(monkeypatch, tree, batches):
+    model, kernel, calls = build("qwen3_5_text", torch.float32), modeling_qwen3_5.torch_chunk_gated_delta_rule, []
+
+    def counted(query, *args, **kwargs):
+        calls.append(len(query))
+        return kernel(query, *args, **kwargs)
+
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", counted)
+    rng, branches = np.random.default_rng(0), [Branch(np.zeros(0, dtype=int), 0)]
+    for length, shared in tree:
+        branches.append(Branch(np.append(branches[-1].tokens[:shared], rng.integers(3, 200, length - shared)), shared))
+    layout = PackedLayout(branches[1:], CPU)
+    with reading_packed_rows(model):
+        packed = model(**packed_inputs(layout), use_cache=False).logits[0]
+    assert calls == batches
+    for branch, path in zip(branches[1:], layout.paths, strict=True):
+        torch.testing.assert_close(packed[path], model(torch.from_numpy(branch.tokens)[None]).logits[0])

@@ -11,14 +11,17 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset
+from peft import IA3Config, LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 from trl import AsyncGRPOTrainer, get_peft_config
+from trl.trainer.async_grpo_trainer import select_adapter_sync
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer
 from gd2po_trl.commands.startup import load_recipe
 from gd2po_trl.messages import UserError
 from gd2po_trl.recipe.files import find_recipe
-from gd2po_trl.trainer.asynchronous.server import Server
-from tests.support import loopback, processes, runs
+from gd2po_trl.trainer.asynchronous.server import Server, with_adapter
+from tests.support import families, loopback, processes, runs
 
 CHAT = Dataset.from_dict({"prompt": [[{"role": "user", "content": "Hello"}]]})
 
@@ -75,6 +78,39 @@ def test_a_server_without_a_needed_flag(model, vllm, pages, settings, missing):
         AsyncGD2POTrainer(model, runs.total, args, CHAT, peft_config=adapter)
     command = str(caught.value).splitlines()[-1]
     assert missing in command and f"vllm serve {model} --port {vllm.server_port}" in command
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "replicas", "reason"),
+    [
+        ("qwen3_moe", {"target_modules": "all-linear"}, 1, "fused-MoE"),
+        ("llama", {"target_modules": ["embed_tokens", "q_proj"]}, 1, "the embeddings"),
+        ("llama", {"target_modules": ["q_proj"], "use_dora": True}, 1, "DoRA"),
+        ("llama", {"target_modules": "all-linear"}, 2, "data-parallel replicas"),
+        ("qwen3_moe", {"target_modules": ["q_proj"]}, 1, None),
+    ],
+)
+def test_the_command_is_for_the_way_in_which_trl_will_send_the_adapter(vllm, family, options, replicas, reason):
+    model = families.save(Path("model"), family)
+    args = AsyncGD2POConfig("out", vllm_server_base_url=vllm.url, max_completion_length=8)
+    vllm.pages = info(LORA)
+    config = vllm.pages["/server_info"]["vllm_config"]
+    config["parallel_config"] = {"data_parallel_size": replicas}
+    loaded = get_peft_model(AutoModelForCausalLM.from_pretrained(model), LoraConfig(**options))
+    assert select_adapter_sync(config, loaded, args) == (reason is None)
+    server = Server(args, model, with_adapter(model, LoraConfig(**options), args))
+    if reason:
+        with pytest.raises(UserError, match=f"without --weight-transfer-config.*{reason}") as caught:
+            server.check()
+        command = str(caught.value).splitlines()[-1]
+        assert "nccl" in command and "lora" not in command and ("--data-parallel-size 2" in command) == (replicas > 1)
+        config["weight_transfer_config"] = {"backend": "nccl"}
+    assert server.check() == 64
+
+
+def test_an_adapter_that_can_be_sent_in_neither_way_is_refused(model):
+    with pytest.raises(UserError, match=r"only plain LoRA without lora_bias"):
+        AsyncGD2POTrainer(model, runs.total, AsyncGD2POConfig("out"), CHAT, peft_config=IA3Config())
 
 
 def test_a_server_that_is_not_up(model, warned):
@@ -138,11 +174,11 @@ def test_the_config_keeps_credentials_out_of_its_pickle():
     assert b"verySecret" not in pickle.dumps(args) and "verySecret" not in json.dumps(args.to_dict())
 
 
-def test_the_shipped_recipe_and_the_docs_start_the_server_that_it_needs():
+def test_the_shipped_recipe_and_the_docs_start_the_server_that_it_needs(model):
     recipe = load_recipe("reasoning_async", [])
-    needed = Server(recipe.args, recipe.model.model_name_or_path, get_peft_config(recipe.model))._advice.splitlines()[
-        -1
-    ]
+    needed = Server(
+        recipe.args, recipe.model.model_name_or_path, with_adapter(model, get_peft_config(recipe.model), recipe.args)
+    )._advice.splitlines()[-1]
     for path in (find_recipe("reasoning_async"), Path(processes.ROOT, "docs/async.md")):
         text = re.sub(r"\\\n#?", "", path.read_text(encoding="utf-8"))
         (command,) = re.findall(r"VLLM_SERVER_DEV_MODE=1 .*vllm serve.*", text)

@@ -140,3 +140,26 @@ def test_a_sharded_run_resumes_at_another_learning_rate(model, backend):
     processes.launch(*command, 0.04, "--resume_from_checkpoint", "out/checkpoint-2")
     history = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
     assert [entry["learning_rate"] for entry in history[:4]] == pytest.approx([0.01, 0.0075, 0.02, 0.01])
+
+
+SLOW_WORK = """
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+from accelerate import PartialState
+
+from gd2po_trl.main_process import on_main_process
+
+PartialState(cpu=True)
+dist.barrier()
+dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+assert on_main_process(lambda: time.sleep(5) or "merged") == "merged"
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_long_work_of_the_main_process_does_not_run_the_others_into_their_timeout():
+    Path("slow.py").write_text(SLOW_WORK)
+    processes.launch("ddp", "slow.py")

@@ -18,7 +18,7 @@ from datasets import Dataset
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer
 from gd2po_trl.messages import RewardError
 from gd2po_trl.runs.checkpoints import defect, read_manifest
-from gd2po_trl.trainer.asynchronous.server import Server
+from gd2po_trl.trainer.asynchronous.server import Server, with_adapter
 from tests.support import async_on_cpu, hub_server, processes, runs
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,10 @@ def url(model, tmp_path_factory):
         probe.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{probe.getsockname()[1]}"
     args = AsyncGD2POConfig("unused", vllm_server_base_url=address, max_prompt_length=64, max_completion_length=64)
-    command = Server(args, model, runs.lora())._advice.splitlines()[-1] + " --enforce-eager --dtype bfloat16"
+    command = (
+        Server(args, model, with_adapter(model, runs.lora(), args))._advice.splitlines()[-1]
+        + " --enforce-eager --dtype bfloat16"
+    )
     variables = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
     log = tmp_path_factory.mktemp("server") / "log"
     with log.open("w") as file:

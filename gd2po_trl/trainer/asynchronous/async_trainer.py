@@ -26,7 +26,7 @@ from gd2po_trl.trainer.asynchronous.group_log import GroupLog
 from gd2po_trl.trainer.asynchronous.reports import SamplesOnly
 from gd2po_trl.trainer.asynchronous.reward_funcs import rewards_for_the_loop
 from gd2po_trl.trainer.asynchronous.rollout_loop import GD2PORolloutLoop
-from gd2po_trl.trainer.asynchronous.server import Server
+from gd2po_trl.trainer.asynchronous.server import Server, with_adapter
 from gd2po_trl.trainer.outputs.publishing import check_hub_access
 from gd2po_trl.trainer.requirements import require_for_rewards, require_for_training
 
@@ -69,7 +69,7 @@ class AsyncGD2POTrainer(AsyncGRPOAdapter):
         if args.push_to_hub and args.process_index == 0:
             check_hub_access(args)
         name = model if isinstance(model, str) else model.config.name_or_path
-        self._server = Server(args, name, peft_config or next(iter(getattr(model, "peft_config", {}).values()), None))
+        self._server = Server(args, name, with_adapter(model, peft_config, args))
         limit = PromptLimit.for_model(model, processing_class, args, tools, True, on_main_process(self._server.check))
         train_dataset, _ = checks.fit_prompts(train_dataset, None, limit)
         if train_dataset is not None and args.shuffle_dataset:

@@ -1,17 +1,24 @@
 """Checks the vLLM server before the model loads, and says how to start one that fits."""
 
+import copy
 import shlex
+import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
-from peft import PeftConfig
+import torch
+import transformers
+from peft import PeftConfig, PeftModel, get_peft_model
 from requests import RequestException
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from trl.generation.async_vllm_client import AsyncVLLMClient
-from trl.trainer.async_grpo_trainer import round_lora_rank
+from trl.trainer.async_grpo_trainer import round_lora_rank, validate_lora_for_vllm_sync
 
 from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.messages import UserError, first_line, logger
+from gd2po_trl.pretrained import hub_options, load_config, unsharded
 
 _USUAL_MAX_LOGPROBS = 20
 
@@ -22,7 +29,8 @@ class Server:
 
     args: AsyncGD2POConfig
     model: str
-    adapter: PeftConfig | None
+    adapted: PeftModel | None  # the model with its adapter, from `with_adapter`
+    _replicas: int = 1  # of the server that has answered
 
     def check(self) -> int:
         """Wait for the server, refuse one that lacks a flag, and return the length of its context."""
@@ -30,6 +38,7 @@ class Server:
         seconds = self.args.vllm_server_timeout
         if urlsplit(url).scheme not in ("http", "https"):
             raise UserError(f"vllm_server_base_url must begin with http:// or https://, not {url!r}.")
+        self._check_can_merge()
         if not _is_up(url, 0):
             logger.warning(f"No vLLM server answers at {url} yet. Waiting up to {seconds:g} s for it. {self._advice}")
             if not _is_up(url, seconds):
@@ -42,10 +51,25 @@ class Server:
             if getattr(error.response, "status_code", None) == 404:
                 raise self.lacks("VLLM_SERVER_DEV_MODE=1") from None
             raise UserError(f"The server at {url} does not answer as vLLM does: {first_line(error)}") from None
+        self._replicas = info.get("parallel_config", {}).get("data_parallel_size", 1)
+        self._check_can_merge()
         needed = (self.args.max_prompt_length or 1) + self.args.max_completion_length
         if missing := self._missing_flags(info) + [f"--max-model-len {needed} or more"] * (length < needed):
             raise self.lacks(" and ".join(missing))
         return length
+
+    def _check_can_merge(self) -> None:
+        """TRL refuses these too, but only once the model has loaded."""
+        adapter = self.adapted.active_peft_config if self.adapted else None
+        if adapter and not self._rank and (adapter.peft_type != "LORA" or adapter.lora_bias):
+            raise UserError(
+                f"This adapter cannot work with the async trainer. {self._reason_to_merge}, and only plain LoRA "
+                "without lora_bias can be sent merged into its base. Use that, or the ordinary trainer."
+            )
+
+    @property
+    def _reason_to_merge(self) -> str:
+        return f"vLLM cannot load it by itself ({self._why_merged or 'the server has several data-parallel replicas'})"
 
     def lacks(self, what: str) -> UserError:
         return UserError(
@@ -55,11 +79,22 @@ class Server:
     @property
     def _rank(self) -> int | None:
         """The `--max-lora-rank` for an adapter that vLLM can load by itself. Otherwise TRL sends merged weights."""
-        adapter = self.adapter
-        is_plain = getattr(adapter, "peft_type", None) == "LORA"
-        if adapter is None or not is_plain or adapter.use_dora or adapter.modules_to_save or adapter.bias != "none":
+        if self.adapted is None or self._why_merged or self._replicas > 1:  # a loaded adapter reaches one replica
             return None
+        adapter = self.adapted.active_peft_config
         return round_lora_rank(max([adapter.r, *adapter.rank_pattern.values()]))
+
+    @cached_property
+    def _why_merged(self) -> str | None:
+        """Why vLLM cannot load the adapter by itself, as TRL will judge it once the model has loaded."""
+        if self.adapted is None:
+            return None
+        try:
+            adapter = validate_lora_for_vllm_sync(self.adapted)
+            round_lora_rank(max([adapter.r, *adapter.rank_pattern.values()]))
+        except ValueError as reason:
+            return first_line(reason).partition(". ")[0]
+        return None
 
     @property
     def _is_filtered(self) -> bool:
@@ -110,11 +145,30 @@ class Server:
             words += ["--enable-lora", "--max-lora-rank", self._rank, "--max-loras", args.max_staleness + 2]
         else:
             words += ["--weight-transfer-config", '{"backend": "nccl"}']
+        if self._replicas > 1:
+            words += ["--data-parallel-size", self._replicas]
         if self._logprobs > _USUAL_MAX_LOGPROBS:
             words += ["--max-logprobs", self._logprobs]
         if self._is_filtered:
             words += ["--return-sampling-mask", "--enable-scale-out"]
-        return f"Start it, on a GPU of its own, with:\n  {' '.join(variables)} {shlex.join(map(str, words))}"
+        merges = f"The adapter is sent merged: {self._reason_to_merge}. " if self.adapted and not self._rank else ""
+        return f"{merges}Start it, on a GPU of its own, with:\n  {' '.join(variables)} {shlex.join(map(str, words))}"
+
+
+def with_adapter(
+    model: str | PreTrainedModel | PeftModel, config: PeftConfig | None, args: AsyncGD2POConfig
+) -> PeftModel | None:
+    """The model with its adapter, or a copy without weights. Only PEFT knows what "all-linear" means for experts."""
+    if config is None:
+        return model if isinstance(model, PeftModel) else None
+    options = hub_options(args.model_init_kwargs or {}, args.trust_remote_code)
+    shape = load_config(model, **options) if isinstance(model, str) else copy.deepcopy(model.config)
+    with torch.device("meta"), unsharded(), warnings.catch_warnings(action="ignore"):  # the real one warns again
+        build = getattr(transformers, (shape.architectures or [""])[0], None)
+        empty = (
+            build(shape) if build else AutoModelForCausalLM.from_config(shape, trust_remote_code=args.trust_remote_code)
+        )
+        return get_peft_model(empty, copy.deepcopy(config))
 
 
 def _is_up(url: str, seconds: float) -> bool:
