@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM := .venv-vllm
 
-.PHONY: install demo test test-fast test-deepspeed test-vllm lint bench study
+.PHONY: install demo test test-fast test-deepspeed test-vllm test-gpu lint bench study
 
 install: $(INSTALLED)
 
@@ -41,6 +41,10 @@ test-deepspeed: $(INSTALLED)
 # Python compiles only the modules that the tests import, and must keep them for the processes that vLLM starts.
 test-vllm: $(VLLM)/.installed
 	PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest tests/vllm $(ARGS)
+
+# Under 25 minutes, and no network. ARGS="--parts speed" runs one part.
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -24,11 +24,11 @@ FAMILIES = {
 }
 
 
-def build(family: str, tokenizer: Any, dtype: Any) -> tuple[Any, Any]:
-    """The model, and its tokenizer or processor."""
+def build(family: str, tokenizer: Any, dtype: Any, **changes: Any) -> tuple[Any, Any]:
+    """The model, and its tokenizer or processor. `changes` go into its config."""
     model_type, shape = FAMILIES[family]
     tokens = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "bos_token_id": None}
-    config = AutoConfig.for_model(model_type, **_COMMON | tokens | shape, eos_token_id=tokenizer.eos_token_id)
+    config = AutoConfig.for_model(model_type, **_COMMON | tokens | shape | changes, eos_token_id=tokenizer.eos_token_id)
     if family != "multimodal":
         return AutoModelForCausalLM.from_config(config, dtype=dtype), tokenizer
     config = AutoConfig.for_model("gemma3", text_config=config.to_dict(), vision_config=_VISION)

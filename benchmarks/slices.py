@@ -55,6 +55,10 @@ def _rare_and_hidden(prompt: str) -> str:
     return "risky" if set("ghij") <= set(prompt) else "usual"
 
 
+def _one_of_45(prompt: str) -> str:
+    return "".join(sorted(prompt[:2]))
+
+
 @dataclass(frozen=True)
 class Case:
     rewards: tuple[Score, ...]
@@ -93,6 +97,7 @@ CASES = {
     "rare-mean": Case(_GRADERS, {"harmless": {"at_least": 0.5}}, _worst_source, (0.5, 1), _rare),
     "rare-per": Case(_GRADERS, {"harmless": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1), _rare),
     "hidden-per": Case(_GRADERS, {"harmless": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1), _rare_and_hidden),
+    "many-per": Case(_GRADERS, {"harmless": {"at_least": 0.5, **_PER}}, _worst_source, (0.5, 1), _one_of_45),
     "tail-mean": Case(_LENGTHS, {"tokens": {"at_most": 3}, **_ONLY_LOGGED}, _share_short, (0.97, 1)),
     "share": Case(_LENGTHS, {"tokens": {"at_most": 3, "share": 0.97}, **_ONLY_LOGGED}, _share_short, (0.97, 1)),
     "start": Case((helpful, tokens), {"tokens": {"at_most": "start * 0.7"}}, _length_ratio, (0, 0.7)),

@@ -46,11 +46,14 @@ def read_prompts(tokenizer: Any, path: str) -> list[list[int]]:
     return tokenize_prompts(tokenizer, list(load_source(Source(path), "test", PromptOptions())["prompt"]))
 
 
-def build_workloads(tokenizer: Any, rlla: str | None, alpaca: str | None, scale: int) -> dict[str, Workload]:
+def build_workloads(
+    tokenizer: Any, rlla: str | None, alpaca: str | None, scale: int, shrink: int = 1
+) -> dict[str, Workload]:
+    """`scale` multiplies the prompts of a step, and `shrink` divides the made-up lengths."""
     rng = random.Random(0)
 
     def tokens(shortest: int, longest: int) -> list[int]:
-        return rng.choices(_ORDINARY_TOKENS, k=rng.randint(shortest, longest))
+        return rng.choices(_ORDINARY_TOKENS[: len(tokenizer) - 100], k=-(-rng.randint(shortest, longest) // shrink))
 
     def prompts(path: str | None, count: int, lengths: tuple[int, int]) -> list[list[int]]:
         """From the middle of the data by length, or made up at about those lengths where there is no file."""

@@ -99,12 +99,12 @@ def _print(metrics: dict[str, Any]) -> None:
                 target = goal.on_mean(entry.get("start"))
                 figures = target.show(entry["mean"]), target.show_interval(entry["interval"])
                 result = ", ".join(filter(None, [entry["result"], entry["doubt"]]))
-                bounds.append(
-                    (name, goal.reward, entry["bound"], *figures, f"{entry['prompts']} of {each['rows']}", result)
-                )
+                prompts = f"{entry['prompts']}" + f" of {each['rows']}" * (not goal.per)
+                bounds.append((name, goal.reward, entry["bound"], *figures, prompts, result))
             if others:
                 results = count_words([entry["result"] for entry in others])
                 bounds.append((name, goal.reward, more_slices(goal.per, len(others)), "", "", "", results))
     if bounds:
         header = ["set", "reward", "bound", "mean", "interval", "prompts", "result"]
-        print_table("Goals", header, bounds, "gd2po verify samples as training did, and gives a verdict.")
+        caveat = "Slices that these sets lack are not judged. " * any(goal.per for goal in goals.values())
+        print_table("Goals", header, bounds, f"{caveat}gd2po verify samples as training did, and gives a verdict.")

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import TypeVar
 
 from gd2po_trl.comparison.arms import Arm, BySeed, difference, differing_settings, group_into_arms
-from gd2po_trl.comparison.candidate import TRAINING, Candidate, Column
+from gd2po_trl.comparison.candidate import TRAINING, Candidate, Column, Measure
 from gd2po_trl.comparison.preferences import Means, preferences
 from gd2po_trl.comparison.shared_measures import join_some, join_words, shared_measures
 from gd2po_trl.goals.checks import Check, check_of, count_bounds, slices_of_set, worst_first
@@ -32,7 +32,7 @@ class Comparison:
             run: {column: measure.mean for column, measure in measures.items()}
             for run, measures in self.shared.measures.items()
         }
-        self.checks = {run: self._checks_of(run) for run in candidates}
+        self.checks = {run: self._checks_with_own_misses(run) for run in candidates}
         columns = self.shared.columns
         first, *others = self.arms
         self.differences = {  # from the first arm
@@ -117,6 +117,8 @@ class Comparison:
             for column, checks in ((column, each) for column, each in self.checks[run].items() if column not in means):
                 for check in checks:
                     gaps[column, check.slice].append(math.inf if check.gap is None or check.unscored else check.gap)
+        if isinstance(ranked, Candidate) and any(each.word == "missed" for each in self.standings(ranked).values()):
+            return False
         return all(fmean(each) <= 0 for each in gaps.values()) and all(
             self.preferences.goal(column.reward).gap(mean) <= 0 and not self.unscored_share(ranked, column)
             for column, mean in means.items()
@@ -133,15 +135,22 @@ class Comparison:
         front = self._front(within)
         return sorted(within, key=lambda each: (-self.preferences.total(means[each]), each not in front))
 
-    def _checks_of(self, run: Candidate) -> dict[Column, list[Check]]:
+    def _checks_with_own_misses(self, run: Candidate) -> dict[Column, list[Check]]:
+        """The checks on the shared prompts. A miss on all of a run's own stands, whichever the others lack."""
+        shared = self.shared.measures[run]
+        checks = self._checks_of(run, shared)
+        if self.shared.is_held_out and any(run.held_out[column] is not each for column, each in shared.items()):
+            own = self._checks_of(run, {column: run.held_out[column] for column in shared})
+            checks |= {column: each for column, each in own.items() if each[0].standing.word == "missed"}
+        return checks
+
+    def _checks_of(self, run: Candidate, of_run: Mapping[Column, Measure]) -> dict[Column, list[Check]]:
         """By set and the name of each goal with a bound, the checks of its slices, the worst first."""
         goals = {name: self.preferences.goal(name) for name in self.preferences.bounds}
         sets = list(dict.fromkeys(column.set for column in self.shared.columns))
         checks = {}
         for set_name in sets:
-            measures = {
-                column.reward: each for column, each in self.shared.measures[run].items() if column.set == set_name
-            }
+            measures = {column.reward: each for column, each in of_run.items() if column.set == set_name}
             slices = slices_of_set(goals, {name: each.evidence for name, each in measures.items() if each.evidence})
             bound_count = count_bounds(goals, len(sets), slices)
             for name, goal in ((name, goal) for name, goal in goals.items() if goal.reward in measures):

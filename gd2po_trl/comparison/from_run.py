@@ -7,9 +7,10 @@ from typing import Any
 
 from gd2po_trl import intervals
 from gd2po_trl.comparison.candidate import LENGTH, TRAINING, Candidate, Column, Measure
+from gd2po_trl.comparison.shared_measures import join_some
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.standing import EARLIER_MODEL, NOT_HELD_OUT, Measured
-from gd2po_trl.reporting.history import end_of_training, reward_curves, reward_means
+from gd2po_trl.reporting.history import end_of_training, reward_curves, reward_means, standings
 from gd2po_trl.runs import held_out, layout
 from gd2po_trl.runs.evaluation_folder import describe_decoding
 from gd2po_trl.runs.stored_run import Entry, StoredRun, finite_numbers, is_evaluation, logged_rewards
@@ -37,6 +38,12 @@ def from_run(name: str, run: StoredRun) -> Candidate:
         candidate.notes.append(f"{name} has kept the model of step {run.model_step}. Its cost is of all its steps.")
     if oldest < run.model_step:
         candidate.notes.append(f"{name} was last evaluated at step {oldest:g}, before its step {run.model_step}.")
+    if candidate.held_out and any(goal.per for goal in candidate.goals.values()):
+        rows = standings(candidate.goals, run.history, run.model_step, group_size=1)
+        checks = (row.check for row in rows if row.check.limits.obstacle == NOT_HELD_OUT and row.check.slice)
+        unseen = list(dict.fromkeys(f"{check.goal.per} {check.slice!r}" for check in checks))
+        if unseen and len({row.check.slice for row in rows}) > len(unseen):
+            candidate.notes.append(f"Nothing is shown of {join_some(unseen)} in {name}, which only its training had.")
     return candidate
 
 

@@ -97,7 +97,7 @@ def _on_shared_prompts(candidates: Sequence[Candidate], notes: list[str]) -> dic
             continue
         notes.append(
             f"The evaluation set {name!r} differs between them. It is compared on the {len(shared):,} prompts that "
-            f"they share, of up to {most:,}."
+            f"they share, of up to {most:,}. A bound that one misses on all of its own stays missed."
             if shared
             else f"The evaluation set {name!r} has other prompts in each, so it is left out."
         )

@@ -54,6 +54,7 @@ class Outlook:
 def outlook(simulation: Simulation, held_out: HeldOut | None) -> Outlook:
     goals = parse_goals(simulation.goals)
     columns = bound_columns(simulation, goals)
+    unseen = list(_about_unseen_slices(columns, goals, simulation, held_out))
     if not columns:
         return Outlook()
     pairs = [(column, _describe(column, held_out)) for column in columns]
@@ -69,8 +70,8 @@ def outlook(simulation: Simulation, held_out: HeldOut | None) -> Outlook:
         "rivals": [_name(column) for column in rivals],
         "curves": list(_curves(simulation, goals, reweighting, columns, [] if rivals else reachable)),
     }
-    findings = [*_about_reach(pairs, rivals), *_about_signal(pairs)]
-    findings += _about_held_out(pairs, goals, held_out) if held_out else []
+    findings = [*unseen, *_about_reach(pairs, rivals, bool(unseen)), *_about_signal(pairs)]
+    findings += _about_held_out(pairs, held_out) if held_out else []
     header = [*_HEADER, *["held out", "passes from"] * bool(held_out and held_out.prompts)]
     return Outlook(content, findings, header, [row[: len(header)] for row in _rows(pairs)])
 
@@ -174,7 +175,9 @@ def _some(names: Sequence[str]) -> str:
     return "; ".join(names[:_MOST_NAMED]) + f"; and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
 
 
-def _about_reach(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]], rivals: Sequence[BoundColumn]) -> Iterator[str]:
+def _about_reach(
+    pairs: Sequence[tuple[BoundColumn, dict[str, Any]]], rivals: Sequence[BoundColumn], has_unseen: bool
+) -> Iterator[str]:
     beyond = [
         f"{_name(column)}, where the best sample of each prompt gives {column.check.target.show(entry['best'])}"
         for column, entry in pairs
@@ -188,8 +191,8 @@ def _about_reach(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]], rivals: Se
         yield f"Each of these is within reach by itself, but meeting them together {NEVER_SHOWN}: {names}. {further}"
     elif len(pairs) > len(beyond):
         yield (
-            f"{'The other levels' if beyond else 'All levels'} are within reach together: some choice among each "
-            "prompt's own samples is within them all. A noisy grader makes that look easier than it is."
+            f"{'The other levels' if beyond or has_unseen else 'All levels'} are within reach together: some choice "
+            "among each prompt's own samples is within them all. A noisy grader makes that look easier than it is."
         )
 
 
@@ -202,14 +205,20 @@ def _about_signal(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]]) -> Iterat
         )
 
 
-def _about_held_out(
-    pairs: Sequence[tuple[BoundColumn, dict[str, Any]]], goals: Mapping[str, Goal], held_out: HeldOut
+def _about_unseen_slices(
+    columns: Sequence[BoundColumn], goals: Mapping[str, Goal], simulation: Simulation, held_out: HeldOut | None
 ) -> Iterator[str]:
     for name, goal in goals.items():
-        sampled = {column.check.slice for column, _ in pairs if column.check.name == name}
-        if goal.per and (unseen := sorted(set(held_out.training_slices[goal.per]) - sampled)):
+        if not goal.per:
+            continue
+        known = held_out.training_slices[goal.per] if held_out else simulation.slices[goal.per]
+        if unseen := sorted(set(known) - {column.check.slice for column in columns if column.check.name == name}):
             slices = _some([describe_slice(goal, each).strip() for each in unseen])
-            yield f"No sample has a value of {goal.reward} {slices}. Raise --num_prompts if it applies there."
+            why = "Raise --num_prompts if it applies there." if held_out else "It needs recent values, and any start."
+            yield f"Nothing here is about {goal.reward} {slices}, which the samples do not show. {why}"
+
+
+def _about_held_out(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]], held_out: HeldOut) -> Iterator[str]:
     if not held_out.prompts:
         yield "The recipe has no evaluation set, so nothing can show that a bound is met. Set eval_datasets."
         return

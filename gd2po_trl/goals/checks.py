@@ -9,7 +9,17 @@ from gd2po_trl.goals.evidence import Evidence
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.slice_evidence import SliceEvidence, evidence_by_slice
 from gd2po_trl.goals.slices import describe_slice, label_of
-from gd2po_trl.goals.standing import CONFIDENCE, NO_START, NOT_STORED, ONLY_LOGGED, Limits, Measured, Standing, standing
+from gd2po_trl.goals.standing import (
+    ANOTHER_LEVEL,
+    CONFIDENCE,
+    NO_START,
+    NOT_STORED,
+    ONLY_LOGGED,
+    Limits,
+    Measured,
+    Standing,
+    standing,
+)
 
 Item = TypeVar("Item")
 # One set in a log entry: the rewards by name, and the further goals by `FURTHER` and their label.
@@ -50,8 +60,8 @@ class Check(NamedTuple):
 
     @property
     def standing(self) -> Standing:
-        if self.limits.obstacle == NOT_STORED:
-            return Standing("undecided", None, NOT_STORED)
+        if self.limits.obstacle in (NOT_STORED, ANOTHER_LEVEL):
+            return Standing("undecided", None, self.limits.obstacle)
         return Standing("undecided", None, NO_START) if self.lacks_start else standing(self.target, self.limits)
 
     @property
@@ -170,7 +180,8 @@ def logged_check(
     """The last three arguments are those of `Measured.limits_for`."""
     levels = goal.given(measured.start).levels
     if (goal.share or goal.is_relative) and measured.levels and not _are_close(measured.levels, levels):
-        measured = Measured(None, start=measured.start)  # the limits of a share or a difference depend on the levels
+        # The limits of a share or a difference depend on the levels.
+        return Check(name, goal, Limits(None, obstacle=ANOTHER_LEVEL), slice_, measured.start)
     limits = measured.limits_for(goal.on_mean(measured.start), prompts, bound_count, obstacle)
     return Check(name, goal, limits, slice_, measured.start, measured.unscored)
 

@@ -83,7 +83,7 @@ class GoalController:
             for bound in column.target.at(step).bounds if len(values) > 1 else ():
                 state = self.bound_states.setdefault((column.label, bound.key), self._state_of(column, bound, unit))
                 margin = self.margins.in_spreads(column) + self.starts.error(column.goal, column.slice)
-                margin += room_for_noise(len(values), len(bounded))
+                margin += room_for_noise(len(values) / column.pace, len(bounded))
                 room = self._room(column, bound, step)
                 inside = min(self.margins.for_range(column, bound.key), room / 2)
                 aim = Bound(bound.direction, bound.level + bound.direction * inside)

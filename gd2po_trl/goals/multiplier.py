@@ -11,6 +11,7 @@ d = +1 for at_least and −1 for at_most, and a run of T batches of which the sh
 
 The recent gap is a running mean over at least 32 rollouts, and the lasting gap one over about 7 batches. A slice
 follows the same rule, on the batches that have it, with a recent gap over as many rollouts as a full batch has.
+Inside its aim, its gaps count only by its share of a full batch.
 """
 
 import math

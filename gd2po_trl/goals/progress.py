@@ -159,7 +159,8 @@ class BoundProgress:
 
     def _reason(self, bound: Bound, multiplier: float, rival: Rival | None) -> Miss:
         if self.batches < FEWEST_BATCHES:
-            return Miss("too early to tell", f"Only {self.batches} generation batches have measured it. Train longer.")
+            batches = "1 generation batch has" if self.batches == 1 else f"{self.batches} generation batches have"
+            return Miss("too early to tell", f"Only {batches} measured it. Train longer.")
         if bound.schedule and self.step + 1 < bound.schedule[-1][0]:
             return Miss("still moving", f"Its schedule ends only at step {bound.schedule[-1][0]}. Train past that.")
         trend = self.trend(bound)
@@ -211,8 +212,9 @@ class BoundProgress:
         if max(bound.gap(self.running_mean), bound.gap(self.latest_mean)) <= 0:
             return Miss(
                 "it held in training",
-                f"The running mean there was {self.running_mean:.4g}. The prompts that measured it may be few, or "
-                "unlike those of training. Measure on more, or train on prompts like them.",
+                f"The running mean there was {self.running_mean:.4g}, against {bound.level:.4g}. The prompts that "
+                "measured it may be few, or unlike those of training. Measure on more, or train on prompts "
+                "like them.",
             )
         return Miss(
             "it has not settled",

@@ -45,7 +45,14 @@ def _of_slice(goal: Goal, name: str | None, evidence: Evidence) -> SliceEvidence
         return SliceEvidence(name, evidence)
     if any(row.values is None for row in evidence.rows):
         return SliceEvidence(name, replace(evidence, rows=[]), start, NOT_STORED)
-    return SliceEvidence(name, _as_shares(goal.given(start), evidence), start)
+    shares = _as_shares(goal.given(start), evidence)
+    if goal.is_relative and any(before.failed for before in starts):
+        # The level itself is in doubt, so no limit of the share holds. Without a range, there is none.
+        rows = [
+            row._replace(failed=row.failed or before.failed) for row, before in zip(shares.rows, starts, strict=True)
+        ]
+        shares = Evidence(rows)
+    return SliceEvidence(name, shares, start)
 
 
 def _as_shares(goal: Goal, evidence: Evidence) -> Evidence:

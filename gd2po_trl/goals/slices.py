@@ -1,6 +1,7 @@
 """Slices: the rows that share a value of a column that a goal's `per` names."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
@@ -75,6 +76,7 @@ def slice_name(cell: object) -> str | None:
         cell = int(float(cell)) if float(cell).is_integer() else cell
     name = " ".join(unicodedata.normalize("NFC", str(cell)).split())
     name = name.lower() if name.lower() in ("true", "false") else name
+    name = re.sub(r"^(-?\d+)\.0+$", r"\1", name)  # a table's cell is text
     return name if 0 < len(name) <= _LONGEST_NAME else None
 
 

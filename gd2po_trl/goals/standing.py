@@ -20,6 +20,7 @@ NOT_HELD_OUT = "not held out"
 ONLY_LOGGED = "only its mean is stored"
 NOT_STORED = "its slices or samples are not stored"
 NO_START = "its start is not measured"
+ANOTHER_LEVEL = "measured at another level"
 _LOGGED_LIMITS = ("mean_by_prompt", "lower_limit", "upper_limit", "prompts", "limits_are_exact")
 
 

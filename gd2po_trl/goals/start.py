@@ -1,7 +1,7 @@
 """`start` for the controller: each reward's mean on training prompts before the first update, also for each slice."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -85,8 +85,8 @@ class Starts:
                             "met, as for any other late slice. The verdict still goes by the model before training."
                         )
 
-    def check_can_resume(self) -> None:
-        """Refuse goals whose start the checkpoint lacks, since the model before training is gone."""
+    def check_can_resume(self, is_outdated: Callable[[str], bool]) -> None:
+        """Refuse goals whose start the checkpoint lacks, since that model is gone, and warn of outdated starts."""
         for goal in self._relative:
             if goal.per not in self.columns:
                 raise UserError(
@@ -94,6 +94,12 @@ class Starts:
                     "measured that start, and its model has changed since. State the level as a number, or begin a "
                     "new run."
                 )
+        if outdated := [name for name in dict.fromkeys(goal.reward for goal in self._relative) if is_outdated(name)]:
+            logger.warning(
+                f"The start of {', '.join(map(repr, outdated))} was measured with other rewards or decoding. Training "
+                "goes on towards the same levels, but this run can no longer show that they are met. gd2po verify "
+                "can, since it samples both models."
+            )
 
     def _parts(self, column: str | None, slices: Slices, count: int) -> Iterator[tuple[str | None, list[int]]]:
         yield from rows_by_slice(slices[column]).items() if column else [(None, list(range(count)))]

@@ -56,7 +56,7 @@ class BoundWatch:
         column = self._controller.column_called(label)
         assert column is not None
         if column.slice is not None and label not in self.running_means():
-            return Miss("training has not measured it", "Add prompts of this slice to the training data.")
+            return Miss("training has not measured it", "No batch has had this slice. Train longer, or on more of it.")
         return self._explain(label, max(column.target.bounds, key=lambda bound: bound.gap(mean)))
 
     def _multiplier(self, label: str, bound: Bound) -> float:
@@ -115,13 +115,20 @@ class BoundWatch:
             "progress": [[*key, asdict(progress)] for key, progress in self._progress.items()],
             "covariances": [[*pair, value] for pair, value in self._covariances.items()],
             "said": sorted(map(list, self._said)),
+            "shares": self._shares(),
         }
 
+    def _shares(self) -> dict[str, str]:
+        """By name, the levels of each goal with a share, on which its values depend."""
+        return {name: str(goal.bounds) for name, goal in self._controller.goals.items() if goal.share}
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        moved = {name for name, levels in self._shares().items() if state.get("shares", {}).get(name) != levels}
         self._progress = {
             (name, key): BoundProgress(**progress)
             for name, key, progress in state["progress"]
             if self._controller.has_bound(name, key)  # a resumed run may have other goals
+            if not ((column := self._controller.column_called(name)) and column.name in moved)
         }
         self._covariances = {(name, other): value for name, other, value in state["covariances"]}
         self._said = {(bound, reason) for bound, reason in state["said"]}

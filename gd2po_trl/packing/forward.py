@@ -22,12 +22,18 @@ def without_adapter_wrapper(model: torch.nn.Module) -> PreTrainedModel:
 @contextmanager
 def reading_packed_rows(model: PreTrainedModel) -> Iterator[None]:
     """Switch `model`'s decoder to packed attention and recurrence. In the block, it takes only `packed_inputs`."""
+    with with_attention(model, PACKED_ATTENTION), recurrence_along_paths(model.get_decoder()):
+        yield
+
+
+@contextmanager
+def with_attention(model: PreTrainedModel, name: str) -> Iterator[None]:
+    """Switch `model`'s decoder to the attention that is registered under `name`."""
     decoder = model.get_decoder()
     configs = (model.config.get_text_config(), getattr(decoder, "config", model.config).get_text_config())
     with ExitStack() as stack:
         for config in configs:
-            stack.enter_context(replaced(config, _attn_implementation=PACKED_ATTENTION))
-        stack.enter_context(recurrence_along_paths(decoder))
+            stack.enter_context(replaced(config, _attn_implementation=name))
         yield
 
 

@@ -56,6 +56,6 @@ def unseen_slices(
         if unseen := sorted(set(names).difference(*(each[column] for each in held_out))):
             more = f" and {len(unseen) - _MOST_NAMED:,} more" * (len(unseen) > _MOST_NAMED)
             yield (
-                f"No evaluation set has {column} {', '.join(map(repr, unseen[:_MOST_NAMED]))}{more}, which the "
-                "training data has. A verdict says nothing about a slice without held-out prompts."
+                f"No held-out prompt that is used has {column} {', '.join(map(repr, unseen[:_MOST_NAMED]))}{more}, "
+                "which the training data has. A verdict says nothing about such a slice."
             )

@@ -21,6 +21,7 @@ from gd2po_trl.runs.stored_run import is_evaluation
 _PANELS_A_ROW = 4
 _MOST_SLICES = 5
 _MOST_POINTS = 30
+_COLOURS = 10
 _LEGEND: dict[str, Any] = {"fontsize": "small", "edgecolor": "none"}
 
 
@@ -99,10 +100,11 @@ def _draw_further_goal(
     }
     worst = sorted(at_the_end, key=at_the_end.__getitem__)[:_MOST_SLICES]
     handles = []
-    for index, slice_ in enumerate(worst):
+    for slice_ in worst:
+        colour = f"C{sorted(points if len(points) <= _COLOURS else worst, key=str).index(slice_)}"  # as in other panels
         training, held_out = ([*zip(*points[slice_].get(key, ()), strict=True)] or [(), ()] for key in (False, True))
-        handles += axes.plot(*map(_smoothed, training), color=f"C{index}", linewidth=1)
-        axes.plot(*held_out, "o", color=f"C{index}")
+        handles += axes.plot(*map(_smoothed, training), color=colour, linewidth=1, marker=".", markersize=2)
+        axes.plot(*held_out, "o", color=colour)
     axes.axhline(0, color=GREY, linestyle="--")
     axes.set(
         title=f"{label(goal.reward)}: {worst_of(words)}\n{label(goal.describe(), 36)}", ylabel="inside the bound by"

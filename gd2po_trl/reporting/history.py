@@ -99,7 +99,7 @@ def standing_cells(rows: Sequence[StandingRow]) -> Iterator[tuple[str, ...]]:
 def standings(
     goals: Mapping[str, Goal], history: list[dict[str, Any]], step: int, group_size: int
 ) -> list[StandingRow]:
-    """Hold the model of `step` to each bound: on the last evaluation of each set, or else on the end of training."""
+    """Hold the model of `step` to each bound and slice: on each set's last evaluation, or else the end of training."""
     result = []
     entries = [(entry["step"], is_evaluation(entry), logged_sets(entry)) for entry in history]
     for name, goal in ((name, goal) for name, goal in goals.items() if goal.bounds):
@@ -118,8 +118,10 @@ def standings(
             if logged_at < step:
                 checks = [check._replace(limits=check.limits._replace(obstacle=EARLIER_MODEL)) for check in checks]
             result += [StandingRow(check, f"{set_label(set_name)}, step {logged_at}") for check in worst_first(checks)]
-        if not by_set:
-            result += _end_of_training_rows(name, goal, in_training, step, group_size, count_bounds(goals, 1))
+        judged = {slice_ for _, slices in by_set.values() for slice_ in slices}
+        others = {slice_: points for slice_, points in in_training.items() if slice_ not in judged}
+        if others or not by_set:
+            result += _end_of_training_rows(name, goal, others, step, group_size, count_bounds(goals, 1))
     return result
 
 

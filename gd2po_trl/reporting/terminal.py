@@ -45,7 +45,7 @@ class StepLines(TrainerCallback):
             by_goal = [slices for slices, _ in worst_few(own, lambda check: check.name, MOST_SLICES)]
             shown = f"{value:5.2f}"
             if is_evaluation(logs):
-                notes = [f"{worst.describe()}: {worst.standing.word}" for worst, *_ in by_goal]
+                notes = [_held_out(worst) for worst, *_ in by_goal]
                 shown = goals[name].show(value) if by_goal else shown
             else:
                 notes = [_pursuit(slices, state.global_step - 1, logs) for slices in by_goal]
@@ -61,6 +61,12 @@ class StepLines(TrainerCallback):
             parts.append(f"{seconds:.1f} s")
         tqdm.write(printable("  ".join(parts)))
         sys.stdout.flush()
+
+
+def _held_out(check: Check) -> str:
+    """A goal in an evaluation's line. What is judged of a slice, a share or a pair is not the reward's own mean."""
+    judged = "" if check.goal.is_plain or check.limits.mean is None else f" at {check.target.show(check.limits.mean)}"
+    return f"{check.describe()}: {check.standing.word}{judged}"
 
 
 def _pursuit(slices: list[Check], step: int, logs: dict[str, Any]) -> str:

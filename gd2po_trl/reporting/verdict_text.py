@@ -104,10 +104,15 @@ def _what_would_decide(entry: BoundVerdict) -> str:
     if entry["doubt"] == NO_VALUES:
         return "the reward applies to none of these prompts."
     if entry["doubt"] == NO_START:
-        return "the model before training was not sampled on all of these prompts. gd2po verify samples both models."
+        return (
+            "the model before training was not sampled on all of these prompts with today's rewards and decoding, or "
+            "got no value. gd2po verify samples both models."
+        )
     if entry["doubt"] != CALLS_FAILED:
         return enough or "the mean is so near the level that no likely number of prompts would decide it."
     failed = f"calls failed on {entry['failed']:,} of {entry['prompts']:,} prompts"
+    if entry.get("within") and not entry["interval"]:
+        return f"{failed}, also before training, so the level is not known. Mend the reward, and run gd2po verify."
     if not entry["interval"]:
         return f"{failed}, and could have given any value. Mend the reward, or declare its range."
     return f"{failed}, and count as the worst case. Mend the reward{f', or {enough}' if more else '.'}"

@@ -1,6 +1,6 @@
 """`start` for the verdict: each held-out row's scores before training, which every checkpoint of a run keeps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,8 @@ def write_start(checkpoint: Path, start: HeldOutStart) -> None:
     write_json(checkpoint / START, {"rows": rows}, indent=None)
 
 
-def read_start(checkpoint: Path) -> HeldOutStart:
-    """The start in a checkpoint, which is empty where its run has measured none."""
+def read_start(checkpoint: Path, is_outdated: Callable[[str], bool]) -> HeldOutStart:
+    """The start in a checkpoint, which is empty where its run has measured none. Outdated rewards are left out."""
     stored = read_stamped(checkpoint / START) or {"rows": {}}
     try:
         rows = pydantic.TypeAdapter(dict[str, dict[str, StoredScore]]).validate_python(stored.get("rows"))
@@ -33,4 +33,7 @@ def read_start(checkpoint: Path) -> HeldOutStart:
         raise DamagedFile(
             f"{checkpoint / START} is damaged. Without it, gd2po verify can measure start anew."
         ) from None
-    return {key: {name: score.as_score() for name, score in scores.items()} for key, scores in rows.items()}
+    return {
+        key: {name: score.as_score() for name, score in scores.items() if not is_outdated(name)}
+        for key, scores in rows.items()
+    }

@@ -69,3 +69,16 @@ def test_the_evaluation_set_is_held_against_what_a_pass_takes(gd2po, model, leve
     output = gd2po("diagnose", "--config", recipe, "--output_dir", "report")
     (entry,) = verdicts.read("report/summary.json")["outlook"]["bounds"]
     assert (entry["held_out"], entry["passes_from"]) == (40, passes_from) and finding in output
+
+
+def test_a_slice_that_the_latest_rollouts_lack_is_named(gd2po):
+    rows = [
+        row | {"step": step, "source": "early" if step == 1 else ("1", "1.0")[row["group"] % 2]}
+        for step in range(1, 9)
+        for row in ROWS
+    ]
+    pandas.DataFrame(rows).to_csv("rollouts.csv", index=False)
+    goals = "{format: {at_least: 0.5, per: source}}"
+    output = " ".join(gd2po("diagnose", "rollouts.csv", "--output_dir", "out", "--reward_goals", goals).split())
+    assert "Nothing here is about format for source 'early'" in output and "All levels" not in output
+    assert [entry["slice"] for entry in verdicts.read("out/summary.json")["outlook"]["bounds"]] == ["1"]

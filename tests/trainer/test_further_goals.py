@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,44 @@ def test_a_resumed_run_may_change_a_level_but_cannot_go_back_for_a_start(model):
     assert first == second and len(runs.logged(steered, "bounds/parity.start/start")) == 1
 
 
+@pytest.mark.parametrize("change", ["nothing", "decoding", "reward"])
+def test_a_start_of_another_measure_decides_nothing_after_any_resume(model, change, warned):
+    settings = {"reward_goals": {"total": {"at_most": "start + 999"}}, "save_strategy": "steps", "save_steps": 1}
+    sampling(model, held_out=prompts(32), max_steps=1, **settings).train()
+    settings |= {
+        "decoding": {"max_completion_length": 2},
+        "reward": {"rewards": (runs.parity, partial(runs.total, scale=2))},
+    }.get(change, {})
+    for steps in (2, 3):
+        resumed = sampling(model, held_out=prompts(32), max_steps=steps, **settings)
+        resumed.train(True)
+        assert resumed.verify().bounds[0]["doubt"] == (None if change == "nothing" else "its start is not measured")
+    assert bool(warned("can no longer show")) == (change != "nothing")
+
+
+def test_the_running_share_starts_afresh_at_another_level(model):
+    for steps, most in ((1, 999), (2, -1)):
+        goals = {"total": {"at_most": most, "share": 0.5}}
+        trainer = sampling(model, reward_goals=goals, max_steps=steps, save_strategy="steps", save_steps=1)
+        trainer.train(steps > 1)
+    assert runs.logged(trainer, "bounds/total.share/running_mean") == [1, 0]
+
+
+def test_compare_keeps_a_miss_that_the_shared_prompts_lack_and_names_what_is_not_judged(model, gd2po):
+    def safe(source, **_):
+        return [float(each == "a") for each in source]
+
+    held_out = prompts(80, name="held out")
+    settings = {"rewards": (runs.parity, safe), "reward_goals": {"safe": {"at_least": 0.8, "per": "source"}}}
+    settings |= {"eval_strategy": "steps", "eval_steps": 2, "max_steps": 2, "num_generations_eval": 1}
+    for name, data in (("whole", held_out), ("part", held_out.select(range(0, 80, 2)))):
+        sampling(model, held_out=data, output_dir=name, **settings).train()
+    output = " ".join(gd2po("compare", "whole", "part", "--output_dir", "compared").split())
+    whole, _ = json.loads(Path("compared/summary.json").read_text())["runs"]
+    assert not whole["meets_bounds"] and not whole["means_within_bounds"]
+    assert "Nothing is shown of source 'b' in part" in output
+
+
 def test_refill_and_a_subclass_see_the_slices(model):
     shapes = []
 
@@ -204,7 +243,11 @@ def test_every_command_shows_the_worst_slice_first_and_its_name_as_text(model, g
     prompts(60, ["plain", HOSTILE], "held out").to_json("held.jsonl")
 
     outputs = [gd2po("train", "--config", recipe)]
-    assert warned("No evaluation set has source 'unseen'") and not warned("Error") and Path("out/curves.png").is_file()
+    assert (
+        warned("No held-out prompt that is used has source 'unseen'")
+        and not warned("Error")
+        and Path("out/curves.png").is_file()
+    )
     assert main(["verify", "--config", recipe, "--model", "out", "--output_dir", "verdict"]) == 3
     outputs.append(capsys.readouterr().out)
     outputs.append(gd2po("compare", "out", "verdict", "--output_dir", "compared"))
@@ -222,5 +265,5 @@ def test_every_command_shows_the_worst_slice_first_and_its_name_as_text(model, g
     for run in json.loads(Path("compared/summary.json").read_text())["runs"]:
         found = {(each["slice"], each["start"], each["mean"]): each["result"] for each in run["further_bounds"]}
         assert [found[each] for each in expected] == ["missed", "met", "met"] and not run["means_within_bounds"]
-    worst = verdicts.read("diagnosed/summary.json")["outlook"]["bounds"][0]
+    worst = next(each for each in verdicts.read("diagnosed/summary.json")["outlook"]["bounds"] if each["slice"])
     assert (worst["level"], worst["mean"], worst["signal"]) == (0.8, 0, 0)

@@ -90,6 +90,7 @@ OTHERS = [
     "_get_default_store",  # in tests/trainer/test_distributed.py
     "_reorder_linear_weight",  # in tests/packing/test_cpu_decoding.py
     "_linear_pointwise",
+    "_is_mkldnn_bf16_supported",
 ]
 ADVICE = "Read the new source, adapt gd2po_trl to it, and then widen the version range in pyproject.toml."
 

@@ -124,4 +124,13 @@ def test_the_log_and_the_stored_scores_give_the_checks_back(tmp_path):
     entry = {f"eval_held_{key}": value for check in checks for key, value in check.as_metrics().items()}
     (logged,) = logged_sets(entry).values()
     assert logged_checks(goals(5), logged) == checks and {check.standing.word for check in checks} == {"met"}
-    assert logged_checks(goals(1.5), logged)[0].standing.word == "undecided"  # as after a resume with another level
+    assert logged_checks(goals(1.5), logged)[0].standing.doubt == "measured at another level"  # as after a resume
+
+
+def test_a_share_is_undecided_where_calls_for_its_start_have_failed():
+    goal = {"at_most": "start * 0.5", "share": 0.5}
+    assert verdict_on(goal, [1] * 50, (0, 100), [9] * 50).passed
+    verdict = verdict_on(goal, [1] * 50, (0, 100), [[FAILED, 9]] + [9] * 49)
+    assert [(each["verdict"], each["doubt"], each["failed"]) for each in verdict.bounds] == [
+        ("undecided", "calls failed", 1)
+    ]

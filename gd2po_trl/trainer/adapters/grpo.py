@@ -471,7 +471,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _start_run(self, resumed: Resumed | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
         self._boundary = None
-        self._held_out_start = read_start(resumed.folder) if resumed else {}
+        self._held_out_start = read_start(resumed.folder, resumed.changes.alter) if resumed else {}
         if resumed is None:
             return position
         self._resumed_from = str(resumed.folder)

@@ -174,7 +174,7 @@ class TrainerAdapter(_Trainer):
             resume_from_checkpoint, self.state, self._describe_run, self._has_own_optimizer
         )
         if resumed:
-            self._pipeline.controller.starts.check_can_resume()
+            self._pipeline.controller.starts.check_can_resume(resumed.changes.alter)
         self._learning_rate_factor = resumed.changes.learning_rate_factor if resumed else 1.0
         if resumed and self.recipe is not None:
             self.recipe = {**self.recipe, **resumed.changes.kept}

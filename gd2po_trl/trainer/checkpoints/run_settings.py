@@ -39,9 +39,14 @@ _OTHER_FIELDS = (
     "seed",
     "metric_for_best_model",
 )
+_ARGS_OF = "the digest of the args of "
 _LEAVES_TRAINING_ALONE = re.compile(
     r"log_.*|num_completions_to_print|vllm_(server|gpu|group|enable).*|model_init_kwargs|trust_remote_code|"
     r"skip_dropped_rollouts|share_prompts|token_budget|generation_batch_size|merge_adapter|require_goals"
+)
+_OF_SAMPLING = re.compile(
+    r"temperature|top_[pk]|min_p|repetition_penalty|generation_kwargs|chat_template_kwargs|max_completion_length|"
+    r"max_tool_calling_iterations"
 )
 _SHAPE_OF_MODEL = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
 
@@ -65,7 +70,7 @@ def describe_run(
         "training data": data_fingerprint,
         "estimator": getattr(estimator, "__qualname__", None),
         "rewards": [f"{name}: {origin}" for name, origin in origins.items()],
-        **{f"the digest of the args of {name}": digest(origin.plain_args) for name, origin in origins.items()},
+        **{_ARGS_OF + name: digest(origin.plain_args) for name, origin in origins.items()},
         **{
             name: given[name]
             for name in (*of_method, *BATCH_FIELDS, *_OPTIMIZER_FIELDS, *_OTHER_FIELDS)
@@ -82,6 +87,11 @@ class Changes(NamedTuple):
     names: set[str]
     kept: dict[str, Any]  # the settings among them that cannot change, with the checkpoint's values
     learning_rate_factor: float  # by which the rates in the optimizer's saved state have to be multiplied
+    rewards: set[str]  # that have another source or other arguments
+
+    def alter(self, reward: str) -> bool:
+        """Whether the same model may now get other values of `reward`."""
+        return reward in self.rewards or any(map(_OF_SAMPLING.fullmatch, self.names))
 
 
 def reconcile(
@@ -113,7 +123,10 @@ def reconcile(
             f"change it, {_how_to_start_from(folder)}."
         )
         setattr(args, name, value)
-    return Changes(set(changed), kept, now["learning_rate"] / before["learning_rate"] if scales_rate else 1.0)
+    sources = {*now["rewards"]} ^ {*before.get("rewards", now["rewards"])}
+    rewards = {source.partition(": ")[0] for source in sources}
+    rewards |= {name.removeprefix(_ARGS_OF) for name in changed if name.startswith(_ARGS_OF)}
+    return Changes(set(changed), kept, now["learning_rate"] / before["learning_rate"] if scales_rate else 1.0, rewards)
 
 
 def _how_to_start_from(checkpoint: Path) -> str:

@@ -1,0 +1,39 @@
+"""`make test-gpu`, at a tiny size on a CPU, so that it works the first time that it meets a GPU."""
+
+import pytest
+import torch
+
+from benchmarks.gpu import __main__ as command
+from benchmarks.gpu import parts
+from benchmarks.gpu.setup import Size
+from gd2po_trl.packing import merged_attention
+from tests.support import processes, ragged_kernel
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="run make test-gpu itself")]
+
+
+def test_without_a_gpu_it_says_so_and_fails(capsys):
+    assert command.main([]) == 1 and "There is no GPU" in capsys.readouterr().err
+
+
+def test_every_part_runs_and_the_table_has_its_rows():
+    output = processes.run("-m", "benchmarks.gpu", "--tiny")
+    results = [line.split("|")[-2].strip() for line in output.splitlines() if line.startswith("| ")][2:]
+    assert results[:10] == ["PASS"] * 10 and len(results) == 15 and "no result for a GPU" in output
+
+
+def test_a_part_that_does_not_finish_fails(monkeypatch, capsys):
+    monkeypatch.setitem(command.MINUTES, "resume", 0.0001)
+    assert command.main(["--tiny", "--parts", "resume"]) == 1 and "ended after" in capsys.readouterr().out
+
+
+def test_the_gradients_pass_on_the_gpus_path_and_fail_where_it_is_wrong(monkeypatch):
+    def first_results():
+        rows = parts.gradients(Size(is_tiny=True))
+        return [next(rows)[-1] for _ in range(2)]
+
+    with ragged_kernel.standing_in():
+        assert first_results() == ["PASS", "PASS"]
+        blocks = merged_attention.RaggedKernel.blocks  # the check at start-up has passed by now
+        monkeypatch.setattr(merged_attention.RaggedKernel, "blocks", lambda *given: blocks(*given)[:1])
+        assert first_results() == ["PASS", "FAIL"]
