@@ -22,7 +22,7 @@ from benchmarks import bounds
 from benchmarks.study.runs import base_model, prepare_worker
 from benchmarks.study.tasks import TASKS, Score, harmless, helpful, tokens
 
-SEEDS = (41, 42, 43, 44, 45)
+SEEDS = (51, 52, 53, 54, 55)
 Metrics = dict[str, float]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from gd2po_trl.goals.columns import Column, GoalTable, gate, goal_table
 from gd2po_trl.goals.goal import Bound, scheduled
 from gd2po_trl.goals.language import check_reward_names, further_goals, parse_goals
-from gd2po_trl.goals.margins import Margins, room_for_noise
+from gd2po_trl.goals.margins import Margins, room_among_slices, room_for_noise
 from gd2po_trl.goals.multiplier import CAP, BoundState
 from gd2po_trl.goals.slices import Slices
 from gd2po_trl.goals.start import Starts
@@ -82,7 +82,10 @@ class GoalController:
             values = values[~values.isnan()]
             for bound in column.target.at(step).bounds if len(values) > 1 else ():
                 state = self.bound_states.setdefault((column.label, bound.key), self._state_of(column, bound, unit))
-                margin = self.margins.in_spreads(column) + self.starts.error(column.goal, column.slice)
+                margin = self.margins.in_spreads(column)
+                if sum(label.startswith(f"{column.name}/") for label in bounded) > 1:
+                    margin += room_among_slices(margin)
+                margin += self.starts.error(column.goal, column.slice)
                 margin += room_for_noise(len(values) / column.pace, len(bounded))
                 room = self._room(column, bound, step)
                 inside = min(self.margins.for_range(column, bound.key), room / 2)

@@ -14,6 +14,7 @@ _ONE_SIDED_95 = 1.65
 _FEWEST_PROMPTS, _ASSUMED_PROMPTS = 30, 500
 _UNSEEN_WORST_VALUES = 3.0  # −ln 0.05
 _ROOM_FOR_A_CONSTANT_RATE = 0.075
+_ROOM_AMONG_SLICES = 0.15
 _ROOM_FOR_NOISE = 0.35  # standard errors of a batch's mean
 
 
@@ -52,6 +53,11 @@ def margin_for(held_out_prompts: int | None = None, rate_stays_high: bool = Fals
     is_usable = held_out_prompts is not None and held_out_prompts >= _FEWEST_PROMPTS
     prompts = min(held_out_prompts or 0, assumed) if is_usable else assumed
     return _ONE_SIDED_95 / math.sqrt(prompts) + _ROOM_FOR_A_CONSTANT_RATE * rate_stays_high
+
+
+def room_among_slices(margin: float) -> float:
+    """The spreads to add to a slice's `margin`, since the worst slice decides. A rare one has enough already."""
+    return min(_ROOM_AMONG_SLICES, max(margin_for(_FEWEST_PROMPTS) - margin, 0.0))
 
 
 def room_for_noise(rollouts: float, bounded_columns: int) -> float:

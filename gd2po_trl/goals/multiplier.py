@@ -11,7 +11,7 @@ d = +1 for at_least and −1 for at_most, and a run of T batches of which the sh
 
 The recent gap is a running mean over at least 32 rollouts, and the lasting gap one over about 7 batches. A slice
 follows the same rule, on the batches that have it, with a recent gap over as many rollouts as a full batch has.
-Inside its aim, its gaps count only by its share of a full batch.
+Inside its aim, its gaps count only by its share of a full batch. Outside, they add up faster, 2.5 times at most.
 """
 
 import math
@@ -26,6 +26,7 @@ _MEMORY = 0.95
 _INTEGRAL_GAIN = 24.0  # for a whole run
 _RECENT_ROLLOUTS = 32
 _LASTING_MEMORY = 0.85
+_MOST_HASTE = 2.5
 _FAR = 0.3  # spreads
 _WIDEST_RECENT_GAP = 3.0
 _WIDEST_GAP = 20.0  # so wide that one rare event in a small batch counts in full
@@ -82,6 +83,8 @@ class BoundState:
         added = _clip(gap, -_WIDEST_GAP, _WIDEST_GAP) - 0.8 * max(self.lasting_gap - _FAR, 0)
         # A small slice is often inside its level by luck. If its weight let go, it would fall back too late to mend.
         added, recent = (value * (pace if value < 0 else 1) for value in (added, self.recent_gap))
+        # It also has little say in the update, so its weight has further to rise.
+        added *= min(1 / pace, _MOST_HASTE) if added > 0 else 1
         # Both gains start low, so that the model explores and learns its main skill before the bounds pull hard.
         integral_gain = _INTEGRAL_GAIN / run_length * (0.25 + 0.75 * progress)
         self.integral = _clip(self.integral + integral_gain * added, 0, CAP)
