@@ -56,6 +56,7 @@ def main(words: list[str] | None = None) -> int:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for name in options.parts:
+            print(f"Running {name}, for at most {MINUTES[name]} minutes", file=sys.stderr)
             start = time.monotonic()
             rows += run_part(name, options.tiny, Path(folder))
             print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)

@@ -126,7 +126,7 @@ def resume(size: Size) -> Rows:
 
 
 def speed(size: Size) -> Rows:
-    """Random weights in the shape of an 8B Llama, with LoRA: about 20 GB."""
+    """Random weights in the shape of an 8B Llama, with LoRA."""
     load = partial(size.large_model, 32, DTYPE)
     works = build_workloads(
         tokenizer_of(512 if size.is_tiny else 20_000), None, None, 1 if size.is_tiny else 4, size.shrink

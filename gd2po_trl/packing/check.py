@@ -81,7 +81,8 @@ def rounding_tolerance(model: PreTrainedModel, device: torch.device) -> float:
 
     `device` is the one that computes. With offloading, the weights lie on another.
     """
-    is_exact = device.type == "cpu" and not torch.is_autocast_enabled("cpu") and model.dtype == torch.float32
+    is_autocast = torch.is_autocast_enabled("cpu") or hasattr(model, "_original_forward")  # accelerate's own
+    is_exact = device.type == "cpu" and not is_autocast and model.dtype == torch.float32
     return 2e-3 if is_exact else 0.15
 
 

@@ -69,8 +69,9 @@ def _laid_out(layer: nn.Linear, adapter: Any, rows: int) -> Callable[[Tensor], T
     if dtype == torch.float32:
         return partial(_linear, torch.ops.mkldnn._reorder_linear_weight(weight.addmm(up, down), rows), bias)
     # Merged into bfloat16, most of a small update would be rounded away.
-    base = partial(_linear, torch.ops.mkldnn._reorder_linear_weight(weight, rows), bias)
-    return partial(_with_lora, base, *(torch.ops.mkldnn._reorder_linear_weight(each, rows) for each in (down, up)))
+    # A call of oneDNN costs more than a small product does, so A x comes with the base's.
+    both, up = (torch.ops.mkldnn._reorder_linear_weight(each, rows) for each in (torch.cat([weight, down]), up))
+    return partial(_with_lora, both, up, bias, len(weight))
 
 
 def _linear(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
@@ -79,5 +80,6 @@ def _linear(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
     )
 
 
-def _with_lora(base: Callable[[Tensor], Tensor], down: Tensor, up: Tensor, states: Tensor) -> Tensor:
-    return base(states).add_(_linear(up, None, _linear(down, None, states)))
+def _with_lora(weight_and_down: Tensor, up: Tensor, bias: Tensor | None, width: int, states: Tensor) -> Tensor:
+    both = _linear(weight_and_down, None, states)
+    return _linear(up, bias, both[..., width:]).add_(both[..., :width])

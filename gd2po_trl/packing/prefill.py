@@ -38,7 +38,6 @@ PLAIN_GENERATION_KWARGS = {
     "bad_words_ids",
     "no_repeat_ngram_size",
 }
-_WORTH_SHARING = 2000  # tokens of the cache. Under that, the second call of attention costs more than it saves
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # a processor gives them for text too, as zeros
 
 _Fill = Callable[[torch.nn.Module, Tensor, Tensor], DynamicCache | None]
@@ -108,7 +107,7 @@ class SharedPrefill:
                 # On a GPU its further calls may cost more than the copies do, which has not been measured.
                 may_share = device.type == "cpu" and holds_only_keys and not self._verdict.has_windows
                 may_share &= not getattr(bare.config.get_text_config(), "attention_dropout", 0)
-                return _fill_shared if may_share and not find_problem(partial(_fill_shared, least=0)) else fill
+                return _fill_shared if may_share and not find_problem(_fill_shared) else fill
         logger.warning(f"Prompt sharing in generation is off: {problem}. use_vllm brings it back.")
         return None
 
@@ -121,7 +120,8 @@ def _decoding(
     bare = without_adapter_wrapper(model)
     with ExitStack() as stack:
         stack.enter_context(weights_laid_out_once(model, len(ids)))
-        cache = fill(model, ids[:, :-1], mask[:, :-1]) if fill else None
+        # Like `generate`, this bypasses an adapter's wrapper, and so any autocast on it.
+        cache = fill(bare, ids[:, :-1], mask[:, :-1]) if fill else None
         if isinstance(cache, SharedCache):
             stack.enter_context(cache.being_read_by(bare))
         # A recurrent layer's state cannot be cut down by rows.
@@ -141,7 +141,7 @@ def _read_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> Iterator[tu
     prompts = [row[kept] for row, kept in zip(ids.cpu().numpy(), mask.bool().cpu().numpy(), strict=True)]
     layout = PackedLayout.of(prompts, ids.device)
     packed = DynamicCache()
-    with reading_packed_rows(without_adapter_wrapper(model)):
+    with reading_packed_rows(model):
         model(**packed_inputs(layout), cache=packed, use_cache=True, logits_to_keep=1)
     places = layout.tensor([np.pad(path, (ids.size(1) - len(path), 0))[None] for path in layout.paths])  # (B, T)
     for layer in packed.layers:
@@ -153,17 +153,17 @@ def _read_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> Iterator[tu
 def _fill_from_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> DynamicCache | None:
     if not mask.any():
         return None
-    cache = DynamicCache(config=without_adapter_wrapper(model).config)
+    cache = DynamicCache(config=model.config)
     cache.layers = [PreallocatedLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
     for index, (keys, values) in enumerate(_read_tree(model, ids, mask)):
         cache.update(keys, values, index)
     return cache
 
 
-def _fill_shared(model: torch.nn.Module, ids: Tensor, mask: Tensor, least: int = _WORTH_SHARING) -> DynamicCache | None:
-    """A `SharedCache` where that spares `least` tokens of copies or more, and otherwise an ordinary one."""
+def _fill_shared(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> DynamicCache | None:
+    """A `SharedCache`, or an ordinary one if a prompt has no tokens to attend to."""
     distinct, prompt_of = torch.cat([ids, mask], dim=1).unique(dim=0, return_inverse=True)
-    if (len(ids) - len(distinct)) * ids.size(1) < least or not mask.any(1).all():
+    if not mask.any(1).all():
         return _fill_from_tree(model, ids, mask)
     ids, mask = distinct.chunk(2, dim=1)
     prompts = [
@@ -177,7 +177,7 @@ def _fill_from_distinct_prompts(model: torch.nn.Module, ids: Tensor, mask: Tenso
     if len(distinct) == len(ids):
         return None
     ids, mask = distinct.chunk(2, dim=1)
-    cache = DynamicCache(config=without_adapter_wrapper(model).config)
+    cache = DynamicCache(config=model.config)
     model(
         input_ids=ids, attention_mask=mask, position_ids=_positions(mask), cache=cache, use_cache=True, logits_to_keep=1
     )

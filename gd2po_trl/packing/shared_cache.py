@@ -1,7 +1,8 @@
 """A cache for decoding on a CPU that holds each distinct prompt once, and the attention that reads it.
 
 Decoding is bound by reading memory. So the rollouts of a prompt attend to it together, as the queries of one call, and
-that is merged with each one's attention to its own tokens as in `merged_attention.py`.
+that is merged with each one's attention to its own tokens as in `merged_attention.py`. The heads that share a key are
+queries of one call too, which is several times faster than SDPA's own grouping.
 """
 
 from collections.abc import Iterator

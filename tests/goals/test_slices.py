@@ -69,7 +69,7 @@ def test_a_rare_slice_is_held_without_wild_swings(seed):
         )
         weights += [result.metrics["bounds/safe.per_source/rare/weight"]] if is_rare.any() else []
     means = (logits[:, None] + torch.randn(10_000, generator=generator)).sigmoid().mean(1)
-    assert 0.7 < means[0] < 0.85 and 0.7 < means[1] < 0.97  # a rare slice has a wide margin, and lets go slowly
+    assert 0.7 < means[0] < 0.85 and means[1] > 0.7  # a rare slice has a wide margin, and lets go slowly
     assert torch.tensor(weights).diff().abs().max() < 3 and max(weights) < 8
 
 

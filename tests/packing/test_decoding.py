@@ -11,7 +11,7 @@ from tests.support import families
 
 @pytest.mark.parametrize(
     ("family", "width", "is_shared"),
-    [("llama", 9, False), ("llama", 200, True), ("qwen3", 200, True), ("gemma3_text", 200, False)],
+    [("llama", 9, False), ("llama", 9, True), ("qwen3", 200, True), ("gemma3_text", 200, False)],
 )
 @torch.no_grad()
 def test_finished_rows_are_dropped_and_the_tokens_stay_the_same(tmp_path, family, width, is_shared):
@@ -32,7 +32,7 @@ def test_finished_rows_are_dropped_and_the_tokens_stay_the_same(tmp_path, family
 
     expected = generate()
     rows = []
-    fill = prefill._fill_from_tree if family == "gemma3_text" else prefill._fill_shared
+    fill = prefill._fill_shared if is_shared else prefill._fill_from_tree
     with prefill._decoding(fill, model, ids, mask, config) as prefilled:
         model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
         found = generate(**prefilled)

@@ -81,6 +81,21 @@ def test_a_server_without_a_needed_flag(model, vllm, pages, settings, missing):
 
 
 @pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"target_modules": ["embed_tokens"]}, "embeddings and head are one weight"),
+        ({"target_modules": ["lm_head"]}, "embeddings and head are one weight"),
+        ({"target_modules": ["q_proj"], "trainable_token_indices": [3]}, "trainable_token_indices cannot work"),
+    ],
+)
+def test_an_adapter_that_would_reach_the_server_as_another_policy_is_refused(vllm, options, cause):
+    model = families.save(Path("model"), "llama", tie_word_embeddings=True)
+    args = AsyncGD2POConfig("out", vllm_server_base_url=vllm.url)
+    with pytest.raises(UserError, match=cause):
+        Server(args, model, with_adapter(model, LoraConfig(**options), args)).check()
+
+
+@pytest.mark.parametrize(
     ("family", "options", "replicas", "reason"),
     [
         ("qwen3_moe", {"target_modules": "all-linear"}, 1, "fused-MoE"),

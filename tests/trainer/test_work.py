@@ -82,6 +82,15 @@ def test_generation_prefills_each_prefix_once_and_gives_trls_tokens(tmp_path, wa
     assert [shape for shape, _ in ours[:2]] == [prefill, (16, 1)] and theirs[0][0] == (16, 15)
 
 
+@pytest.mark.parametrize("lora", [False, True])
+def test_generation_is_shared_under_autocast_on_float32_weights(model, warned, lora):
+    extras = {"train_dataset": Dataset.from_dict({"prompt": ["a prompt", "another"] * 2}), "rollout_func": None}
+    extras |= {"peft_config": runs.lora() if lora else None}
+    options = {"trainer_options": extras, "bf16": True, "max_completion_length": 4, "max_steps": 1}
+    runs.make(model, rewards=[runs.parity], **options).train()
+    assert warned("generation") == []
+
+
 def test_a_completion_may_outgrow_the_room_in_the_cache(model):
     options = {"max_completion_length": 140, "generation_kwargs": {"min_new_tokens": 140}, "max_steps": 1}
     completions = []

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import torch
 import transformers
 from peft import PeftConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
 from requests import RequestException
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from trl.generation.async_vllm_client import AsyncVLLMClient
@@ -61,6 +62,17 @@ class Server:
     def _check_can_merge(self) -> None:
         """TRL refuses these too, but only once the model has loaded."""
         adapter = self.adapted.active_peft_config if self.adapted else None
+        if getattr(adapter, "trainable_token_indices", None):
+            raise UserError(
+                "trainable_token_indices cannot work with the async trainer: the adapter would be left for vLLM, "
+                "which loads only LoRA's own tensors. Use the ordinary trainer."
+            )
+        if self.adapted and not self._rank and _adapts_a_tied_weight(self.adapted):
+            raise UserError(
+                "This adapter cannot work with the async trainer. It would be sent merged, and the model's embeddings "
+                "and head are one weight, so merging it into one would change both. Leave them out of target_modules, "
+                "or use the ordinary trainer."
+            )
         if adapter and not self._rank and (adapter.peft_type != "LORA" or adapter.lora_bias):
             raise UserError(
                 f"This adapter cannot work with the async trainer. {self._reason_to_merge}, and only plain LoRA "
@@ -153,6 +165,11 @@ class Server:
             words += ["--return-sampling-mask", "--enable-scale-out"]
         merges = f"The adapter is sent merged: {self._reason_to_merge}. " if self.adapted and not self._rank else ""
         return f"{merges}Start it, on a GPU of its own, with:\n  {' '.join(variables)} {shlex.join(map(str, words))}"
+
+
+def _adapts_a_tied_weight(model: PeftModel) -> bool:
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return bool(getattr(model.config, "tie_word_embeddings", False)) and any(isinstance(e, LoraLayer) for e in ends)
 
 
 def with_adapter(
