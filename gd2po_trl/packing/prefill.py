@@ -18,7 +18,7 @@ from gd2po_trl.packing.cpu_decoding import weights_laid_out_once
 from gd2po_trl.packing.decoding import PreallocatedLayer, dropping_finished_rows
 from gd2po_trl.packing.forward import packed_inputs, reading_packed_rows, without_adapter_wrapper
 from gd2po_trl.packing.layout import PackedLayout
-from gd2po_trl.packing.shared_cache import SharedCache
+from gd2po_trl.packing.shared_cache import GroupedCache, SharedCache, reading
 from gd2po_trl.pretrained import steady_rotary_length
 
 # The generation options that leave the cache an ordinary one, with one row a prompt.
@@ -38,6 +38,7 @@ PLAIN_GENERATION_KWARGS = {
     "bad_words_ids",
     "no_repeat_ngram_size",
 }
+_WORTH_SHARING = 2000  # tokens of the cache. Under that, the second call of attention costs more than it saves
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # a processor gives them for text too, as zeros
 
 _Fill = Callable[[torch.nn.Module, Tensor, Tensor], DynamicCache | None]
@@ -107,7 +108,8 @@ class SharedPrefill:
                 # On a GPU its further calls may cost more than the copies do, which has not been measured.
                 may_share = device.type == "cpu" and holds_only_keys and not self._verdict.has_windows
                 may_share &= not getattr(bare.config.get_text_config(), "attention_dropout", 0)
-                return _fill_shared if may_share and not find_problem(_fill_shared) else fill
+                both: list[_Fill] = [_fill_shared, partial(_fill_shared, least=0)]
+                return _fill_shared if may_share and not any(map(find_problem, both)) else fill
         logger.warning(f"Prompt sharing in generation is off: {problem}. use_vllm brings it back.")
         return None
 
@@ -122,8 +124,8 @@ def _decoding(
         stack.enter_context(weights_laid_out_once(model, len(ids)))
         # Like `generate`, this bypasses an adapter's wrapper, and so any autocast on it.
         cache = fill(bare, ids[:, :-1], mask[:, :-1]) if fill else None
-        if isinstance(cache, SharedCache):
-            stack.enter_context(cache.being_read_by(bare))
+        if isinstance(cache, GroupedCache | SharedCache):
+            stack.enter_context(reading(bare, cache))
         # A recurrent layer's state cannot be cut down by rows.
         if cache is not None and fill is not _fill_from_distinct_prompts and config.eos_token_id is not None:
             stops = torch.tensor(config.eos_token_id, device=ids.device)
@@ -160,16 +162,17 @@ def _fill_from_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> Dynami
     return cache
 
 
-def _fill_shared(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> DynamicCache | None:
-    """A `SharedCache`, or an ordinary one if a prompt has no tokens to attend to."""
-    distinct, prompt_of = torch.cat([ids, mask], dim=1).unique(dim=0, return_inverse=True)
+def _fill_shared(model: torch.nn.Module, ids: Tensor, mask: Tensor, least: int = _WORTH_SHARING) -> DynamicCache | None:
+    """For a CPU: a `SharedCache` where that spares `least` tokens of copies or more, and otherwise a `GroupedCache`."""
     if not mask.any(1).all():
         return _fill_from_tree(model, ids, mask)
-    ids, mask = distinct.chunk(2, dim=1)
+    distinct, prompt_of = torch.cat([ids, mask], dim=1).unique(dim=0, return_inverse=True)
+    is_shared = (len(ids) - len(distinct)) * ids.size(1) >= least
+    ids, mask = distinct.chunk(2, dim=1) if is_shared else (ids, mask)
     prompts = [
         (keys.to(values.dtype).contiguous(), values.contiguous()) for keys, values in _read_tree(model, ids, mask)
     ]
-    return SharedCache(prompts, mask == 0, prompt_of)
+    return SharedCache(prompts, mask == 0, prompt_of) if is_shared else GroupedCache(prompts, mask == 0)
 
 
 def _fill_from_distinct_prompts(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> DynamicCache | None:

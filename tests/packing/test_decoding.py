@@ -2,19 +2,25 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
 from gd2po_trl.packing import prefill
-from gd2po_trl.packing.shared_cache import SharedCache
+from gd2po_trl.packing.shared_cache import GroupedCache, SharedCache
 from tests.support import families
 
 
 @pytest.mark.parametrize(
-    ("family", "width", "is_shared"),
-    [("llama", 9, False), ("llama", 9, True), ("qwen3", 200, True), ("gemma3_text", 200, False)],
+    ("family", "width", "kind"),
+    [
+        ("llama", 9, DynamicCache),
+        ("llama", 9, GroupedCache),
+        ("llama", 200, SharedCache),
+        ("qwen3", 200, SharedCache),
+        ("gemma3_text", 200, DynamicCache),
+    ],
 )
 @torch.no_grad()
-def test_finished_rows_are_dropped_and_the_tokens_stay_the_same(tmp_path, family, width, is_shared):
+def test_finished_rows_are_dropped_and_the_tokens_stay_the_same(tmp_path, family, width, kind):
     model = AutoModelForCausalLM.from_pretrained(families.save(tmp_path / "model", family)).eval()
     torch.manual_seed(0)
     vocabulary = model.config.vocab_size
@@ -32,11 +38,11 @@ def test_finished_rows_are_dropped_and_the_tokens_stay_the_same(tmp_path, family
 
     expected = generate()
     rows = []
-    fill = prefill._fill_shared if is_shared else prefill._fill_from_tree
+    fill = prefill._fill_from_tree if kind is DynamicCache else prefill._fill_shared
     with prefill._decoding(fill, model, ids, mask, config) as prefilled:
         model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
         found = generate(**prefilled)
-    assert isinstance(prefilled["cache"], SharedCache) == is_shared
+    assert type(prefilled["cache"]) is kind
     assert torch.equal(found.sequences, expected.sequences) and rows[0] == 16 and rows[-1] <= 4
     ends = torch.isin(expected.sequences[:, width:], torch.tensor(stops)).long()
     is_live = ends.cumsum(1) - ends == 0
