@@ -20,7 +20,8 @@ def load_model(options: argparse.Namespace, work: Workload) -> tuple[Any, Any]:
     torch.manual_seed(0)
     with torch.device("cuda" if ON_GPU else "cpu"):
         if work.family and not (work.family == "dense" and options.random_weights):
-            return families.build(work.family, tokenizer, DTYPE)
+            longer = {"max_position_embeddings": 16_384} if max(map(len, work.prompts)) > 1500 else {}
+            return families.build(work.family, tokenizer, DTYPE, **longer)
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=DTYPE), tokenizer
 
 

@@ -37,7 +37,7 @@ def folder(model, tmp_path_factory):
             env={"JUDGE_TOKEN": "env-secret-value"},
             model_init_kwargs={"token": "kwargs-secret-value"},
             reward_funcs=["my_rewards.py:letters", with_key],
-            reward_goals={"letters": {"at_least": 3.5}},
+            reward_goals={"letters": [{"at_least": 3.5}, {"at_least": 0, "per": "prompt"}]},
             target_keep_fraction=0,
             datasets=[{"path": "prompts.jsonl", "data_source": "own"}],
         )
@@ -94,6 +94,7 @@ def test_the_dashboard_builds_and_charts_only_keys_of_a_real_run(folder):
     assert [section.name for section in workspace.sections] == [
         "Rewards",
         "Goals",
+        "Slices, shares and starts",
         "Conflicts",
         "Filtering",
         "Speed",
