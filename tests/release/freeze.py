@@ -1,22 +1,21 @@
 """Stores what a release writes and offers, for the tests beside this file.
 
-Run it with the released code on the path, and never again for the same folder:
+Run it with the released code and its libraries on the path, and never again for the same folder:
 
     PYTHONPATH=RELEASED_CHECKOUT:. python -P tests/release/freeze.py tests/release/COMMIT
 
-This version made `36e8b51/`; an earlier one made `v1/`. Beside its inputs, the folder holds:
+This version made `8cfaecc/`; earlier ones made the other folders. Beside its inputs, the folder holds:
 
-    stopped/        runs that SIGTERM has stopped, and a sampled evaluation of only the first rows
-    finished/       the same runs unbroken, further runs and evaluations to compare, all without checkpoints
-    expected/       each unbroken run's last weights, the warnings on resuming, and the reports' summaries
+    stopped/        a run with slices and `start` that SIGTERM has stopped
+    finished/       the same run unbroken and without checkpoints, `gd2po verify` on it, and its merged model;
+                    also a run and a verdict whose bounded rewards have no range
+    expected/       the reports' summaries
     commands.json   the commands that the tests repeat, so that they do not depend on this file
     surface.txt     the public names
 """
 
 import contextlib
 import json
-import logging
-import logging.handlers
 import os
 import shutil
 import signal
@@ -25,13 +24,11 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from trl.chat_template_utils import qwen3_chat_template
-
 from gd2po_trl.commands.main import main
 from tests.release import surface
-from tests.support import judge_server, tiny
+from tests.support import tiny
 
-GRADERS = '''\
+GRADERS = """\
 import os
 import signal
 
@@ -42,35 +39,13 @@ def odd(completion_ids, trainer_state, **kwargs):
     return [ids[0] % 2 for ids in completion_ids]
 
 
-def sizes(completion_ids, drift, trainer_state, scale, **kwargs):
-    """On held-out rows, `total` is lowest at step 2, which makes that the best checkpoint."""
-    distance = abs(trainer_state.global_step - 2)
-    return [
-        {"total": sum(ids) / scale + each * distance, "first": ids[0] / scale, "last": ids[-1] / scale}
-        for ids, each in zip(completion_ids, drift, strict=True)
-    ]
+def size(completion_ids, **kwargs):
+    return [ids[-1] / 300 for ids in completion_ids]
 
 
-def constant(completions, **kwargs):
-    return [1.0] * len(completions)
-
-
-def flaky(completion_ids, trainer_state, **kwargs):
-    """Is out of order for the two generation batches before the stop, and with OUTAGE for the third too."""
-    if trainer_state.global_step in (6, 7) or os.environ.get("OUTAGE"):
-        raise ConnectionError("the grader is down")
-    return [{"passed": ids[-1] % 2, "style": ids[-1] % 5} for ids in completion_ids]
-
-
-class Game:
-    reward_names = ("won", "moves")
-
-    def reset(self, level, **kwargs):
-        self.level = level
-
-    def get_reward(self):
-        return {"won": self.level % 2, "moves": self.level}
-'''
+def small(completion_ids, **kwargs):
+    return [int(ids[0] < 240) for ids in completion_ids]
+"""
 COMMON = """\
 model_name_or_path: model
 use_peft: true
@@ -78,93 +53,58 @@ lora_r: 2
 lora_dropout: 0
 lora_target_modules: [v_proj, down_proj]
 dataset_name: prompts.jsonl
+eval_datasets: {held: held.jsonl}
 num_generations: 4
+num_generations_eval: 1
 max_completion_length: 4
 learning_rate: 3e-2
 adam_epsilon: 1e-2
+per_device_train_batch_size: 4
+per_device_eval_batch_size: 40
+eval_strategy: steps
 use_cpu: true
 bf16: false
 logging_steps: 1
 resume_from_checkpoint: true
+require_goals: true
 """
 RECIPES = {
-    "goals": """\
-eval_datasets: {held: held.jsonl}
+    "slices": """\
 reward_funcs:
-  - graders.py:odd
-  - {name: size, func: graders.py:sizes, args: {scale: 1e3}, keys: [total, first, last]}
+  - {func: graders.py:odd, range: [0, 1]}
+  - {func: graders.py:size, range: [0, 1]}
 reward_goals:
-  size_total: {at_most: 0.45}
-  size_first: {at_least: 0.14, at_most: 0.2, weight: 0.5}
-  size_last: {only_if: odd, weight: {0: 0, 8: 1}}
-per_device_train_batch_size: 4
+  odd: [{}, {at_least: start - 0.8, per: source}]
+  size: [{at_most: 0.8}, {at_most: 0.7, share: 0.4}]
+start_prompts: 32
 steps_per_generation: 3
-max_steps: 8
-per_device_eval_batch_size: 24
-eval_strategy: steps
-eval_steps: 2
-save_steps: 2
-save_total_limit: 2
-load_best_model_at_end: true
-log_completions: true
-num_completions_to_print: 0
-""",
-    "graders": """\
-reward_funcs:
-  - graders.py:odd
-  - graders.py:constant
-  - name: tests
-    func: graders.py:flaky
-    keys: [passed, style]
-    when: {data_source: [code]}
-    concurrency: 2
-    timeout: 60
-    on_error: missing
-  - name: rubric
-    judge: grader
-    when: {data_source: [math]}
-    concurrency: 2
-    timeout: 60
-    args:
-      reference_column: answer
-      criteria: {clear: "Is it clear?", task: {column: rubric}}
-reward_weights: [1, 1, 1, 0.5, 1, -0.5]
-snr_threshold: 0.5
-shuffle_dataset: false
-num_generations: 2
-per_device_train_batch_size: 4
-max_steps: 11
-save_strategy: no
-""",
-    "refill": """\
-chat_prompts: true
-environment_factory: graders.py:Game
-reward_funcs: [graders.py:odd]
-reward_goals: {moves: {at_most: 2}}
-refill_rounds: 2
-num_generations: 2
-per_device_train_batch_size: 4
-steps_per_generation: 2
 max_steps: 6
+eval_steps: 2
+save_strategy: no
+output_dir: stopped/slices
+""",
+    "no_range": """\
+reward_funcs: [graders.py:odd, graders.py:size, graders.py:small]
+reward_goals:
+  size: [{at_most: 0.8}, {at_most: start * 1.9, share: 0.5}]
+  small: {at_least: 0.5}
+start_prompts: 32
+max_steps: 2
+eval_steps: 2
 save_strategy: no
 """,
 }
-STOP_AT = {"goals": 3, "graders": 7, "refill": 2}  # the step after it is saved: 4 and 3 lie inside a generation batch
+STOP_AT = 3  # the step after it is saved, which lies inside a generation batch
 
-SAMPLED = "eval rewards --config goals.yaml --samples 2"
 COMMANDS = {
-    "evaluation": f"{SAMPLED} --model finished/goals",
-    "reports": {
-        "runs": "compare finished/goals finished/goals_seed finished/hard --tolerance 0.2",
-        "evaluations": "compare finished/untrained finished/sampled",
-        "diagnosis": "diagnose stopped/goals",
-    },
+    "verify": "verify --config slices.yaml --model finished/slices",
+    "merge": "merge finished/slices",
+    "reports": {"runs": "compare finished/slices", "evaluations": "compare finished/verdict"},
     "surface": [
-        "train --config goals.yaml --max_steps 2 --output_dir new/goals",
-        "train --config graders.yaml --max_steps 1 --output_dir new/graders",
-        "train --config refill.yaml --max_steps 1 --output_dir new/refill",
-        f"{SAMPLED} --model new/goals --output_dir new/sampled",
-        "compare finished/goals finished/hard --output_dir new/comparison",
+        "train --config slices.yaml --max_steps 2 --output_dir new/slices",
+        "verify --config slices.yaml --model new/slices --output_dir new/verdict",
+        "merge new/slices --verdict new/verdict --output_dir new/merged",
+        "compare new/slices --output_dir new/comparison",
     ],
 }
 
@@ -178,43 +118,24 @@ def write_inputs():
     tiny.save_model(Path("model"), **shape)
     Path("graders.py").write_text(GRADERS)
     for name, own in RECIPES.items():
-        common = [line for line in COMMON.splitlines(keepends=True) if f"\n{line.split(':')[0]}:" not in own]
-        template = f"chat_template: {json.dumps(qwen3_chat_template)}\n" if "environment_factory" in own else ""
-        Path(f"{name}.yaml").write_text(f"{''.join(common)}{own}output_dir: stopped/{name}\n{template}")
-    columns = {"answer": "yes", "rubric": "Is it kind?"}
-    rows = [{"prompt": f"prompt {n}", "data_source": ("math", "code")[n % 2], "level": n, **columns} for n in range(16)]
-    write_rows("prompts.jsonl", [row | {"drift": 0} for row in rows[:10]])
-    write_rows("held.jsonl", [row | {"drift": 1} for row in rows[10:]])
+        Path(f"{name}.yaml").write_text(COMMON + own)
+    rows = [{"prompt": f"prompt {n}", "source": ("math", "code")[n % 2]} for n in range(80)]
+    write_rows("prompts.jsonl", rows[:40])
+    write_rows("held.jsonl", rows[40:])
 
 
 def gd2po(command):
     assert main(command.split()) == 0
 
 
-def train_unbroken(name):
-    last_step = {"goals": "checkpoint-8"}.get(name, "")  # where the run's own weights are those of its best step
-    gd2po(f"train --config {name}.yaml --output_dir finished/{name}")
-    shutil.copy(Path("finished", name, last_step, "adapter_model.safetensors"), f"expected/{name}.safetensors")
-
-
 def train_until_sigterm(name):
-    with mock.patch.dict(os.environ, STOP_AT=str(STOP_AT[name])):
+    with mock.patch.dict(os.environ, STOP_AT=str(STOP_AT)):
         try:
             gd2po(f"train --config {name}.yaml")
         except SystemExit as stop:
             assert stop.code == 128 + signal.SIGTERM
         else:
             raise AssertionError(f"{name} was not stopped")
-
-
-def warnings_on_resuming(name):
-    handler = logging.handlers.BufferingHandler(capacity=1000)
-    handler.setLevel(logging.WARNING)
-    logging.getLogger("gd2po_trl").addHandler(handler)
-    with in_a_copy():
-        gd2po(f"train --config {name}.yaml")
-    logging.getLogger("gd2po_trl").removeHandler(handler)
-    return [record.getMessage() for record in handler.buffer]
 
 
 @contextlib.contextmanager
@@ -238,34 +159,23 @@ def write_json(name, content):
 def freeze():
     write_inputs()
     write_json("commands.json", COMMANDS)
-    Path("expected").mkdir()
     for name in RECIPES:
-        train_unbroken(name)
-        train_until_sigterm(name)
-    write_json("expected/warnings.json", {name: warnings_on_resuming(name) for name in RECIPES})
-
-    gd2po("train --config goals.yaml --seed 1 --output_dir finished/goals_seed")
-    gd2po("train --config goals.yaml --conflict_filter hard --output_dir finished/hard")
-    remove("finished/*/checkpoint-*", "finished/*/completions", "finished/*/curves.png")
-    remove("finished/goals_seed/tokenizer*", "finished/hard/tokenizer*")  # these two are only compared
-
-    # A sampled evaluation that was stopped draws other samples than an unbroken one, so the release goes on with it.
-    gd2po(f"{COMMANDS['evaluation']} --limit 2 --output_dir stopped/sampled")
-    shutil.copytree("stopped/sampled", "finished/sampled")
-    gd2po(f"{COMMANDS['evaluation']} --output_dir finished/sampled")
-    gd2po(f"{SAMPLED} --output_dir finished/untrained")
+        gd2po(f"train --config {name}.yaml --output_dir finished/{name}")
+    train_until_sigterm("slices")
+    gd2po(f"{COMMANDS['verify']} --output_dir finished/verdict")
+    gd2po(f"{COMMANDS['merge']} --verdict finished/verdict --output_dir finished/merged")
+    gd2po("verify --config no_range.yaml --model finished/no_range --output_dir finished/no_range_verdict")
 
     for name, command in COMMANDS["reports"].items():
         gd2po(f"{command} --output_dir expected/{name}")
     with in_a_copy():
         offered = surface.describe(COMMANDS["surface"])
     Path("surface.txt").write_text("".join(f"{line}\n" for line in sorted(offered)))
-    remove("expected/*/report.html", "__pycache__")
+    remove("**/*.html", "**/curves.png", "__pycache__")
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir()
-    with judge_server.serve() as server, contextlib.chdir(folder):
-        os.environ.update(OPENAI_BASE_URL=server.url, OPENAI_API_KEY="unused")
+    with contextlib.chdir(folder):
         freeze()

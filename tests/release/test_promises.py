@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 V1 = Path(__file__).parent / "v1"
 SECOND = Path(__file__).parent / "36e8b51"
+THIRD = Path(__file__).parent / "8cfaecc"
 
 # Without --dtype, api-bank records "float32" or "auto" depending on the CPU, and v1 has recorded "float32".
 API_BANK = "api-bank --data api_bank --model model --max_new_tokens 6 --dtype float32"
@@ -28,6 +29,7 @@ V1_SURFACE = [
 ]
 
 COMMANDS = json.loads((SECOND / "commands.json").read_text())
+THIRD_COMMANDS = json.loads((THIRD / "commands.json").read_text())
 RUNS = ["goals", "graders", "refill"]
 TIMINGS = ["step_time", "runtime", "second"]
 # Sentences may be reworded, and an update may come to need fewer tokens.
@@ -48,8 +50,14 @@ def _among_the_files_of_36e8b51(_work_in_a_scratch_folder, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
 
 
+@pytest.fixture
+def _among_the_files_of_8cfaecc(_work_in_a_scratch_folder):
+    shutil.copytree(THIRD, ".", dirs_exist_ok=True)
+
+
 of_v1 = pytest.mark.usefixtures("_among_the_files_of_v1")
 of_36e8b51 = pytest.mark.usefixtures("_among_the_files_of_36e8b51")
+of_8cfaecc = pytest.mark.usefixtures("_among_the_files_of_8cfaecc")
 
 
 def read(path):
@@ -239,3 +247,51 @@ def test_compare_and_diagnose_give_the_stored_numbers(gd2po, name):
     assert_holds_all_of("report/summary.json", expected, but=["findings", "notes", *CORRECTED])
     for now, then in zip(read("report/summary.json").get("runs", ()), read(expected).get("runs", ()), strict=True):
         assert (now["means_within_bounds"], now["meets_bounds"]) == (then["meets_bounds"], False)
+
+
+@of_8cfaecc
+def test_nothing_that_8cfaecc_offered_is_gone():
+    gone = no_longer_offered(THIRD_COMMANDS["surface"])
+    assert [line for line in gone if not line.endswith("curves.png")] == []
+
+
+@pytest.mark.parametrize("recipe", ["slices.yaml", "stopped/slices/gd2po_recipe.yaml"])
+@of_8cfaecc
+def test_a_stopped_run_with_slices_and_start_ends_with_the_releases_weights_and_verdict(gd2po, warned, recipe):
+    run, unbroken, weights = Path("stopped/slices"), Path("finished/slices"), "adapter_model.safetensors"
+    stopped, last = load_file(run / "checkpoint-4" / weights), load_file(unbroken / weights)
+    assert max((last[key] - stopped[key]).abs().max() for key in last) > 1e-3
+    gd2po("train", "--config", recipe)
+    assert_same_weights(run / weights, unbroken / weights)
+    assert_holds_all_of(run / "verdict.json", unbroken / "verdict.json", but=["weights", "notes"])
+    assert warned() == []
+
+
+@of_8cfaecc
+def test_a_finished_run_keeps_its_pass(gd2po):
+    stored = Path("finished/slices/verdict.json").read_bytes()
+    gd2po("train", "--config", "slices.yaml", "--output_dir", "finished/slices")
+    assert Path("finished/slices/verdict.json").read_bytes() == stored
+
+
+@of_8cfaecc
+def test_a_verdicts_completions_are_used_again_for_the_same_verdict(gd2po, caplog):
+    gd2po(*THIRD_COMMANDS["verify"].split(), "--output_dir", "finished/verdict")
+    assert caplog.text.count("40 of 40 completions are already in") == 2
+    for file in ("verdict.json", "scores.jsonl", "metrics.json"):
+        assert_holds_all_of(f"finished/verdict/{file}", THIRD / "finished/verdict" / file, but=["notes"])
+
+
+@pytest.mark.parametrize("folder", ["finished/merged", "another"])
+@of_8cfaecc
+def test_a_stored_verdict_goes_with_the_merged_model(gd2po, folder):
+    assert "PASS" in gd2po(*THIRD_COMMANDS["merge"].split(), "--verdict", "finished/verdict", "--output_dir", folder)
+    assert_same_weights(f"{folder}/model.safetensors", THIRD / "finished/merged/model.safetensors")
+    assert_holds_all_of(f"{folder}/verdict.json", THIRD / "finished/merged/verdict.json")
+
+
+@pytest.mark.parametrize("name", THIRD_COMMANDS["reports"])
+@of_8cfaecc
+def test_compare_gives_the_stored_numbers_for_slices(gd2po, name):
+    gd2po(*THIRD_COMMANDS["reports"][name].split(), "--output_dir", "report")
+    assert_holds_all_of("report/summary.json", f"expected/{name}/summary.json", but=["findings", "notes"])

@@ -1,0 +1,28 @@
+model_name_or_path: model
+use_peft: true
+lora_r: 2
+lora_dropout: 0
+lora_target_modules: [v_proj, down_proj]
+dataset_name: prompts.jsonl
+eval_datasets: {held: held.jsonl}
+num_generations: 4
+num_generations_eval: 1
+max_completion_length: 4
+learning_rate: 3e-2
+adam_epsilon: 1e-2
+per_device_train_batch_size: 4
+per_device_eval_batch_size: 40
+eval_strategy: steps
+use_cpu: true
+bf16: false
+logging_steps: 1
+resume_from_checkpoint: true
+require_goals: true
+reward_funcs: [graders.py:odd, graders.py:size, graders.py:small]
+reward_goals:
+  size: [{at_most: 0.8}, {at_most: start * 1.9, share: 0.5}]
+  small: {at_least: 0.5}
+start_prompts: 32
+max_steps: 2
+eval_steps: 2
+save_strategy: no
