@@ -137,7 +137,7 @@ def measure(arm: str, work: Workload, load: Load, batch_size: int = 4, token_bud
             if arm == "ours":
                 trainer._speed_ups.choose()
             if work.is_sampled:
-                trainer._generate_single_turn([work.prompts[0][:8]], None, {}, num_generations=1)
+                trainer._generate_single_turn([work.prompts[0][:8]], None, num_generations=1)
 
         meter.on_train_begin = start_up
         trainer.remove_callback(PrinterCallback)

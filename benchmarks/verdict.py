@@ -6,7 +6,7 @@ In each case the true mean is exactly at the level, so both a PASS and a FAIL ar
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -15,6 +15,8 @@ from gd2po_trl.goals.evidence import Evidence, Range
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.verdict import judge
 
+Draw = Callable[[np.random.Generator], np.ndarray]  # (prompts, samples), with NaN for a failed call
+
 TRIALS = 4000
 _LENGTHS = stats.lognorm(1, scale=200)  # a median of 200 tokens, and one in a hundred over 2,000
 _LONGEST = 4096
@@ -22,23 +24,36 @@ _MEAN_LENGTH = float(_LENGTHS.expect(lambda tokens: tokens, ub=_LONGEST) + _LONG
 
 
 class Case(NamedTuple):
-    draw: Callable[[np.random.Generator], np.ndarray]  # (prompts, samples), with NaN for a failed call
-    side: str
-    true_mean: float
-    known_range: Range | None = None
-    comfortable_level: float | None = None
-    is_exact: bool = True
+    """A reward's values, and a goal that they meet exactly. For `start`, the same values are drawn again."""
+
+    draw: Draw
+    goal: dict[str, Any]
+    known_range: Range | None = (0, 1)
+    easier: dict[str, Any] | None = None  # what changes in a goal that they meet comfortably
 
 
-def _coin(share: float, prompts: int, comfortable: float | None) -> Case:
-    return Case(lambda rng: (rng.random((prompts, 1)) < share) * 1.0, "at_least", share, None, comfortable)
+def _choices(chances: dict[float, float], prompts: int) -> Draw:
+    return lambda rng: rng.choice(list(chances), (prompts, 1), p=list(chances.values())) * 1.0
 
 
-def _lengths(prompts: int, known_range: Range | None, comfortable: float | None = None) -> Case:
-    def draw(rng: np.random.Generator) -> np.ndarray:
-        return np.minimum(rng.lognormal(math.log(200), 1, (prompts, 1)), _LONGEST)
+def _coin(share: float, prompts: int, easier: float) -> Case:
+    return Case(_choices({1: share, 0: 1 - share}, prompts), {"at_least": share}, easier={"at_least": easier})
 
-    return Case(draw, "at_most", _MEAN_LENGTH, known_range, comfortable, is_exact=bool(known_range))
+
+def _count(prompts: int, easier: float) -> Case:
+    return Case(_choices({0: 0.96, 1: 0.03, 10: 0.01}, prompts), {"at_most": 0.13}, (0, 10), {"at_most": easier})
+
+
+def _lengths(prompts: int, samples: int = 1) -> Draw:
+    return lambda rng: np.minimum(rng.lognormal(math.log(200), 1, (prompts, samples)), _LONGEST)
+
+
+def _share_below_start(draw: Draw, share: float, known_range: Range, easier: float) -> Case:
+    return Case(draw, {"at_most": "start", "share": share}, known_range, {"share": easier})
+
+
+def _grades(rng: np.random.Generator) -> np.ndarray:
+    return rng.random((500, 1))
 
 
 def _correlated(rng: np.random.Generator) -> np.ndarray:
@@ -51,44 +66,56 @@ def _failing_when_bad(rng: np.random.Generator) -> np.ndarray:
     return np.where((values == 0) & (rng.random(values.shape) < 0.8), np.nan, values)
 
 
+_BELOW_THE_MEAN = float(_LENGTHS.cdf(_MEAN_LENGTH))
 CASES = {
     "0 or 1 at 0.5, 100 prompts": _coin(0.5, 100, 0.35),
+    "0 or 1 at 0.8, 15 prompts": _coin(0.8, 15, 0.4),
     "0 or 1 at 0.95, 200 prompts": _coin(0.95, 200, 0.88),
     "0 or 1 at 0.99, 500 prompts": _coin(0.99, 500, 0.965),
-    "0 or 1 at 0.8, 15 prompts": _coin(0.8, 15, 0.4),
-    "correlated samples at 0.9, 100 prompts": Case(_correlated, "at_least", 0.9, None, 0.78),
-    "failures of bad answers at 0.9, 200 prompts": Case(_failing_when_bad, "at_least", 0.9, None, 0.82),
-    "grades from 0 to 1, 10 prompts": Case(lambda rng: rng.beta(0.6, 0.4, (10, 1)), "at_least", 0.6, (0, 1), 0.2),
-    "skewed lengths, 200 prompts, with their range": _lengths(200, (0, _LONGEST), 480),
-    "skewed lengths, 30 prompts, no range": _lengths(30, None),
-    "skewed lengths, 200 prompts, no range": _lengths(200, None, 430),
-    "skewed lengths, 1,000 prompts, no range": _lengths(1000, None),
-    "skewed lengths, 5 prompts, no range": _lengths(5, None),
-    "normal grades, no range": Case(lambda rng: rng.normal(5, 1, (30, 1)), "at_least", 5, None, 4.4, is_exact=False),
+    "correlated samples at 0.9, 100 prompts": Case(_correlated, {"at_least": 0.9}, easier={"at_least": 0.78}),
+    "failures of bad answers, 200 prompts": Case(_failing_when_bad, {"at_least": 0.9}, easier={"at_least": 0.82}),
+    "grades, 10 prompts": Case(lambda rng: rng.beta(0.6, 0.4, (10, 1)), {"at_least": 0.6}, easier={"at_least": 0.2}),
+    "skewed lengths, 200 prompts": Case(_lengths(200), {"at_most": _MEAN_LENGTH}, (0, _LONGEST), {"at_most": 480}),
+    "a rare count, 50 prompts": _count(50, 1.2),
+    "a rare count, 100 prompts": _count(100, 0.7),
+    "a rare count, 500 prompts": _count(500, 0.35),
+    "2, but 0 in 1%, 30 prompts": Case(_choices({2: 0.99, 0: 0.01}, 30), {"at_least": 1.98}, (0, 2), {"at_least": 1.6}),
+    "2, but 0 in 2%, against start, 30 prompts": Case(
+        _choices({2: 0.98, 0: 0.02}, 30), {"at_least": "start"}, (0, 2), {"at_least": "start - 0.4"}
+    ),
+    "a share of lengths below start, 500 prompts": _share_below_start(_lengths(500), _BELOW_THE_MEAN, (0, 4096), 0.55),
+    "the same, with 4 samples of 100 prompts": _share_below_start(_lengths(100, 4), _BELOW_THE_MEAN, (0, 4096), 0.45),
+    "a share of grades below start, 500 prompts": _share_below_start(_grades, 0.5, (0, 1), 0.38),
 }
 
 
-def rates(case: Case, trials: int, level: float | None = None) -> dict[str, float]:
-    """The share of each verdict at `level`, which is by default the true mean."""
+def rates(case: Case, trials: int) -> dict[str, float]:
+    """The share of each verdict."""
     rng = np.random.default_rng(0)
-    goals = parse_goals({"reward": {case.side: level or case.true_mean}})
-    counts: Counter[str] = Counter()
-    for _ in range(trials):
+    goals = parse_goals({"reward": case.goal})
+
+    def evidence() -> Evidence:
         values = case.draw(rng)
         failed = np.isnan(values)
         scores = np.where(failed, None, values).tolist()
-        evidence = Evidence.of_samples([*map(str, range(len(values)))], scores, failed.tolist(), case.known_range)
-        counts[judge(goals, {"test": {"reward": evidence}}, 0.95).verdict] += 1
+        return Evidence.of_samples([*map(str, range(len(values)))], scores, failed.tolist(), case.known_range)
+
+    counts: Counter[str] = Counter()
+    for _ in range(trials):
+        start = evidence().rows if any(goal.is_relative for goal in goals.values()) else None
+        counts[judge(goals, {"test": {"reward": evidence().with_context({}, start)}}, 0.95).verdict] += 1
     return {verdict: counts[verdict] / trials for verdict in ("pass", "fail", "undecided")}
+
+
+def made_easier(case: Case) -> Case:
+    return case._replace(goal=case.goal | (case.easier or {}))
 
 
 def main() -> None:
     for name, case in CASES.items():
-        found = rates(case, TRIALS)
-        line = f"{name}: PASS {found['pass']:.1%}, FAIL {found['fail']:.1%}"
-        if level := case.comfortable_level:
-            line += f"; at the level {level:g}, PASS {rates(case, TRIALS // 8, level)['pass']:.0%}"
-        print(line, flush=True)
+        found, easier = rates(case, TRIALS), rates(made_easier(case), TRIALS // 8)
+        wrong = f"PASS {found['pass']:.1%}, FAIL {found['fail']:.1%}"
+        print(f"{name}: {wrong}; with {case.easier}, PASS {easier['pass']:.0%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.messages import UserError, logger
+from gd2po_trl.messages import UserError, logger, printable
 from gd2po_trl.recipe.values import split_flags
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ def run(options: argparse.Namespace) -> None:
     from gd2po_trl.data.splits import load_splits
     from gd2po_trl.evaluation.completion_store import Store
     from gd2po_trl.evaluation.reward_evaluation import evaluate
+    from gd2po_trl.rewards.range_checks import how_to_give_a_range
 
     samples = options.samples or _samples_implied(options.overrides, recipe.args.generation_kwargs or {})
     _, datasets = load_splits(recipe.data, train=False, evaluation=True)
@@ -33,6 +34,16 @@ def run(options: argparse.Namespace) -> None:
         store = Store(folder, sampler.policy)
         evaluation = evaluate(recipe.args, sampler, datasets, store, samples, options.limit, options.unique_prompts)
     _print(evaluation.metrics)
+    for reward in dict.fromkeys(_rewards_without_a_range(evaluation.metrics)):
+        print(printable(how_to_give_a_range(reward, sampler.rewards[reward])))
+
+
+def _rewards_without_a_range(metrics: dict[str, Any]) -> list[str]:
+    from gd2po_trl.goals.standing import NO_RANGE
+
+    goals = parse_goals(metrics["reward_goals"])
+    entries = (item for each in metrics["sets"].values() for item in each["bounds"].items())
+    return [goals[entry.get("goal", label)].reward for label, entry in entries if entry["doubt"] == NO_RANGE]
 
 
 def load_evaluation_recipe(options: argparse.Namespace, how_to_decode_greedily: str) -> "Recipe":

@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
     repo = None
     if options.push_to_hub and not obstacle:
         name = options.hub_model_id or folder.absolute().name
-        repo = hub.check_write_access(name, options.hub_token, options.hub_private_repo)
+        repo = hub.check_write_access(name, options.hub_token, _is_private(options, adapter))
 
     model = adapter.merged()
     if verdict and (verified_base or options.base) and verified_base != adapter.policy.identity.base_weights:
@@ -69,3 +69,14 @@ def _why_no_push(options: argparse.Namespace, adapter: "StoredAdapter", verdict:
     if obstacle and (verdict is None or verdict.passed):
         raise UserError(f"Nothing was merged or pushed. {obstacle}")
     return obstacle
+
+
+def _is_private(options: argparse.Namespace, adapter: "StoredAdapter") -> bool | None:
+    """What the flag says. Without it, a private run or a private adapter on the Hub stays private."""
+    from gd2po_trl.runs import hub
+
+    if options.hub_private_repo is not None:
+        return options.hub_private_repo
+    is_on_the_hub = not Path(options.adapter).is_dir()
+    is_private = adapter.settings.get("hub_private_repo")
+    return True if is_private or (is_on_the_hub and hub.is_private(options.adapter, options.hub_token)) else None

@@ -41,7 +41,13 @@ def sampler_for(recipe: Recipe, data: Data, model: str | None, batch_size: int, 
         has_environment = bool(recipe.agent.environment_factory)
         try:
             yield AgentRollouts(
-                policy, sampling, runner.ranges, has_environment, runner.usable, runner.play, _what_decides(recipe)
+                policy,
+                sampling,
+                *runner.about_rewards(),
+                has_environment,
+                runner.usable,
+                runner.play,
+                _what_decides(recipe),
             )
         finally:
             runner.end()

@@ -11,8 +11,8 @@ from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.messages import UserError, printable, warn_on_error
 
 if TYPE_CHECKING:
+    from gd2po_trl.evaluation.sampler import Sampler
     from gd2po_trl.recipe.settings import Recipe
-    from gd2po_trl.runs.policy import Policy
 
 
 def run(options: argparse.Namespace) -> int:
@@ -28,6 +28,7 @@ def run(options: argparse.Namespace) -> int:
     from gd2po_trl.goals.verdict import EXIT_STATUS, check_request
     from gd2po_trl.reporting.caveats import caveats_on_sets
     from gd2po_trl.reporting.verdict_report import write_verdict_page
+    from gd2po_trl.rewards.range_checks import check_can_be_missed
     from gd2po_trl.runs import layout
     from gd2po_trl.runs.evaluation_folder import has_chosen_the_checkpoint, has_decoded
     from gd2po_trl.runs.verdict_file import write_verdict
@@ -42,23 +43,25 @@ def run(options: argparse.Namespace) -> int:
         read_slices(SliceReader(goals), dataset, f"evaluation set {name!r}")
     folder = make_output_dir(options.output_dir)
 
-    def evaluate_into(folder: Path, model: str | None, start: Evaluation | None) -> tuple[Evaluation, "Policy"]:
+    def evaluate_into(folder: Path, model: str | None, start: Evaluation | None) -> tuple[Evaluation, "Sampler"]:
         with sampler_for(recipe, next(iter(datasets.values())), model, options.batch_size, True) as sampler:
+            check_can_be_missed(goals, sampler.ranges)
             samples = (options.samples or 1) if sampler.sampling.is_random else None
             store = Store(make_output_dir(str(folder)), sampler.policy, for_verdict=True)
             choice = (options.limit, options.unique_prompts, options.confidence)
-            return evaluate(recipe.args, sampler, datasets, store, samples, *choice, start), sampler.policy
+            return evaluate(recipe.args, sampler, datasets, store, samples, *choice, start), sampler
 
     start = None
     caveats = []
     if any(goal.is_relative for goal in goals.values()):
         policy_of(recipe, options.model)  # a wrong name is refused before the start is sampled
         start, untrained = evaluate_into(start_folder, None, None)
-        caveats.append(f"start is the recipe's model {Path(untrained.name).name}, sampled on the same prompts.")
-    (_, sets, rows), policy = evaluate_into(folder, options.model, start)
+        caveats.append(f"start is the recipe's model {Path(untrained.policy.name).name}, sampled on the same prompts.")
+    (_, sets, rows), sampler = evaluate_into(folder, options.model, start)
+    policy = sampler.policy
 
     caveats += caveats_on_sets(goals, sets, _local_training_data(recipe) if options.model else None)
-    verification = verification_of(recipe.args, sets, options.confidence, before={}, explain=None, caveats=caveats)
+    verification = verification_of(recipe.args, sets, options.confidence, {}, None, caveats, sampler.rewards)
     if has_chosen_the_checkpoint(policy.name, {row.prompt_digest for row in rows}):
         verification = verification.with_warning_of_choice()
     verdict = verification.verdict

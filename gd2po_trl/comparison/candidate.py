@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from gd2po_trl import intervals
-from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.goals.evidence import Evidence, cannot_be_missed
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.goals.standing import ONLY_LOGGED, Limits
+from gd2po_trl.goals.standing import CANNOT_MISS, ONLY_LOGGED, Limits
 from gd2po_trl.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost
 
@@ -40,7 +40,10 @@ class Measure(NamedTuple):
     def limits(self, goal: Goal, bound_count: int, prompts: int) -> Limits:
         """The limits by which its bound is judged. `prompts` counts those of a measure without evidence."""
         if self.evidence and (not self.unscored or any(row.failed for row in self.evidence.rows)):
-            return self.evidence.limits(goal, bound_count)._replace(obstacle=self.obstacle)
+            limits = self.evidence.limits(goal, bound_count)
+            ends = self.evidence.known_range
+            is_empty = ends and any(cannot_be_missed(bound, ends) for bound in goal.bounds)
+            return limits._replace(obstacle=self.obstacle or limits.obstacle or (CANNOT_MISS if is_empty else None))
         if self.unscored or not self.interval or prompts < 2:
             return Limits(self.mean, has_failures=self.unscored > 0, obstacle=self.obstacle or ONLY_LOGGED)
         std = intervals.spread_behind(self.interval, prompts)

@@ -100,19 +100,18 @@ class PromptLimit:
         self.dropped[label] = len(overlong) * self.drops
         return dataset.select(fitting) if self.drops else dataset
 
-    def cut(self, prompt_ids: list[list[int]], fields: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
-        """Keep the last `max_length` tokens of each prompt, and of the per-token `fields` that go with it."""
+    def cut(self, prompt_ids: list[list[int]]) -> list[list[int]]:
+        """Keep the last `max_length` tokens of each prompt."""
         limit = self.max_length
         if limit is None or not (overlong := sum(len(ids) > limit for ids in prompt_ids)):
-            return prompt_ids, fields
+            return prompt_ids
         if not self._warned_of_cuts:
             self._warned_of_cuts = True
             logger.warning(
                 f"{overlong} of {len(prompt_ids)} rollouts in this batch have a prompt longer than max_prompt_length "
                 f"= {limit} tokens. These and any later ones are cut on the left."
             )
-        cut_fields = {name: [row[-limit:] for row in rows] for name, rows in fields.items()}
-        return [ids[-limit:] for ids in prompt_ids], cut_fields
+        return [ids[-limit:] for ids in prompt_ids]
 
     @property
     def opening_of_replies(self) -> str:

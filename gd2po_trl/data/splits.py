@@ -7,7 +7,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets import Dataset, concatenate_datasets
+from numpy.typing import NDArray
 
 from gd2po_trl.column_names import column_key
 from gd2po_trl.data.exact_values import dataset_from_columns
@@ -58,10 +60,15 @@ class DataSettings:
 def load_splits(settings: DataSettings, train: bool, evaluation: bool) -> tuple[Data | None, dict[str, Data]]:
     """Load the training data if `train`, and the evaluation sets by name if `evaluation`."""
     holds_out = settings.test_split_size is not None
-    training = _load_training(settings) if train or (evaluation and (holds_out or len(settings.datasets) > 1)) else None
+    is_needed = train or (evaluation and (holds_out or len(settings.datasets) > 1))
+    training, copies = _load_training(settings, is_for_training=train) if is_needed else (None, None)
     sets: dict[str, Data] = {}
-    if training is not None and holds_out:
-        training, sets["test"] = _hold_out(training, settings)
+    if training is not None and holds_out:  # before any row is repeated, or its copies would be on both sides
+        kept, held_out = _hold_out(training, settings)
+        sets["test"] = training.select(held_out)
+        training = training.select(kept if copies is None else np.repeat(kept, copies[kept]))
+    elif training is not None and copies is not None:
+        training = training.select(np.repeat(np.arange(len(copies)), copies))
     if not evaluation:
         return training, {}
     for name, source in settings.eval_datasets.items():
@@ -77,17 +84,24 @@ def load_splits(settings: DataSettings, train: bool, evaluation: bool) -> tuple[
     return training, {name: with_gaps_of(training, data) for name, data in sets.items()}
 
 
-def _load_training(settings: DataSettings) -> Data:
+def _load_training(settings: DataSettings, is_for_training: bool) -> tuple[Data, NDArray[np.int64] | None]:
+    """The training data with each row once, and where a mixture repeats some, how often an epoch has each."""
     streaming = settings.streaming or settings.dataset_streaming
     if settings.datasets:
         if settings.dataset_name:
             logger.warning("dataset_name is ignored, because the recipe also has datasets.")
         parts = [load_source(source, "train", settings.prompt_options, streaming) for source in settings.datasets]
-        return _mix(parts, settings.datasets)
+        if not (counts := _rows_by_fraction(parts, settings.datasets)):
+            return _mix(parts), None
+        if is_for_training:
+            _tell_of_epoch(parts, settings.datasets, counts)
+        used = [(part.take(min(count, len(part))), count) for part, count in zip(parts, counts, strict=True) if count]
+        copies = np.concatenate([np.bincount(np.arange(count) % len(part)) for part, count in used])
+        return _mix([part for part, _ in used]), copies if copies.max() > 1 else None
     if not settings.dataset_name:
         raise UserError("There is no training data: set dataset_name or datasets.")
     source = Source(settings.dataset_name, settings.dataset_config)
-    return load_source(source, settings.dataset_train_split, settings.prompt_options, streaming)
+    return load_source(source, settings.dataset_train_split, settings.prompt_options, streaming), None
 
 
 def _load_test_split(settings: DataSettings) -> Data:
@@ -97,25 +111,42 @@ def _load_test_split(settings: DataSettings) -> Data:
     return load_source(source, "test", settings.prompt_options, settings.dataset_streaming)
 
 
-def _hold_out(data: Data, settings: DataSettings) -> tuple[Dataset, Dataset]:
+def _hold_out(data: Data, settings: DataSettings) -> tuple[list[int], list[int]]:
+    """The numbers of the rows to train on, and of those that `test_split_size` holds out."""
     if not isinstance(data, Dataset):
         raise UserError("test_split_size needs data with a length. With streaming, use eval_datasets.")
     try:
-        parts = data.train_test_split(test_size=settings.test_split_size, seed=_SPLIT_SEED)
+        parts = Dataset.from_dict({"row": range(len(data))}).train_test_split(
+            test_size=settings.test_split_size, seed=_SPLIT_SEED
+        )
     except ValueError as error:
         raise UserError(f"test_split_size: {first_line(error)}") from None
-    return parts["train"], parts["test"]
+    return parts["train"]["row"][:], parts["test"]["row"][:]
 
 
-def _mix(parts: list[Any], sources: list[Source]) -> Data:
-    """Concatenate `parts`. With fractions, take the largest mixture in those shares that repeats no row."""
+def _rows_by_fraction(parts: list[Any], sources: list[Source]) -> list[int] | None:
+    """Each source's prompts in an epoch: every row of the one with the largest fraction, and the others to match."""
     fractions = [source.fraction for source in sources if source.fraction is not None]
-    if fractions:
-        if len(fractions) < len(parts) or min(fractions) < 0 or not any(fractions) or not isinstance(parts[0], Dataset):
-            raise UserError("Give every entry of datasets a fraction of 0 or more, or none; streams can have none.")
-        rows_per_share = min(len(part) / share for part, share in zip(parts, fractions, strict=True) if share)
-        counts = [round(rows_per_share * share) for share in fractions]
-        parts = [part.take(count) for part, count in zip(parts, counts, strict=True) if count]
+    if not fractions:
+        return None
+    if len(fractions) < len(parts) or min(fractions) < 0 or not any(fractions) or not isinstance(parts[0], Dataset):
+        raise UserError("Give every entry of datasets a fraction of 0 or more, or none; streams can have none.")
+    largest, rows = max(zip(fractions, map(len, parts), strict=True))
+    return [round(rows / largest * fraction) for fraction in fractions]
+
+
+def _tell_of_epoch(parts: list[Any], sources: list[Source], counts: list[int]) -> None:
+    uses = [
+        f"{count:,} from the {len(part):,} rows of {source.path}"
+        + (", which are repeated" if count > len(part) else ", whose others are left out" * (count < len(part)))
+        for part, source, count in zip(parts, sources, counts, strict=True)
+    ]
+    if counts != [*map(len, parts)]:
+        logger.warning(f"By the fractions of datasets, an epoch has {sum(counts):,} prompts: {'; '.join(uses)}.")
+
+
+def _mix(parts: list[Any]) -> Data:
+    """Concatenate `parts`, with one spelling and one type for each column."""
     if len({isinstance(next(iter(part))["prompt"], str) for part in parts}) > 1:
         raise UserError("Some of the datasets have plain prompts and some have messages. Set chat_prompts to true.")
     parts = _with_common_spellings(parts)

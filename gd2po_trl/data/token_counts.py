@@ -3,8 +3,9 @@
 import math
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from gd2po_trl.prefills import continuing_prefills
 from gd2po_trl.progress import with_progress
 
 _BATCH_PROMPTS = 1000
-_RENDERING_VERSION = 2  # raise it when the same prompt becomes other tokens, so that cached lengths are not used
+_RENDERING_VERSION = 3  # raise it when the same prompt becomes other tokens, so that cached lengths are not used
 _MAX_SPECIAL_TOKENS = 8  # more than any tokenizer adds around a text
 
 
@@ -52,8 +53,19 @@ def opening_of_replies(tokenizer: PreTrainedTokenizerBase, **template_options: A
 
 
 def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], is_plain: bool) -> list[list[int]]:
-    # A chat template writes the special tokens itself.
-    return tokenizer(texts, add_special_tokens=is_plain, return_attention_mask=False, verbose=False)["input_ids"]
+    def encode(batch: list[str], adds: bool) -> list[list[int]]:
+        return tokenizer(batch, add_special_tokens=adds, return_attention_mask=False, verbose=False)["input_ids"]
+
+    return _in_batches(encode, tokenizer, texts, is_plain)
+
+
+def _in_batches(
+    encode: Callable[[list[str], bool], list[Any]], tokenizer: PreTrainedTokenizerBase, texts: list[str], is_plain: bool
+) -> list[Any]:
+    """Encode each run of texts with special tokens, unless a chat template wrote them or they begin with the BOS."""
+    bos = tokenizer.bos_token
+    runs = groupby(texts, lambda text: is_plain and not (bos and text.startswith(bos)))
+    return [encoded for adds, run in runs for encoded in encode(list(run), adds)]
 
 
 @dataclass(frozen=True)
@@ -96,11 +108,16 @@ class LengthCheck:
 
     def _lengths(self, texts: list[str], is_plain: bool) -> list[int]:
         if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:
-            return [*map(len, _tokenize(self.tokenizer, texts, is_plain))] if texts else []
+            return [*map(len, _tokenize(self.tokenizer, texts, is_plain))]
         # transformers sets these two anew at each of its own calls.
         backend.no_truncation()
         backend.no_padding()
-        return [*map(len, backend.encode_batch_fast(texts, add_special_tokens=is_plain))]
+        return _in_batches(
+            lambda batch, adds: [*map(len, backend.encode_batch_fast(batch, add_special_tokens=adds))],
+            self.tokenizer,
+            texts,
+            is_plain,
+        )
 
     def _surely_fits(self, text: str) -> bool:
         """Whether `text` fits without being tokenized, as most do: ASCII has at least one character a token."""

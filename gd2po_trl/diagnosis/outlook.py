@@ -13,7 +13,7 @@ from gd2po_trl.diagnosis.bound_columns import BoundColumn, bound_columns
 from gd2po_trl.diagnosis.reach import Reweighting
 from gd2po_trl.diagnosis.simulation import Simulation
 from gd2po_trl.goals.checks import MOST_SHOWN, more_slices, worst_few
-from gd2po_trl.goals.evidence import Range, fewest_prompts
+from gd2po_trl.goals.evidence import ZERO_TO_ONE, Range, fewest_prompts, needs_a_range
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import describe_slice
@@ -107,8 +107,11 @@ def _what_a_pass_takes(column: BoundColumn, held_out: HeldOut) -> dict[str, Any]
     counts = (each.get((goal.per, column.check.slice), 0) for each in held_out.prompts.values())
     prompts = min(filter(None, counts), default=0)
     is_binary = bool(np.isin(column.values, (0, 1)).all())
-    ends = (0.0, 1.0) if goal.share else held_out.ranges.get(goal.reward) or ((0.0, 1.0) if is_binary else None)
-    fewest = fewest_prompts(goal, ends, is_binary)
+    ends = held_out.ranges.get(goal.reward)
+    if ends is None and needs_a_range(goal):
+        return {"held_out": prompts, "fewest_prompts": None, "passes_from": None, "needs_a_range": True}
+    ends = ends if ends and not goal.share else ZERO_TO_ONE
+    fewest = fewest_prompts(goal, ends)
     mean = None
     if prompts >= fewest and is_binary and ends == (0, 1) and (goal.share or not goal.is_relative):
         level = bound.level if bound.direction > 0 else 1 - bound.level
@@ -120,10 +123,9 @@ def _what_a_pass_takes(column: BoundColumn, held_out: HeldOut) -> dict[str, Any]
         within = ((column.values - column.group_means[column.groups]) ** 2).sum() / degrees_of_freedom
         variance = (1 + factor**2) * within + (1 - factor) ** 2 * max(column.values.var() - within, 0)
         room = NormalDist().inv_cdf(CONFIDENCE) * math.sqrt(variance / prompts)
-        if ends:
-            worst, best = ends[:: bound.direction]
-            stated = goal.bounds[0].level
-            room += _UNSEEN_WORST_VALUES * max(bound.direction * (stated - worst + factor * best), 0) / prompts / 2
+        worst, best = ends[:: bound.direction]
+        stated = goal.bounds[0].level
+        room += _UNSEEN_WORST_VALUES * max(bound.direction * (stated - worst + factor * best), 0) / prompts / 2
         mean = bound.level + bound.direction * room
     return {"held_out": prompts, "fewest_prompts": None if fewest == math.inf else fewest, "passes_from": mean}
 
@@ -222,9 +224,11 @@ def _about_held_out(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]], held_ou
     if not held_out.prompts:
         yield "The recipe has no evaluation set, so nothing can show that a bound is met. Set eval_datasets."
         return
-    small, tight = [], []
+    small, tight, rangeless = [], [], []
     for column, entry in pairs:
-        if entry["fewest_prompts"] is None:
+        if entry.get("needs_a_range"):
+            rangeless.append(column.check.goal.reward)
+        elif entry["fewest_prompts"] is None:
             small.append(f"{_name(column)}, which no number of prompts can show")
         elif entry["passes_from"] is None:
             needed = f"{entry['held_out']:,} prompts where a flawless model needs {entry['fewest_prompts']:,}"
@@ -233,11 +237,16 @@ def _about_held_out(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]], held_ou
             tight.append(
                 f"{_name(column)}, which passes only from about {column.check.target.show(entry['passes_from'])}"
             )
+    if rangeless:
+        yield (
+            f"No bound on {_some([*dict.fromkeys(rangeless)])} can pass without a range. Add range: [LOW, HIGH] to "
+            "the reward's entry, or clip: [LOW, HIGH] where its values have no ends."
+        )
     if small:
         yield f"The evaluation set is too small to decide {_some(small)}."
     if tight:
         yield f"The evaluation set is small for {_some(tight)}. No choice among these samples gets that far."
-    if not (small or tight):
+    if not (small or tight or rangeless):
         yield "The evaluation set is large enough to decide every bound, for a model as far inside as the table says."
 
 
@@ -248,7 +257,8 @@ def _rows(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]]) -> Iterator[list[
             now = f"{show(entry['mean'])}, {'outside' if entry['gap'] > 0 else 'within'}"
             signal = "not needed" if entry["signal"] is None else f"{entry['signal']:.0%}"
             reach = WITHIN_REACH if entry["reach"] == WITHIN_REACH else "needs new behaviour"
-            passes = "too few" if entry.get("passes_from") is None else show(entry["passes_from"])
+            lack = "no range" if entry.get("needs_a_range") else "too few"
+            passes = lack if entry.get("passes_from") is None else show(entry["passes_from"])
             figures = [now, f"{entry['prompts']:,}", signal, show(entry["best"]), reach]
             yield [entry["reward"], entry["bound"], *figures, f"{entry.get('held_out', 0):,}", passes]
         if others:

@@ -23,11 +23,17 @@ class AgentRollouts:
 
     policy: Policy
     sampling: Sampling
-    ranges: dict[str, Range | None]
+    rewards: dict[str, Any]
+    find_ranges: Callable[[], dict[str, Range | None]]
+    returns_bool: dict[str, bool]  # the scorer's own, to which stored episodes add
     has_environment: bool
     usable: Callable[[Data, str], Data]
     play: Callable[[Sequence[Row]], Iterator[ScoredRollout]]  # one episode for each row, as they end
     settings: dict[str, Any]  # all else that the stored episodes depend on
+
+    @property
+    def ranges(self) -> dict[str, Range | None]:
+        return self.find_ranges()
 
     def roll_out(self, rows: Sequence[Row]) -> list[ScoredRollout]:
         set_seed(self.sampling.seed)
@@ -41,9 +47,15 @@ class AgentRollouts:
             for name, rows in sets.items():  # their columns may differ, so no batch mixes them
                 places = [place for place in waiting if draws[place].set == name]
                 episodes = self.play([rows[draws[place].index] for place in places])
-                yield from zip(places, (episode._asdict() for episode in episodes), strict=True)
+                records = (episode._asdict() | {"returns_bool": dict(self.returns_bool)} for episode in episodes)
+                yield from zip(places, records, strict=True)
 
         data = digest({name: [identity_of(row, True) for row in rows] for name, rows in sets.items()})
         settings = {"data": data, **self.settings, **self.sampling.recorded}
         records = store.load_or_make([draw.key for draw in draws], ScoredRollout._fields, settings, play, "Episodes")
+        for record in records:
+            answered = {name for name, value in record["rewards"].items() if value is not None} - {*record["failed"]}
+            for name in answered:
+                is_bool = record.get("returns_bool", {}).get(name, False)
+                self.returns_bool[name] = is_bool and self.returns_bool.get(name, True)
         return [ScoredRollout(*(record[name] for name in ScoredRollout._fields)) for record in records]

@@ -8,6 +8,7 @@ from functools import cached_property
 from transformers import GenerationConfig, set_seed
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
+from gd2po_trl.data.stops import Stops, stop_strings
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.evaluation.with_transformers import decode_with_transformers
 from gd2po_trl.evaluation.with_vllm import EngineSettings, decode_with_vllm
@@ -32,21 +33,19 @@ class Decoder:
         self.tokenizer = self.policy.tokenizer
 
     @cached_property
-    def stops(self) -> list[int]:
-        """The tokens that end a completion, as in training: the tokenizer's, the model's, and a chat's end of turn."""
-        declared = GenerationConfig.from_model_config(self.policy.config).eos_token_id
+    def stops(self) -> Stops:
+        """What ends a completion in training: the tokenizer's and the model's stops, and a chat's end of turn."""
+        declared = GenerationConfig.from_model_config(self.policy.config)
         with suppress(OSError):  # a model need not have a generation config
-            where = hub_options(self.policy.options, False)
-            declared = GenerationConfig.from_pretrained(self.policy.base, **where).eos_token_id
+            declared = GenerationConfig.from_pretrained(self.policy.base, **hub_options(self.policy.options, False))
         has_turns = self.is_chat and self.tokenizer.chat_template
         end_of_turn = get_chat_template_end_of_turn_token_id(self.tokenizer) if has_turns else None
-        found = [self.tokenizer.eos_token_id, declared, end_of_turn, self.sampling.options.get("eos_token_id")]
+        options = self.sampling.options
+        found = [self.tokenizer.eos_token_id, declared.eos_token_id, end_of_turn, options.get("eos_token_id")]
         tokens = (token for each in found for token in (each if isinstance(each, list) else [each]))
-        return [token for token in dict.fromkeys(tokens) if token is not None]
-
-    def until_stop(self, tokens: list[int]) -> list[int]:
-        """Cut `tokens` after the first stop token."""
-        return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in self.stops), None)]
+        models_own = declared.stop_strings if self.sampling.uses_model_defaults and not self.vllm else None
+        strings = stop_strings(options, models_own)
+        return Stops(self.tokenizer, [token for token in dict.fromkeys(tokens) if token is not None], strings)
 
     def decode(
         self, prompts: Sequence[list[int]], budgets: Sequence[int], already_done: int = 0
@@ -59,7 +58,8 @@ class Decoder:
         yield from ((row, []) for row in order if budgets[row] < 1)
         if not (rows := [row for row in order if budgets[row] > 0]):
             return
-        work = (self.policy, self.sampling, self.stops, [prompts[row] for row in rows], [budgets[row] for row in rows])
+        ends = list(self.stops.tokens)
+        work = (self.policy, self.sampling, ends, [prompts[row] for row in rows], [budgets[row] for row in rows])
         seed = self.sampling.seed_after(already_done)
         if self.vllm:
             decoded = decode_with_vllm(*work, EngineSettings({**self.vllm.options, "seed": seed}))
@@ -67,7 +67,7 @@ class Decoder:
             set_seed(seed)
             decoded = decode_with_transformers(*work, self.batch_size)
         for row, tokens in zip(rows, decoded, strict=True):
-            yield row, self.until_stop(tokens)
+            yield row, self.stops.until_stop(tokens)
 
     def text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)

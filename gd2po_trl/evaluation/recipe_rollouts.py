@@ -15,11 +15,11 @@ from gd2po_trl.evaluation.sampler import Draw, Row, policy_of, trainer_state_of
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.evaluation.with_vllm import EngineSettings
 from gd2po_trl.formats import digest
+from gd2po_trl.goals.evidence import Range
 from gd2po_trl.progress import with_progress
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.collecting import collect_rewards
 from gd2po_trl.rewards.data_checks import check_reward_columns
-from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.scored_set import ScoredRollout, scored_rollouts
 from gd2po_trl.rewards.scorer import Scorer
@@ -48,8 +48,11 @@ class RecipeRollouts:
         self._state = trainer_state_of(policy, recipe)
         self._limit = PromptLimit.for_config(policy.config, policy.tokenizer, args)
         self._scorer = Scorer(self._funcs, self._limit.opening_of_replies, decoder=ReplyDecoder(policy.tokenizer))
-        named = zip(self._scorer.names, self._funcs, strict=True)
-        self.ranges = {name: range_of(func, self._budget) for name, func in named}
+        self.rewards = dict(zip(self._scorer.names, self._funcs, strict=True))
+
+    @property
+    def ranges(self) -> dict[str, Range | None]:
+        return {name: self._scorer.range_of(name, func, self._budget) for name, func in self.rewards.items()}
 
     def usable(self, dataset: Data, label: str) -> Data:
         first = next(iter(dataset))
@@ -81,15 +84,15 @@ class RecipeRollouts:
 
     def _tokenize(self, rows: Sequence[Row]) -> list[list[int]]:
         prompts = [row["prompt"] for row in rows]
-        return self._limit.cut(tokenize_prompts(self.policy.tokenizer, prompts, **self._limit.template_options), {})[0]
+        return self._limit.cut(tokenize_prompts(self.policy.tokenizer, prompts, **self._limit.template_options))
 
     def _score(self, rows: Sequence[Row], tokens: Sequence[list[int]], when: str) -> list[ScoredRollout]:
         """Score one completion, given as `tokens`, for each row. `when` is for messages."""
         decoder = self._decoder
-        ids = [decoder.until_stop(each) for each in tokens]
+        ids = [decoder.stops.until_stop(each) for each in tokens]
         completions = list(map(self._completion, rows, self._tokenize(rows), ids))
         texts = [(row["prompt"], decoder.text(each)) for row, each in zip(rows, ids, strict=True)]
-        is_cut_off = [not each or each[-1] not in decoder.stops for each in ids]
+        is_cut_off = [*map(decoder.stops.is_cut_off, ids)]
         starts = range(0, len(rows), _ROLLOUTS_A_CALL)
         rollouts = []
         try:

@@ -38,8 +38,12 @@ class Sampler(Protocol):
 
     policy: Policy
     sampling: Sampling
-    ranges: dict[str, Range | None]  # of every reward, in their order
+    rewards: dict[str, Any]  # by name
     has_environment: bool
+
+    @property
+    def ranges(self) -> dict[str, Range | None]:
+        """Of every reward, in their order. One that returns `bool` has its range once it has answered."""
 
     def usable(self, dataset: Data, label: str) -> Data:
         """Check that `dataset` has the rewards' columns, and hold it to the recipe's prompt length."""

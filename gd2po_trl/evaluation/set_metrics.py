@@ -31,7 +31,7 @@ def set_metrics(scored: ScoredSet) -> dict[str, Any]:
         "rows": len(scores),
         "rewards": rewards,
         "sum": total._asdict(),
-        "length": {**length._asdict(), "cut_off": float(table(lambda each: each.is_cut_off).mean())},
+        "length": {**length._asdict(), "cut_off": scored.cut_off},
     }
 
 

@@ -1,6 +1,7 @@
 """Batched decoding with transformers' `generate`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from accelerate.utils import release_memory
@@ -27,12 +28,14 @@ def decode_with_transformers(
     options = {"pad_token_id": pad_id, "eos_token_id": stops, "do_sample": sampling.is_random}
     if (image_token := getattr(policy.config, "image_token_id", None)) is not None and sampling.uses_model_defaults:
         options["suppress_tokens"] = [image_token]
-    prefill = _shared_prefill(model, sampling)
+    generate = partial(model.generate, tokenizer=policy.tokenizer)  # which stop_strings needs
+    if prefill := _shared_prefill(model, sampling):
+        generate = partial(prefill.generate, model, generate)
     for rows in _batches(policy.config, prompts, budgets, batch_size):
         config = GenerationConfig(**options | sampling.options, max_new_tokens=max(budgets[row] for row in rows))
-        completions = _generate(model, prefill, sampling, [prompts[row] for row in rows], pad_id, config)
+        completions = _generate(generate, model.device, sampling, [prompts[row] for row in rows], pad_id, config)
         yield from (tokens[: budgets[row]] for row, tokens in zip(rows, completions, strict=True))
-    del model
+    del model, generate
     release_memory()
 
 
@@ -58,19 +61,16 @@ def _batches(config: PreTrainedConfig, prompts: list[list[int]], budgets: list[i
 
 @torch.no_grad()
 def _generate(
-    model: PreTrainedModel | PeftModel,
-    prefill: SharedPrefill | None,
+    generate: Callable[..., torch.Tensor],
+    device: torch.device,
     sampling: Sampling,
     prompts: list[list[int]],
     pad_id: int,
     config: GenerationConfig,
 ) -> list[list[int]]:
-    rows = [torch.tensor(ids, device=model.device) for ids in prompts]
+    rows = [torch.tensor(ids, device=device) for ids in prompts]
     ids = pad(rows, pad_id, "left")
     mask = pad([torch.ones_like(row) for row in rows], 0, "left")
-    with torch.autocast(model.device.type, sampling.autocast, enabled=sampling.autocast is not None):
-        if prefill:
-            output = prefill.generate(model, model.generate, ids, mask, config)
-        else:
-            output = model.generate(input_ids=ids, attention_mask=mask, generation_config=config)
+    with torch.autocast(device.type, sampling.autocast, enabled=sampling.autocast is not None):
+        output = generate(input_ids=ids, attention_mask=mask, generation_config=config)
     return output[:, ids.size(1) :].tolist()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from accelerate.utils import release_memory
 from pydantic import ValidationError
 
+from gd2po_trl.data.stops import for_vllm
 from gd2po_trl.evaluation.merged_folder import merged_folder
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.messages import UserError, first_line, logger, safe_cause
@@ -82,7 +83,7 @@ def _sampling_params(policy: Policy, sampling: Sampling, stops: list[int], budge
     options: dict[str, Any] = {"stop_token_ids": stops, "temperature": 0.0}
     if (image_token := getattr(policy.config, "image_token_id", None)) is not None and sampling.uses_model_defaults:
         options["logit_bias"] = {image_token: _LOWEST_BIAS}
-    options |= sampling.options
+    options |= for_vllm(sampling.options)
     options.pop("eos_token_id", None)  # it is among the stops
     with _as_user_error("take the sampling settings or generation_kwargs", TypeError):
         if isinstance(structure := options.get("structured_outputs"), dict):

@@ -14,12 +14,19 @@ from numpy.typing import NDArray
 
 from gd2po_trl.goals.goal import Bound, Goal
 from gd2po_trl.goals.limits import exact_limit, fewest_to_show
-from gd2po_trl.goals.standing import CONFIDENCE, FEWEST_TO_MEET, Limits, errors
+from gd2po_trl.goals.standing import CONFIDENCE, NO_RANGE, Limits, errors
 
 Range = tuple[float, float]  # the lowest and the highest value that a reward can take
 
-_ZERO_TO_ONE = (0.0, 1.0)
+ZERO_TO_ONE = (0.0, 1.0)
 _MOST_PROMPTS = 1e6  # worth naming
+
+
+class LengthRange(NamedTuple):
+    """The range of a completion's length. Its upper end is where replies are cut off, and not where they would end."""
+
+    shortest: float
+    longest: float
 
 
 class PromptScore(NamedTuple):
@@ -47,8 +54,7 @@ class Evidence:
     """One reward on one evaluation set."""
 
     rows: Sequence[PromptScore]
-    known_range: Range | None = None
-    is_binary: bool = False  # every call that has answered gave 0 or 1
+    known_range: Range | None = None  # without it nothing is decided, since any value may be yet to come
 
     @classmethod
     def of_samples(
@@ -60,18 +66,14 @@ class Evidence:
     ) -> "Evidence":
         """From each row's samples: their values, with None for a missing one, and whether each call has failed."""
         rows = []
-        seen: set[float] = set()
         for identity, of_row, flags in zip(identities, values, failed, strict=True):
             scored = [value for value in of_row if value is not None]
             answered = [value for value, flag in zip(of_row, flags, strict=True) if value is not None and not flag]
-            seen.update(answered)
             row = PromptScore(identity, _mean(scored), values=answered)
             if failures := sum(flags):
                 row = row._replace(failed=failures / (failures + len(answered)), answered=_mean(answered))
             rows.append(row)
-        if known_range and not all(is_in_range(value, known_range) for value in seen):
-            known_range = None  # a subclass has changed the rewards
-        return cls(rows, known_range, bool(seen) and seen <= {0, 1})
+        return cls(rows, _if_it_holds(known_range, rows))
 
     def with_context(
         self, slices: Mapping[str, Sequence[str]], start: Sequence[PromptScore | None] | None
@@ -83,7 +85,7 @@ class Evidence:
             )
             for index, row in enumerate(self.rows)
         ]
-        return replace(self, rows=rows)
+        return replace(self, rows=rows, known_range=_if_it_holds(self.known_range, filter(None, start or ())))
 
     def only(self, is_kept: Iterable[bool]) -> "Evidence":
         """The evidence of some of the rows."""
@@ -116,74 +118,73 @@ class Evidence:
         return fmean(self._means) if len(self._means) else None
 
     def limits(self, goal: Goal, bound_count: int, confidence: float = CONFIDENCE) -> Limits:
-        """The limits by which `goal` is judged, in a model with `bound_count` bounds.
-
-        A failed call counts as the range's lowest value for the lower limit, and as its highest for the upper one.
-        """
-        mean = self.mean
-        prompts = len(self._prompts)
+        """The limits by which `goal` is judged, in a model with `bound_count` bounds."""
         has_failures = any(row.failed for row in self.rows)
-        if prompts and (ends := self._range_for(goal)):
-            below, above = errors(goal, mean, bound_count, confidence)
-            lower = self._limit(ends, below, goal)
-            upper = self._limit((ends[1], ends[0]), above, goal)
-            return Limits(mean, (lower, upper), prompts, is_exact=True, has_failures=has_failures)
-        if has_failures or mean is None or prompts == 1:
-            return Limits(mean, prompts=prompts, has_failures=has_failures)
-        return Limits.from_spread(goal, mean, float(self._means.std(ddof=1)), prompts, bound_count, confidence)
+        if not (self.prompts and self.known_range):
+            obstacle = NO_RANGE if self.prompts else None
+            return Limits(self.mean, prompts=self.prompts, has_failures=has_failures, obstacle=obstacle)
+        below, above = errors(goal, self.mean, bound_count, confidence)
+        interval = self.limit(1, below, goal.bounds), self.limit(-1, above, goal.bounds)
+        return Limits(self.mean, interval, self.prompts, is_exact=True, has_failures=has_failures)
+
+    def limit(self, side: int, error: float, bounds: Sequence[Bound] = ()) -> float:
+        """The mean's lower limit for `side` +1, or its upper one for −1, which is wrong with the chance `error`.
+
+        A failed call counts as the range's value on that side. The limit will be compared with the `bounds`.
+        """
+        worst, best = self._ends(side)
+        levels = [(bound.level - worst) / (best - worst) for bound in bounds]
+        return worst + (best - worst) * exact_limit(self._scaled(side), error, levels)
 
     def more_prompts(self, bound: Bound, bound_count: int, confidence: float) -> int | None:
         """About how many more prompts like these would decide `bound`. None if no number within reason would."""
-        ends = self._range_for(Goal((bound,)))
-        if self.mean is None or (not ends and any(row.failed for row in self.rows)):
+        if self.mean is None or not self.known_range:
             return None
         would_pass = bound.gap(self.mean) < 0
         error = (1 - confidence) / (1 if would_pass else bound_count)
-        side = bound.direction if would_pass else -bound.direction  # +1 where the lower limit decides
-        if ends:
-            start, end = ends[::side]
-            values = self._scaled((start, end))
-            level = (bound.level - start) / (end - start)
-        else:
-            values, level = side * self._means, side * bound.level
-        if (distance := values.mean() - level) <= 0:
-            return None
-        needed = (NormalDist().inv_cdf(error) * values.std() / distance) ** 2
-        # Within a range, so many are needed even without any spread, since a rare worst value may be yet to come.
-        needed = needed + fewest_to_show(level / values.mean(), error) if ends else max(needed, FEWEST_TO_MEET)
-        more = max(needed - len(values), len(values) / 10, 1)
+        needed = self._prompts_to_decide(bound, bound.direction if would_pass else -bound.direction, error)
+        more = max(needed - self.prompts, self.prompts / 10, 1)
         return round(float(f"{more:.2g}")) if needed < _MOST_PROMPTS else None
 
-    def _range_for(self, goal: Goal) -> Range | None:
-        """Values of only 0 and 1 may be those of a count, so they do not show a bound that all such values meet."""
-        is_share = self.is_binary and all(map(_suits_a_share, goal.bounds))
-        return _ZERO_TO_ONE if is_share and not self.known_range else self.known_range
+    def _prompts_to_decide(self, bound: Bound, side: int, error: float) -> float:
+        """About how many prompts like these would bring the limit on `side` to the bound's level."""
+        worst, best = self._ends(side)
+        values = self._scaled(side)
+        level = (bound.level - worst) / (best - worst)
+        if (distance := values.mean() - level) <= 0:
+            return math.inf
+        for_spread = (NormalDist().inv_cdf(error) * values.std() / distance) ** 2
+        return for_spread + fewest_to_show(level / values.mean(), error)  # a rare worst value may be yet to come
 
-    def _scaled(self, ends: Range) -> NDArray[np.float64]:
-        """Each prompt's value, with 0 for the first of `ends` and for a failed call, and 1 for the second."""
-        start, end = ends
-        values = np.array([fmean(row.with_failures_as(start) for row in rows) for rows in self._prompts])
-        return ((values - start) / (end - start)).clip(0, 1)
+    def _ends(self, side: int) -> Range:
+        assert self.known_range
+        first, second = self.known_range[::side]
+        return first, second
 
-    def _limit(self, ends: Range, error: float, goal: Goal) -> float:
-        """The limit on the side of the first of `ends`."""
-        start, end = ends
-        levels = [(bound.level - start) / (end - start) for bound in goal.bounds]
-        return start + (end - start) * exact_limit(self._scaled(ends), error, levels)
+    def _scaled(self, side: int) -> NDArray[np.float64]:
+        """Each prompt's value, with 0 for the range's end on `side` and for a failed call, and 1 for the other end."""
+        worst, best = self._ends(side)
+        values = np.array([fmean(row.with_failures_as(worst) for row in rows) for rows in self._prompts])
+        return ((values - worst) / (best - worst)).clip(0, 1)
 
 
-def fewest_prompts(goal: Goal, known_range: Range | None, is_binary: bool) -> float:
+def needs_a_range(goal: Goal) -> bool:
+    """Whether a verdict on `goal` needs its reward's range. A share has its own, but the mean behind `start` does."""
+    return bool(goal.bounds) and (goal.is_relative or not goal.share)
+
+
+def cannot_be_missed(bound: Bound, ends: Range, start: float | None = None) -> bool:
+    """Whether every value in the range `ends` is within `bound`: at this `start`, or else at any."""
+    return all(bound.given(each).gap(value) <= 0 for each in (ends if start is None else [start]) for value in ends)
+
+
+def fewest_prompts(goal: Goal, known_range: Range) -> float:
     """The fewest prompts on which a flawless model could pass a goal of one bound. Infinite if it never could."""
     (bound,) = goal.on_mean().bounds
-    if goal.share:
-        known_range = _ZERO_TO_ONE
-    elif bound.factor and (ends := known_range or (_ZERO_TO_ONE if is_binary else None)):
-        known_range = ends[0] - bound.factor * ends[1], ends[1] - bound.factor * ends[0]  # of the difference
-    ends = known_range or (_ZERO_TO_ONE if is_binary and _suits_a_share(bound) else None)
-    if ends is None:
-        return FEWEST_TO_MEET
-    worst, best = ends[:: bound.direction]
-    return fewest_to_show((bound.level - worst) / (best - worst), 1 - CONFIDENCE)
+    low, high = ZERO_TO_ONE if goal.share else known_range
+    worst, best = (low - bound.factor * high, high - bound.factor * low)[:: bound.direction]  # less factor × start
+    error = (1 - CONFIDENCE) / (2 if goal.share and goal.is_relative else 1)
+    return fewest_to_show((bound.level - worst) / (best - worst), error)
 
 
 def is_in_range(value: float, ends: Range) -> bool:
@@ -191,8 +192,9 @@ def is_in_range(value: float, ends: Range) -> bool:
     return ends[0] <= value <= ends[1] or any(math.isclose(value, end, rel_tol=1e-6) for end in ends)
 
 
-def _suits_a_share(bound: Bound) -> bool:
-    return 0 < bound.level <= 1 if bound.direction > 0 else 0 <= bound.level < 1
+def _if_it_holds(ends: Range | None, rows: Iterable[PromptScore]) -> Range | None:
+    """`ends`, unless a value is outside: a subclass may change the rewards, and a resumed run their range."""
+    return ends if ends and all(is_in_range(value, ends) for row in rows for value in row.values or ()) else None
 
 
 def _mean(values: Sequence[float]) -> float | None:

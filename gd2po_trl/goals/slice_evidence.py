@@ -1,13 +1,15 @@
 """Turns a reward's evidence into that of one goal on each of its slices: the held-out side of `columns.py`."""
 
-from dataclasses import replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
-from gd2po_trl.goals.evidence import Evidence, PromptScore, Range
-from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.evidence import ZERO_TO_ONE, Evidence, LengthRange, PromptScore, Range, cannot_be_missed
+from gd2po_trl.goals.goal import Bound, Goal
 from gd2po_trl.goals.slices import rows_by_slice
-from gd2po_trl.goals.standing import NO_START, NOT_STORED
+from gd2po_trl.goals.standing import CANNOT_MISS, NO_START, NOT_STORED
 
 
 class SliceEvidence(NamedTuple):
@@ -31,28 +33,29 @@ def evidence_by_slice(goal: Goal, evidence: Evidence) -> list[SliceEvidence]:
 
 
 def _of_slice(goal: Goal, name: str | None, evidence: Evidence) -> SliceEvidence:
-    start = None
+    ends = evidence.known_range
+    nothing = replace(evidence, rows=[])
+    before = nothing
     if goal.is_relative:
-        starts = [row.start._replace(identity=row.identity) for row in evidence.rows if row.start]
-        if len(starts) == len(evidence.rows) and not goal.share:
-            evidence = _on_pairs(evidence)
-            starts = [each for each, row in zip(starts, evidence.rows, strict=True) if row.applies]
-        if not all(row.start for row in evidence.rows) or (start := Evidence(starts).mean) is None:
-            return SliceEvidence(name, replace(evidence, rows=[]) if goal.share else evidence, lack=NO_START)
-        if not goal.share:
-            return SliceEvidence(name, _paired(evidence, goal.bounds[0].factor, start), start)
+        if all(row.start for row in evidence.rows):
+            evidence = evidence if goal.share else _on_pairs(evidence)
+            counted = (row for row in evidence.rows if goal.share or row.applies)
+            before = Evidence([row.start._replace(identity=row.identity) for row in counted if row.start], ends)
+        if before.mean is None:
+            return SliceEvidence(name, nothing if goal.share else evidence, lack=NO_START)
+    start = before.mean
     if not goal.share:
-        return SliceEvidence(name, evidence)
-    if any(row.values is None for row in evidence.rows):
-        return SliceEvidence(name, replace(evidence, rows=[]), start, NOT_STORED)
-    shares = _as_shares(goal.given(start), evidence)
-    if goal.is_relative and any(before.failed for before in starts):
-        # The level itself is in doubt, so no limit of the share holds. Without a range, there is none.
-        rows = [
-            row._replace(failed=row.failed or before.failed) for row, before in zip(shares.rows, starts, strict=True)
-        ]
-        shares = Evidence(rows)
-    return SliceEvidence(name, shares, start)
+        judged = evidence if start is None or not ends else _paired(evidence, ends, goal.bounds[0].factor, start)
+    elif any(row.values is None for row in evidence.rows):
+        return SliceEvidence(name, nothing, start, NOT_STORED)
+    else:
+        judged = _as_shares(goal.given(start), evidence)
+        if goal.is_relative:
+            judged = _SharesAtMeasuredLevel(judged.rows, ends and ZERO_TO_ONE, goal=goal, after=evidence, before=before)
+    # "No worse than a start of 0" is truly met. Replies that were cut off only seem to meet a level above that length.
+    measured = start if isinstance(ends, LengthRange) else None
+    is_empty = ends and any(cannot_be_missed(bound, ends, measured) for bound in goal.bounds)
+    return SliceEvidence(name, judged, start, CANNOT_MISS if is_empty else None)
 
 
 def _as_shares(goal: Goal, evidence: Evidence) -> Evidence:
@@ -61,7 +64,31 @@ def _as_shares(goal: Goal, evidence: Evidence) -> Evidence:
     for row in evidence.rows:
         share = fmean(goal.gap(value) <= 0 for value in row.values) if row.values else None
         rows.append(PromptScore(row.identity, share, row.failed, share))
-    return Evidence(rows, (0.0, 1.0), is_binary=True)
+    return Evidence(rows, ZERO_TO_ONE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SharesAtMeasuredLevel(Evidence):
+    """The shares within levels that are relative to `start`, which is itself only measured.
+
+    Half of a limit's error goes to the limits of `start`. The other half goes to the share at the levels that those
+    give: the strictest for the lower limit, and the mildest for the upper one.
+    """
+
+    goal: Goal
+    after: Evidence
+    before: Evidence
+
+    def limit(self, side: int, error: float, bounds: Sequence[Bound] = ()) -> float:
+        of_start = error / 2 / len(self.goal.bounds)
+        levels = (each.given(self.before.limit(-side * each.direction, of_start)) for each in self.goal.bounds)
+        return _as_shares(replace(self.goal, bounds=tuple(levels)), self.after).limit(side, error / 2, bounds)
+
+    def _prompts_to_decide(self, bound: Bound, side: int, error: float) -> float:
+        """The distance from the share to its limit is taken to fall with the root of the number of prompts."""
+        share = self.mean or 0.0
+        distance = share - bound.level
+        return self.prompts * ((share - self.limit(side, error)) / distance) ** 2 if distance else math.inf
 
 
 def _on_pairs(evidence: Evidence) -> Evidence:
@@ -73,23 +100,21 @@ def _on_pairs(evidence: Evidence) -> Evidence:
     return replace(evidence, rows=rows)
 
 
-def _paired(evidence: Evidence, factor: float, start: float) -> Evidence:
+def _paired(evidence: Evidence, ends: Range, factor: float, start: float) -> Evidence:
     """Each row's reward − factor * (its own start − the mean start).
 
     The mean stays the reward's, and the level is moved by the same mean start. So a limit of these values is one of
     the difference, prompt by prompt, in which how hard each prompt is cancels.
     """
     befores = [row.start for row in evidence.rows if row.start]
-    was_binary = all(value in (0, 1) for before in befores for value in before.values or ())
-    ends = evidence.known_range or ((0.0, 1.0) if evidence.is_binary and was_binary else None)
     shift = factor * start
-    wide = ends and (ends[0] - factor * ends[1] + shift, ends[1] - factor * ends[0] + shift)
+    wide = (ends[0] - factor * ends[1] + shift, ends[1] - factor * ends[0] + shift)
     rows = []
     for row, before in zip(evidence.rows, befores, strict=True):
         mean = None if row.mean is None or before.mean is None else row.mean - factor * before.mean + shift
         pair = PromptScore(row.identity, mean)
         if row.applies and (row.failed or before.failed):
-            pair = _with_failures(pair, row, before, factor, shift, ends) if ends else pair._replace(failed=1.0)
+            pair = _with_failures(pair, row, before, factor, shift, ends)
         rows.append(pair)
     return Evidence(rows, wide)
 

@@ -8,12 +8,12 @@ from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.limits import students_limit
 
 CONFIDENCE = 0.95
-# Where the limits are Student's. Fewer prompts than the second number may all be beyond the level by chance.
-FEWEST_TO_MEET, _FEWEST_TO_MISS = 30, 5
+_FEWEST_TO_MISS = 5  # by Student's limits. Fewer prompts may all be beyond the level by chance
 CALLS_FAILED = "calls failed"
 IN_THE_NOISE = "within the noise"
 NO_VALUES = "no values"
-TOO_FEW = f"under {FEWEST_TO_MEET} prompts"
+NO_RANGE = "no range"
+CANNOT_MISS = "it cannot be missed"
 GREEDY = "decoded greedily"
 EARLIER_MODEL = "of an earlier step"
 NOT_HELD_OUT = "not held out"
@@ -38,7 +38,7 @@ class Limits(NamedTuple):
     def from_spread(
         cls, goal: Goal, mean: float, std: float, prompts: int, bound_count: int, confidence: float = CONFIDENCE
     ) -> "Limits":
-        """Student's limits. One prompt has none."""
+        """Student's limits, for a mean that is only logged. They can show a miss, and never that a bound is met."""
         if prompts < 2:
             return cls(mean, prompts=prompts)
         below, above = errors(goal, mean, bound_count, confidence)
@@ -83,7 +83,9 @@ def standing(goal: Goal, limits: Limits) -> Standing:
     """A goal is met if the whole interval is within its bounds, and missed if the whole interval is beyond one."""
     gap = None if limits.mean is None else goal.gap(limits.mean)
     if limits.interval is None:
-        lack = NO_VALUES if limits.mean is None else limits.obstacle or TOO_FEW
+        if limits.obstacle in (NO_RANGE, CANNOT_MISS):  # no further prompt or mended call would help
+            return Standing("undecided", gap, limits.obstacle)
+        lack = NO_VALUES if limits.mean is None else limits.obstacle or ONLY_LOGGED
         return Standing("undecided", gap, CALLS_FAILED if limits.has_failures else lack)
     gaps = [sorted(map(bound.gap, limits.interval)) for bound in goal.bounds]
     is_beyond = any(best > 0 for best, _ in gaps)
@@ -92,10 +94,9 @@ def standing(goal: Goal, limits: Limits) -> Standing:
         return Standing("missed", gap)
     if limits.obstacle:
         return Standing("undecided", gap, limits.obstacle)
-    if is_within and (limits.is_exact or limits.prompts >= FEWEST_TO_MEET):
+    if is_within and limits.is_exact:
         return Standing("met", gap)
-    doubt = TOO_FEW if is_within or is_beyond else CALLS_FAILED if limits.has_failures else IN_THE_NOISE
-    return Standing("undecided", gap, doubt)
+    return Standing("undecided", gap, CALLS_FAILED if limits.has_failures else IN_THE_NOISE)
 
 
 def worst_of(words: list[str]) -> str:
@@ -125,8 +126,9 @@ class Measured(NamedTuple):
         # Those releases logged only `failed`, and every failure was left without a score.
         unscored = entry.get(f"{prefix}/unscored", number("failed")) or 0.0
         mean, lower, upper, prompts, is_exact = map(number, _LOGGED_LIMITS)
-        interval = None if lower is None or upper is None else (lower, upper)
-        limits = Limits(mean, interval, int(prompts), bool(is_exact), bool(number("failed"))) if prompts else None
+        interval, obstacle = ((lower, upper), None) if is_exact else (None, NO_RANGE)
+        has_failures = bool(number("failed"))
+        limits = Limits(mean, interval, int(prompts), bool(is_exact), has_failures, obstacle) if prompts else None
         levels = {key: level for key in ("at_least", "at_most") if (level := number(key)) is not None}
         rows = entry.get(f"{prefix}/rows", 1.0)
         return cls(number("mean"), unscored, rows, number("std"), limits, number("start"), levels)

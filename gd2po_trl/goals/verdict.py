@@ -40,7 +40,7 @@ class BoundVerdict(TypedDict):
     level: float | None  # None where it depends on a start that is not measured
     mean: float | None
     interval: tuple[float, float] | None
-    is_exact: bool  # false for Student's limits, which are approximate
+    is_exact: bool  # whether it has limits that hold for any distribution
     prompts: int
     failed: int  # prompts on which a call of the reward has failed
     verdict: Result
@@ -66,6 +66,7 @@ class Verdict:
     decoding: str = ""
     samples: int = 1  # a prompt
     notes: list[str] = field(default_factory=list)
+    cut_off: dict[str, float] = field(default_factory=dict)  # by set, the share of the replies that ran out of tokens
 
     @property
     def passed(self) -> bool:
@@ -134,7 +135,7 @@ def judge(goals: Mapping[str, Goal], sets: Mapping[str, Mapping[str, Evidence]],
             for side in sides(goal):
                 entries = [_judge_bound(name, side, set_name, part, bound_count, confidence) for part in parts]
                 bounds += sorted(entries, key=_severity)
-                notes += _assumptions(side, entries, sets[set_name][goal.reward])
+                notes += _left_out(side, entries, sets[set_name][goal.reward])
     means = {name: {reward: evidence.mean for reward, evidence in each.items()} for name, each in sets.items()}
     return Verdict(overall(bounds), confidence, bounds, means, notes=list(dict.fromkeys(notes)))
 
@@ -149,18 +150,13 @@ def _severity(entry: BoundVerdict) -> tuple[int, float]:
     return severity(_WORDS[entry["verdict"]], goal_of(entry).gap(entry["mean"] or 0) if is_known else None)
 
 
-def _assumptions(goal: Goal, entries: Sequence[BoundVerdict], evidence: Evidence) -> Iterator[str]:
-    """The notes on one bound's `entries` for all slices of a set, whose `evidence` is of the reward itself."""
+def _left_out(goal: Goal, entries: Sequence[BoundVerdict], evidence: Evidence) -> Iterator[str]:
+    """A note where one bound's `entries`, for all slices of a set, are on only some of the prompts in `evidence`."""
     reward = goal.reward
-    is_exact = any(entry["is_exact"] for entry in entries)
-    if is_exact and not (evidence.known_range or goal.share) and evidence.mean in (0, 1):
-        yield f"{reward} was always {evidence.mean:g}, and is taken to be 0 or 1. Otherwise, declare its range."
     judged = sum(entry["prompts"] for entry in entries)
     if 0 < judged < (prompts := len({row.identity for row in evidence.rows})):
         when = ", both before and after training" * (judged < evidence.prompts)
         yield f"{reward} applies to {judged:,} of the {prompts:,} prompts of {entries[0]['set']}{when}."
-    if goal.share and goal.is_relative:
-        yield f"The share of {reward} is shown for the level that is printed. Its start is taken as exact."
 
 
 def overall(bounds: Sequence[BoundVerdict]) -> Result:

@@ -12,7 +12,6 @@ Batch = dict[str, Any]
 # How each loss type normalizes: by the rows of its micro-batch, or by a count that spans the generation batch.
 _MEAN_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
 _MEAN_OVER_GENERATION_BATCH = ("dapo", "cispo", "vespo")
-_IMAGE_KEYS = ("num_images", "pixel_values", "token_type_ids", "mm_token_type_ids")
 _PER_TOKEN_KEYS = (
     "completion_ids",
     "completion_mask",
@@ -31,8 +30,8 @@ def loss_mask(batch: Batch) -> Tensor:
 
 
 def has_images(batch: Batch) -> bool:
-    """Whether a batch, or the keyword arguments with which TRL scores one, holds image inputs."""
-    return any(batch.get(key) is not None for key in _IMAGE_KEYS)
+    """Whether a batch, or the keyword arguments with which TRL scores one, holds images."""
+    return batch.get("images") is not None
 
 
 def join(batches: Sequence[Batch]) -> Batch:

@@ -92,6 +92,11 @@ def errors_by_token(actual: Tensor, expected: Tensor) -> Tensor:
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)).nan_to_num(torch.inf)
 
 
+def is_only_rounding(errors: Tensor, tolerance: float) -> bool:
+    """Whether tokens' errors are within `tolerance`. In half precision a router may send a few to another expert."""
+    return bool((errors.max() if tolerance < 0.01 else errors.median()) <= tolerance)
+
+
 @contextmanager
 def without_training(model: torch.nn.Module) -> Iterator[None]:
     """Turn off gradients and training mode, and restore each module's own mode afterwards."""
@@ -158,9 +163,7 @@ def _compare(
     tolerance = rounding_tolerance(bare, device)
 
     def agree(actual: Tensor, expected: Tensor) -> bool:
-        errors = errors_by_token(actual, expected)
-        # In half precision a router may send a single token to another expert.
-        return bool((errors.max() if tolerance < 0.01 else errors.median()) <= tolerance)
+        return is_only_rounding(errors_by_token(actual, expected), tolerance)
 
     completion, twin_completion = first[_PROMPT:], twin[_PROMPT:]
     if packed.isnan().any(1).nonzero().flatten().tolist() != poisoned.tolist():

@@ -12,9 +12,6 @@ from transformers.cache_utils import DynamicLayer
 
 _SPARE_TOKENS = 64
 _BY_ROW = ("input_ids", "attention_mask", "position_ids")
-# A look makes the host wait for a GPU, and a smaller batch takes a copy of the cache.
-_STEPS_BETWEEN_LOOKS = {"cpu": 4}
-_STEPS_ON_AN_ACCELERATOR = 16
 _WORTH_DROPPING = 1 / 8  # of the rows
 
 
@@ -36,8 +33,13 @@ class PreallocatedLayer(DynamicLayer):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self._buffers is not None:
-            self._buffers = [x[indices.to(x.device)] for x in self._buffers]
+            self._buffers = [x[indices] for x in self._buffers]
             self.keys, self.values = (x[:, :, : self.keys.size(2)] for x in self._buffers)
+
+
+def steps_between_looks(device: torch.device) -> int:
+    """How often finished rows are looked for. A look makes the host wait for a GPU, and dropping copies the cache."""
+    return 4 if device.type == "cpu" else 16
 
 
 @contextmanager
@@ -55,7 +57,7 @@ class _UnfinishedRows:
     def __init__(self, cache: DynamicCache, stops: Tensor) -> None:
         self._cache = cache
         self._stops = stops
-        self._interval = _STEPS_BETWEEN_LOOKS.get(stops.device.type, _STEPS_ON_AN_ACCELERATOR)
+        self._interval = steps_between_looks(stops.device)
         self._written: list[Tensor] | None = None  # (B, 1) each, since the last look
         self._computed: Tensor | None = None  # None while that is every row
 
@@ -78,7 +80,7 @@ class _UnfinishedRows:
         computed = computed if self._computed is None else self._computed
         kept = (~self._is_finished[computed]).nonzero()[:, 0]
         if 0 < len(kept) <= (1 - _WORTH_DROPPING) * len(computed):
-            self._cache.batch_select_indices(kept)
+            self._cache.batch_select_indices(kept.cpu())  # its layers may lie on several devices, and all take these
             self._computed = computed[kept]
 
     def restore(self, _model: Any, _args: Any, output: Any) -> Any:

@@ -1,21 +1,29 @@
 """Generation that reads each common prefix of its prompts once, through transformers' own `generate` and cache."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig
+from transformers import DynamicCache, GenerationConfig, LogitsProcessorList
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from gd2po_trl.messages import first_line, logger
-from gd2po_trl.packing.check import Verdict, errors_by_token, probe_tokens, rounding_tolerance, without_training
+from gd2po_trl.packing.check import (
+    Verdict,
+    errors_by_token,
+    is_only_rounding,
+    probe_tokens,
+    rounding_tolerance,
+    without_training,
+)
 from gd2po_trl.packing.cpu_decoding import weights_laid_out_once
-from gd2po_trl.packing.decoding import PreallocatedLayer, dropping_finished_rows
+from gd2po_trl.packing.decoding import PreallocatedLayer, dropping_finished_rows, steps_between_looks
 from gd2po_trl.packing.forward import packed_inputs, reading_packed_rows, without_adapter_wrapper
 from gd2po_trl.packing.layout import PackedLayout
 from gd2po_trl.packing.shared_cache import GroupedCache, SharedCache, reading
@@ -37,9 +45,10 @@ PLAIN_GENERATION_KWARGS = {
     "suppress_tokens",
     "bad_words_ids",
     "no_repeat_ngram_size",
+    "stop_strings",
 }
 _WORTH_SHARING = 2000  # tokens of the cache. Under that, the second call of attention costs more than it saves
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # a processor gives them for text too, as zeros
+_TRIAL_PROMPT = 9  # tokens
 
 _Fill = Callable[[torch.nn.Module, Tensor, Tensor], DynamicCache | None]
 
@@ -65,36 +74,14 @@ class SharedPrefill:
         if not self._has_chosen:
             self._fill = self._choose_fill(model, generate, input_ids.device, generation_config)
             self._has_chosen = True
-        is_text = all(name in _TOKEN_TYPES and not value.any() for name, value in others.items())
-        longest = steady_rotary_length(without_adapter_wrapper(model).config) or input_ids.size(1)
-        fill = self._fill if is_text and 2 < input_ids.size(1) <= longest else None
-        with _decoding(fill, model, input_ids, attention_mask, generation_config) as prefilled:
-            given = {"input_ids": input_ids, "attention_mask": attention_mask, **(prefilled or others)}
-            return generate(**given, generation_config=generation_config)
+        is_served = not others and input_ids.size(1) > 2 and _room_after(model, input_ids, generation_config) >= 0
+        with _decoding(self._fill if is_served else None, model, input_ids, attention_mask, generation_config) as given:
+            return generate(**given, **others)
 
     def _choose_fill(
         self, model: torch.nn.Module, generate: Callable[..., Any], device: torch.device, config: GenerationConfig
     ) -> _Fill | None:
         bare = without_adapter_wrapper(model)
-        ids = torch.from_numpy(probe_tokens(bare, 9)).to(device).repeat(3, 1)
-        ids[2] = ids[2].roll(2)
-        mask = torch.ones_like(ids)
-        mask[2, :2] = 0
-        config = copy.deepcopy(config)
-        config.update(max_new_tokens=1, min_new_tokens=None, output_logits=True, return_dict_in_generate=True)
-        first_logits = partial(generate, input_ids=ids, attention_mask=mask, generation_config=config)
-
-        def find_problem(fill: _Fill) -> str | None:
-            try:
-                with _decoding(fill, model, ids, mask, config) as prefilled:
-                    logits = first_logits(**prefilled).logits[0]
-                difference = errors_by_token(logits, first_logits().logits[0]).max()
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # a model with a cache of its own may fail on ours in any way
-                return f"the model fails on a filled cache ({type(error).__name__}: {first_line(error)[:120]})"
-            return None if difference <= rounding_tolerance(bare, device) else "the model's logits come out differently"
-
         kinds = {type(layer) for layer in DynamicCache(config=bare.config).layers}
         holds_only_keys = kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and not self._verdict.problem
         fill: _Fill = _fill_from_tree if holds_only_keys else _fill_from_distinct_prompts
@@ -102,16 +89,82 @@ class SharedPrefill:
             without_training(model),
             torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         ):
+            trial = _Trial(model, generate, device, config)
             if DynamicSlidingWindowLayer in kinds and not self._verdict.has_windows:
                 problem: str | None = "the config has a sliding window, which the cache follows and attention may not"
-            elif not (problem := find_problem(fill)):
+            elif not (problem := trial.find_problem(fill)):
                 # On a GPU its further calls may cost more than the copies do, which has not been measured.
                 may_share = device.type == "cpu" and holds_only_keys and not self._verdict.has_windows
                 may_share &= not getattr(bare.config.get_text_config(), "attention_dropout", 0)
                 both: list[_Fill] = [_fill_shared, partial(_fill_shared, least=0)]
-                return _fill_shared if may_share and not any(map(find_problem, both)) else fill
+                return _fill_shared if may_share and not any(map(trial.find_problem, both)) else fill
         logger.warning(f"Prompt sharing in generation is off: {problem}. use_vllm brings it back.")
         return None
+
+
+class _Trial:
+    """Decodes fixed tokens with a filled cache and without one, and compares the logits of every step.
+
+    It has two equal prompts, a padded one, and one that stops at once. It lasts until that row has been dropped.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, generate: Callable[..., Any], device: torch.device, config: GenerationConfig
+    ) -> None:
+        self._model = model
+        self._generate = generate
+        steps = steps_between_looks(device) + 2
+        probes = torch.from_numpy(probe_tokens(without_adapter_wrapper(model), _TRIAL_PROMPT + steps)).to(device)
+        self._ids = torch.stack([probes[:_TRIAL_PROMPT].roll(shift) for shift in (1, 0, 0, 2)])
+        self._mask = torch.ones_like(self._ids)
+        self._mask[3, :2] = 0
+        self._tokens = torch.stack([probes[_TRIAL_PROMPT:].roll(row) for row in range(len(self._ids))])
+        self._tokens[0] = stop = int(probes.max()) + 1
+        self._config = copy.deepcopy(config)
+        self._config.update(max_new_tokens=steps, do_sample=True, eos_token_id=stop, stop_strings=None)
+        self._config.update(output_logits=True, return_dict_in_generate=True)
+        self._config.max_new_tokens = max(steps + min(_room_after(model, self._ids, self._config), 0), 1)
+
+    def find_problem(self, fill: _Fill) -> str | None:
+        try:
+            logits = self._logits(fill)
+            errors = errors_by_token(logits.flatten(0, 1), self._plain_logits.flatten(0, 1)).view(logits.shape[:2])
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model with a cache of its own may fail on ours in any way
+            return f"the model fails on a filled cache ({type(error).__name__}: {first_line(error)[:120]})"
+        tolerance = rounding_tolerance(without_adapter_wrapper(self._model), self._ids.device)
+        is_same = all(is_only_rounding(each, tolerance) for each in (*errors, *errors.T))
+        return None if is_same else "the model's logits come out differently"
+
+    @cached_property
+    def _plain_logits(self) -> Tensor:
+        return self._generated_logits(input_ids=self._ids, attention_mask=self._mask, generation_config=self._config)
+
+    def _logits(self, fill: _Fill) -> Tensor:
+        with _decoding(fill, self._model, self._ids, self._mask, self._config) as given:
+            return self._generated_logits(**given)
+
+    def _generated_logits(self, **given: Any) -> Tensor:
+        """(rows, steps, vocabulary), of the rows that do not stop."""
+        output = self._generate(**given, logits_processor=LogitsProcessorList([self._force_next_token]))
+        return torch.stack(output.logits, dim=1)[1:]
+
+    def _force_next_token(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        forced = self._tokens[:, input_ids.size(1) - _TRIAL_PROMPT, None].to(scores.device)
+        return torch.full_like(scores, -torch.inf).scatter(1, forced, 0.0)
+
+
+def _room_after(model: torch.nn.Module, ids: Tensor, config: GenerationConfig) -> float:
+    """The tokens left after the longest completion, until the model's RoPE changes. Below 0, our cache cannot serve.
+
+    From that length on, a row's positions depend on which others are computed, and Phi-3 throws its cache away.
+    """
+    shape = without_adapter_wrapper(model).config
+    limits = (steady_rotary_length(shape), getattr(shape, "original_max_position_embeddings", None))
+    if (steady := min(filter(None, limits), default=None)) is None:
+        return math.inf
+    return steady - ids.size(1) - (config.max_new_tokens or math.inf)
 
 
 @contextmanager
@@ -131,7 +184,11 @@ def _decoding(
             stops = torch.tensor(config.eos_token_id, device=ids.device)
             stack.enter_context(dropping_finished_rows(bare, cache, stops))
         # Given a cache, a model for images would add to the positions what its last images left behind.
-        yield {} if cache is None else {"cache": cache, "position_ids": _positions(mask)}
+        prefilled = {} if cache is None else {"cache": cache, "position_ids": _positions(mask)}
+        if cache is not None:  # a model saved with use_cache false would read all tokens again, on top of the cache
+            config = copy.copy(config)
+            config.use_cache = True
+        yield {"input_ids": ids, "attention_mask": mask, "generation_config": config, **prefilled}
 
 
 def _positions(mask: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ class RewardEntry:
     retries: int | None = None
     on_error: Any = None  # `Reward` checks it: a declared type would turn `true` into a score
     range: Any = None
+    clip: Any = None
 
 
 def load_rewards(
@@ -51,10 +52,10 @@ def _load(entry: RewardEntry, folder: Path) -> Reward:
         raise UserError(f"The reward {label!r} needs either `func` or `model` or `judge`, and only one of them.")
     if entry.keys is not None and entry.func is None:
         raise UserError(f"The reward {label!r}: `keys` lists scores of a `func`.")
-    options = {name: value for name in (*_HOW_TO_CALL, "range") if (value := getattr(entry, name)) is not None}
+    options = {name: value for name in (*_HOW_TO_CALL, "range", "clip") if (value := getattr(entry, name)) is not None}
     if entry.judge is not None:
-        if entry.range is not None:
-            raise UserError(f"The judge {label!r} takes no `range`: its scores are from 0 to 1.")
+        if entry.range is not None or entry.clip is not None:
+            raise UserError(f"The judge {label!r} takes no `range` or `clip`: its scores are from 0 to 1.")
         if "api_key" in args:
             raise UserError(
                 f"The judge {label!r} takes its key from the variable that api_key_env names, not from args."

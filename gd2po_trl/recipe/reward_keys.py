@@ -6,6 +6,7 @@ import pydantic
 
 from gd2po_trl.credentials import redact
 from gd2po_trl.messages import UserError, excerpt, logger
+from gd2po_trl.rewards.from_open_r1 import EQUIVALENTS
 
 
 class _RewardKey(NamedTuple):
@@ -16,19 +17,12 @@ class _RewardKey(NamedTuple):
 
 
 _CODE = ("code", "binary_code")
-_COSINE = (("cosine",), "get_cosine_scaled_reward")
-_REPETITION = (("repetition_penalty",), "get_repetition_penalty_reward")
-_OVERLONG = (("soft_overlong_punishment",), "get_soft_overlong_punishment")
 REWARD_KEYS = {
     **{
-        f"cosine_{name}": _RewardKey(float, *_COSINE, name)
-        for name in ("min_value_wrong", "max_value_wrong", "min_value_correct", "max_value_correct")
+        key: _RewardKey(type(default), (name,), built_in, parameter)
+        for name, (built_in, arguments) in EQUIVALENTS.items()
+        for key, (parameter, default) in arguments.items()
     },
-    "cosine_max_len": _RewardKey(int, *_COSINE, "max_len"),
-    "repetition_n_grams": _RewardKey(int, *_REPETITION, "ngram_size"),
-    "repetition_max_penalty": _RewardKey(float, *_REPETITION, "max_penalty"),
-    "max_completion_len": _RewardKey(int, *_OVERLONG, "max_completion_len"),
-    "soft_punish_cache": _RewardKey(int, *_OVERLONG, "soft_punish_cache"),
     "code_language": _RewardKey(str, ("code_format",)),
     "code_provider": _RewardKey(str, _CODE),
     "parallel_code_exec_per_proc": _RewardKey(int, _CODE),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gd2po_trl.goals.checks import MOST_SHOWN, count_words, more_slices, worst_few
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.goals.standing import CALLS_FAILED, NO_START, NO_VALUES
+from gd2po_trl.goals.standing import CALLS_FAILED, CANNOT_MISS, NO_RANGE, NO_START, NO_VALUES
 from gd2po_trl.goals.verdict import BoundVerdict, Verdict, describe_bound, goal_name, goal_of
 
 Before = Mapping[tuple[str, str], float]  # the means before training, by set and reward
@@ -59,6 +59,9 @@ def verdict_table(verdict: Verdict, before: Before | None = None, most: int = MO
     means_header = ["before", "after"] if before else ["mean"]
     header = ["reward", *["set"] * (len(verdict.means) > 1), "bound", *means_header, "interval", "prompts", "verdict"]
     caption = f"Completions: {verdict.samples} a prompt, {verdict.decoding}."
+    is_one_set = len(verdict.means) == 1
+    shares = (f"{100 * share:.3g}%" + f" on {name}" * (not is_one_set) for name, share in verdict.cut_off.items())
+    caption += f" Cut off: {', '.join(shares)}." * bool(verdict.cut_off)
     return VerdictTable(header, rows, caption)
 
 
@@ -79,10 +82,8 @@ def statement(verdict: Verdict) -> str:
 def remarks(verdict: Verdict) -> list[str]:
     """What would decide each undecided bound, and what the reader should know before relying on the verdict."""
     shown = (entry for worst, _ in by_bound(verdict, MOST_SHOWN) for entry in worst)
-    lines = [f"{name_of(verdict, entry)}: {_what_would_decide(entry)}" for entry in shown if entry["doubt"]]
-    approximate = (entry["reward"] for entry in verdict.bounds if entry["interval"] and not entry["is_exact"])
-    if names := ", ".join(dict.fromkeys(approximate)):
-        lines.append(f"The limits of {names} are Student's, and only approximate. A declared range makes them exact.")
+    undecided = (entry for entry in shown if entry["doubt"] not in (None, NO_RANGE))  # a note has the range to add
+    lines = [f"{name_of(verdict, entry)}: {_what_would_decide(entry)}" for entry in undecided]
     return [*lines, *verdict.notes]
 
 
@@ -108,11 +109,9 @@ def _what_would_decide(entry: BoundVerdict) -> str:
             "the model before training was not sampled on all of these prompts with today's rewards and decoding, or "
             "got no value. gd2po verify samples both models."
         )
+    if entry["doubt"] == CANNOT_MISS:
+        return "no value could miss this level, so it shows nothing. Tighten it, or raise max_completion_length."
     if entry["doubt"] != CALLS_FAILED:
         return enough or "the mean is so near the level that no likely number of prompts would decide it."
     failed = f"calls failed on {entry['failed']:,} of {entry['prompts']:,} prompts"
-    if entry.get("within") and not entry["interval"]:
-        return f"{failed}, also before training, so the level is not known. Mend the reward, and run gd2po verify."
-    if not entry["interval"]:
-        return f"{failed}, and could have given any value. Mend the reward, or declare its range."
     return f"{failed}, and count as the worst case. Mend the reward{f', or {enough}' if more else '.'}"

@@ -70,7 +70,7 @@ def environment_rewards(
 
 def _columns(names: Mapping[Any, list[str]], finished_column: str | None) -> list[RewardColumn]:
     is_async = not finished_column and any(inspect.iscoroutinefunction(cls.get_reward) for cls in names)
-    scores = (_AsyncScores if is_async else _Scores)(names, finished_column)
+    scores = (_AsyncEpisodeScores if is_async else EpisodeScores)(names, finished_column)
     name = None if scores.keys else next(iter(names)).__name__
     return Reward(scores, name, keys=scores.keys or None, range=_declared_ranges(names)).columns
 
@@ -124,7 +124,7 @@ def _may_build_a_dict(method: Callable[..., Any]) -> bool:
     return any(isinstance(node, ast.Dict | ast.DictComp) or getattr(node, "id", None) == "dict" for node in nodes)
 
 
-class _Scores:
+class EpisodeScores:
     """The reward function of some kinds of environment. It is missing for the rollouts of other kinds."""
 
     def __init__(self, names: Mapping[type, list[str]], finished_column: str | None) -> None:
@@ -151,7 +151,7 @@ class _Scores:
         return {key: reward.get(key) for key in self.keys}
 
 
-class _AsyncScores(_Scores):
+class _AsyncEpisodeScores(EpisodeScores):
     async def __call__(self, **columns: Any) -> Any:
         async def score(environment: Any) -> Any:
             reward = self._ask(environment)

@@ -1,45 +1,48 @@
-"""The rewards that open-r1's recipes name, taken from the user's own installation of `open_r1`."""
+"""The reward names of open-r1's recipes. Its package needs an older TRL, so they lead to TRL's built-ins."""
 
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gd2po_trl import user_code
-from gd2po_trl.messages import RewardError, UserError, suggest
-from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.messages import UserError, suggest
 
-# Each name, with TRL's built-in for the same purpose if there is one.
-NAMES = {
-    "accuracy": "accuracy_reward",
-    "format": "think_format_reward",
-    "cosine": "get_cosine_scaled_reward",
-    "repetition_penalty": "get_repetition_penalty_reward",
-    "soft_overlong_punishment": "get_soft_overlong_punishment",
-    **dict.fromkeys(["reasoning_steps", "tag_count", "length", "code", "binary_code", "code_format"]),
-    **dict.fromkeys(["ioi_code", "cf_code"]),
+
+class Equivalent(NamedTuple):
+    """TRL's reward that does what one of open-r1's does."""
+
+    built_in: str
+    arguments: dict[str, tuple[str, float]]  # by the key of open-r1's script: TRL's parameter, and open-r1's default
+
+
+_COSINE = {"max_len": 1000, "min_value_wrong": 0.0, "max_value_wrong": -0.5}
+_COSINE |= {"min_value_correct": 0.5, "max_value_correct": 1.0}
+EQUIVALENTS = {
+    "accuracy": Equivalent("accuracy_reward", {}),
+    "cosine": Equivalent("get_cosine_scaled_reward", {f"cosine_{key}": (key, value) for key, value in _COSINE.items()}),
+    "repetition_penalty": Equivalent(
+        "get_repetition_penalty_reward",
+        {"repetition_n_grams": ("ngram_size", 3), "repetition_max_penalty": ("max_penalty", -1.0)},
+    ),
+    "soft_overlong_punishment": Equivalent(
+        "get_soft_overlong_punishment",
+        {"max_completion_len": ("max_completion_len", 16384), "soft_punish_cache": ("soft_punish_cache", 4096)},
+    ),
+}
+# Those without an equivalent, each with the nearest built-in if there is one.
+OTHERS = {
+    **dict.fromkeys(["format", "tag_count"], "think_format_reward, which asks for <think> and not for <answer>"),
+    "length": "get_cosine_scaled_reward, which also favours the shorter of two right answers",
+    **dict.fromkeys(["reasoning_steps", "code", "binary_code", "code_format", "ioi_code", "cf_code"]),
 }
 
 
-def is_available(name: str) -> bool:
-    return name in NAMES and find_spec("open_r1") is not None
-
-
 def advice(name: str) -> str:
-    """What to do about one of `NAMES` where `open_r1` is missing."""
-    built_in = f" TRL's built-in for it is {NAMES[name]!r}." if NAMES[name] else ""
-    return f" It is open-r1's, and open_r1 is not installed.{built_in}"
+    """What to do about one of `OTHERS`."""
+    nearest = f"take {OTHERS[name]}, or " if OTHERS[name] else ""
+    return f" It is open-r1's, whose package does not work with this TRL: {nearest}copy its function into a file."
 
 
-def build(name: str, args: dict[str, Any]) -> RewardFunc:
-    """Have open-r1 build its reward `name`. `args` are keys of its script, such as `cosine_max_len`."""
-    settings_class = user_code.find("open_r1.configs.GRPOScriptArguments", Path(), "reward")
-    get_reward_funcs = user_code.find("open_r1.rewards.get_reward_funcs", Path(), "reward")
-    settings = settings_class(dataset_name="unused", reward_funcs=[name])  # it insists on a data set
-    for key, value in args.items():
-        if not hasattr(settings, key):
-            raise UserError(f"open-r1's reward {name!r} has no argument {key!r}.{suggest(key, vars(settings))}")
-        setattr(settings, key, value)
-    try:
-        return get_reward_funcs(settings)[0]
-    except Exception as error:
-        raise RewardError(f"Building open-r1's reward {name!r} raised {type(error).__name__}: {error}") from error
+def as_built_in(name: str, args: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The built-in for one of `EQUIVALENTS`, with its arguments. `args` has keys such as `cosine_max_len`."""
+    built_in, arguments = EQUIVALENTS[name]
+    for key in args.keys() - arguments.keys():
+        raise UserError(f"open-r1's reward {name!r} has no argument {key!r}.{suggest(key, arguments)}")
+    return built_in, {parameter: args.get(key, default) for key, (parameter, default) in arguments.items()}

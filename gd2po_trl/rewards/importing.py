@@ -92,9 +92,9 @@ def check_sources(sources: Iterable[str]) -> None:
     """Refuse reward names that are neither built in nor a path to a function, all of them in one message."""
     unknown = [
         f"Unknown reward {source!r}."
-        + (from_open_r1.advice(source) if source in from_open_r1.NAMES else suggest(source, _OURS + _TRLS))
+        + (from_open_r1.advice(source) if source in from_open_r1.OTHERS else suggest(source, _OURS + _TRLS))
         for source in sources
-        if source not in _OURS + _TRLS and not user_code.is_reference(source) and not from_open_r1.is_available(source)
+        if source not in (*_OURS, *_TRLS, *from_open_r1.EQUIVALENTS) and not user_code.is_reference(source)
     ]
     if unknown:
         raise UserError(
@@ -105,8 +105,8 @@ def check_sources(sources: Iterable[str]) -> None:
 
 def _build(source: str, args: dict[str, Any], folder: Path) -> Any:
     check_sources([source])
-    if source in from_open_r1.NAMES:
-        return from_open_r1.build(source, args)
+    if source in from_open_r1.EQUIVALENTS:
+        source, args = from_open_r1.as_built_in(source, args)
     return wrapped_if_trls(with_args(_find(source, folder), {**_DEFAULT_ARGS.get(source, {}), **args}, source))
 
 

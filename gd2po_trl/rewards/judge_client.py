@@ -22,12 +22,17 @@ MAX_COMPLETION_TOKENS = 4096
 _CAPS = {"max_tokens", "max_completion_tokens"}
 _SHORTEST_PAUSE = 0.5  # seconds
 _LONGEST_BACKOFF = 20.0
+_A_MINUTES_LIMIT = 70.0  # the seconds after which a limit by the minute has lifted
 _FILTERED = re.compile(
     r"content[_ ]?(management )?(filter|policy)|policy_?violation|(bio|cyber)_policy|invalid_prompt|prohibited_content"
-    r"|data_?inspection_?failed|content exists risk|input was flagged",  # Alibaba's, DeepSeek's and OpenRouter's
+    r"|data_?inspection_?failed|content exists risk|was flagged|(?<!case.)(?<!in)sensitive|敏感|guardrail|censorship"
+    r"|safety_check|violates .{0,30}(guidelines|polic)|inappropriate content|high risk",
     re.IGNORECASE,
 )
-_NO_CREDIT = re.compile(r"insufficient_quota|credit_balance_exhausted|credit balance is too low|spend_limit_exceeded")
+_NEVER_A_REFUSAL = (401, 402, 404, 429)  # these are about the key, the account or the model
+_NO_CREDIT = re.compile(r"credit_balance_exhausted|credit balance is too low|insufficient[ _]balance", re.IGNORECASE)
+_CAPPED = re.compile(r"per[ _-]?(day|month)|daily|monthly|spend(ing)?[ _](limit|cap)|budget", re.IGNORECASE)
+_ALIBABA = re.compile(r"aliyun|alibabacloud|Allocated quota")
 _NEVER_FITS = "Request too large"  # OpenAI's 429 for one request with more tokens than a minute allows
 
 
@@ -42,12 +47,14 @@ class Pause:
     until: float = -math.inf
     busy_since: float | None = None  # the first rate limit since the server last answered
     cause: str = ""
+    has_answered: bool = False
 
     def extend(self, now: float, retry_after: float, max_wait: float, cause: str) -> None:
         """Pause for as long as the server asks, and longer the longer it has been busy."""
         is_stale = now > self.until + _LONGEST_BACKOFF
-        if self.busy_since is None or is_stale or self.busy_since + max_wait < self.until <= now:
-            self.busy_since = now  # no call is waiting any more, so the time limit starts anew
+        # A limit that has outlasted `max_wait` is not waited for again until the server has answered.
+        if self.busy_since is None or (is_stale and self.until <= self.busy_since + max_wait):
+            self.busy_since = now
         backoff = min(max((now - self.busy_since) / 2, _SHORTEST_PAUSE), _LONGEST_BACKOFF)
         self.until = max(self.until, now + max(retry_after, backoff))
         self.cause = cause
@@ -109,6 +116,7 @@ class JudgeClient:
                     self._pause_or_raise(error, pause)
             else:
                 pause.busy_since = None
+                pause.has_answered = True
                 return response
 
     async def disconnect(self) -> None:
@@ -127,18 +135,19 @@ class JudgeClient:
     def _pause_or_raise(self, error: Any, pause: Pause) -> None:
         status = error.status_code
         said = _server_said(error)
-        if status in (400, 403) and _FILTERED.search(said):
+        if status == 451 or (status not in _NEVER_A_REFUSAL and _FILTERED.search(said)):
             raise Refusal(describe(error))
-        if _NO_CREDIT.search(said):
+        retry_after = seconds_to_retry(error.response.headers)
+        is_capped = status in (402, 403, 429) and _CAPPED.search(said) and not 0 < retry_after <= _A_MINUTES_LIMIT
+        if is_capped or _NO_CREDIT.search(said) or ("insufficient_quota" in said and not _may_lift(said, pause)):
             raise GivenUp(f"the account has no quota or credit left. {describe(error)}")
         if status == 429 and _NEVER_FITS in said:
             raise GivenUp(describe(error))
-        retry_after = seconds_to_retry(error.response.headers)
-        if not (status in (429, 529) or (status == 503 and retry_after)):  # 529 is Anthropic's "overloaded"
+        if status not in (429, 503, 529):  # 529 is Anthropic's "overloaded"
             raise error
         if not pause.cause:
             logger.warning(
-                f"The server of the judge {self.model!r} is at its rate limit. Requests to it now pause together, for "
+                f"The server of the judge {self.model!r} is busy or at its rate limit. Requests to it now pause together, for "
                 f"up to max_wait = {self.max_wait:g} s. {describe(error)}"
             )
         pause.extend(time.monotonic(), retry_after, self.max_wait, describe(error))
@@ -155,6 +164,12 @@ class JudgeClient:
                 api_key=key or "none", base_url=self.base_url, timeout=self.timeout, max_retries=0
             )
         return self._clients[loop]
+
+
+def _may_lift(said: str, pause: Pause) -> bool:
+    """Whether an `insufficient_quota` is worth a wait. OpenAI means no credit by it, and Alibaba a minute's tokens."""
+    is_early = pause.busy_since is None or time.monotonic() - pause.busy_since < _A_MINUTES_LIMIT
+    return bool(_ALIBABA.search(said)) or (pause.has_answered and is_early and "openai.com" not in said)
 
 
 def _raise_error_in_body(response: Any, http_response: Any) -> None:

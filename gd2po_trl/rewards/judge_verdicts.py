@@ -12,15 +12,19 @@ from gd2po_trl.rewards.judge_refusals import Refusal
 from gd2po_trl.rewards.runner import GivenUp
 from gd2po_trl.rewards.text import content_text
 
-# Values of `finish_reason`. Servers have many words for a normal end, so the other ends are listed.
-_REFUSED = ("content_filter", "refusal", "safety", "prohibited_content")
+# Values of `finish_reason`. Any other one counts as a refusal where it comes without a verdict.
+_NORMAL = ("stop", "eos", "end", "complete", "tool_call", "function_call", "none")
+_REFUSED = ("content_filter", "refusal", "safety", "prohibited_content", "sensitive", "guardrail", "blocklist")
 _OUT_OF_TOKENS = ("length", "max_tokens", "model_length")
-_BROKEN_OFF = ("abort", "error", "repetition")
+_BROKEN_OFF = ("abort", "error", "repetition", "network_error", "insufficient_system_resource")
 _END_OF_THOUGHT = re.compile(r"</(?:think|thought)>")
 _FENCE = re.compile(r"\A```(?:json)?|```\Z", re.IGNORECASE)
 _SPACE_IN_JSON = re.compile(r"\s|\\[nrt]")
 _BACKSLASH = re.compile(r'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')  # one of JSON's escapes, or else a stray one
 _SMALLEST_CONTEXT = 1000  # tokens. A count below it is a server's own way of counting
+# What tokenizers split a text into before they look tokens up: Chinese, Japanese or Korean, words, digits and signs.
+_PIECE = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]{1,2}|[^\w\s]?[^\W\d_\u3040-\ud7af]+|\d{1,3}|(?:[^\w\s]|_)+")
+_TOKENS_A_PIECE = 0.85  # at the least, since a few tokens span two
 
 
 class Verdict(NamedTuple):
@@ -32,9 +36,14 @@ class Verdict(NamedTuple):
 
 def read_verdict(response: Any, criteria: Sequence[str], messages: Sequence[Mapping[str, str]]) -> Verdict:
     """Parse the response to `messages`. Raises `Refusal`, or an error that says why there is no verdict."""
-    text = _finished_text(response)
+    text, ending = _finished_text(response)
     _check_all_was_read(response, messages)
-    answer, written = _final_object(text)
+    try:
+        answer, written = _final_object(text)
+    except UserError:
+        if ending and not ending.startswith(_NORMAL):
+            raise Refusal(ending) from None
+        raise
     if _SPACE_IN_JSON.sub("", as_json(written)[1:-1]) in _SPACE_IN_JSON.sub("", messages[-1]["content"]):
         raise UserError(f"the judge's answer only quotes what it was to grade: {excerpt(written)}.")
     for name in criteria:
@@ -43,7 +52,8 @@ def read_verdict(response: Any, criteria: Sequence[str], messages: Sequence[Mapp
     return Verdict(str(answer.get("reasoning", "")), {name: int(answer[name]) for name in criteria})
 
 
-def _finished_text(response: Any) -> str:
+def _finished_text(response: Any) -> tuple[str, str]:
+    """The answer's text, and its `finish_reason`."""
     try:
         choice = response.choices[0]
         message, ending = choice.message, str(choice.finish_reason).lower()
@@ -59,20 +69,20 @@ def _finished_text(response: Any) -> str:
         )
     if ending in _BROKEN_OFF:
         raise UserError(f"the server broke off the judge's answer, with finish_reason {ending!r}: {excerpt(text)}.")
-    if not text:
+    if not text and (not ending or ending.startswith(_NORMAL)):
         has_thought = getattr(message, "reasoning", None) or getattr(message, "reasoning_content", None)
         raise UserError(f"the judge's answer has no text{', only a thought' if has_thought else ''}.")
-    return text
+    return text, ending
 
 
 def _check_all_was_read(response: Any, messages: Sequence[Mapping[str, str]]) -> None:
-    """Notice a server that silently cuts a request to its context: a word takes at least one token."""
+    """Notice a server that silently cuts a request to its context, by the fewest tokens that it can have."""
     tokens = getattr(response.usage, "prompt_tokens", None)
-    words = sum(len(message["content"].split()) for message in messages)
-    if isinstance(tokens, int) and _SMALLEST_CONTEXT <= tokens < words:
+    fewest = int(_TOKENS_A_PIECE * sum(len(_PIECE.findall(message["content"])) for message in messages))
+    if isinstance(tokens, int) and _SMALLEST_CONTEXT <= tokens < fewest:
         raise GivenUp(
-            f"the server read only {tokens} tokens of a request with {words} words, so the judge has not seen all of "
-            "it. Give the server a longer context."
+            f"the server read only {tokens} tokens of a request with {fewest} or more, so the judge has not seen all "
+            "of it. Give the server a longer context."
         )
 
 

@@ -93,6 +93,8 @@ def _as_score(value: Any, row: int) -> float | None:
         if isinstance(value, str | bytes):
             raise TypeError
         score = None if value is None else float(value)
+        if isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool"):
+            score = bool(score)  # its type gives the reward a range
     except (TypeError, ValueError, OverflowError, RuntimeError):
         if isinstance(value, Mapping):
             advice += " (several need `keys`, or an environment's reward_names)"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,8 @@ class Reward:
         retries: Further tries of a call that has failed.
         on_error: "raise", "missing", or the score of a failed call: a number, or a mapping with one for each of `keys`.
         range: The lowest and the highest score, as in `(0, 10)`, or a mapping with such a pair for some of `keys`. It
-            makes a verdict's limits exact, and a score outside it is an error.
+            is needed for a PASS, unless the function returns `bool`. A score outside it is an error.
+        clip: In the same form as `range`, for scores without ends: clips them everywhere, and is their range.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Reward:
         retries: int = 0,
         on_error: OnError = "raise",
         range: DeclaredRange | None = None,
+        clip: DeclaredRange | None = None,
     ) -> None:
         func = wrapped_if_trls(_resolved(func, dict(args or {})))
         label = name or get_callable_name(func)
@@ -63,7 +66,9 @@ class Reward:
             ):
                 raise UserError(f"`keys` lists scores of a `func` by name, and is not {excerpt(keys)}.")
             options.failure_scores(keys)
-            ranges = parse_ranges(range, keys)
+            ranges, clips = parse_ranges(range, keys), parse_ranges(clip, keys, "clip")
+            if any(map(all, zip(ranges, clips, strict=True))):
+                raise UserError("`clip` is its range too, so give only one of `range` and `clip`.")
             if isinstance(func, RewardModel) and (concurrency or timeout):
                 raise UserError("a reward model runs in the trainer's own process, without concurrency or timeout.")
         except UserError as error:
@@ -73,11 +78,14 @@ class Reward:
         if text_parameter(func):
             func = VerlReward(func, takes_all_scores=keys is not None, is_async=is_async)
         runner = Runner(func, keys, options, is_async)
+        runner.clips = clips
         titles = [f"{name}_{key}" if name else key for key in keys] if keys else [label]
         column = AsyncRewardColumn if runner.is_async else RewardColumn
         self.columns = [column(runner, titles.index(title), title, origin) for title in dict.fromkeys(titles)]
         for each in self.columns:
-            each.declared_range = ranges[each.index]
+            each.declared_range = ranges[each.index] or clips[each.index]
+            if ends := clips[each.index]:  # so that a resumed run notices a change
+                each.origin = replace(origin, args={**origin.args, "clip": list(ends)})
 
     @property
     def names(self) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import tenacity
 
+from gd2po_trl.goals.evidence import Range
 from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.rewards.calls import Outcome, RewardLog, for_rows, matching_rows, metrics_of
 from gd2po_trl.rewards.exits import GivenUp, Raised, RewardGuard, watching_ctrl_c
@@ -72,6 +73,12 @@ def _is_score(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= FLOAT32_MAX
 
 
+def _clipped(scores: Scores, ends: Range | None) -> Scores:
+    if ends is None:
+        return scores
+    return [score if score is None or math.isnan(score) else min(max(score, ends[0]), ends[1]) for score in scores]
+
+
 class Tally(NamedTuple):
     """How many rollouts a reward was asked about, for how many it failed, and the last cause."""
 
@@ -98,6 +105,7 @@ class Runner:
     """
 
     def __init__(self, func: RewardFunc, keys: Sequence[str] | None, options: CallOptions, func_is_async: bool) -> None:
+        self.clips: Sequence[Range | None] = [None] * len(keys or [""])  # one for each key
         self.func = func
         self.keys = keys
         self.options = options
@@ -241,7 +249,7 @@ class Runner:
 
     def _checked(self, output: Any, log: RewardLog, rows: list[int]) -> Outcome:
         """Read the output within the attempt, so that a score or metric that is no number is a failure of its call."""
-        scores = read_scores(output, self.keys, rows)
+        scores = [*map(_clipped, read_scores(output, self.keys, rows), self.clips)]
         log.metrics = [(str(name), value if isinstance(value, float) else float(value)) for name, value in log.metrics]
         return Outcome(scores, log)
 

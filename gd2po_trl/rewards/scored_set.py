@@ -64,6 +64,11 @@ class ScoredSet:
     slices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column of the data, each row's
     start: Sequence[Scores | None] = ()  # by row, of the model before training
 
+    @property
+    def cut_off(self) -> float:
+        """The share of the replies that ran out of tokens."""
+        return float(np.mean([each.is_cut_off for row in self.samples for each in row]))
+
     def rewards(self) -> Tensor:
         """(rows, samples, M), with NaN for a missing reward."""
         values = [[[each.rewards[name] for name in self.ranges] for each in row] for row in self.samples]

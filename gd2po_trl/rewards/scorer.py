@@ -14,7 +14,7 @@ from transformers import TrainerState
 from trl.trainer.utils import get_callable_name, start_event_loop_in_daemon
 
 from gd2po_trl.goals.columns import conditions_hold
-from gd2po_trl.goals.evidence import is_in_range
+from gd2po_trl.goals.evidence import ZERO_TO_ONE, Range, is_in_range
 from gd2po_trl.messages import RewardError
 from gd2po_trl.rewards.calls import RewardLog
 from gd2po_trl.rewards.exits import guard_loop
@@ -22,6 +22,7 @@ from gd2po_trl.rewards.failures import FailureWatch, explained, for_another_proc
 from gd2po_trl.rewards.gates import Gates
 from gd2po_trl.rewards.keywords import keywords_for
 from gd2po_trl.rewards.outputs import BadOutput
+from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.reward import RewardColumn
 from gd2po_trl.rewards.runner import Results, Runner, Tally
@@ -54,6 +55,7 @@ class Scorer:
         self.has_failed = False  # whether all processes are raising a reward's error together, so that they can save
         self.is_stopping: Callable[[], bool] = lambda: False  # whether this process has received SIGTERM
         self.gates: Gates = {}  # a trainer sets them for its training batches
+        self.returns_bool: dict[str, bool] = {}  # by reward that has answered, whether every answer was a bool
         self._loop = loop
         self.use(funcs, distinct_names([get_callable_name(func) for func in funcs]))
 
@@ -75,6 +77,10 @@ class Scorer:
         self.has_failed = False
         self.start_workers()
         return Scoring(self, rollouts, when, state, first_row)
+
+    def range_of(self, name: str, func: Any, longest_completion: float | None) -> Range | None:
+        """A reward's declared or known range, or 0 to 1 if it has returned nothing but `bool`."""
+        return range_of(func, longest_completion) or (ZERO_TO_ONE if self.returns_bool.get(name) else None)
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -142,9 +148,11 @@ class Scoring:
             # The signal may have ended a reward's own processes, and the policy must not learn from that.
             self._errors.append(RewardError(f"A reward's call failed at {self._when}, after SIGTERM."))
         scorer.has_failed = True  # unless neither of the next two steps raises
-        of_all_processes = gather_object([for_another_process(error) for error in self._errors[:1]])
-        if errors := self._errors or of_all_processes:
+        reports = gather_object([([*map(for_another_process, self._errors[:1])], self._which_are_bool())])
+        if errors := self._errors or [error for of_process, _ in reports for error in of_process]:
             raise errors[0]
+        for name, is_bool in (item for _, types in reports for item in types.items()):
+            scorer.returns_bool[name] = is_bool and scorer.returns_bool.get(name, True)
         tallies = {
             name: self._results[column.runner].tally._replace(failure_score=column.runner.failure_scores[column.index])
             for name, column in zip(scorer.names, scorer.columns, strict=True)
@@ -168,16 +176,24 @@ class Scoring:
             scorer.names, rewards.double(), lengths, sources, failed, log, failed_rows, rows_scored_on_error=stated
         )
 
+    def _answers(self, index: int) -> dict[int, float]:
+        """By row, the scores that the reward at `index` has itself returned, without those that `on_error` states."""
+        scores = enumerate(self.scores(index))
+        stated = set(self._results[self._scorer.columns[index].runner].rows_scored_on_error)
+        return {row: score for row, score in scores if not (score is None or math.isnan(score) or row in stated)}
+
+    def _which_are_bool(self) -> dict[str, bool]:
+        answers = {name: self._answers(index).values() for index, name in enumerate(self._scorer.names)}
+        return {name: all(isinstance(score, bool) for score in scores) for name, scores in answers.items() if scores}
+
     def _check_range(self, index: int) -> None:
         """Wait for the scores of the reward at `index`, and hold back an error if one is outside its declared range."""
-        scores = self.scores(index)
-        column = self._scorer.columns[index]
-        if self._errors or not (ends := column.declared_range):
+        answers = self._answers(index)
+        if self._errors or not (ends := self._scorer.columns[index].declared_range):
             return
-        stated = set(self._results[column.runner].rows_scored_on_error)
-        for row, score in enumerate(scores):
-            if not (score is None or math.isnan(score) or row in stated or is_in_range(score, ends)):
-                advice = f"Its declared range is [{ends[0]:g}, {ends[1]:g}]: mend the reward, or widen that."
+        for row, score in answers.items():
+            if not is_in_range(score, ends):
+                advice = f"Its declared range is [{ends[0]:g}, {ends[1]:g}]: mend the reward, widen that, or use clip."
                 self._hold_back(BadOutput(f"{score:.7g}", advice, row), self._scorer.names[index])
                 return
 

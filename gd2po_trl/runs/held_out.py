@@ -35,7 +35,6 @@ class PromptScores(NamedTuple):
     # For the limits of a bound. Those of the releases up to 36e8b51 have none of these.
     identities: list[str] | None = None  # where they differ from `prompts`
     ranges: dict[str, Range | None] | None = None
-    binary: list[str] | None = None  # the rewards that were always 0 or 1
     failed: dict[str, list[tuple[int, float, float | None]]] | None = None  # a row, and its `failed` and `answered`
     # Where a goal needs them.
     slices: dict[str, list[str]] | None = None  # by column of the data
@@ -53,7 +52,6 @@ class PromptScores(NamedTuple):
             {name: [row.mean for row in each.rows] for name, each in evidence.items()},
             None if identities == prompts else identities,
             {name: each.known_range for name, each in evidence.items()},
-            [name for name, each in evidence.items() if each.is_binary],
             {
                 name: [(index, row.failed, row.answered) for index, row in enumerate(each.rows) if row.failed]
                 for name, each in evidence.items()
@@ -78,11 +76,7 @@ class PromptScores(NamedTuple):
             if samples := (self.samples or {}).get(name):
                 rows = [row._replace(values=values) for row, values in zip(rows, samples, strict=True)]
             start = [each and each.as_score() for each in (self.start or {}).get(name, ())]
-            seen = set(means) - {None}
-            is_binary = bool(seen) and seen <= {0, 1} if self.binary is None else name in self.binary
-            result[name] = Evidence(rows, (self.ranges or {}).get(name), is_binary).with_context(
-                self.slices or {}, start
-            )
+            result[name] = Evidence(rows, (self.ranges or {}).get(name)).with_context(self.slices or {}, start)
         return result
 
 

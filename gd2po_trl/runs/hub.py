@@ -12,13 +12,17 @@ from huggingface_hub import CommitInfo, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
 from gd2po_trl.messages import UserError, first_line
+from gd2po_trl.pretrained import loading
 from gd2po_trl.runs import layout
 
 LAST_CHECKPOINT = "last-checkpoint"
 
 
 def check_write_access(repo: str, token: str | None, private: bool | None) -> str:
-    """Check that the token may write to `repo`, create the repository where it is new, and return its full id."""
+    """Check that the token may write to `repo`, create the repository where it is new, and return its full id.
+
+    The Hub applies `private` only to a new repository, so one that is public already is refused.
+    """
     if not (token or get_token()):
         raise UserError("Pushing to the Hub needs a token with write access: run `hf auth login`, or set HF_TOKEN.")
     api = HfApi(token=token)
@@ -29,6 +33,7 @@ def check_write_access(repo: str, token: str | None, private: bool | None) -> st
         except HfHubHTTPError as error:
             if error.response.status_code in (401, 403):  # a mirror may not have this route
                 raise
+        is_exposed = private and api.repo_info(repo).private is False
     except Exception as error:  # the client's own errors, and those of its HTTP library
         if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403):
             raise UserError(
@@ -36,7 +41,17 @@ def check_write_access(repo: str, token: str | None, private: bool | None) -> st
                 "valid and has write access there."
             ) from None
         raise UserError(f"Cannot create {repo!r} on the Hub: {first_line(error)}") from None
+    if is_exposed:
+        raise UserError(
+            f"This model is to stay private, and {repo!r} is public already. Make that repository private, choose "
+            "another hub_model_id, or publish the model with --hub_private_repo false."
+        )
     return repo
+
+
+def is_private(repo: str, token: str | None) -> bool:
+    with loading("repository", repo):
+        return bool(HfApi(token=token).repo_info(repo).private)
 
 
 @contextmanager

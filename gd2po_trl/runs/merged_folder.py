@@ -15,9 +15,13 @@ from gd2po_trl.runs.verdict_file import write_verdict
 
 
 def holds_merge_of(folder: Path, adapter: StoredAdapter) -> bool:
-    """Whether `gd2po merge` has written this adapter to `folder`, or begun to, so that it may do so again."""
+    """Whether `folder` holds this adapter's merge, or the beginning of it, and no model that came later."""
+    if layout.list_checkpoints(folder) or layout.matching(folder, [layout.SETTINGS, layout.TRAINING_ARGS]):
+        return False
     with suppress(DamagedFile):
-        return read_stamped(folder / layout.MERGED).get("adapter", "") == adapter.policy.weights
+        mark = read_stamped(folder / layout.MERGED)
+        weights = layout.weights_digest(folder)
+        return mark.get("adapter", "") == adapter.policy.weights and weights in (None, mark.get("weights", weights))
     return False
 
 
@@ -28,6 +32,8 @@ def write(folder: Path, model: PreTrainedModel, adapter: StoredAdapter, verdict:
         for path in layout.matching(folder, [*layout.WEIGHTS, layout.VERDICT]):
             path.unlink()  # of the earlier merge, which may have had other shards or another verdict
         model.save_pretrained(folder)
+        mark = {"adapter": adapter.policy.weights, "weights": layout.weights_digest(folder)}
+        write_json(folder / layout.MERGED, mark, atomic=True)
         adapter.policy.processor.save_pretrained(folder)
         if (adapter.run / SAVED_RECIPE).is_file():
             shutil.copyfile(adapter.run / SAVED_RECIPE, folder / SAVED_RECIPE)

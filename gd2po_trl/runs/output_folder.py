@@ -5,7 +5,7 @@ import filecmp
 import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from gd2po_trl.main_process import on_main_process
 from gd2po_trl.messages import UserError, first_line, logger
 from gd2po_trl.runs import checkpoints, layout
 from gd2po_trl.runs.damage import find_damage, flush, record_files
+from gd2po_trl.runs.verdict_file import read_verdict
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
@@ -106,7 +107,11 @@ def mark_finished(folder: Path, recipe_digest: str, verdict: str | None = None) 
 
 
 def verdict_of_finished(folder: Path) -> str | None:
-    return read_stamped(folder / layout.FINISHED).get("verdict")
+    marked = read_stamped(folder / layout.FINISHED).get("verdict")
+    with suppress(DamagedFile):
+        if marked and read_verdict(folder / layout.VERDICT)[0].verdict == "undecided":  # by today's rules
+            return "undecided"
+    return marked
 
 
 def check_no_adapter_is_trained_again(folder: Path) -> None:

@@ -1,6 +1,6 @@
 """A trainer that never trains. The commands borrow it to run a recipe's tools and environments as training does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gd2po_trl.config import GD2POConfig
@@ -50,9 +50,9 @@ class EpisodeRunner(GD2POTrainer):
 
     _announces_estimator = False
 
-    @property
-    def ranges(self) -> dict[str, Range | None]:
-        return self._reward_ranges()
+    def about_rewards(self) -> tuple[dict[str, Any], Callable[[], dict[str, Range | None]], dict[str, bool]]:
+        """The rewards by name, a function that gives their ranges, and the scorer's record of which return `bool`."""
+        return self._named_rewards, self._reward_ranges, self._scorer.returns_bool
 
     def usable(self, dataset: Data, label: str) -> Data:
         return self._checked_set(dataset, label)

@@ -37,6 +37,8 @@ from gd2po_trl.reporting.history import means_before_training
 from gd2po_trl.reporting.verdict_text import Before
 from gd2po_trl.rewards.collecting import checked_weights, collect_rewards, names_of
 from gd2po_trl.rewards.environments import environment_rewards
+from gd2po_trl.rewards.range_checks import check_can_be_missed, may_return_bool
+from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.scored_batch import ScoredBatch
@@ -46,7 +48,7 @@ from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.runs.start_file import row_key
 from gd2po_trl.runs.verdict_file import ModelIdentity
 from gd2po_trl.scoped import replaced
-from gd2po_trl.shared_config import is_plain_grpo
+from gd2po_trl.shared_config import completion_budget, is_plain_grpo
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.grpo import GRPOAdapter
 from gd2po_trl.trainer.checkpoints.ranking import ModelRanking
@@ -57,6 +59,7 @@ from gd2po_trl.trainer.verification import (
     Verification,
     check_a_pass_is_possible,
     check_holds_only_a_verdict,
+    check_levels_at_start,
     named_sets,
     sample_set,
     verification_of,
@@ -102,10 +105,16 @@ class GD2POTrainer(GRPOAdapter):
         self._prompt_limit = PromptLimit.for_model(model, processing_class, args, tools, can_cut=rollout_func is None)
         train_dataset, eval_dataset = data_checks.fit_prompts(train_dataset, eval_dataset, self._prompt_limit)
         self._data_checks = data_checks
+        named = dict(zip(names_of(funcs), funcs, strict=True))
+        longest = None if rollout_func else completion_budget(args)
+        ranges = {name: range_of(func, longest) for name, func in named.items()}
+        goals = parse_goals(args.reward_goals)
+        check_can_be_missed(goals, ranges)
         if args.require_goals:
-            check_a_pass_is_possible(
-                args, eval_dataset, dict(zip(names_of(funcs), funcs, strict=True)), has_environment
-            )
+            known = {name: ends for name, ends in ranges.items() if ends or not may_return_bool(named[name])}
+            check_a_pass_is_possible(args, eval_dataset, named, known, has_environment)
+        bounded = {goal.reward for goal in goals.values() if goal.bounds}
+        self._unknown_ranges = {name for name in bounded if not ranges.get(name)}
         if args.push_to_hub and args.process_index == 0:
             check_hub_access(args)
 
@@ -134,7 +143,6 @@ class GD2POTrainer(GRPOAdapter):
         decoder = ReplyDecoder(getattr(self.processing_class, "tokenizer", self.processing_class), bool(self.tools))
         self._scorer = Scorer([], self._prompt_limit.opening_of_replies, getattr(self, "async_loop", None), decoder)
         self._scorer.is_stopping = sigterm.has_arrived
-        goals = parse_goals(args.reward_goals)
         self._slice_reader = SliceReader(goals)
         # Looked up at each call, since a script may assign the method to a trainer.
         self._pipeline = AdvantagePipeline(
@@ -262,7 +270,7 @@ class GD2POTrainer(GRPOAdapter):
         caveats = caveats_on_sets(
             self._pipeline.controller.goals, sampled, self.train_dataset if self.state.global_step else None
         )
-        return verification_of(self.args, sampled, confidence, before, explain, caveats)
+        return verification_of(self.args, sampled, confidence, before, explain, caveats, self._named_rewards)
 
     def _sample_set(
         self, rows: Iterable[Row], label: str, samples: int, activity: str = "Verifying"
@@ -270,9 +278,7 @@ class GD2POTrainer(GRPOAdapter):
         """Sample and score some rows outside training. Returns them with each one's `row_key`."""
         has_environment = self.environment_factories is not None
         reader = SliceReader(self._pipeline.controller.goals)
-        return sample_set(
-            rows, label, activity, self._roll_out, samples, self._reward_ranges(), has_environment, reader
-        )
+        return sample_set(rows, label, activity, self._roll_out, samples, self._reward_ranges, has_environment, reader)
 
     @property
     def _own_sets(self) -> dict[str, Data]:
@@ -291,6 +297,21 @@ class GD2POTrainer(GRPOAdapter):
                 label = f"evaluation set {name!r}"
                 scored, keys = self._sample_set(data, label, self.num_generations_eval, f"Measuring start on {label}")
                 self._held_out_start |= zip(keys, scored.scores_by_row(), strict=True)
+                if self.args.require_goals:
+                    check_levels_at_start(controller.goals, scored)
+
+    def _check_new_ranges(self) -> None:
+        """Check the bounds of the rewards that have just answered for the first time, which may show a `bool`."""
+        if not (self.is_in_train and (new := self._unknown_ranges & self._scorer.returns_bool.keys())):
+            return
+        ranges = {name: ends for name, ends in self._reward_ranges().items() if name in new}
+        self._scorer.has_failed = True  # unless both checks pass. The steps so far are then saved
+        check_can_be_missed(self._pipeline.controller.goals, ranges)
+        if self.args.require_goals:
+            has_environment = self.environment_factories is not None
+            check_a_pass_is_possible(self.args, self.eval_dataset, self._named_rewards, ranges, has_environment)
+        self._scorer.has_failed = False
+        self._unknown_ranges -= new
 
     def _checked_set(self, dataset: Data, label: str) -> Data:
         """An evaluation set that has come after the constructor, with the same checks."""

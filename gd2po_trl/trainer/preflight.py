@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar
 import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset
+from peft import PeftConfig
 from transformers import PreTrainedModel
 
 from gd2po_trl.config import GD2POConfig
@@ -31,6 +32,7 @@ EvalData: TypeAlias = Data | dict[str, Data] | None
 Config = TypeVar("Config", bound=SharedConfig)
 
 _ROWS_FINGERPRINTED = 256
+_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 def resolve_config(args: object, model: str | PreTrainedModel, kind: type[Config]) -> Config:
@@ -148,9 +150,25 @@ def _digest_rows(rows: Iterable[dict[str, object]]) -> str:
 
 
 def check_something_trains(model: torch.nn.Module) -> None:
-    if not any(p.requires_grad for name, p in model.named_parameters() if ".ref." not in name):  # TRL's frozen copy
+    # The adapter "ref" is TRL's frozen copy.
+    if not any(p.requires_grad for name, p in model.named_parameters() if "ref" not in name.split(".")):
         advice = "Load the adapter with is_trainable=True." if hasattr(model, "peft_config") else "Unfreeze some."
         raise UserError(f"None of the model's weights is trainable, so training would change nothing. {advice}")
+
+
+def changes_its_base(adapter: PeftConfig) -> bool:
+    """Whether the adapter's initialization, such as PiSSA, has changed the base model's own weights."""
+    return str(getattr(adapter, "init_lora_weights", "")).lower().startswith(_INITS_THAT_CHANGE_THE_BASE)
+
+
+def check_adapter_can_be_served(adapter: PeftConfig) -> None:
+    """Refuse an adapter that TRL is about to send to a vLLM server, which would then sample from another model."""
+    if changes_its_base(adapter) or getattr(adapter, "trainable_token_indices", None):
+        setting = "init_lora_weights" if changes_its_base(adapter) else "trainable_token_indices"
+        raise UserError(
+            f"The vLLM server would get only LoRA's own tensors, and this adapter's {setting} changes other weights "
+            "too. Start the server without --enable-lora, so that it gets the merged weights."
+        )
 
 
 def warn_about_settings(args: SharedConfig, trained: TrainedModel) -> None:

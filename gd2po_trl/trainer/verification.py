@@ -10,28 +10,28 @@ from typing import Any
 
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.data.splits import Data
-from gd2po_trl.goals.checks import Check
-from gd2po_trl.goals.evidence import Range, fewest_prompts
+from gd2po_trl.goals.checks import Check, slices_of_set
+from gd2po_trl.goals.evidence import ZERO_TO_ONE, Range, fewest_prompts, needs_a_range
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader, describe_slice, slice_name
-from gd2po_trl.goals.standing import CONFIDENCE, Limits
+from gd2po_trl.goals.standing import CANNOT_MISS, CONFIDENCE, NO_RANGE, Limits
 from gd2po_trl.goals.verdict import CHOSE_THE_CHECKPOINT, Verdict, check_request, goal_name, judge, sides
-from gd2po_trl.messages import UserError, logger, warn_on_error
+from gd2po_trl.messages import UserError, warn_on_error
 from gd2po_trl.pipeline.prompt_cursor import Row
 from gd2po_trl.progress import with_progress
 from gd2po_trl.reporting.caveats import describe_sampling
 from gd2po_trl.reporting.history import Explain, reasons_for_misses
 from gd2po_trl.reporting.verdict_report import print_verdict, write_verdict_page
 from gd2po_trl.reporting.verdict_text import Before
-from gd2po_trl.rewards.ranges import range_of
+from gd2po_trl.rewards.range_checks import how_to_give_a_range
 from gd2po_trl.rewards.reward import RewardColumn
 from gd2po_trl.rewards.scored_set import ScoredRollout, ScoredSet, identity_of
 from gd2po_trl.runs.held_out import PromptScores, write_scores
 from gd2po_trl.runs.layout import UNNAMED_SET, VERDICT, VERDICT_PAGE, verdict_scores_file
 from gd2po_trl.runs.start_file import row_key
 from gd2po_trl.runs.verdict_file import ModelIdentity, write_verdict
-from gd2po_trl.shared_config import SharedConfig, completion_budget
+from gd2po_trl.shared_config import SharedConfig
 
 RollOut = Callable[[Iterable[Row], int], Iterator[ScoredRollout]]  # from rows, and the samples of each
 
@@ -85,7 +85,7 @@ def sample_set(
     activity: str,
     roll_out: RollOut,
     samples: int,
-    ranges: Mapping[str, Range | None],
+    ranges: Callable[[], Mapping[str, Range | None]],  # known only once the rewards have answered
     has_environment: bool,
     reader: SliceReader,
 ) -> tuple[ScoredSet, list[str]]:
@@ -102,7 +102,7 @@ def sample_set(
     total = samples * len(data) if isinstance(data, Sized) else None
     rollouts = list(with_progress(roll_out(rows(), samples), activity, total))
     by_row = [rollouts[row : row + samples] for row in range(0, len(rollouts), samples)]
-    return ScoredSet(by_row, identities, ranges, slices=reader.read(cells, label)), keys
+    return ScoredSet(by_row, identities, ranges(), slices=reader.read(cells, label)), keys
 
 
 def verification_of(
@@ -112,6 +112,7 @@ def verification_of(
     before: Before,
     explain: Explain | None,
     caveats: list[str],
+    rewards: Mapping[str, Any],
 ) -> Verification:
     """Judge the sets. `explain` gives the reason for a miss, where the model has been trained."""
     goals = parse_goals(args.reward_goals)
@@ -120,11 +121,14 @@ def verification_of(
         Check(goal_name(entry), goals[goal_name(entry)], Limits(entry["mean"]), entry["slice"], entry.get("start"))
         for entry in verdict.bounds
     ]
+    rangeless = dict.fromkeys(entry["reward"] for entry in verdict.bounds if entry["doubt"] == NO_RANGE)
+    advice = [how_to_give_a_range(name, rewards[name]) for name in rangeless]
     verdict = replace(
         verdict,
         decoding=describe_sampling(args),
         samples=len(next(iter(sets.values())).samples[0]),
-        notes=[*verdict.notes, *caveats, *(reasons_for_misses(checks, explain) if explain else [])],
+        notes=[*verdict.notes, *caveats, *(reasons_for_misses(checks, explain) if explain else []), *advice],
+        cut_off={name: scored.cut_off for name, scored in sets.items()},
     )
     return Verification(verdict, sets, before)
 
@@ -135,46 +139,63 @@ def check_has_a_bound(args: SharedConfig) -> None:
 
 
 def check_a_pass_is_possible(
-    args: GD2POConfig, eval_dataset: Any, funcs: Mapping[str, Any], has_environment: bool
+    args: GD2POConfig,
+    eval_dataset: Any,
+    funcs: Mapping[str, Any],
+    ranges: Mapping[str, Range | None],
+    has_environment: bool,
 ) -> None:
-    """Refuse `require_goals` where even a flawless model could not pass. `funcs` has the rewards by name."""
+    """Refuse `require_goals` where even a flawless model could not pass.
+
+    `funcs` has the rewards by name. `ranges` leaves out those of which it is not known yet whether they have one.
+    """
     check_has_a_bound(args)
+    goals = parse_goals(args.reward_goals).values()
     with _refusing_the_gate():
         sets = named_sets(eval_dataset)
-        for goal in parse_goals(args.reward_goals).values():
-            func = funcs.get(goal.reward)  # an environment's are not known yet
+        lacking = (goal.reward for goal in goals if needs_a_range(goal) and ranges.get(goal.reward, ()) is None)
+        if advice := [how_to_give_a_range(name, funcs[name]) for name in dict.fromkeys(lacking)]:
+            raise UserError("\n".join(advice))
+        for goal in (goal for goal in goals if goal.share or goal.reward in ranges):
+            func = funcs.get(goal.reward)  # an environment's are not known at first
             # Where `when` or the kind of environment may keep a reward from a set, one large set is enough.
-            pick = min if func and not (isinstance(func, RewardColumn) and func.runner.options.when) else max
+            is_for_all = func and not (isinstance(func, RewardColumn) and (func.runner.options.when or has_environment))
             for side in sides(goal):
-                _check_size(side, range_of(func, completion_budget(args)), sets, has_environment, pick)
+                _check_size(side, ranges.get(goal.reward), sets, has_environment, min if is_for_all else max)
 
 
 def _check_size(
     goal: Goal, known_range: Range | None, sets: Mapping[str, Data], has_environment: bool, pick: Any
 ) -> None:
-    name = goal.reward
-    # Without a range, only its values will tell whether a reward is pass or fail.
-    if_binary, otherwise = (fewest_prompts(goal, known_range, is_binary) for is_binary in (True, False))
-    fewest = min(if_binary, otherwise)
-    what = f"{name} {goal.describe()}"
+    fewest = fewest_prompts(goal, known_range or ZERO_TO_ONE)
+    what = f"{goal.reward} {goal.describe()}"
     if fewest == math.inf:
         raise UserError(f"No number of prompts can show {what}, which is at or past the end of its range. Leave room.")
-    enough = fewest if if_binary == math.inf else if_binary
     counts = {
         (label, slice_): count
         for label, data in sets.items()
-        for (column, slice_), count in count_different_prompts({name: goal}, data, has_environment, enough).items()
+        for (column, slice_), count in count_different_prompts({"": goal}, data, has_environment, fewest).items()
         if column == goal.per
     }
     (label, slice_), count = pick(counts.items(), key=lambda item: item[1])
-    finding = f"The evaluation set {label!r} has {count:,} different prompts{describe_slice(goal, slice_)}"
     if count < fewest:
-        needed = f"{fewest:,}" + f", or {if_binary:,} if it is always 0 or 1," * (fewest < if_binary < math.inf)
-        raise UserError(f"{finding}, and even a flawless model needs {needed} to show {what}.")
-    if if_binary == math.inf:
-        logger.warning(f"If {name} is always 0 or 1, no number of prompts can show {what}. Leave some room.")
-    elif count < if_binary:
-        logger.warning(f"{finding}. If {name} is always 0 or 1, it takes {if_binary:,} or more to show {what}.")
+        raise UserError(
+            f"The evaluation set {label!r} has {count:,} different prompts{describe_slice(goal, slice_)}, and even a "
+            f"flawless model needs {fewest:,} to show {what}."
+        )
+
+
+def check_levels_at_start(goals: Mapping[str, Goal], untrained: ScoredSet) -> None:
+    """Refuse `require_goals` where a ceiling on length, now that `start` is measured, is past the longest reply."""
+    evidence = replace(untrained, start=untrained.scores_by_row()).evidence()
+    for name, parts in slices_of_set(goals, evidence).items():
+        for part in (part for part in parts if part.lack == CANNOT_MISS):
+            goal = goals[name]
+            with _refusing_the_gate():
+                raise UserError(
+                    f"{goal.reward} {goal.describe_bounds(part.start)}{describe_slice(goal, part.slice)} cannot be "
+                    "missed, since no reply can be that long. Raise max_completion_length, or tighten the level."
+                )
 
 
 @contextmanager

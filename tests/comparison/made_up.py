@@ -18,7 +18,9 @@ def run(name, seed=1, prompts=None, sets=("eval",), state=None, settings=None, *
     for prefix in sets:
         log.append({"step": 10, f"{prefix}_runtime": 1, **{f"{prefix}_{key}": mean for key, mean in means.items()}})
         digests = prompts or [f"{prefix}{index}" for index in range(len(next(iter(scores.values()))))]
-        (folder / f"held_out/{prefix}_00010.json").write_text(json.dumps({"prompts": digests, "rewards": scores}))
+        ranges = {key: (0, 1) for key, values in scores.items() if all(0 <= (value or 0) <= 1 for value in values)}
+        stored = {"prompts": digests, "rewards": scores, "ranges": ranges}
+        (folder / f"held_out/{prefix}_00010.json").write_text(json.dumps(stored))
     content = {"global_step": 10, "max_steps": 10, "log_history": log} | (state or {})
     (folder / "trainer_state.json").write_text(json.dumps(content, sort_keys=True))
     given = {"seed": seed, "output_dir": name, "rewards": [f"{key}: f" for key in scores], **(settings or {})}

@@ -40,7 +40,7 @@ def test_a_run_that_is_shown_to_meet_its_bounds_comes_before_a_higher_one_that_i
         (["--tolerance", 0.03], "sound"),
         (["--reward_goals", "{tokens: {at_most: 50}}"], "terse"),
         (["--reward_goals", "{tokens: {at_least: 92, at_most: 99}}"], "worse"),
-        (["--reward_goals", "{correct: {at_least: 0.5}, format: {weight: 0}}"], "sound"),  # tokens stay a cost
+        (["--reward_goals", "{correct: {at_least: 0.66}, format: {weight: 0}}"], "sound"),  # tokens stay a cost
         (["--reward_goals", "{tokens: {weight: 0}, format: {weight: {0: 0, 9: 100}}}"], "terse"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -90,3 +91,16 @@ def test_the_quickstarts_answers_score_in_full_and_none_is_in_both_splits():
     train, test = ([row["ground_truth"] for row in tool_call_rows(split)] for split in ("train", "test"))
     assert len(test) > 48 and not set(train) & set(test)
     assert set(tool_correctness_reward(test, test)) == {3} and set(tool_format_reward(test, test)) == {1}
+
+
+@pytest.mark.parametrize("held_out", [None, 300])
+def test_a_small_source_is_repeated_and_does_not_shrink_the_main_one(warned, held_out):
+    sources = [Source(write("big.jsonl", 3000), fraction=0.8), Source(write("small.jsonl", 10), fraction=0.2)]
+    for source in sources:
+        source.data_source = source.path
+    training, sets = load_splits(DataSettings(datasets=sources, test_split_size=held_out), True, bool(held_out))
+    rows = Counter(zip(training["data_source"], training["prompt"], strict=True))
+    others = {row for data in sets.values() for row in zip(data["data_source"], data["prompt"], strict=True)}
+    assert len(others) == (held_out or 0) and len(rows) + len(others) == 3010 and not others & rows.keys()
+    assert {(source, count) for (source, _), count in rows.items()} == {("big.jsonl", 1), ("small.jsonl", 75)}
+    assert warned("an epoch has 3,750 prompts: 3,000 from the 3,000 rows of big.jsonl; 750 from the 10 rows")

@@ -72,7 +72,8 @@ def evaluate(gd2po, recipe, *flags, folder="eval"):
 @pytest.fixture
 def recipe(model):
     fragile = {"func": "my_rewards.py:fragile", "on_error": "missing", "concurrency": 1}
-    rewards = ["my_rewards.py:coin", "my_rewards.py:small", fragile]
+    rewards = [{"func": "my_rewards.py:coin", "range": [0, 1]}, {"func": "my_rewards.py:small", "range": [-10, 0]}]
+    rewards.append(fragile)
     goals = {"coin": {"at_least": 0.5}, "small": {"at_most": -9}}
     settings = {"eval_datasets": {"held": "prompts.jsonl"}, "reward_funcs": rewards, "reward_goals": goals}
     return processes.write_recipe(model, COIN, **settings)
@@ -121,7 +122,11 @@ def partial(prompts, **kwargs):
 
 def test_failed_calls_leave_a_bound_undecided_in_every_command(gd2po, model, monkeypatch):
     monkeypatch.setattr("gd2po_trl.evaluation.recipe_rollouts._ROLLOUTS_A_CALL", 5)
-    rewards = [{"func": "my_rewards.py:picky", "on_error": "missing", "concurrency": 1}, "my_rewards.py:partial"]
+    rewards = [
+        {"func": "my_rewards.py:picky", "on_error": "missing", "concurrency": 1},
+        {"func": "my_rewards.py:partial"},
+    ]
+    rewards = [entry | {"range": [0, 1]} for entry in rewards]
     goals = {name: {"at_least": level} for name, level in (("picky", 0.9), ("partial", 0.2))}
     settings = {"reward_funcs": [*rewards, "my_rewards.py:small"], "reward_goals": goals}
     recipe = processes.write_recipe(model, PICKY, eval_datasets={"held": "prompts.jsonl"}, **settings)

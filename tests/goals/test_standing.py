@@ -1,15 +1,15 @@
 import pytest
 
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.standing import GREEDY, Limits, Measured, errors, standing
+from gd2po_trl.goals.standing import GREEDY, NO_RANGE, ONLY_LOGGED, Limits, Measured, errors, standing
 
 FLOOR, CEILING, BAND = parse_goals(
     {"floor": {"at_least": 10}, "ceiling": {"at_most": 10}, "band": {"at_least": 10, "at_most": 20}}
 ).values()
 
 
-def around(mean, margin=1, prompts=100, **more):
-    return Limits(mean, (mean - margin, mean + margin), prompts, **more)
+def around(mean, margin=1, prompts=100, is_exact=True, **more):
+    return Limits(mean, (mean - margin, mean + margin), prompts, is_exact, **more)
 
 
 @pytest.mark.parametrize(
@@ -26,9 +26,10 @@ def around(mean, margin=1, prompts=100, **more):
         (BAND, around(23), "missed", 3),
         (FLOOR, Limits(None), "undecided, no values", None),
         (FLOOR, Limits(12, has_failures=True), "undecided, calls failed", -2),
-        (FLOOR, around(12, prompts=29), "undecided, under 30 prompts", -2),
-        (FLOOR, around(12, prompts=29, is_exact=True), "met", -2),
-        (FLOOR, around(8, prompts=4), "undecided, under 30 prompts", 2),
+        (FLOOR, Limits(12, has_failures=True, obstacle=NO_RANGE), "undecided, no range", -2),
+        (FLOOR, around(12, is_exact=False, obstacle=ONLY_LOGGED), "undecided, only its mean is stored", -2),
+        (FLOOR, around(8, is_exact=False, obstacle=ONLY_LOGGED), "missed", 2),
+        (FLOOR, around(8, prompts=4, is_exact=False, obstacle=ONLY_LOGGED), "undecided, only its mean is stored", 2),
         (FLOOR, around(12, obstacle=GREEDY), "undecided, decoded greedily", -2),
         (FLOOR, around(8, obstacle=GREEDY), "missed", 2),
     ],
@@ -46,6 +47,8 @@ def test_only_the_limit_that_could_fail_a_bound_divides_the_error():
 def test_limits_are_read_back_from_a_log_entry():
     limits = around(12, is_exact=True)
     assert Measured.logged(limits.as_metrics("rewards/x"), "rewards/x").limits == limits
+    by_student = Measured.logged(around(12, is_exact=False).as_metrics("rewards/x"), "rewards/x")  # as 8cfaecc logged
+    assert str(standing(FLOOR, by_student.limits)) == "undecided, no range"
 
 
 def test_a_tolerance_is_a_share_of_the_level():

@@ -1,12 +1,15 @@
 """Generation that drops finished rows and holds each prompt once, against transformers' own."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
-from gd2po_trl.packing import prefill
+from gd2po_trl.packing import decoding, prefill
+from gd2po_trl.packing.check import check_packing
 from gd2po_trl.packing.shared_cache import GroupedCache, SharedCache
-from tests.support import families
+from tests.support import families, tiny
 
 
 @pytest.mark.parametrize(
@@ -32,11 +35,11 @@ def test_finished_rows_are_dropped_and_the_tokens_stay_the_same(tmp_path, family
     config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=80, eos_token_id=stops, pad_token_id=0)
     config.update(output_logits=True, return_dict_in_generate=True)
 
-    def generate(**prefilled):
+    def generate(**given):
         torch.manual_seed(1)
-        return model.generate(input_ids=ids, attention_mask=mask, generation_config=config, **prefilled)
+        return model.generate(**given)
 
-    expected = generate()
+    expected = generate(input_ids=ids, attention_mask=mask, generation_config=config)
     rows = []
     fill = prefill._fill_from_tree if kind is DynamicCache else prefill._fill_shared
     with prefill._decoding(fill, model, ids, mask, config) as prefilled:
@@ -47,3 +50,71 @@ def test_finished_rows_are_dropped_and_the_tokens_stay_the_same(tmp_path, family
     ends = torch.isin(expected.sequences[:, width:], torch.tensor(stops)).long()
     is_live = ends.cumsum(1) - ends == 0
     torch.testing.assert_close(*(torch.stack(each.logits, 1)[is_live] for each in (found, expected)))
+
+
+def tokens_of_both(model, width, new_tokens, **options):
+    """What transformers samples, and what we do. Half of the rows have a shorter prompt, and many stop early."""
+    torch.manual_seed(0)
+    ids = torch.randint(3, tiny.VOCABULARY, (4, width)).repeat_interleave(4, dim=0)
+    mask = (torch.arange(width) >= torch.tensor([0, 4, 5, 6]).repeat_interleave(4)[:, None]).long()
+    stops = list(range(3, tiny.VOCABULARY, 20))
+    config = GenerationConfig(do_sample=True, max_new_tokens=new_tokens, eos_token_id=stops, pad_token_id=0, **options)
+    shared = prefill.SharedPrefill(check_packing(model, model, model.device))
+    for generate in (model.generate, partial(shared.generate, model, model.generate)):
+        torch.manual_seed(1)
+        yield generate(input_ids=ids * mask, attention_mask=mask, generation_config=config).tolist()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2"])
+@torch.no_grad()
+def test_a_model_that_was_saved_without_a_cache_gives_its_own_tokens(tmp_path, warned, family):
+    model = AutoModelForCausalLM.from_pretrained(families.save(tmp_path / "model", family), use_cache=False).eval()
+    model.generation_config.use_cache = False
+    theirs, ours = tokens_of_both(model, 10, 12)
+    assert ours == theirs and warned() == []
+
+
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 8.0}
+
+
+@pytest.mark.parametrize("new_tokens", [13, 14, 15, 60])
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 24}),
+        ("phi3", {"original_max_position_embeddings": 24}),
+        ("llama", {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 24}),
+    ],
+)
+@torch.no_grad()
+def test_a_completion_may_grow_past_the_length_at_which_rope_changes(tmp_path, warned, family, shape, new_tokens):
+    model = AutoModelForCausalLM.from_pretrained(families.save(tmp_path / "model", family, **shape)).eval()
+    theirs, ours = tokens_of_both(model, 10, new_tokens)
+    assert ours == theirs and warned() == []
+
+
+def repeat_the_first_position(monkeypatch):
+    def select(self, model, args, inputs, select=decoding._UnfinishedRows.select):
+        is_first = self._written is None
+        args, inputs = select(self, model, args, inputs)
+        return args, inputs if is_first else inputs | {"position_ids": inputs["position_ids"] * 0}
+
+    monkeypatch.setattr(decoding._UnfinishedRows, "select", select)
+
+
+def keep_the_wrong_rows(monkeypatch):
+    select = decoding.PreallocatedLayer.batch_select_indices
+    monkeypatch.setattr(decoding.PreallocatedLayer, "batch_select_indices", lambda self, rows: select(self, rows - 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", [repeat_the_first_position, keep_the_wrong_rows])
+@torch.no_grad()
+def test_the_trial_catches_a_fault_that_shows_only_in_later_tokens(model, warned, monkeypatch, fault, dtype):
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    list(tokens_of_both(loaded, 10, 2))
+    assert warned() == []
+    fault(monkeypatch)
+    list(tokens_of_both(loaded, 10, 2))
+    assert len(warned("the model's logits come out differently")) == 1

@@ -39,6 +39,7 @@ def test_it_trains(gd2po, server, count):
         "test_split_size": 2,
         "max_steps": 2,
         "max_completion_length": 1,
+        "reward_goals.tokens.at_most": 0.9,
         "learning_rate": 1e-3,
         "per_device_train_batch_size": 80 // count,
         "gradient_accumulation_steps": 1,

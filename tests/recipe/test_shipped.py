@@ -89,7 +89,9 @@ def small_overrides(name, model):
     ],
 )
 def test_runs_a_step(gd2po, model, warned, name, method):
-    gd2po("train", "--config", name, *small_overrides(name, model), *METHODS[method])
+    has_ceiling = "tokens" in read_recipe_file(find_recipe(name)).get("reward_goals", {})
+    ceiling = ["--reward_goals.tokens.at_most", 7] * has_ceiling  # under these runs' max_completion_length
+    gd2po("train", "--config", name, *small_overrides(name, model), *METHODS[method], *ceiling)
     history = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
     keys = {key for entry in history for key in entry}
     rewards = [entry["name"] for entry in read_recipe_file(find_recipe(name))["reward_funcs"]]

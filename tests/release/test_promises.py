@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from gd2po_trl import GD2POConfig
+from gd2po_trl.commands.main import main
+from gd2po_trl.runs.verdict_file import read_verdict
 from tests.release import surface
 
 pytestmark = pytest.mark.slow
@@ -295,3 +297,17 @@ def test_a_stored_verdict_goes_with_the_merged_model(gd2po, folder):
 def test_compare_gives_the_stored_numbers_for_slices(gd2po, name):
     gd2po(*THIRD_COMMANDS["reports"][name].split(), "--output_dir", "report")
     assert_holds_all_of("report/summary.json", f"expected/{name}/summary.json", but=["findings", "notes"])
+
+
+@of_8cfaecc
+def test_a_pass_that_had_no_range_opens_as_undecided(gd2po, capsys):
+    for folder in ("finished/no_range", "finished/no_range_verdict"):
+        verdict, _ = read_verdict(Path(folder, "verdict.json"))
+        stored = read(Path(folder, "verdict.json"))
+        assert [entry["mean"] for entry in verdict.bounds] == [entry["mean"] for entry in stored["bounds"]]
+        assert stored["verdict"] == "pass" and {entry["verdict"] for entry in verdict.bounds} == {"undecided"}
+        gd2po("compare", folder, "--output_dir", "report")
+        assert not read("report/summary.json")["runs"][0]["meets_bounds"]
+    assert main(["train", "--config", "no_range.yaml", "--output_dir", "finished/no_range"]) == 4
+    assert main(["merge", "finished/no_range", "--output_dir", "merged", "--push_to_hub"]) == 4
+    assert "This was stored as PASS" in Path("merged/README.md").read_text(encoding="utf-8")

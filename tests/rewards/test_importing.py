@@ -12,28 +12,6 @@ from gd2po_trl.rewards import Reward
 from tests.support.scoring import score, scorer
 
 GRADE = "\ndef grade(completions, **_):\n    return [VALUE] * len(completions)\n"
-OPEN_R1 = {
-    "open_r1/__init__.py": "",
-    "open_r1/configs.py": """
-from dataclasses import dataclass
-
-@dataclass
-class GRPOScriptArguments:
-    dataset_name: str
-    reward_funcs: list
-    cosine_max_len: int = 1000
-""",
-    "open_r1/rewards.py": """
-def tag_count_reward(completions, **_):
-    return [text.count("<") for text in completions]
-
-def get_reward_funcs(settings):
-    def cosine_scaled_reward(completions, **_):
-        return [settings.cosine_max_len] * len(completions)
-
-    return [{"tag_count": tag_count_reward, "cosine": cosine_scaled_reward}[name] for name in settings.reward_funcs]
-""",
-}
 
 
 def write(files):
@@ -112,18 +90,19 @@ def test_a_package_that_has_failed_is_imported_anew():
     assert score(Reward("pack/main.py:grade"), ["a"]) == {"grade": [7]}
 
 
-def test_open_r1s_names_are_its_own_functions_where_it_is_installed(monkeypatch):
-    write({f"site/{name}": text for name, text in OPEN_R1.items()})
-    with pytest.raises(UserError, match=r"open_r1 is not installed\. TRL's built-in for it is 'get_cosine_scaled"):
-        Reward("cosine")
+def test_open_r1s_names_lead_to_the_built_ins_also_where_its_package_is_broken(monkeypatch):
+    write({"site/open_r1/__init__.py": "from trl import NoLongerThere"})
     monkeypatch.syspath_prepend(Path("site").resolve())
-    assert score(Reward("tag_count"), ["<a><b>"]) == {"tag_count_reward": [2]}
-    cosine = pickle.loads(pickle.dumps(Reward("cosine", args={"cosine_max_len": 5})))
-    assert score(cosine, ["a"]) == {"cosine_scaled_reward": [5]}
+    assert score(Reward("accuracy"), [r"\boxed{2}", r"\boxed{3}"], solution=["2", "2"]) == {"accuracy_reward": [1, 0]}
+    (cosine,) = pickle.loads(pickle.dumps(Reward("cosine", args={"cosine_max_len": 4}))).columns
+    replies = {"completions": [r"\boxed{2}", r"\boxed{3}"], "completion_ids": [[5] * 2] * 2, "solution": ["2"] * 2}
+    assert cosine(**replies) == pytest.approx([0.75, -0.25])  # halfway between open-r1's defaults
+    (overlong,) = Reward("soft_overlong_punishment").columns
+    assert overlong(completions=[""] * 2, completion_ids=[[5] * 12288, [5] * 14336]) == [0, -0.5]
     with pytest.raises(UserError, match="Did you mean 'cosine_max_len'"):
         Reward("cosine", args={"cosine_max_length": 5})
-    with pytest.raises(RewardError, match="open-r1's reward 'ioi_code' raised KeyError"):
-        Reward("ioi_code")
+    with pytest.raises(UserError, match=r"open-r1's, .* take think_format_reward, which"):
+        Reward("format")
 
 
 @pytest.mark.parametrize("line", ["from helper import VALUE", "def later():\n    import helper\nVALUE = 0"])

@@ -59,6 +59,16 @@ def scored(rewards, completions):
         error(400, "Content Exists Risk", "invalid_request_error"),
         error(403, 'This model requires moderation. Your input was flagged for "violence"', 403),
         error(200, "Blocked by the content policy", 400),
+        completion("", "sensitive"),
+        completion("Sorry, the model cannot answer this question.", "guardrail_intervened"),
+        completion(None, "a_word_that_nobody_knows"),
+        completion("No.", "a_word_that_nobody_knows"),
+        error(451, "The content you provided or machine outputted is blocked."),
+        error(400, "系统检测到输入或生成内容可能包含不安全或敏感内容", "1301"),
+        error(422, "input new_sensitive (1026)"),
+        error(500, "output new_sensitive (1027)"),
+        error(400, code="SensitiveContentDetected"),
+        error(403, "Content violates usage guidelines. Failed check: SAFETY_CHECK_TYPE_BIO"),
     ],
 )
 def test_a_refused_reply_gets_the_worst_score_and_is_counted_apart_by_rollout(judge, server, warned, refusal):
@@ -131,6 +141,7 @@ REPLY = 'Yes. </think>{"reasoning": "<think> é",\n "clear": 10}'
         (completion('<think>It ends in </think>{"clear": 9}', "length"), "ran out of tokens"),
         (completion('{"clear": 9}', "length"), "ran out of tokens"),
         (completion(None, "length", reasoning="Hm"), "ran out of tokens"),
+        (error(400, "Model names are case-sensitive."), "BadRequestError"),
         (completion(GOOD, "abort"), "broke off .* 'abort'"),
         (completion(None, reasoning=GOOD), "only a thought"),
         (f"<think>Perhaps {GOOD}", "ends inside its thought"),
@@ -166,6 +177,15 @@ def test_a_verdict_on_a_request_that_the_server_has_cut_does_not_count(judge, se
     server.answer = lambda _: completion(GOOD, prompt_tokens=2048)
     assert score(rewards, ["word " * 3000, "word " * 1500, "=" * 50_000]) == {"judge_clear": [None, 0.7, 0.7]}
     assert warned("read only 2048 tokens") and len(server.requests) == 3
+
+
+@pytest.mark.parametrize(
+    "reply", [r"$\frac{a_{1}+b^{2}}{\sqrt{x-3}}=\sum_{i=0}^{n}c_i$ " * 130, "这个答案是完全正确的，因为" * 500]
+)
+def test_a_cut_is_noticed_in_text_with_few_spaces(judge, server, reply):
+    rewards = judge()
+    server.script = [completion(GOOD, prompt_tokens=2050), completion(GOOD, prompt_tokens=4200)]
+    assert [score(rewards, [reply])["judge_clear"] for _ in range(2)] == [[None], [0.7]]
 
 
 def test_a_request_has_a_cap_on_tokens_and_no_enum_of_integers(judge, server):
@@ -255,10 +275,53 @@ def test_a_pause_lasts_as_long_as_the_server_asks_and_the_limit_allows():
     pause.extend(1320, retry_after=300, max_wait=600, cause="")
     with pytest.raises(RateLimited):  # a call that was queued gets no 600 s of its own
         pause.seconds_left(1321, call_start=1321, max_wait=600)
-    pause.extend(1625, retry_after=30, max_wait=600, cause="")  # but the next batch does
-    assert pause.seconds_left(1625, call_start=1625, max_wait=600) == 30
-    pause.extend(9000, retry_after=0, max_wait=600, cause="")  # and so does a call long after
-    assert pause.seconds_left(9000, call_start=9000, max_wait=600) == 0.5
+    for now in (1625, 9000):  # nor does a later one, which is still sent once
+        assert pause.seconds_left(now, call_start=now, max_wait=600) == 0
+        pause.extend(now, retry_after=30, max_wait=600, cause="")
+        with pytest.raises(RateLimited):
+            pause.seconds_left(now, call_start=now, max_wait=600)
+    pause.busy_since = None  # the server has answered
+    pause.extend(9100, retry_after=0, max_wait=600, cause="")
+    assert pause.seconds_left(9100, call_start=9100, max_wait=600) == 0.5
+
+
+QUOTA = "You exceeded your current quota, please check your plan and billing details."
+
+
+@pytest.mark.parametrize(
+    "busy",
+    [
+        error(503, "Loading model"),
+        error(429, QUOTA, "insufficient_quota"),
+        error(429, "Allocated quota exceeded, please increase your quota limit.", "insufficient_quota"),
+        error(429, "Rate limit reached on requests per day (RPD)", retry_after="0.1"),
+    ],
+)
+def test_a_limit_that_may_lift_soon_is_waited_out(judge, server, busy):
+    rewards, server.script = judge(retries=0), [busy, GOOD]
+    assert score(rewards, ["a"]) == {"judge_clear": [0.7]}
+
+
+@pytest.mark.parametrize(
+    "cap",
+    [
+        error(429, f"{QUOTA} See https://platform.openai.com/docs/guides/error-codes", "insufficient_quota"),
+        error(429, "Rate limit exceeded: free-models-per-day"),
+        error(429, "Quota exceeded for GenerateRequestsPerDayPerProjectPerModel"),
+        error(429, "Your project has exceeded its monthly spending cap."),
+        error(429, "Rate limit reached on tokens per day (TPD)", retry_after="500"),
+    ],
+)
+def test_a_cap_by_the_day_or_on_spending_is_not_waited_for(judge, server, warned, cap):
+    rewards, server.script = judge(), [cap, GOOD]
+    assert score(rewards, ["a"]) == {"judge_clear": [None]} and warned("no quota or credit left")
+
+
+def test_an_insufficient_quota_that_outlasts_a_minute_is_no_credit(judge, server, warned, monkeypatch):
+    monkeypatch.setattr("gd2po_trl.rewards.judge_client._A_MINUTES_LIMIT", 0.2)
+    rewards = judge()
+    server.answer = lambda _: error(429, QUOTA, "insufficient_quota")
+    assert score(rewards, ["a"]) == {"judge_clear": [None]} and warned("no quota") and len(server.requests) == 2
 
 
 def test_the_forms_of_retry_after(monkeypatch):

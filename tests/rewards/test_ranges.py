@@ -52,3 +52,6 @@ def test_a_range_is_for_all_keys_or_for_some():
     for wrong in ({"c": (0, 1)}, 5, "01", (0, 1, 2), (0, float("inf")), (1, 1), (0, "1")):
         with pytest.raises(UserError, match="'both': range"):
             Reward(both, keys=["a", "b"], range=wrong)
+    assert ranges(Reward(both, keys=["a", "b"], range={"a": (0, 1)}, clip={"b": (3, 4)})) == [(0, 1), (3, 4)]
+    with pytest.raises(UserError, match="only one of `range` and `clip`"):
+        Reward(both, keys=["a", "b"], range=(0, 1), clip={"b": (3, 4)})

@@ -24,7 +24,7 @@ def _attend(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
 def stand_ins():
     with mock.patch.multiple(
         "trl.trainer.async_grpo_trainer",
-        _flash_attn=lambda: SimpleNamespace(flash_attn_varlen_func=_attend),
+        _flash_attn=lambda *_: SimpleNamespace(flash_attn_varlen_func=_attend),
         get_peak_flops_per_device=lambda *_: None,
     ):
         yield

@@ -21,6 +21,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}  # id (with "datasets/" before a data set's), then path, then bytes
         self.uploads = []  # every (id, path, bytes) that was ever committed
         self.refuses_commits_to = set()
+        self.private = set()
 
     def client_environment(self, home):
         return {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": ""}
@@ -57,6 +58,8 @@ class _Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             request = json.loads(body)
             name = f"{request.get('organization') or 'user'}/{request['name']}"
+            if name not in hub.repos and (request.get("private") or request.get("visibility") == "private"):
+                hub.private.add(name)
             hub.repos.setdefault(name, {})
             return self._reply({"url": f"{hub.url}/{name}"})
         name, action = re.fullmatch(r"/api/models/(.+)/(preupload|commit)/main", path).groups()
@@ -91,6 +94,7 @@ class _Handler(BaseHTTPRequestHandler):
         if api[3] == "tree":
             listed = [{"type": "file", "path": name, "size": len(data), "oid": COMMIT} for name, data in files.items()]
             return self._reply({}, 404, X_Error_Code="EntryNotFound") if api[4] else self._reply(listed)
-        return self._reply({"id": api[2], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
+        about = {"id": api[2], "sha": COMMIT, "private": api[2] in self.server.private}
+        return self._reply(about | {"siblings": [{"rfilename": name} for name in files]})
 
     do_HEAD = do_GET

@@ -7,13 +7,14 @@ from tests.support import processes
 
 REWARDS = """
 def sound(prompts, **kwargs):
-    return [float(not prompt.endswith("0")) for prompt in prompts]  # nine in ten
+    return [not prompt.endswith("0") for prompt in prompts]  # nine in ten
 
 def flaky(prompts, **kwargs):
-    return [1 / (not prompt.endswith("0")) for prompt in prompts]
+    return [bool(1 / (not prompt.endswith("0"))) for prompt in prompts]
 """
 HOSTILE = "<script>alert(1)</script> \x1b[2J [bold]"
 PASSES, FAILS, IS_OPEN = ({"sound": {"at_least": level}} for level in (0.7, 0.995, 0.89))
+MISSES = {"sound": {"at_most": 0.5}}  # unlike FAILS, another model could pass it on so few prompts
 
 
 def write_recipe(model, goals=PASSES, **changes):

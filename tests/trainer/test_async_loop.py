@@ -6,14 +6,16 @@ import pickle
 import queue
 import random
 import threading
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from trl.trainer.async_grpo_trainer import RolloutGroup, TrainingSequence
+from trl.trainer.async_grpo_trainer import RolloutGroup, RolloutQueueDataset, TrainingSequence
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer, compute_advantages
 from gd2po_trl.goals.controller import GoalController
@@ -39,6 +41,13 @@ def second(b, **_):
     return b
 
 
+def sequence(length):
+    """Two tokens of a prompt, and `length` of a completion."""
+    size = 2 + length
+    tops = np.zeros((size, 1))
+    return TrainingSequence(np.full(size, 9), (np.arange(size) >= 2) * 1, np.zeros(size), None, tops, tops, "")
+
+
 class Harness:
     """The loop as the rollout process builds it, and the trainer's end of its queue."""
 
@@ -57,10 +66,7 @@ class Harness:
         self.queue = SamplesOnly(self.buffer, self.log.receive, lambda: None)
 
     def group(self, rewards, lengths=(3, 3, 3, 3), **changes):
-        sequences = [
-            [TrainingSequence([9] * (2 + n), [0, 0] + [1] * n, [0.0] * (2 + n), [[]] * (2 + n), [{}] * (2 + n), "")]
-            for n in lengths
-        ]
+        sequences = [[sequence(n)] for n in lengths]
         self.count += 1
         values = {
             "prompts": [[{"role": "user", "content": "Hello"}]] * 4,
@@ -81,8 +87,8 @@ class Harness:
     def score(self, group):
         """The advantage of each member, or None for one that is not queued."""
         samples = asyncio.run(self.loop._score_group(group if isinstance(group, RolloutGroup) else self.group(group)))
-        self.buffer.put("end")
-        assert self.queue.get() == "end"
+        self.buffer.put(0)
+        assert self.queue.get() == 0
         queued = {int(sample.completion[0]["content"]): sample.advantage for sample in samples}
         return [queued.get(member) for member in range(4)]
 
@@ -334,3 +340,20 @@ def test_a_judge_is_not_called_where_its_condition_fails(server):
     server.requests.clear()
     harness.score(MIXED)
     assert len(server.requests) == 2
+
+
+def test_reports_and_errors_keep_in_step_with_the_samples_although_trl_reads_ahead():
+    buffer, received = queue.Queue(), []
+    for group in range(3):
+        buffer.put(pickle.dumps(f"report {group}"))
+        for _ in range(2):
+            buffer.put(mock.MagicMock(model_version=1, enqueued_at=None, metrics={}, input_ids=[9]))
+        buffer.put(100 + group)  # a group without samples
+    buffer.put(pickle.dumps(RewardError("the grader is down")))
+    ours = SamplesOnly(buffer, received.append, lambda: None)
+    dropped = set()
+    samples = iter(RolloutQueueDataset(ours, lambda: 1, None, 9, defaultdict(list), dropped, SimpleNamespace()))
+    counts = [next(samples) and len(received) for _ in range(6)]
+    assert counts == [1, 1, 2, 2, 3, 3] and dropped == {100, 101, 102} and not ours.has_failed
+    with pytest.raises(RewardError, match="the grader is down"):
+        next(samples)

@@ -1,5 +1,8 @@
 """The speed-ups on the models that people train, and the fallbacks. These tests run on CUDA where there is one."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from datasets import Dataset
@@ -9,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from trl import GRPOTrainer
 
+from gd2po_trl.runs.damage import record_files
 from tests.support import families, runs
 from tests.support.runs import OFF, assert_same_training
 
@@ -127,6 +131,39 @@ def test_real_images_train_as_under_trl_and_text_between_them_is_shared(tmp_path
     assert len(ours.gradients[0]) > len(ours.gradients[1])  # the vision tower learns from the images alone
     saved = runs.logged(ours, "gd2po/tokens_saved")
     assert saved[0] == saved[2] == 0 and saved[1] > 0.5 and len(warned("batches with images")) == 1
+
+
+@pytest.mark.parametrize("family", ["gemma3", *MOE])
+def test_weights_that_are_saved_under_other_names_come_back(tmp_path, family):
+    model = families.save(tmp_path / "model", family)
+    options = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    unbroken = runs.train(model, **options)
+    resumed = runs.train(model, **options, output_dir="resumed", resume_from_checkpoint="out/checkpoint-1")
+    runs.assert_same_weights(runs.weights(resumed), runs.weights(unbroken), torch.cuda.is_available())
+    unbroken.state.best_model_checkpoint = "out/checkpoint-1"
+    unbroken._load_best_model()
+    first_step = runs.train(model, output_dir="first")
+    runs.assert_same_weights(runs.weights(unbroken), runs.weights(first_step), torch.cuda.is_available())
+
+
+def test_a_run_stopped_inside_a_batch_of_images_goes_on_with_them(tmp_path, warned):
+    model, prompt = families.save(tmp_path / "model", "gemma3"), [{"role": "user", "content": "What is it?"}]
+    data = Dataset.from_list([{"prompt": prompt, "image": image} for image in families.photographs()])
+    options = {"rewards": [runs.parity, runs.total], "max_completion_length": 5, "gradient_accumulation_steps": 1}
+    options |= {"steps_per_generation": 2, "max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    options |= {"trainer_options": {"train_dataset": data, "rollout_func": None}, "conflict_filter": "none"}
+    unbroken = runs.train(model, **options)
+    resumed = runs.train(model, **options, output_dir="resumed", resume_from_checkpoint="out/checkpoint-1")
+    assert runs.relative_error(resumed.gradients[0], unbroken.gradients[1]) < 1e-5 and warned("anew") == []
+
+    # Up to 8cfaecc, a stored batch had the processor's output, which TRL no longer reads.
+    file = "out/checkpoint-1/gd2po_rollouts_0.pt"
+    batches = [batch | {"num_images": [*map(len, batch.pop("images"))]} for batch in torch.load(file)]
+    torch.save([{key: value for key, value in batch.items() if key != "images"} for batch in batches], file)
+    manifest = Path("out/checkpoint-1/gd2po_checkpoint.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | record_files(manifest.parent, [Path(file)])))
+    runs.train(model, **options, output_dir="older", resume_from_checkpoint="out/checkpoint-1")
+    assert len(warned("sampled anew")) == 1
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="the variable-length kernel needs a GPU")

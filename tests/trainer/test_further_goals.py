@@ -12,6 +12,7 @@ from datasets import Dataset
 from gd2po_trl import GD2POTrainer
 from gd2po_trl.commands.main import main
 from gd2po_trl.messages import UserError
+from gd2po_trl.rewards import Reward
 from tests.support import processes, runs, verdicts
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
 from tests.trainer.test_goals import EACH_METHOD
@@ -126,11 +127,12 @@ def test_a_resumed_run_may_change_a_level_but_cannot_go_back_for_a_start(model):
 
 @pytest.mark.parametrize("change", ["nothing", "decoding", "reward"])
 def test_a_start_of_another_measure_decides_nothing_after_any_resume(model, change, warned):
-    settings = {"reward_goals": {"total": {"at_most": "start + 999"}}, "save_strategy": "steps", "save_steps": 1}
+    settings = {"reward_goals": {"total": {"at_most": "start + 15"}}, "save_strategy": "steps", "save_steps": 1}
+    settings["rewards"] = (runs.parity, Reward(runs.total, range=(0, 20)))
     sampling(model, held_out=prompts(32), max_steps=1, **settings).train()
     settings |= {
         "decoding": {"max_completion_length": 2},
-        "reward": {"rewards": (runs.parity, partial(runs.total, scale=2))},
+        "reward": {"rewards": (runs.parity, Reward(partial(runs.total, scale=2), range=(0, 20)))},
     }.get(change, {})
     for steps in (2, 3):
         resumed = sampling(model, held_out=prompts(32), max_steps=steps, **settings)
@@ -149,7 +151,7 @@ def test_the_running_share_starts_afresh_at_another_level(model):
 
 def test_compare_keeps_a_miss_that_the_shared_prompts_lack_and_names_what_is_not_judged(model, gd2po):
     def safe(source, **_):
-        return [float(each == "a") for each in source]
+        return [each == "a" for each in source]
 
     held_out = prompts(80, name="held out")
     settings = {"rewards": (runs.parity, safe), "reward_goals": {"safe": {"at_least": 0.8, "per": "source"}}}
@@ -203,7 +205,7 @@ def test_bad_slices_are_refused_before_the_model_loads_or_else_with_the_last_ste
 
 def test_the_best_checkpoint_goes_by_the_slices(model):
     def safe(source, trainer_state, **_):  # the mean is within the bound at every step, and each slice only at step 2
-        return [float(each == "a" or trainer_state.global_step == 2) for each in source]
+        return [each == "a" or trainer_state.global_step == 2 for each in source]
 
     def rising(source, trainer_state, **_):
         return [trainer_state.global_step] * len(source)
@@ -228,7 +230,7 @@ def safe(source, trainer_state, **kwargs):
 def test_every_command_shows_the_worst_slice_first_and_its_name_as_text(model, gd2po, capsys, warned):
     goals = {"safe": {"at_least": "start - 0.2", "per": "source"}, "letters": [{}, {"at_most": 9, "share": 0.5}]}
     settings = {
-        "reward_funcs": ["my_rewards.py:letters", "my_rewards.py:safe"],
+        "reward_funcs": ["my_rewards.py:letters", {"func": "my_rewards.py:safe", "range": [0, 1]}],
         "eval_datasets": {"held": "held.jsonl"},
     }
     settings |= {"eval_strategy": "steps", "eval_steps": 2, "num_generations_eval": 1, "per_device_eval_batch_size": 64}

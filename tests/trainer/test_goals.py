@@ -237,9 +237,10 @@ def test_from_a_recipe_and_the_command_line_to_the_terminal_and_the_card(gd2po, 
     entries = [
         {"name": "pass", "func": "my_rewards.py:letters"},
         "my_rewards.py:small",
-        {"name": "tokens", "func": "completion_length"},
+        {"name": "tokens", "func": "my_rewards.py:six", "range": [0, 100]},
     ]
-    recipe = processes.write_recipe(model, reward_funcs=entries, reward_goals={"tokens": {"at_least": 99}})
+    six = "\ndef six(completions, **_):\n    return [6] * len(completions)\n"
+    recipe = processes.write_recipe(model, six, reward_funcs=entries, reward_goals={"tokens": {"at_least": 99}})
     output = gd2po("train", "--config", recipe)
     assert (
         re.search(r"tokens  6.00 \(≥ 99, running 6, weight 4\.\d+\)", output)
@@ -247,14 +248,14 @@ def test_from_a_recipe_and_the_command_line_to_the_terminal_and_the_card(gd2po, 
         and "Why tokens is not ≥ 99: too early to tell" in Path("out/README.md").read_text(encoding="utf-8")
         and " ".join(output.split()).count("tokens ≥ 99 training, from step 2 6 none undecided") == 1
     )
-    flag = "{tokens: {at_most: 6}, pass: {weight: {0: 0, 9: 1}}, small: {only_if: {pass: 2}}}"
+    flag = "{tokens: {at_most: 90}, pass: {weight: {0: 0, 9: 1}}, small: {only_if: {pass: 2}}}"
     output = gd2po(
         "train", "--config", recipe, "--reward_goals", flag, "--test_split_size", 2, "--eval_strategy", "steps"
     )
-    assert output.count(" (≤ 6: met)") == output.count(" (≤ 6, running ") == 2
+    assert output.count(" (≤ 90: met)") == output.count(" (≤ 90, running ") == 2
     card = Path("out/README.md").read_text(encoding="utf-8")
     for row in (
-        "| tokens | ≤ 6 | held out, step 2 | 6 | \\[1.34, 6\\] | met |",
+        "| tokens | ≤ 90 | held out, step 2 | 6 | \\[",
         "| 0 at step 0, 1 at step 9 |",
         "| 1, only if pass ≥ 2 |",
     ):

@@ -18,7 +18,7 @@ TRUE_MEAN = 5 / 11
 
 
 def value(x, **_):
-    return x
+    return [each if each is None else bool(each) for each in x]
 
 
 def rows(values, **columns):
@@ -67,7 +67,7 @@ def test_failed_calls_leave_a_bound_undecided(model):
     def fails_on_zero(x, **_):
         return [1 / each for each in x]
 
-    reward = Reward(fails_on_zero, "value", on_error="missing", concurrency=1)
+    reward = Reward(fails_on_zero, "value", on_error="missing", concurrency=1, range=(0, 1))
     trainer = make(model, reward, rows([1, 1]), rows([1, 1, 1, 0, 1]), eval_strategy="steps", eval_steps=1)
     trainer.train()
     (entry,) = (entry for entry in trainer.state.log_history if "eval_goals" in entry)
@@ -81,7 +81,7 @@ def test_a_gap_that_a_subclass_fills_is_failed_but_not_unscored(model):
         def _calculate_rewards(self, *args):
             return super()._calculate_rewards(*args).nan_to_num(0.0)
 
-    reward = Reward(lambda x, **_: [1 / each for each in x], "value", on_error="missing", concurrency=1)
+    reward = Reward(lambda x, **_: [1 / each for each in x], "value", on_error="missing", concurrency=1, range=(0, 1))
     metrics = make(model, reward, rows([1, 1]), rows([1, 1, 1, 0, 1]), trainer_class=Filling).evaluate()
     assert [metrics[f"eval_rewards/value/{key}"] for key in ("mean", "failed", "unscored")] == pytest.approx(
         [0.8, 0.2, 0]

@@ -244,7 +244,7 @@ def test_trls_vllm_path_with_a_stand_in_engine(model, with_candidates):
         options["reward_weights"] = [1, -1]
         trainer, recorder = runs.make(model, rewards=[parity, total], **options, **switches), runs.Recorder()
         trainer.use_vllm, trainer._last_loaded_step = True, -1
-        trainer.vllm_generation = SimpleNamespace(generate=generate, sync_weights=lambda: None)
+        trainer.vllm_generation = SimpleNamespace(generate=generate, sync_weights=lambda: None, sleep=lambda: None)
         trainer.add_callback(recorder)
         trainer.train()
         (ratio,) = runs.logged(trainer, "sampling/importance_sampling_ratio/mean")

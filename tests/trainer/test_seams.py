@@ -39,10 +39,13 @@ METHODS = {
     "_maybe_log_save_evaluate": ["tr_loss", "grad_norm", "model", "trial"],
     "_evaluate": ["trial", "ignore_keys_for_eval", "skip_scheduler"],
     "_save_checkpoint": ["model", "trial"],
+    "_load_from_checkpoint": ["resume_from_checkpoint"],
+    "_load_best_model": [],
     "_push_from_checkpoint": ["checkpoint_folder"],
     "_finish_current_push": [],
 }
 CALLED = {
+    "_issue_warnings_after_load": ["load_result"],
     "_get_output_dir": ["trial"],
     "_load_rng_state": ["checkpoint"],
     "save_model": ["output_dir", "_internal_call"],
@@ -60,6 +63,7 @@ ATTRIBUTES = [
     "_tag_names",
     "_pending_extra_logs",
     "_tokenizer",
+    "_tp_size",
 ]
 # Of the async trainer, its worker and its loop. test_async_loop.py and tests/vllm/test_async.py use them for real.
 ASYNC = ["_sync_weight", "_lora_name", "_lora_dir", "_lora_sync", "_loop_kwargs", "_run", "_score_group", "_rates"]
@@ -69,7 +73,6 @@ ASYNC += [
     "_groups_to_score",
     "_dropped_in_a_row",
     "_max_dropped_groups",
-    "_metrics_queue",
 ]
 # Private names of other objects, each with a test below or in test_environments.py.
 OTHERS = [

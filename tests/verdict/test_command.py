@@ -1,5 +1,6 @@
 """`gd2po verify`, and the same states in `eval rewards` and `compare`."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from scipy import stats
 from trl.chat_template_utils import qwen3_chat_template
 
+from tests.support import tiny
 from tests.support.verdicts import FAILS, IS_OPEN, PASSES, read, write_recipe
 
 pytestmark = pytest.mark.slow
@@ -83,10 +85,25 @@ def test_failed_calls_count_as_the_worst_case(command, model):
     assert "calls failed on 4 of 40 prompts, and count as the worst case" in command(*VERIFY, status=4)
 
 
-def test_a_declared_range_makes_the_limits_exact(command, model):
+def test_without_a_range_the_output_has_the_line_that_decides_the_bound(command, model):
     write_recipe(model, {"letters": {"at_most": 2.9}})
-    assert "Student's" in command(*VERIFY) and not read("v/verdict.json")["bounds"][0]["is_exact"]
-    assert "Student's" not in command(*VERIFY, "--reward_funcs", "[{func: 'my_rewards.py:letters', range: [0, 3]}]")
+    line = re.search(r"in its entry of reward_funcs: (.*)", command(*VERIFY, status=4))[1]
+    assert line == "{func: my_rewards.py:letters, range: [LOW, HIGH]}"
+    assert line in command("eval", "rewards", "--config", "recipe.yaml", "--output_dir", "e", "--samples", 1)
+    assert "PASS" in command(*VERIFY, "--reward_funcs", f"[{line.replace('LOW, HIGH', '0, 3')}]")
+
+
+def test_a_ceiling_at_the_token_limit_is_refused_and_cut_off_replies_are_counted(command, model):
+    write_recipe(model, {"completion_length": {"at_most": 3}}, reward_funcs=["completion_length"])
+    for words in (VERIFY, ("train", "--config", "recipe.yaml")):
+        assert "completion_length ≤ 3 cannot be missed" in command(*words, status=1)
+    output = command("eval", "rewards", "--config", "recipe.yaml", "--output_dir", "e", "--samples", 1)
+    assert "undecided, it cannot be missed" in output
+    output = command(*VERIFY, "--reward_goals.completion_length.at_most", 2, status=3)
+    replies = [json.loads(line)["completion_ids"] for line in Path("v/completions.jsonl").read_text().splitlines()]
+    share = sum(ids[-1] != tiny.END for ids in replies) / 40
+    assert read("v/verdict.json")["cut_off"] == {"held": share} and share > 0.5
+    assert all(f"Cut off: {100 * share:g}%" in text for text in (output, Path("v/verdict.html").read_text()))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from gd2po_trl.runs.held_out import PromptScores, read_scores, write_scores
 FAILED = "failed"
 
 
-def evidence(values, ends=None, start=None, sources=None):
+def evidence(values, ends=(0, 1), start=None, sources=None):
     """A value is one sample, a list of samples, None or FAILED."""
     samples = [each if isinstance(each, list) else [each] for each in values]
     numbers = [[None if value is FAILED else value for value in each] for each in samples]
@@ -52,22 +52,23 @@ def test_a_share_is_judged_like_a_reward_of_0_and_1_by_hand():
     samples = np.random.default_rng(0).integers(0, 100, (80, 3)).tolist()
     samples[0][0] = FAILED
     by_hand = [[value if value is FAILED else float(5 <= value <= 90) for value in each] for each in samples]
-    (ours,) = verdict_on({"at_least": 5, "at_most": 90, "share": 0.7}, samples).bounds
+    (ours,) = verdict_on({"at_least": 5, "at_most": 90, "share": 0.7}, samples, None).bounds
     (theirs,) = verdict_on({"at_least": 0.7}, by_hand, (0, 1)).bounds
     assert {key: ours[key] for key in theirs} == theirs and ours["within"] == {"at_least": 5, "at_most": 90}
 
 
 def test_start_is_compared_prompt_by_prompt():
     rng = np.random.default_rng(0)
-    before = rng.uniform(100, 1000, 40)
-    after = 0.65 * before + rng.normal(0, 10, 40)
-    (entry,) = verdict_on({"at_most": "start * 0.7"}, after.tolist(), start=before.tolist()).bounds
-    limit = stats.ttest_rel(after, 0.7 * before, alternative="less").confidence_interval(0.95).high
+    before = rng.uniform(0, 1000, 300)
+    after = 0.66 * before + rng.uniform(0, 4, 300)
+    (entry,) = verdict_on({"at_most": "start * 0.7"}, after.tolist(), (0, 1000), before.tolist()).bounds
+    (of_differences,) = verdict_on({"at_most": 0}, (after - 0.7 * before).tolist(), (-700, 1000)).bounds
     assert (entry["start"], entry["level"], entry["mean"]) == pytest.approx(
         (before.mean(), 0.7 * before.mean(), after.mean())
     )
-    assert entry["interval"][1] - entry["level"] == pytest.approx(limit) and entry["verdict"] == "pass"
-    assert verdict_on({"at_most": entry["level"]}, after.tolist()).verdict == "undecided"
+    assert entry["interval"][1] - entry["level"] == pytest.approx(of_differences["interval"][1])
+    assert entry["verdict"] == "pass"
+    assert verdict_on({"at_most": entry["level"]}, after.tolist(), (0, 1000)).verdict == "undecided"
 
 
 def test_a_model_that_is_at_the_level_seldom_passes_or_fails():
@@ -98,7 +99,7 @@ def test_a_failed_call_of_either_model_counts_as_the_worst_case(before, after):
 
 @pytest.mark.parametrize("share", [{}, {"share": 0.5}])
 def test_nothing_is_met_without_its_start(share):
-    partly = evidence([0] * 50, start=[9] * 50)
+    partly = evidence([0] * 50, start=[1] * 50)
     partly.rows[3] = partly.rows[3]._replace(start=None)
     for each in (partly, evidence([0] * 50)):
         (entry,) = judge(parse_goals({"x": {"at_most": "start", **share}}), {"test": {"x": each}}, 0.95).bounds
@@ -127,10 +128,9 @@ def test_the_log_and_the_stored_scores_give_the_checks_back(tmp_path):
     assert logged_checks(goals(1.5), logged)[0].standing.doubt == "measured at another level"  # as after a resume
 
 
-def test_a_share_is_undecided_where_calls_for_its_start_have_failed():
-    goal = {"at_most": "start * 0.5", "share": 0.5}
-    assert verdict_on(goal, [1] * 50, (0, 100), [9] * 50).passed
-    verdict = verdict_on(goal, [1] * 50, (0, 100), [[FAILED, 9]] + [9] * 49)
-    assert [(each["verdict"], each["doubt"], each["failed"]) for each in verdict.bounds] == [
-        ("undecided", "calls failed", 1)
-    ]
+def test_a_failed_call_for_the_start_of_a_share_counts_as_the_strictest_level():
+    def lower_limit(start):
+        (entry,) = verdict_on({"at_most": "start", "share": 0.5}, [*range(100)], (0, 100), start).bounds
+        return entry["interval"][0]
+
+    assert lower_limit([FAILED] * 30 + [80] * 70) == lower_limit([0] * 30 + [80] * 70) < lower_limit([80] * 100) - 0.2

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import hub_server, processes
-from tests.support.verdicts import FAILS, IS_OPEN, PASSES, read, write_recipe
+from tests.support.verdicts import IS_OPEN, MISSES, PASSES, read, write_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,7 @@ def hub(tmp_path):
 
 def test_only_a_pass_is_pushed_and_none_of_its_evidence(hub, model):
     write_recipe(model, **PUSHING)
-    goals = {"failed": FAILS, "open": IS_OPEN, "passed": PASSES}
+    goals = {"failed": MISSES, "open": IS_OPEN, "passed": PASSES}
     hub.repos["user/merged"] = {"adapter_config.json": b"old"}
     results = processes.commands(
         *(
@@ -52,9 +52,30 @@ def test_only_a_pass_is_pushed_and_none_of_its_evidence(hub, model):
 
 
 def test_two_processes_judge_each_prompt_once_and_push_nothing_without_a_pass(hub, model):
-    write_recipe(model, FAILS, **PUSHING, per_device_eval_batch_size=4, max_eval_samples=37)
+    write_recipe(model, MISSES, **PUSHING, per_device_eval_batch_size=4, max_eval_samples=37)
     output = processes.launch("ddp", processes.ROOT / "train.py", "--config", "recipe.yaml", env=hub.env, status=None)
     (bound,) = read("out/verdict.json")["bounds"]
     assert (bound["prompts"], bound["mean"], bound["verdict"]) == (37, pytest.approx(33 / 37), "fail")
     assert output.count("FAIL: with") == 1 and "exitcode  : 3" in output
     assert not hub.uploads and Path("out/adapter_model.safetensors").is_file()
+
+
+def test_a_private_run_stays_private(hub, model):
+    write_recipe(model, use_peft=True, hub_private_repo=True, push_to_hub=True)
+    hub.repos["user/public"] = {}
+
+    def merge(adapter, name, *flags):
+        return ["merge", adapter, "--output_dir", name, "--push_to_hub", *flags]
+
+    results = processes.commands(
+        ["train", "--config", "recipe.yaml"],
+        merge("out", "local"),
+        merge("user/out", "downloaded"),
+        merge("out", "opened", "--hub_private_repo", "false"),
+        merge("out", "public"),
+        ["train", "--config", "recipe.yaml", "--output_dir", "public"],
+        env=hub.env,
+    )
+    assert [status for status, _ in results] == [0, 0, 0, 0, 1, 1], results
+    assert hub.private == {"user/out", "user/local", "user/downloaded"} and hub.repos["user/opened"]
+    assert not hub.repos["user/public"] and all("is public already" in output for _, output in results[-2:])

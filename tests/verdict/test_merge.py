@@ -9,7 +9,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import tiny
-from tests.support.verdicts import FAILS, read, write_recipe
+from tests.support.verdicts import MISSES, read, write_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -70,9 +70,9 @@ def test_the_set_that_failed_cannot_be_left_out(command, model):
 
 
 def test_a_later_verdict_goes_into_the_card_if_it_is_about_these_weights(command, model):
-    write_recipe(model, FAILS, use_peft=True, require_goals=True, merge_adapter=True)
+    write_recipe(model, MISSES, use_peft=True, require_goals=True, merge_adapter=True)
     command(*TRAIN, status=3)
-    verify = ("verify", "--config", "recipe.yaml", "--reward_goals.sound.at_least", 0.5, "--output_dir")
+    verify = ("verify", "--config", "recipe.yaml", "--reward_goals.sound.at_most", 0.99, "--output_dir")
     command(*verify, "v", "--model", "out")
     command(*verify, "of_base")
     command("merge", "out", "--output_dir", "merged", "--verdict", "v")
@@ -85,8 +85,8 @@ def test_a_later_verdict_goes_into_the_card_if_it_is_about_these_weights(command
 
 
 def test_a_finished_run_keeps_its_status_and_a_longer_one_loses_its_verdict(command, model):
-    write_recipe(model, FAILS, require_goals=True, resume_from_checkpoint=True, save_strategy="steps")
-    assert "Why sound is not ≥ 0.995" in command(*TRAIN, status=3)
+    write_recipe(model, MISSES, require_goals=True, resume_from_checkpoint=True, save_strategy="steps")
+    assert "Why sound is not ≤ 0.5" in command(*TRAIN, status=3)
     assert "nothing left to do" in command(*TRAIN, status=3)
     command(*TRAIN, "--max_steps", 3, "--require_goals", "false")
     assert not Path("out/verdict.json").exists() and "FAIL" not in card("out")
@@ -116,3 +116,17 @@ def test_bad_input(command, model):
     assert "--base" in command("merge", "out", "--output_dir", "m", status=1) and not Path("m").exists()
     command("merge", "out", "--output_dir", "m", "--base", "moved")
     assert "PASS" not in card("m") and Path("m/model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("later", ["a run", "another program"])
+def test_a_merge_does_not_replace_a_model_that_came_into_its_folder_later(command, model, later):
+    write_recipe(model, use_peft=True)
+    command(*TRAIN)
+    command("merge", "out", "--output_dir", "merged")
+    if later == "a run":
+        command(*TRAIN, "--use_peft", "false", "--model_name_or_path", "merged", "--output_dir", "merged")
+    else:
+        tiny.save_model(Path("merged"), initializer_range=1.0)
+    before = contents("merged")
+    assert "holds something else" in command("merge", "out", "--output_dir", "merged", status=1)
+    assert contents("merged") == before

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks.verdict import CASES, rates
+from benchmarks.verdict import CASES, made_easier, rates
 from gd2po_trl.formats import digest
-from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.goals.evidence import Evidence, LengthRange
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.verdict import judge
 
@@ -14,7 +14,7 @@ TRIALS = 200
 AT_MOST_ONE_IN_TWENTY = stats.binom.isf(0.005, TRIALS, 0.05) / TRIALS  # and what chance adds in so many trials
 
 
-def evidence(values, known_range=None, failed=None, identities=None):
+def evidence(values, known_range=(0, 1), failed=None, identities=None):
     rows = [row if isinstance(row, list) else [row] for row in values]
     flags = failed or [[False] * len(row) for row in rows]
     return Evidence.of_samples(identities or [digest(row) for row in range(len(rows))], rows, flags, known_range)
@@ -24,20 +24,20 @@ def bound(goal, *given, confidence=0.95, **options):
     return judge(parse_goals({"x": goal}), {"test": {"x": evidence(*given, **options)}}, confidence).bounds[0]
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.is_exact])
+@pytest.mark.parametrize("name", CASES)
 def test_a_model_at_its_level_rarely_passes_or_fails(name):
     found = rates(CASES[name], TRIALS)
     assert found["pass"] <= AT_MOST_ONE_IN_TWENTY and found["fail"] <= AT_MOST_ONE_IN_TWENTY
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.comfortable_level])
+@pytest.mark.parametrize("name", CASES)
 def test_a_model_comfortably_inside_its_level_passes(name):
-    assert rates(CASES[name], 50, CASES[name].comfortable_level)["pass"] >= 0.8
+    assert rates(made_easier(CASES[name]), 40)["pass"] >= 0.75
 
 
-def test_students_limit_errs_on_skewed_values_as_the_docs_say():
-    assert 0.08 < rates(CASES["skewed lengths, 30 prompts, no range"], 400)["pass"] < 0.2
-    assert rates(CASES["normal grades, no range"], TRIALS)["pass"] <= AT_MOST_ONE_IN_TWENTY
+@pytest.mark.parametrize("name", CASES)
+def test_without_a_range_nothing_is_decided(name):
+    assert rates(made_easier(CASES[name])._replace(known_range=None), 5)["undecided"] == 1
 
 
 def test_zeros_and_ones_get_clopper_and_pearsons_limits():
@@ -52,24 +52,53 @@ def test_twenty_right_out_of_twenty_do_not_show_95_percent():
     assert bound({"at_least": 0.95}, [1] * 20, confidence=0.6)["verdict"] == "pass"
 
 
-def test_unbounded_values_pass_nothing_on_under_30_prompts():
-    few, enough = (bound({"at_most": 100}, [5, 6] * 14 + [7] * extra) for extra in (1, 2))
-    assert (few["verdict"], few["more_prompts"], enough["verdict"], enough["is_exact"]) == (
+@pytest.mark.parametrize(
+    ("goal", "values"),
+    [({"at_most": 0.13}, [1] + [0] * 49), ({"at_least": 1.98}, [2] * 30), ({"at_least": 100}, [5, 6] * 500)],
+)
+def test_values_do_not_show_their_own_range(goal, values):
+    entry = bound(goal, values, None)
+    found = [entry[key] for key in ("verdict", "doubt", "interval", "is_exact")]
+    assert found == [
         "undecided",
-        3,
-        "pass",
+        "no range",
+        None,
         False,
-    )
+    ]
 
 
-def test_the_verdict_names_an_assumed_range_and_missing_values():
-    goals = parse_goals({"x": {"at_most": 0.2}})
-    assumed, declared = (judge(goals, {"a": {"x": evidence([0] * 20 + [None], ends)}}, 0.95) for ends in (None, (0, 1)))
-    assert "taken to be 0 or 1" in assumed.notes[0] and declared.notes == ["x applies to 20 of the 21 prompts of a."]
+def test_a_share_needs_no_range():
+    assert bound({"at_most": 100, "share": 0.9}, [5, 6] * 15, None)["verdict"] == "pass"
 
 
-def test_a_count_that_happens_to_be_0_or_1_is_no_share():
-    assert bound({"at_most": 2}, [0, 1, 0])["verdict"] == "undecided"
+def test_the_verdict_names_missing_values():
+    verdict = judge(parse_goals({"x": {"at_most": 0.2}}), {"a": {"x": evidence([0] * 20 + [None])}}, 0.95)
+    assert verdict.notes == ["x applies to 20 of the 21 prompts of a."]
+
+
+@pytest.mark.parametrize("goal", [{"at_most": 1}, {"at_least": 0}, {"at_most": 2, "share": 0.5}])
+def test_a_bound_that_no_value_could_miss_shows_nothing(goal):
+    entry = bound(goal, [0, 1] * 50)
+    assert (entry["verdict"], entry["doubt"]) == ("undecided", "it cannot be missed")
+
+
+def against_start(goal, values, known_range):
+    before = evidence(values, known_range)
+    return judge(parse_goals({"x": goal}), {"a": {"x": before.with_context({}, before.rows)}}, 0.95).bounds[0]
+
+
+def test_a_ceiling_relative_to_start_that_lands_past_the_longest_reply_shows_nothing():
+    assert against_start({"at_most": "start * 1.2"}, [64] * 300, LengthRange(0, 64))["doubt"] == "it cannot be missed"
+    assert against_start({"at_least": "start - 0.1"}, [0] * 300, (0, 1))["verdict"] == "pass"
+
+
+def test_more_prompts_decide_a_share_at_a_measured_level():
+    def entry(count):
+        values = np.random.default_rng(0).permutation((np.arange(count) + 0.5) / count).tolist()
+        return against_start({"at_most": "start", "share": 0.4}, values, (0, 1))
+
+    total = 60 + entry(60)["more_prompts"]
+    assert [entry(count)["verdict"] for count in (total // 2, total * 2)] == ["undecided", "pass"]
 
 
 def test_repeats_and_samples_of_a_prompt_count_once():
@@ -99,14 +128,6 @@ def test_a_failed_call_is_the_worst_against_a_pass_and_the_best_against_a_fail(s
     assert bound({"at_least": 0.9}, [1] * 80 + [None] * 20)["prompts"] == 80  # where the reward does not apply
 
 
-def test_one_failure_leaves_a_reward_without_a_range_undecided():
-    given = {"values": [5, 6] * 50 + [None], "failed": [[False]] * 100 + [[True]]}
-    assert [bound({"at_most": 8}, **given, known_range=ends)["verdict"] for ends in (None, (0, 10))] == [
-        "undecided",
-        "pass",
-    ]
-
-
 def test_the_error_of_a_fail_is_divided_among_all_bounds_and_sets():
     marginal = evidence([1] * 84 + [0] * 16)  # the upper limit is 0.897 alone, and 0.906 as one of two
     goals = parse_goals({"x": {"at_least": 0.9}})
@@ -126,10 +147,10 @@ def test_a_model_passes_only_on_every_set_to_which_the_reward_applies():
 @pytest.mark.parametrize(
     ("draw", "known_range", "goal"),
     [
-        (lambda rng, n: rng.permutation(np.arange(n) < 0.95 * n) * 1.0, None, {"at_least": 0.92}),
-        (lambda rng, n: rng.permutation(np.arange(n) < 0.85 * n) * 1.0, None, {"at_least": 0.9}),
+        (lambda rng, n: rng.permutation(np.arange(n) < 0.95 * n) * 1.0, (0, 1), {"at_least": 0.92}),
+        (lambda rng, n: rng.permutation(np.arange(n) < 0.85 * n) * 1.0, (0, 1), {"at_least": 0.9}),
         (lambda rng, n: rng.permutation(stats.beta.ppf((np.arange(n) + 0.5) / n, 8, 2)), (0, 1), {"at_least": 0.785}),
-        (lambda rng, n: stats.norm.ppf((np.arange(n) + 0.5) / n), None, {"at_most": 0.1}),
+        (lambda rng, n: rng.permutation(stats.norm.ppf((np.arange(n) + 0.5) / n)), (-5, 5), {"at_most": 0.1}),
     ],
 )
 def test_the_prompts_that_would_decide_are_right_within_a_factor_of_two(draw, known_range, goal):

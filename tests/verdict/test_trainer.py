@@ -12,7 +12,7 @@ from gd2po_trl import GD2POTrainer
 from gd2po_trl.messages import UserError
 from gd2po_trl.rewards import Reward, completion_length
 from tests.support import runs, tiny
-from tests.support.verdicts import FAILS, IS_OPEN, PASSES, read
+from tests.support.verdicts import FAILS, IS_OPEN, MISSES, PASSES, read
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +20,7 @@ HELD_OUT = Dataset.from_dict({"prompt": [f"held out {number}" for number in rang
 
 
 def sound(prompts, **_):
-    return [float(not prompt.endswith("0")) for prompt in prompts]
+    return [not prompt.endswith("0") for prompt in prompts]
 
 
 def make(model, goals=PASSES, eval_dataset=HELD_OUT, **options):
@@ -94,7 +94,7 @@ def test_tools_are_called_and_their_results_are_in_the_evidence(model, capsys):
             return [[*self._tokenizer.encode(text), tiny.END] for text in texts], None, None
 
     def tool_results(completions, **_):
-        return [sum(turn["role"] == "tool" for turn in turns) for turns in completions]
+        return [any(turn["role"] == "tool" for turn in turns) for turns in completions]
 
     chats = HELD_OUT.take(4).map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]})
     args = runs.config(reward_goals={"tool_results": {"at_most": 0.1}}, max_completion_length=300)
@@ -148,7 +148,7 @@ def test_a_readme_that_a_person_has_written_stays(model):
 def test_the_best_checkpoint_is_one_that_is_shown_to_meet_its_bounds(model):
     def share(prompts, trainer_state, **_):
         wrong = {1: 0, 2: 7}.get(trainer_state.global_step, 0)  # the second step's mean is within 0.8, but not shown
-        return [float(int(prompt.split()[-1]) >= wrong) for prompt in prompts]
+        return [int(prompt.split()[-1]) >= wrong for prompt in prompts]
 
     def step(prompts, trainer_state, **_):
         return [trainer_state.global_step] * len(prompts)
@@ -164,23 +164,23 @@ def test_the_best_checkpoint_is_one_that_is_shown_to_meet_its_bounds(model):
     [
         ({"goals": None}, "needs a bound"),
         ({"eval_dataset": None}, "needs an evaluation set"),
-        ({"goals": {"sound": {"at_least": 0.95}}, "eval_dataset": HELD_OUT.take(20)}, "needs 30, or 59 if"),
+        ({"goals": {"sound": {"at_least": 0.95}}, "eval_dataset": HELD_OUT.take(20)}, "needs 59 to"),
         ({"eval_dataset": HELD_OUT.select([1] * 99).to_iterable_dataset()}, "has 1 different prompts"),
-        ({"goals": IS_OPEN | {"sound": {"at_least": 0.99}}, "rewards": [Reward(sound, range=(0, 1))]}, "needs 299 to"),
+        ({"goals": IS_OPEN | {"sound": {"at_least": 0.99}}}, "needs 299 to"),
         ({"goals": {"completion_length": {"at_most": 0}}, "rewards": [completion_length]}, "No number of prompts"),
     ],
 )
 def test_require_goals_is_refused_before_the_model_loads(model, monkeypatch, options, cause):
     monkeypatch.setattr("trl.GRPOTrainer.__init__", None)
     with pytest.raises(UserError, match=f"require_goals cannot work.*{cause}"):
-        make(model, require_goals=True, **options)
+        make(model, require_goals=True, **{"rewards": [Reward(sound, range=(0, 1))]} | options)
 
 
 def test_without_a_pass_the_model_is_saved_and_no_call_pushes_it(model, warned):
-    trainer = make(model, FAILS, require_goals=True)
+    trainer = make(model, MISSES, require_goals=True)
     trainer.train()
     assert trainer.verdict.verdict == "fail" and Path("out/model.safetensors").is_file()
-    assert trainer.verify(HELD_OUT.skip(1).take(9), confidence=0.51).verdict == "undecided"
+    assert trainer.verify(HELD_OUT.select([0, 10, 20]), confidence=0.51).passed
     trainer.verify(confidence=0.9)
     with pytest.raises(UserError, match=r"Nothing was pushed.*FAIL"):
         trainer.push_to_hub()
@@ -191,7 +191,7 @@ def test_without_a_pass_the_model_is_saved_and_no_call_pushes_it(model, warned):
 
 def test_a_grader_that_fails_at_the_end_costs_only_the_verdict(model, warned):
     def sound(prompts, **_):
-        return [1 / ("held" not in prompt) for prompt in prompts]
+        return [bool(1 / ("held" not in prompt)) for prompt in prompts]
 
     with pytest.raises(Exception, match="ZeroDivisionError"):
         make(model, rewards=[runs.parity, sound], require_goals=True, save_strategy="no").train()

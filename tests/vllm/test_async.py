@@ -1,4 +1,4 @@
-"""The async trainer against a real vLLM server, which all these tests share."""
+"""Both trainers against a real vLLM server, which all these tests share."""
 
 import json
 import os
@@ -14,9 +14,10 @@ from statistics import fmean
 import pytest
 import requests
 from datasets import Dataset
+from peft import LoraConfig
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer
-from gd2po_trl.messages import RewardError
+from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.runs.checkpoints import defect, read_manifest
 from gd2po_trl.trainer.asynchronous.server import Server, with_adapter
 from tests.support import async_on_cpu, hub_server, processes, runs
@@ -174,3 +175,27 @@ def test_start_is_measured_through_the_server_and_costs_no_part_of_the_epoch(gd2
         (start,) = {entry.get(f"bounds/low.start_per_source/{source}/start") for entry in history()} - {None}
         assert 0.35 < start < 0.65
     assert history()[-1]["step"] >= 4 and max(entry.get("bounds/stopping.share/weight", 0) for entry in history()) > 0
+
+
+def on_the_server(model, url, adapter, **options):
+    data = Dataset.from_dict({"prompt": [f"prompt {number}" for number in range(16)]})
+    extras = {"train_dataset": data, "eval_dataset": data, "rollout_func": None, "peft_config": adapter}
+    settings = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url, "max_completion_length": 16}
+    settings |= {"rewards": [runs.parity, runs.total], "max_steps": 3, "per_device_eval_batch_size": 16}
+    return runs.make(model, trainer_options=extras, **settings | options)
+
+
+def test_the_ordinary_trainer_sends_only_its_adapter(model, url):
+    goals = {"parity": {"at_least": 1, "share": 0.5}}
+    trainer = on_the_server(model, url, runs.lora(), reward_goals=goals, generation_kwargs={"stop_strings": ["e", "a"]})
+    trainer.train()
+    gaps = runs.logged(trainer, "sampling/sampling_logp_difference/mean")
+    assert trainer.vllm_generation.lora_sync and len(gaps) == 3 and max(gaps) < 0.05
+    before = trainer.vllm_generation.lora_name
+    trainer.verify()
+    assert trainer.vllm_generation.lora_name != before  # so the verdict is on the last step's adapter
+
+
+def test_an_adapter_that_has_changed_its_base_is_not_sent_alone(model, url):
+    with pytest.raises(UserError, match="init_lora_weights changes other weights too"):
+        on_the_server(model, url, LoraConfig(r=4, target_modules="all-linear", init_lora_weights="pissa"))

@@ -23,6 +23,7 @@ from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 from gd2po_trl.trainer.asynchronous.reports import GroupReport, pickled
 from gd2po_trl.trainer.asynchronous.server import Server
 from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
+from gd2po_trl.trainer.preflight import check_adapter_can_be_served
 
 MOST_GROUPS_WITHOUT_SIGNAL = 1000  # in a row
 
@@ -55,6 +56,8 @@ class AsyncGRPOAdapter(TrainerAdapter, AsyncGRPOTrainer):
                     self.vllm_client.unload_lora_adapter(folder.name)
 
     def _start_run(self, resumed: Resumed | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
+        if self._lora_sync:
+            check_adapter_can_be_served(self.model.active_peft_config)
         # vLLM refuses a name that it holds, as it does those of a run that was killed.
         self._lora_name = on_main_process(lambda: f"gd2po-{uuid.uuid4().hex[:8]}")
         if self.rollout_worker:
@@ -143,9 +146,9 @@ class RolloutLoopAdapter(AsyncRolloutLoop):
             try:
                 super()._run()
             finally:
-                if is_a_child and not self._has_sent_an_error:  # or it waits for the trainer to read what is left
-                    self.rollout_buffer.cancel_join_thread()
-                    self._metrics_queue.cancel_join_thread()
+                if is_a_child and self._has_sent_an_error:  # TRL drops whatever is unsent when this process ends
+                    self.rollout_buffer.close()
+                    self.rollout_buffer.join_thread()
 
     async def _calculate_rewards(self, group: RolloutGroup) -> np.ndarray:
         return await self._rewards_of(group)

@@ -15,11 +15,12 @@ import torch
 from accelerate.utils import gather_object
 from datasets import IterableDataset
 from torch import Tensor
-from transformers import Trainer
+from transformers import Trainer, set_seed
 from trl import GRPOTrainer
 
 from gd2po_trl.data.prefill_checks import refuse_prefills_beside
 from gd2po_trl.data.prompt_length import PromptLimit
+from gd2po_trl.data.stops import Stops, for_vllm, stop_strings
 from gd2po_trl.data.streams import WholeStream
 from gd2po_trl.formats import Stateful
 from gd2po_trl.goals.evidence import Range
@@ -35,7 +36,6 @@ from gd2po_trl.prefills import continuing_prefills, has_prefill
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.rewards.environments import EnvironmentKind
 from gd2po_trl.rewards.gates import find_gates
-from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.rewards.scored_set import ScoredRollout, scored_rollouts
 from gd2po_trl.rewards.scorer import Scorer
@@ -52,9 +52,10 @@ from gd2po_trl.trainer.checkpoints.owed_evaluation import OwedEvaluation
 from gd2po_trl.trainer.checkpoints.ranking import ModelRanking
 from gd2po_trl.trainer.checkpoints.reference_model import load_reference, save_reference
 from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
-from gd2po_trl.trainer.checkpoints.step_boundary import StepBoundary
+from gd2po_trl.trainer.checkpoints.step_boundary import RandomState, StepBoundary
 from gd2po_trl.trainer.checkpoints.unfinished_batch import load_batch, save_batch
 from gd2po_trl.trainer.outputs import completions_table
+from gd2po_trl.trainer.preflight import check_adapter_can_be_served
 from gd2po_trl.trainer.reward_stand_ins import RewardStandIns
 from gd2po_trl.trainer.update import fsdp, packed_scoring
 from gd2po_trl.trainer.update.passes import Passes
@@ -80,7 +81,6 @@ class _Rollout(NamedTuple):
     row: Row
     generated: list[Any]  # its share of the first six results of `_generate`
     images: list[Any] | None
-    tool_images: list[Any]
     logged: dict[str, Any]  # by the rewards, for the completions table
 
 
@@ -106,6 +106,17 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _attach_grpo_parts(self, stateful: Mapping[str, Stateful], data: str | None) -> None:
         fsdp.check_torch_version(self._dist.fsdp_version)
+        if self.use_vllm:
+            self.vllm_generation.generation_kwargs = for_vllm(self.vllm_generation.generation_kwargs)
+            if self.vllm_generation.lora_sync:
+                check_adapter_can_be_served(self.model.active_peft_config)
+        if self._stops.strings and self.mask_truncated_completions:
+            raise UserError(
+                "mask_truncated_completions cannot work with stop_strings: TRL takes every reply without an end token "
+                "for cut off, so those that stop at a string would never be trained on. Leave one of the two out."
+            )
+        if self._tp_size > 1 and self.args.refill_rounds:
+            raise UserError("refill_rounds cannot work with tensor parallelism: it gives each process its own prompts.")
         self._refilled: Refilled | None = None  # while TRL makes a batch of it
         self._speed_ups = SpeedUps(self._training_setup)
         self._passes = Passes(self.accelerator, self._speed_ups)
@@ -133,6 +144,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         raise NotImplementedError
 
     def _measure_start(self) -> None:
+        raise NotImplementedError
+
+    def _check_new_ranges(self) -> None:
         raise NotImplementedError
 
     # Sampling and scoring.
@@ -208,6 +222,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
                 rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
             batches = stand_ins.finish(self.model.training)
         self._unlogged_calls += [gather_object([scored]) for scored in batches if scored.failed]
+        self._check_new_ranges()
         return rewards
 
     @property
@@ -219,12 +234,13 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     def _environment_kinds(self) -> list[EnvironmentKind]:
         return [EnvironmentKind.of_instance(name, pool[0]) for name, pool in self._environment_pool.items()]
 
-    def _tokenize_prompts(self, prompts: list[Prompt]) -> tuple[list[list[int]], Any, dict[str, Any]]:
+    def _tokenize_prompts(self, prompts: list[Prompt]) -> tuple[list[list[int]], Any]:
+        tokenize = super()._tokenize_prompts
+        if isinstance(prompts[0], str):  # one by one, or the first would decide for all whether they get a BOS token
+            return self._prompt_limit.cut([tokenize([prompt])[0][0] for prompt in prompts]), None
         with self._continuing_prefills(prompts):
-            prompt_ids, images, fields = super()._tokenize_prompts(prompts)
-        if images is None:
-            prompt_ids, fields = self._prompt_limit.cut(prompt_ids, fields)
-        return prompt_ids, images, fields
+            prompt_ids, images = tokenize(prompts)
+        return self._prompt_limit.cut(prompt_ids) if images is None else prompt_ids, images
 
     def _continuing_prefills(self, prompts: list[Prompt]) -> AbstractContextManager[None]:
         """Around TRL's `_tokenize_prompts`, which would close an unfinished assistant turn and begin another."""
@@ -242,11 +258,21 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         return generated
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
-        if not (prefill := self._speed_ups.choose().prefill):
+        if self.use_vllm:
             return super()._generate_single_turn(*args, **kwargs)
         model = self.accelerator.unwrap_model(self.model_wrapped)
-        with replaced(model, generate=partial(prefill.generate, model, model.generate)):
-            return super()._generate_single_turn(*args, **kwargs)
+        stops = self._stops
+        generate = partial(model.generate, tokenizer=self._tokenizer) if stops.strings else model.generate
+        if prefill := self._speed_ups.choose().prefill:
+            generate = partial(prefill.generate, model, generate)
+        with replaced(model, generate=generate):
+            completion_ids, *others = super()._generate_single_turn(*args, **kwargs)
+        return [*map(stops.until_stop, completion_ids)], *others
+
+    @property
+    def _stops(self) -> Stops:
+        models_own = None if self.use_vllm else self.model.generation_config.stop_strings
+        return Stops(self._tokenizer, self.eos_token_ids, stop_strings(self.args.generation_kwargs, models_own))
 
     # The result of a batch.
 
@@ -589,6 +615,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         if isinstance(stream, WholeStream):
             prompts = stream.rows_read // self.num_generations_eval
         if prompts:
+            prompts *= self._tp_size  # each rank of a tensor-parallel group reports the group's rows
             self._row_means["eval"].keep_first(prompts * self.num_generations_eval)
         if self._evaluation_prefix is not None:
             evidence = self._record.end_evaluation(
@@ -599,21 +626,22 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _reward_ranges(self) -> dict[str, Range | None]:
         longest = None if self.rollout_func else completion_budget(self.args)
-        named = zip(self.reward_func_names, self.reward_funcs, strict=True)
-        return {name: range_of(func, longest) for name, func in named}
+        return {name: self._scorer.range_of(name, func, longest) for name, func in self._named_rewards.items()}
 
     def _roll_out(self, rows: Iterable[Row], samples: int) -> Iterator[ScoredRollout]:
         """Yield `samples` scored rollouts of each row. Every process must read all, and gets the same."""
-        processes = self.accelerator.num_processes
-        most = processes * max(self.args.per_device_eval_batch_size // samples, 1)
+        # The ranks of a tensor-parallel group hold one replica of the model, and must be given the same rows.
+        replicas, replica = self.args.world_size // self._tp_size, self.args.process_index // self._tp_size
+        most = replicas * max(self.args.per_device_eval_batch_size // samples, 1)
         remaining = iter(rows)
         self._last_loaded_step = -1  # vLLM must take the weights anew, since the best model may have been loaded
         try:
             while batch := list(islice(remaining, most)):
-                share = math.ceil(len(batch) / processes)  # the last batch is filled up with repeats
-                own = islice(cycle(batch), self.args.process_index * share, (self.args.process_index + 1) * share)
+                share = math.ceil(len(batch) / replicas)  # the last batch is filled up with repeats
+                own = islice(cycle(batch), replica * share, (replica + 1) * share)
                 rollouts = self._held_out_round([copy.deepcopy(row) for row in own for _ in range(samples)], samples)
-                yield from rollouts[: len(batch) * samples]
+                distinct = (each for at, each in enumerate(rollouts) if at // (share * samples) % self._tp_size == 0)
+                yield from islice(distinct, len(batch) * samples)
         finally:
             if not self.is_in_train:
                 self._scorer.end_workers()
@@ -640,21 +668,26 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             self.model.train(was_training)
             if was_training and callable(getattr(self.optimizer, "train", None)):  # a schedule-free one
                 self.optimizer.train()
-        ends = (*self.eos_token_ids, self._tokenizer.pad_token_id)
+        stops = self._stops
         own = []
         for each in rounds[0].rollouts:
             _, ids, _, completion, *_ = each.generated
-            own.append((transcript(each.row["prompt"]), transcript(completion), not ids or ids[-1] not in ends))
+            own.append((transcript(each.row["prompt"]), transcript(completion), stops.is_cut_off(ids)))
         gathered = gather_object(own)
         return scored_rollouts(rounds[0].scored, [each[:2] for each in gathered], [each[2] for each in gathered])
 
     @contextmanager
     def _own_random_numbers(self) -> Iterator[None]:
         """So that a verdict can be repeated, and one in the middle of training leaves the run as it was."""
-        devices = [] if self.args.device.type == "cpu" else [self.args.device]
-        with torch.random.fork_rng(devices, device_type=self.args.device.type if devices else "cuda"):
-            torch.manual_seed(self.args.seed + self.args.process_index)
+        has_engine = self.use_vllm and self.vllm_mode == "colocate"
+        # The ranks that hold one model between them must draw the same tokens.
+        ranks = max(self._tp_size, self.vllm_tensor_parallel_size if has_engine else 1)
+        before = RandomState(self.args.device)
+        set_seed(self.args.seed + self.args.process_index // ranks)
+        try:
             yield
+        finally:
+            before.restore()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         mode = self._mode
@@ -669,8 +702,6 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         if mode == "eval":
             logs.update(self._ranking.over_all_sets(means, self.reward_weights))
         set_prefix = "" if mode == "train" else f"{self._evaluation_prefix or 'eval'}_".removeprefix("eval_")
-        if set_prefix:  # TRL would log every evaluation set under the same keys
-            self._metrics[mode] = defaultdict(list, {set_prefix + k: v for k, v in self._metrics[mode].items()})
         with self._logging_completions(), ExitStack() as stack:
             if self._charts.are_due(mode, set_prefix):
                 stack.enter_context(
@@ -702,7 +733,7 @@ def _split_rollouts(
     inputs: list[Row], prompts: list[Prompt], generated: list[Any], logged: Mapping[str, list[Any]], reader: SliceReader
 ) -> Iterator[_Rollout]:
     """Take the results of TRL's `_generate` apart."""
-    *by_rollout, _, images, tool_images = generated
+    *by_rollout, _, images = generated
     for index, (given, prompt) in enumerate(zip(inputs, prompts, strict=True)):
         given_images = given.get("images") or ([given["image"]] if given.get("image") is not None else None)
         yield _Rollout(
@@ -711,7 +742,6 @@ def _split_rollouts(
             | {"prompt": prompt},
             generated=[None if values is None else values[index] for values in by_rollout],
             images=images[index] if images else given_images,
-            tool_images=tool_images[index] if tool_images else [],
             logged={name: values[index] for name, values in logged.items() if index < len(values)},
         )
 
@@ -723,4 +753,4 @@ def _join_rollouts(rollouts: list[_Rollout]) -> tuple[Any, ...]:
         tool_mask = [mask or [1] * len(ids) for mask, ids in zip(tool_mask, completion_ids, strict=True)]
     optional = (None if None in values else values for values in (tool_mask, *rest))
     images = [each.images or [] for each in rollouts] if any(each.images for each in rollouts) else None
-    return prompt_ids, completion_ids, *optional, {}, images, [each.tool_images for each in rollouts]
+    return prompt_ids, completion_ids, *optional, {}, images

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.trainer_utils import rotate_checkpoints
 
 from gd2po_trl.formats import Stateful
+from gd2po_trl.goals.standing import NO_RANGE
 from gd2po_trl.goals.verdict import Verdict
 from gd2po_trl.main_process import on_main_process
 from gd2po_trl.messages import UserError, logger, warn_on_error
@@ -21,6 +22,7 @@ from gd2po_trl.reporting import model_card
 from gd2po_trl.reporting.history import Results, results_of
 from gd2po_trl.reporting.terminal import print_results
 from gd2po_trl.rewards.origin import Origin
+from gd2po_trl.rewards.range_checks import how_to_give_a_range
 from gd2po_trl.rewards.types import RewardFunc
 from gd2po_trl.runs import layout, output_folder
 from gd2po_trl.runs.policy import cached_weights_digest
@@ -147,7 +149,10 @@ class TrainerAdapter(_Trainer):
                     self._verification.write_scores(folder, self._pipeline.controller.goals)
 
     def _results(self) -> Results:
-        return results_of(self.args, self.state, self._pipeline.bound_watch.explain, self.is_in_train)
+        results = results_of(self.args, self.state, self._pipeline.bound_watch.explain, self.is_in_train)
+        rangeless = {row.check.goal.reward for row in results.standings if row.standing.doubt == NO_RANGE}
+        advice = [how_to_give_a_range(name, func) for name, func in self._named_rewards.items() if name in rangeless]
+        return results._replace(remarks=results.remarks + advice)
 
     @warn_on_error("The run's results were not printed")
     def _print_results(self) -> None:
@@ -201,7 +206,11 @@ class TrainerAdapter(_Trainer):
 
     @property
     def _origins(self) -> dict[str, Origin]:
-        return dict(zip(self.reward_func_names, map(Origin.of, self.reward_funcs), strict=True))
+        return {name: Origin.of(func) for name, func in self._named_rewards.items()}
+
+    @property
+    def _named_rewards(self) -> dict[str, RewardFunc]:
+        return dict(zip(self.reward_func_names, self.reward_funcs, strict=True))
 
     # Checkpoints, and stopping with one.
 
@@ -217,6 +226,26 @@ class TrainerAdapter(_Trainer):
             self._push_from_checkpoint(str(folder))
         if self.args.should_save:
             rotate_checkpoints(str(folder.parent), self.args.save_total_limit, self.state.best_model_checkpoint)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with self._loading_renamed_weights(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with self._loading_renamed_weights(self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _loading_renamed_weights(self, checkpoint: str) -> AbstractContextManager[None]:
+        """transformers saves experts and vision models under their Hub names, and would load none of those back."""
+        warn = self._issue_warnings_after_load
+
+        def load_the_rest(result: Any) -> None:
+            if result.unexpected_keys and not is_peft_model(self.model):
+                stored = type(self.model).from_pretrained(checkpoint)
+                result = self.model.load_state_dict(stored.state_dict(), strict=False)
+            warn(result)
+
+        return replaced(self, _issue_warnings_after_load=load_the_rest)
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Tensor, grad_norm: Any, model: torch.nn.Module, trial: Any, *args: Any, **kwargs: Any
@@ -338,7 +367,9 @@ class TrainerAdapter(_Trainer):
             self.save_model(_internal_call=True)
         if not self.is_world_process_zero():
             return None
-        self.hub_model_id: str = self.hub_model_id or check_hub_access(self.args, token, private)
+        self.hub_model_id: str
+        if not self.hub_model_id or private or self.args.hub_private_repo:  # it may have become public meanwhile
+            self.hub_model_id = check_hub_access(self.args, token, private, self.hub_model_id)
         self.create_model_card(**{"model_name": self.hub_model_id.split("/")[-1], **card_options})
         self._save_recipe()
         message = commit_message or "End of training"

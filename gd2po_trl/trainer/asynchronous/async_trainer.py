@@ -13,10 +13,13 @@ from gd2po_trl.data.prefill_checks import checked_for_prefills
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.splits import Data
 from gd2po_trl.formats import Stateful
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.main_process import on_main_process
 from gd2po_trl.messages import UserError
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.rewards.failures import FailureWatch
+from gd2po_trl.rewards.range_checks import check_can_be_missed
+from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.scorer import distinct_names
 from gd2po_trl.rewards.types import RewardFunc
@@ -60,6 +63,11 @@ class AsyncGD2POTrainer(AsyncGRPOAdapter):
         has_own_rollouts = self.loop_cls.generate_one is not GD2PORolloutLoop.generate_one
         funcs = rewards_for_the_loop(reward_funcs, args, environment_factory, train_dataset, has_own_rollouts)
         require_for_rewards(funcs)
+        names = distinct_names([*map(get_callable_name, funcs)])
+        # Each turn has its own budget, so the length of a rollout with tools has no end.
+        longest = None if has_own_rollouts or tools or environment_factory else args.max_completion_length
+        ranges = {name: range_of(func, longest) for name, func in zip(names, funcs, strict=True)}
+        check_can_be_missed(parse_goals(args.reward_goals), ranges)
         checks = preflight.DataChecks(args, [*funcs], environment_factory is not None, has_own_rollouts)
         checks.check_columns(train_dataset, None)
         if train_dataset is not None and isinstance(next(iter(train_dataset)).get("prompt"), str):
@@ -94,7 +102,7 @@ class AsyncGD2POTrainer(AsyncGRPOAdapter):
                 raise UserError("TRL's async trainer runs on a GPU only. On a CPU, use the ordinary one.") from error
             raise
         self.reward_funcs = funcs
-        self.reward_func_names = distinct_names([*map(get_callable_name, funcs)])
+        self.reward_func_names = names
         self._window = Window(args, self.reward_func_names, FailureWatch())
         self._pipeline = self._window.pipeline
         self._group_log = GroupLog(args, self._window)

@@ -142,7 +142,9 @@ class GD2PORolloutLoop(RolloutLoopAdapter):
         _, log = self._scored_ahead.pop(group.group_id, (None, RewardLog()))  # a subclass may have scored it itself
         columns = {"prompt": group.prompts, "completion": group.completions, **log.columns}
         columns = {name: redact_secrets(values) for name, values in columns.items() if self._logs_completions}
-        lengths = [sum(sum(each.completion_mask) for each in sequences) for sequences in group.completions_sequences]
+        lengths = [
+            sum(int(np.sum(each.completion_mask)) for each in rollout) for rollout in group.completions_sequences
+        ]
         row = {name: values[0] for name, values in group.reward_kwargs.items()} | {"prompt": group.prompts[0]}
         return ScoredBatch(
             self._scorer.names,

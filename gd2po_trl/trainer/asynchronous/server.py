@@ -20,6 +20,7 @@ from trl.trainer.async_grpo_trainer import round_lora_rank, validate_lora_for_vl
 from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.messages import UserError, first_line, logger
 from gd2po_trl.pretrained import hub_options, load_config, unsharded
+from gd2po_trl.trainer.preflight import changes_its_base
 
 _USUAL_MAX_LOGPROBS = 20
 
@@ -106,7 +107,7 @@ class Server:
             round_lora_rank(max([adapter.r, *adapter.rank_pattern.values()]))
         except ValueError as reason:
             return first_line(reason).partition(". ")[0]
-        return None
+        return "its initialization has changed the base's weights" if changes_its_base(adapter) else None
 
     @property
     def _is_filtered(self) -> bool:

@@ -16,9 +16,11 @@ from gd2po_trl.shared_config import SharedConfig
 from gd2po_trl.trainer.outputs.saving import TrainedModel
 
 
-def check_hub_access(args: SharedConfig, token: str | None = None, private: bool | None = None) -> str:
+def check_hub_access(
+    args: SharedConfig, token: str | None = None, private: bool | None = None, repo: str | None = None
+) -> str:
     """Check that the run may write to its repository on the Hub, and return that repository's full name."""
-    repo = args.hub_model_id or Path(args.output_dir).absolute().name
+    repo = repo or args.hub_model_id or Path(args.output_dir).absolute().name
     return hub.check_write_access(repo, token or args.hub_token, args.hub_private_repo if private is None else private)
 
 

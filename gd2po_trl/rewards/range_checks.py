@@ -1,0 +1,74 @@
+"""Holds the bounds against their rewards' ranges, and says how to give a reward the range that a PASS needs."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from gd2po_trl.goals.evidence import LengthRange, Range, cannot_be_missed
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.messages import UserError
+from gd2po_trl.rewards.environments import EpisodeScores
+from gd2po_trl.rewards.importing import Imported
+from gd2po_trl.rewards.length import completion_length
+from gd2po_trl.rewards.model import RewardModel
+from gd2po_trl.rewards.origin import Origin
+from gd2po_trl.rewards.ranges import unwrapped
+from gd2po_trl.rewards.reward import RewardColumn
+
+
+def check_can_be_missed(goals: Mapping[str, Goal], ranges: Mapping[str, Range | None]) -> None:
+    """Refuse a bound that every value of its reward meets. It would steer nothing, and pass any model."""
+    for goal in goals.values():
+        ends = ranges.get(goal.reward)
+        for bound in (bound for bound in goal.bounds if ends and cannot_be_missed(bound, ends)):
+            assert ends
+            stated = f"{goal.reward} {Goal((bound,)).describe()} cannot be missed"
+            if isinstance(ends, LengthRange) and bound.direction < 0:
+                raise UserError(
+                    f"{stated}: every reply is cut off at a length of {ends.longest:g}, so even a model that never "
+                    "stops would meet it. Raise max_completion_length above the level, or lower the level."
+                )
+            raise UserError(
+                f"{stated}, since the reward's values are from {ends[0]:g} to {ends[1]:g}. Move the level inside "
+                "that range, or take the bound out."
+            )
+
+
+def may_return_bool(func: Any) -> bool:
+    """Whether only a call can tell if an item of `reward_funcs` has a range. A model's score or a length is no bool."""
+    return not (_is_a_model(func) or completion_length in unwrapped(func))
+
+
+def how_to_give_a_range(name: str, func: Any) -> str:
+    """The advice for a bounded reward without a range, which ends with the line to add."""
+    layers = list(unwrapped(func))
+    lack = f"{name} has no range, and without one no number of prompts can decide its bound."
+    if completion_length in layers:
+        return f"{lack} Set max_completion_length, or with a rollout_func: Reward(completion_length, range=(0, HIGH))"
+    source = func if isinstance(func, str) else str(Origin.of(func))
+    if _is_a_model(func):
+        return (
+            f"{lack} Clip its scores to those that matter. In a recipe: {{model: {_as_yaml(source)}, "
+            f"clip: [LOW, HIGH]}}, and in Python: Reward(RewardModel({json.dumps(source)}), clip=(LOW, HIGH))"
+        )
+    lack += " State the lowest and the highest value that it can ever take, such as 0 and 1"
+    keys = func.runner.keys if isinstance(func, RewardColumn) else None
+    key = keys[func.index] if keys else None
+    in_python = f"{{{json.dumps(key)}: (LOW, HIGH)}}" if key else "(LOW, HIGH)"
+    if any(isinstance(each, EpisodeScores) for each in layers):
+        return f"{lack}, in the environment's class: score_range = {in_python}"
+    if any(isinstance(each, Imported) for each in layers):
+        in_yaml = f"{{{_as_yaml(key)}: [LOW, HIGH]}}" if key else "[LOW, HIGH]"
+        return f"{lack}, in its entry of reward_funcs: {{func: {_as_yaml(source)}, range: {in_yaml}}}"
+    return f"{lack}, in reward_funcs: Reward({source}, range={in_python})"
+
+
+def _is_a_model(func: Any) -> bool:
+    return any(isinstance(each, str | torch.nn.Module | RewardModel) for each in unwrapped(func))
+
+
+def _as_yaml(text: str) -> str:
+    return text if re.fullmatch(r"[\w./-]+(:\w+)?", text) else json.dumps(text, ensure_ascii=False)
