@@ -147,8 +147,8 @@ class JudgeClient:
             raise error
         if not pause.cause:
             logger.warning(
-                f"The server of the judge {self.model!r} is busy or at its rate limit. Requests to it now pause together, for "
-                f"up to max_wait = {self.max_wait:g} s. {describe(error)}"
+                f"The server of the judge {self.model!r} is busy or at its rate limit. Requests to it now pause "
+                f"together, for up to max_wait = {self.max_wait:g} s. {describe(error)}"
             )
         pause.extend(time.monotonic(), retry_after, self.max_wait, describe(error))
 
