@@ -69,7 +69,7 @@ def test_a_grpo_recipe_that_names_no_estimator_is_told_that_it_trains_gd2po(gd2p
         ({"kl_coef": 1, "packing": True, "sed": 1}, ["'kl_coef'", "'packing'", "Did you mean 'seed'"]),
         (
             {"reward_funcs": ["accuracy", "format", "tag_count"]},
-            ["'accuracy_reward'", "'think_format_reward'", "'tag_count'"],
+            ["'format'", "think_format_reward", "'tag_count'"],
         ),
         ({"torch_dtype": "float16", "dtype": "float32"}, ["torch_dtype stands for dtype: float16"]),
         (
