@@ -11,8 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.workloads import read_prompts
 from gd2po_trl.packing.layout import PackedLayout
-from gd2po_trl.packing.loads import Capacity, MemoryModel, Rollout, describe
-from gd2po_trl.packing.planning import plan_packed
+from gd2po_trl.packing.planning import Capacity, MemoryModel, Rollout, describe, plan_packed
 
 ROLLOUTS_A_PROCESS, GROUP, MICRO_BATCH, STEPS = 64, 4, 4, 20
 SHAPE = {"hidden_size": 2048, "num_hidden_layers": 36, "vocab_size": 151_936}  # of Qwen2.5-3B

@@ -16,7 +16,7 @@ from benchmarks.study.optimum import optimum
 from benchmarks.study.runs import prepare_worker
 from benchmarks.study.tasks import TASKS
 from gd2po_trl import GD2POTrainer
-from gd2po_trl.advantages.groups import centre_within_groups
+from gd2po_trl.advantages.estimator import centre_within_groups
 
 # The task, its learning rate, the bound, and that bound's two levels.
 CASES = (

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from gd2po_trl.goals.evidence import Evidence, Range
+from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.goals.goal import Range
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.verdict import judge
 

@@ -6,9 +6,8 @@ from itertools import accumulate
 from typing import Any
 
 from gd2po_trl.data.prompt_formats import PromptOptions
-from gd2po_trl.data.source_files import Source
-from gd2po_trl.data.sources import load_source
-from gd2po_trl.data.token_counts import tokenize_prompts
+from gd2po_trl.data.prompt_length import tokenize_prompts
+from gd2po_trl.data.sources import Source, load_source
 
 _ORDINARY_TOKENS = range(100, 20_000)
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gd2po_trl.lazy import on_first_use
+from gd2po_trl.common.lazy import on_first_use
 
 if TYPE_CHECKING:
     from gd2po_trl.advantages import compute_advantages

@@ -9,9 +9,9 @@ import torch
 
 from gd2po_trl import AsyncGD2POConfig, GD2POConfig
 from gd2po_trl.commands.startup import load_recipe
-from gd2po_trl.credentials import redact, redact_command_line, remember_secrets
-from gd2po_trl.messages import UserError
-from gd2po_trl.pretrained import load_config
+from gd2po_trl.common.credentials import redact, redact_command_line, remember_secrets
+from gd2po_trl.common.messages import UserError
+from gd2po_trl.common.pretrained import load_config
 from gd2po_trl.recipe.files import SAVED_RECIPE, save_recipe
 from gd2po_trl.trainer.preflight import resolve_config
 from tests.support import processes

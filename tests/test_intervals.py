@@ -1,6 +1,6 @@
 import pytest
 
-from gd2po_trl import intervals
+from gd2po_trl.evaluation import intervals
 
 
 @pytest.mark.parametrize(("count", "quantile"), [(2, 12.706), (5, 2.776), (6, 2.571), (31, 2.042)])

@@ -8,15 +8,15 @@ import trl.rewards
 import trl.trainer.grpo_trainer
 from transformers import BitsAndBytesConfig
 
-from gd2po_trl.messages import UserError
-from gd2po_trl.optional_packages import install_advice
+from gd2po_trl.common.messages import UserError
+from gd2po_trl.common.optional_packages import install_advice
 from gd2po_trl.rewards import Reward
 from tests.support import processes, runs
 
 
 @pytest.fixture
 def _nothing_optional(monkeypatch):
-    monkeypatch.setattr("gd2po_trl.optional_packages.find_spec", lambda name: None)
+    monkeypatch.setattr("gd2po_trl.common.optional_packages.find_spec", lambda name: None)
     monkeypatch.setattr(trl.trainer.grpo_trainer, "create_model_from_path", lambda *a, **k: pytest.fail("it loaded"))
 
 

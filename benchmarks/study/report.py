@@ -17,7 +17,7 @@ from benchmarks.study.runs import Run, before_training, result_of
 from benchmarks.study.tasks import TASKS
 from gd2po_trl.commands.main import main as gd2po
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.reporting.figures import BLUE, GREY, ORANGE, tidy
+from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, tidy
 
 Summary = dict[str, Any]
 

@@ -5,19 +5,17 @@ Shapes: N rollouts in P consecutive groups of G, with M rewards each.
 
 from typing import TYPE_CHECKING
 
-from gd2po_trl.lazy import on_first_use
+from gd2po_trl.common.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from gd2po_trl.advantages.batch import batch_stage
-    from gd2po_trl.advantages.estimator import compute_advantages
-    from gd2po_trl.advantages.groups import AdvantageResult
+    from gd2po_trl.advantages.estimator import AdvantageResult, batch_stage, compute_advantages
     from gd2po_trl.goals.controller import GoalController
 
 __all__ = ["AdvantageResult", "GoalController", "batch_stage", "compute_advantages"]
 __getattr__ = on_first_use(
     __name__,
-    AdvantageResult=".groups",
+    AdvantageResult=".estimator",
     GoalController="..goals.controller",  # released under this package's name
-    batch_stage=".batch",
+    batch_stage=".estimator",
     compute_advantages=".estimator",
 )

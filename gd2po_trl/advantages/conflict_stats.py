@@ -8,7 +8,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from gd2po_trl.advantages.groups import AdvantageResult, group_stage
+from gd2po_trl.advantages.estimator import AdvantageResult, group_stage
 from gd2po_trl.advantages.options import EstimatorOptions
 
 SNR_BINS = 20

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from gd2po_trl.commands.startup import make_output_dir
+from gd2po_trl.common.messages import UserError, printable
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.messages import UserError, printable
 from gd2po_trl.recipe.dialect import parse_yaml
 
 

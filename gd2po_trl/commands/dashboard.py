@@ -2,8 +2,8 @@
 
 import argparse
 
-from gd2po_trl.messages import UserError, first_line, safe_cause
-from gd2po_trl.reporting.dashboard import build_workspace
+from gd2po_trl.common.messages import UserError, first_line, safe_cause
+from gd2po_trl.reporting.wandb_run import build_workspace
 
 
 def run(options: argparse.Namespace) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
+from gd2po_trl.common.messages import UserError, logger, printable
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.messages import UserError, logger, printable
 from gd2po_trl.recipe.dialect import format_yaml, parse_yaml
 
 if TYPE_CHECKING:
@@ -44,13 +44,11 @@ def run(options: argparse.Namespace) -> None:
     )
 
     # Only now, so that torch and matplotlib take the memory that the table's cells have left.
-    from gd2po_trl.diagnosis.charts import conflict_charts, reach_charts
-    from gd2po_trl.diagnosis.failed_calls import unscored_shares
-    from gd2po_trl.diagnosis.findings import describe_input, findings
+    from gd2po_trl.diagnosis.findings import describe_input, findings, starting_goals
     from gd2po_trl.diagnosis.outlook import outlook
+    from gd2po_trl.diagnosis.rollout_table import unscored_shares
     from gd2po_trl.diagnosis.simulation import simulate
-    from gd2po_trl.diagnosis.starting_goals import starting_goals
-    from gd2po_trl.diagnosis.summary import summarize, worst_conflicts
+    from gd2po_trl.diagnosis.summary import conflict_charts, reach_charts, summarize, worst_conflicts
     from gd2po_trl.reporting.pages import write_report
     from gd2po_trl.reporting.text_tables import print_table
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from gd2po_trl.commands.startup import cpu_has_fast_bfloat16, hide_bars_in_logs, make_output_dir, tune_for_cpu
-from gd2po_trl.data.token_counts import opening_of_replies, tokenize_prompts
+from gd2po_trl.common.files import digest
+from gd2po_trl.common.messages import logger
+from gd2po_trl.common.pretrained import context_length
+from gd2po_trl.data.prompt_length import opening_of_replies, tokenize_prompts
 from gd2po_trl.evaluation import api_bank, completion_store
 from gd2po_trl.evaluation.decoding import Decoder
 from gd2po_trl.evaluation.with_vllm import EngineSettings
-from gd2po_trl.formats import digest
-from gd2po_trl.messages import logger
-from gd2po_trl.pretrained import context_length
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.rewards.text import whole_reply
 from gd2po_trl.runs.evaluation_folder import API_BANK, ScoredRow, describe_origin, write_results

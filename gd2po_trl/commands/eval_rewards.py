@@ -5,8 +5,8 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
+from gd2po_trl.common.messages import UserError, logger, printable
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.messages import UserError, logger, printable
 from gd2po_trl.recipe.values import split_flags
 
 if TYPE_CHECKING:
@@ -67,8 +67,8 @@ def _samples_implied(overrides: list[str], generation_kwargs: dict[str, Any]) ->
 
 
 def _print(metrics: dict[str, Any]) -> None:
+    from gd2po_trl.evaluation.intervals import Estimate
     from gd2po_trl.goals.checks import MOST_SHOWN, count_words, more_slices, worst_few
-    from gd2po_trl.intervals import Estimate
     from gd2po_trl.reporting.text_tables import print_table
 
     def show(entry: dict[str, Any], spec: str = ".3f") -> str:

@@ -12,9 +12,9 @@ from importlib.metadata import version
 from typing import Any
 
 from gd2po_trl.advantages.options import DEFAULTS
-from gd2po_trl.credentials import redact_command_line, redact_text
-from gd2po_trl.messages import RewardError, UserError, is_main_process, logger, printable
-from gd2po_trl.optional_packages import install_advice
+from gd2po_trl.common.credentials import redact_command_line, redact_text
+from gd2po_trl.common.messages import RewardError, UserError, is_main_process, logger, printable
+from gd2po_trl.common.optional_packages import install_advice
 
 _RECIPE_HELP = "a YAML file, or the name of a shipped recipe such as quickstart"
 _VERIFY_HELP = "judge a model by a recipe's bounds; exits with 0 for PASS, 3 for FAIL and 4 for UNDECIDED"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gd2po_trl.commands.startup import check_is_free, hide_bars_in_logs, make_output_dir, tune_for_cpu
-from gd2po_trl.messages import UserError, logger, printable, warn_on_error
+from gd2po_trl.common.messages import UserError, logger, printable, warn_on_error
 
 if TYPE_CHECKING:
     from gd2po_trl.goals.verdict import Verdict

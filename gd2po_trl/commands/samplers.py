@@ -7,15 +7,15 @@ from typing import Any
 
 from trl import get_peft_config
 
-from gd2po_trl import user_code
 from gd2po_trl.commands.wiring import agent_options, build_rewards, refusals_as_user_errors
-from gd2po_trl.credentials import redact
-from gd2po_trl.data.splits import Data
+from gd2po_trl.common import user_code
+from gd2po_trl.common.credentials import redact
+from gd2po_trl.common.files import digest
+from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.evaluation.agent_rollouts import AgentRollouts
 from gd2po_trl.evaluation.recipe_rollouts import RecipeRollouts
 from gd2po_trl.evaluation.sampler import Sampler, policy_of, trainer_state_of
 from gd2po_trl.evaluation.sampling_options import Sampling
-from gd2po_trl.formats import digest
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.trainer.episode_runner import EPISODE_FIELDS, EpisodeRunner, config_for_episodes
 

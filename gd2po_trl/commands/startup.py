@@ -8,12 +8,11 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gd2po_trl.credentials import redact_command_line, remember_secrets
-from gd2po_trl.messages import UserError, logger
+from gd2po_trl.common.credentials import redact_command_line, remember_secrets
+from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.recipe.dialect import parse_yaml
 from gd2po_trl.recipe.files import apply_environment, find_recipe, read_recipe_file
-from gd2po_trl.recipe.older_keys import OLDER_KEYS, translate
-from gd2po_trl.recipe.reward_keys import REWARD_KEYS
+from gd2po_trl.recipe.older_keys import OLDER_KEYS, REWARD_KEYS, translate
 from gd2po_trl.recipe.values import split_flags
 
 if TYPE_CHECKING:
@@ -74,7 +73,7 @@ def hide_bars_in_logs() -> None:
     import datasets
     import transformers
 
-    from gd2po_trl.progress import bars_are_clutter
+    from gd2po_trl.common.processes import bars_are_clutter
 
     if bars_are_clutter():
         datasets.disable_progress_bars()

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
-from gd2po_trl.credentials import redact
-from gd2po_trl.formats import digest
-from gd2po_trl.messages import logger, printable, warn_on_error
+from gd2po_trl.common.credentials import redact
+from gd2po_trl.common.files import digest
+from gd2po_trl.common.messages import logger, printable, warn_on_error
 from gd2po_trl.recipe.files import note_redactions, shipped_recipes
 
 if TYPE_CHECKING:
@@ -68,11 +68,11 @@ def _set_up(recipe: "Recipe") -> tuple["TrainerAdapter", str | None]:
     from transformers import PrinterCallback, ProgressCallback
 
     from gd2po_trl.commands.wiring import build_trainer
+    from gd2po_trl.common.processes import bars_are_clutter
     from gd2po_trl.data.splits import load_splits
-    from gd2po_trl.progress import bars_are_clutter
     from gd2po_trl.reporting.terminal import QuietProgressBar, StepLines
     from gd2po_trl.trainer.checkpoints.checkpointer import resolve_resume
-    from gd2po_trl.trainer.requirements import require_for_training
+    from gd2po_trl.trainer.preflight import require_for_training
     from gd2po_trl.trainer.verification import check_has_a_bound
 
     args = recipe.args

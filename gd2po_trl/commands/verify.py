@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from gd2po_trl.commands.eval_rewards import load_evaluation_recipe
 from gd2po_trl.commands.startup import check_is_free, make_output_dir
+from gd2po_trl.common.messages import UserError, printable, warn_on_error
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.messages import UserError, printable, warn_on_error
 
 if TYPE_CHECKING:
     from gd2po_trl.evaluation.sampler import Sampler

@@ -7,18 +7,18 @@ from typing import Any
 
 from trl import get_peft_config, get_quantization_config
 
-from gd2po_trl import user_code
+from gd2po_trl.common import user_code
+from gd2po_trl.common.messages import UserError, first_line, safe_cause
+from gd2po_trl.common.optional_packages import install_advice
+from gd2po_trl.common.pretrained import hub_options, load_processor
 from gd2po_trl.config import AsyncGD2POConfig
-from gd2po_trl.data.splits import Data
-from gd2po_trl.messages import UserError, first_line, safe_cause
-from gd2po_trl.optional_packages import install_advice
-from gd2po_trl.pretrained import hub_options, load_processor
+from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.recipe.reward_entries import RewardEntry, load_rewards
 from gd2po_trl.recipe.settings import Recipe
-from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.trainer import GD2POTrainer
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
-from gd2po_trl.trainer.requirements import require_for_rewards
+from gd2po_trl.trainer.preflight import require_for_rewards
 
 
 def build_rewards(recipe: Recipe) -> list[RewardFunc]:

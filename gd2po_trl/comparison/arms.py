@@ -10,9 +10,9 @@ from itertools import combinations
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from gd2po_trl import intervals
 from gd2po_trl.comparison.candidate import Candidate, Measure
-from gd2po_trl.intervals import Estimate
+from gd2po_trl.evaluation import intervals
+from gd2po_trl.evaluation.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost
 
 # Where and how often a run reports, its seed, and keys of a recipe that its other settings repeat.

@@ -7,11 +7,11 @@ from itertools import count
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from gd2po_trl import intervals
-from gd2po_trl.goals.evidence import Evidence, cannot_be_missed
-from gd2po_trl.goals.goal import Goal
+from gd2po_trl.evaluation import intervals
+from gd2po_trl.evaluation.intervals import Estimate
+from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.goals.goal import Goal, cannot_be_missed
 from gd2po_trl.goals.standing import CANNOT_MISS, ONLY_LOGGED, Limits
-from gd2po_trl.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost
 
 PromptKey = tuple[str, int]  # a digest, and how often it has come before in its set

@@ -11,8 +11,7 @@ from matplotlib.axes import Axes
 from gd2po_trl.comparison.arms import Arm
 from gd2po_trl.comparison.candidate import Candidate, Column, Curve, Measure
 from gd2po_trl.comparison.choice import Comparison
-from gd2po_trl.reporting.figures import BLUE, GREY, ORANGE, label, step_axis, tidy
-from gd2po_trl.reporting.pages import Chart
+from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, Chart, label, step_axis, tidy
 
 _COLOURS = (BLUE, ORANGE, "#2e9e6b", "#c23b55", "#8559c4", "#8c6d46", "#d668b5", "#555e6b", "#1aa3b8", "#a3a018")
 _MARKERS = (("o", "●"), ("s", "■"), ("^", "▲"), ("D", "◆"), ("v", "▼"), ("<", "◀"), (">", "▶"))

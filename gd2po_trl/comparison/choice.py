@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TypeVar
 
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.comparison.arms import Arm, BySeed, difference, differing_settings, group_into_arms
 from gd2po_trl.comparison.candidate import TRAINING, Candidate, Column, Measure
 from gd2po_trl.comparison.preferences import Means, preferences
@@ -13,7 +14,6 @@ from gd2po_trl.comparison.shared_measures import join_some, join_words, shared_m
 from gd2po_trl.goals.checks import Check, check_of, count_bounds, slices_of_set, worst_first
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.standing import CONFIDENCE, NOT_STORED, Limits, Standing, worst_of
-from gd2po_trl.messages import UserError
 
 Ranked = TypeVar("Ranked", Candidate, Arm)
 

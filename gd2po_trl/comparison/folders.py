@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.comparison.candidate import Candidate
 from gd2po_trl.comparison.from_evaluation import from_evaluation
 from gd2po_trl.comparison.from_run import from_run
 from gd2po_trl.comparison.shared_measures import join_words
-from gd2po_trl.messages import UserError
 from gd2po_trl.runs.evaluation_folder import has_decoded, has_results, why_no_results
 from gd2po_trl.runs.layout import METRICS
 from gd2po_trl.runs.stored_run import read_run

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gd2po_trl.common.files import DamagedFile
 from gd2po_trl.comparison.candidate import LENGTH, Candidate, Column, Measure
-from gd2po_trl.formats import DamagedFile
-from gd2po_trl.goals.evidence import Evidence, Range
+from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.goals.goal import Range
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.standing import GREEDY
 from gd2po_trl.rewards.ranges import parse_ranges

@@ -5,9 +5,9 @@ from itertools import count
 from statistics import fmean
 from typing import Any
 
-from gd2po_trl import intervals
 from gd2po_trl.comparison.candidate import LENGTH, TRAINING, Candidate, Column, Measure
 from gd2po_trl.comparison.shared_measures import join_some
+from gd2po_trl.evaluation import intervals
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.standing import EARLIER_MODEL, NOT_HELD_OUT, Measured
 from gd2po_trl.reporting.history import end_of_training, reward_curves, reward_means, standings

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.comparison.candidate import Candidate, Column, Measure
-from gd2po_trl.messages import UserError
 
 _MOST_NAMED = 12
 

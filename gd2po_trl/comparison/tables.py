@@ -9,9 +9,9 @@ from gd2po_trl.comparison.arms import Arm, Difference, arm_estimate
 from gd2po_trl.comparison.candidate import LENGTH, Column
 from gd2po_trl.comparison.choice import Comparison
 from gd2po_trl.comparison.shared_measures import join_words
+from gd2po_trl.evaluation.intervals import Estimate
 from gd2po_trl.goals.checks import Check, count_words
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost
 
 _LONGEST_SETTING = 200

@@ -6,9 +6,9 @@ from typing import Any
 
 from datasets import Dataset
 
+from gd2po_trl.common.messages import UserError, excerpt
+from gd2po_trl.common.rows import prefill_of
 from gd2po_trl.data.preprocessing import Data
-from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.prefills import prefill_of
 
 
 def checked_for_prefills(dataset: Data, obstacle: str) -> Data:

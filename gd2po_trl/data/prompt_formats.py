@@ -1,5 +1,7 @@
 """Turns the common layouts of prompt data into TRL's, which has a `prompt` column."""
 
+import ast
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,11 +10,9 @@ from typing import Any
 
 from datasets import IterableDataset
 
-from gd2po_trl.column_names import matching_columns
-from gd2po_trl.data.exact_values import with_columns
-from gd2po_trl.data.preprocessing import Data, row_place
-from gd2po_trl.data.stored_values import parse_cell
-from gd2po_trl.messages import UserError, excerpt, suggest
+from gd2po_trl.common.messages import UserError, excerpt, suggest
+from gd2po_trl.common.rows import matching_columns
+from gd2po_trl.data.preprocessing import Data, row_place, with_columns
 
 Row = dict[str, Any]
 Messages = list[dict[str, Any]]
@@ -23,6 +23,10 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", 
 _ONE_NUMBER = re.compile(r"[^\d,(\[{]*[1-9]\d{0,2}(,\d{3})+(\.\d+)?[^\d,]*")  # perhaps with a sign or a unit
 _BATCH_ROWS = 8192
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+# A quoted text, which stays as it is, or one of the things that numpy adds to Python's own spelling.
+_NUMPY_SPELLING = re.compile(
+    r"""(?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?P<gap>(?<=\})\s+(?=\{))|\b(?:array|np\.\w+)(?=\()|,\s*dtype=\w+"""
+)
 
 
 @dataclass(frozen=True)
@@ -202,3 +206,18 @@ def _checked_prompt(prompt: Any, options: PromptOptions) -> str | Messages:
     if options.system_prompt and prompt[0]["role"] != "system":
         return [{"role": "system", "content": options.system_prompt}, *prompt]
     return prompt
+
+
+def parse_cell(text: str, what: str) -> Any:
+    """Parse a cell that holds JSON or a printed Python value. `what` names the cell in the error."""
+    for parse in (json.loads, _parse_printed):
+        try:
+            return parse(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise UserError(f"{what} begins like JSON but is not valid JSON: {excerpt(text)}.")
+
+
+def _parse_printed(text: str) -> Any:
+    """Parse a value as pandas prints it. A list that came from parquet is an array, printed without commas."""
+    return ast.literal_eval(_NUMPY_SPELLING.sub(lambda match: match["text"] or ("," if match["gap"] else ""), text))

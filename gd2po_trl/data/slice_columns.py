@@ -8,7 +8,7 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.goals.margins import HeldOutPrompts
+from gd2po_trl.goals.multiplier import HeldOutPrompts
 from gd2po_trl.goals.slices import MOST_SLICES, SliceReader
 
 _ROWS_AT_ONCE = 10_000

@@ -11,14 +11,12 @@ import numpy as np
 from datasets import Dataset, concatenate_datasets
 from numpy.typing import NDArray
 
-from gd2po_trl.column_names import column_key
-from gd2po_trl.data.exact_values import dataset_from_columns
-from gd2po_trl.data.preprocessing import Data, with_gaps_of, with_spellings
+from gd2po_trl.common.messages import UserError, first_line, logger
+from gd2po_trl.common.rows import column_key
+from gd2po_trl.config import option
+from gd2po_trl.data.preprocessing import Data, dataset_from_columns, with_gaps_of, with_spellings
 from gd2po_trl.data.prompt_formats import PromptOptions
-from gd2po_trl.data.source_files import Source
-from gd2po_trl.data.sources import first_rows, load_source
-from gd2po_trl.messages import UserError, first_line, logger
-from gd2po_trl.shared_config import option
+from gd2po_trl.data.sources import Source, first_rows, load_source
 
 _SPLIT_SEED = 0  # not the run's seed, so that every process and every seed holds out the same rows
 
@@ -129,8 +127,10 @@ def _rows_by_fraction(parts: list[Any], sources: list[Source]) -> list[int] | No
     fractions = [source.fraction for source in sources if source.fraction is not None]
     if not fractions:
         return None
-    if len(fractions) < len(parts) or min(fractions) < 0 or not any(fractions) or not isinstance(parts[0], Dataset):
-        raise UserError("Give every entry of datasets a fraction of 0 or more, or none; streams can have none.")
+    if not isinstance(parts[0], Dataset):
+        raise UserError("A fraction needs data with a length. With streaming, take each fraction out of datasets.")
+    if len(fractions) < len(parts) or min(fractions) < 0 or not any(fractions):
+        raise UserError("Give every entry of datasets a fraction of 0 or more, or give none of them one.")
     largest, rows = max(zip(fractions, map(len, parts), strict=True))
     return [round(rows / largest * fraction) for fraction in fractions]
 

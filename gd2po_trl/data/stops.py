@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from gd2po_trl.messages import UserError, excerpt
+from gd2po_trl.common.messages import UserError, excerpt
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from gd2po_trl.diagnosis.bound_columns import BoundColumn, bound_columns
-from gd2po_trl.diagnosis.reach import Reweighting
+from gd2po_trl.diagnosis.reach import BoundColumn, Reweighting, bound_columns
 from gd2po_trl.diagnosis.simulation import Simulation
 from gd2po_trl.goals.checks import MOST_SHOWN, more_slices, worst_few
-from gd2po_trl.goals.evidence import ZERO_TO_ONE, Range, fewest_prompts, needs_a_range
-from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.evidence import fewest_prompts
+from gd2po_trl.goals.goal import ZERO_TO_ONE, Goal, Range, needs_a_range
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import describe_slice
 from gd2po_trl.goals.standing import CONFIDENCE

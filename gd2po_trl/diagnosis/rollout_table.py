@@ -1,23 +1,27 @@
 """Reads logged rollouts into a reward matrix with groups. Texts stay on disk until a few are asked for."""
 
+import math
 import re
 import unicodedata
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from gd2po_trl.column_names import column_key
+from gd2po_trl.common.messages import UserError, excerpt, logger, suggest
+from gd2po_trl.common.rows import column_key
 from gd2po_trl.data.tables import read_rows
-from gd2po_trl.diagnosis import numbers
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.slices import SliceReader
-from gd2po_trl.messages import UserError, excerpt, logger, suggest
-from gd2po_trl.runs.logged_rollouts import FAILED_REWARDS
+from gd2po_trl.goals.standing import Measured
+from gd2po_trl.runs.logged_rollouts import FAILED_REWARDS, LoggedRollouts
+from gd2po_trl.runs.stored_run import Entry
 
 MAX_REWARDS = 64
 _ROWS_SAMPLED = 2000  # to tell columns of text from those of numbers
@@ -28,6 +32,16 @@ _NOT_REWARDS = re.compile(
 )
 _BETWEEN_NAMES = re.compile(r"""[\[\]'",;]""")  # in a list that a CSV file holds as text
 _SUMS = ("reward", "total", "total_reward", "reward_total", "sum")
+_MISSING = {"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"}
+_TRUTH_VALUES = {
+    **dict.fromkeys(["true", "yes", "pass", "passed", "correct", "wahr", "ja", "vrai", "oui"], 1.0),
+    **dict.fromkeys(["false", "no", "fail", "failed", "incorrect", "wrong", "falsch", "nein", "faux", "non"], 0.0),
+}
+_NUMBER = re.compile(r"[-+]?(?:\d[\d.,]*|[.,]\d+)(?:e[-+]?\d+)?%?|[-+]?inf(?:inity)?")
+_SPELLING = str.maketrans({"−": "-", " ": None, "\u00a0": None, "\u202f": None, "'": None, "’": None})
+_THOUSANDS = {".": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+"), ",": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")}
+_OTHER_MARK = {".": ",", ",": "."}
+_LONGEST_NUMBER = 400
 
 
 @dataclass
@@ -122,7 +136,7 @@ def read_rollouts(
 
     if not chosen:
         is_verls = bool(find_column(columns, "input") and find_column(columns, "output"))  # its "score" is their sum
-        present = {name: column for name, column in cells.items() if not all(map(numbers.is_missing, column))}
+        present = {name: column for name, column in cells.items() if not all(map(is_missing, column))}
         cells = _without_sums(present, (*_SUMS, "score") if is_verls else _SUMS)
         table.labels = [name for name in columns if name in texts - known and _has_two_values(sample, name)]
     table.left_out = [
@@ -142,8 +156,8 @@ def read_rollouts(
     }
     table.groups = np.unique(np.array(keys), return_inverse=True)[1]
     try:
-        table.steps = numbers.to_numbers(step_cells, ".") if step else None
-    except numbers.BadCell:  # such steps still tell groups apart, but have no order to plot
+        table.steps = to_numbers(step_cells, ".") if step else None
+    except BadCell:  # such steps still tell groups apart, but have no order to plot
         table.steps = None
     return table
 
@@ -154,7 +168,7 @@ def _failure_matrix(table: RolloutTable, column: str, cells: Sequence[Any], colu
     known = {"", *keys, *map(column_key, columns)}
     failed = np.zeros((len(cells), len(keys)), dtype=bool)
     for index, cell in enumerate(cells):
-        if not cell or numbers.is_missing(cell):
+        if not cell or is_missing(cell):
             continue
         named = set(map(column_key, cell if isinstance(cell, list) else _BETWEEN_NAMES.split(str(cell))))
         if not named <= known:  # a misspelt reward would pass for one that does not apply
@@ -196,12 +210,12 @@ def _group_parts(table: RolloutTable, rows: list[dict[str, Any]], column: str, f
 
 def _may_be_numeric(cells: list[Any]) -> bool:
     """Whether most cells are numbers. Stray ones are then reported, so that no reward goes missing unnoticed."""
-    present = [cell for cell in cells if not numbers.is_missing(cell)]
-    return 2 * sum(map(numbers.looks_numeric, present)) >= len(present)
+    present = [cell for cell in cells if not is_missing(cell)]
+    return 2 * sum(map(looks_numeric, present)) >= len(present)
 
 
 def _has_two_values(rows: list[dict[str, Any]], name: str) -> bool:
-    return len({str(row.get(name)) for row in rows if not numbers.is_missing(row.get(name))}) == 2
+    return len({str(row.get(name)) for row in rows if not is_missing(row.get(name))}) == 2
 
 
 def _without_sums(cells: dict[str, list[Any]], sums: Sequence[str]) -> dict[str, list[Any]]:
@@ -210,11 +224,128 @@ def _without_sums(cells: dict[str, list[Any]], sums: Sequence[str]) -> dict[str,
 
 
 def _reward_matrix(table: RolloutTable, cells: dict[str, list[Any]], decimal: str | None) -> np.ndarray:
-    mark = decimal or numbers.decimal_mark(cells.values())
+    mark = decimal or decimal_mark(cells.values())
     parsed = []
     for name, column in cells.items():
         try:
-            parsed.append(numbers.to_numbers(column, mark))
-        except numbers.BadCell as cell:
+            parsed.append(to_numbers(column, mark))
+        except BadCell as cell:
             raise table.error_at(cell.row, name, cell.problem) from None
     return np.stack(parsed, axis=1)
+
+
+class BadCell(Exception):
+    """A cell cannot be read as a number. `problem` completes a sentence about the cell."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        self.row = row
+        self.problem = problem
+
+
+def _normalized(cell: str) -> str:
+    text = cell.lower().strip().translate(_SPELLING)
+    return f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text  # the accountants' minus
+
+
+def is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and _normalized(cell) in _MISSING)
+
+
+def looks_numeric(cell: Any) -> bool:
+    if not isinstance(cell, str):
+        return isinstance(cell, int | float)
+    return len(cell) < _LONGEST_NUMBER and (
+        _normalized(cell) in _TRUTH_VALUES or bool(_NUMBER.fullmatch(_normalized(cell)))
+    )
+
+
+def decimal_mark(columns: Iterable[list[Any]]) -> str | None:
+    """The cells' decimal mark, or None when they have commas and none of them shows what a comma means."""
+    has_comma = shows_point = False
+    for cells in columns:
+        texts = [cell for cell in cells if isinstance(cell, str)]
+        with_comma = [cell for cell in texts if "," in cell]
+        has_comma = has_comma or bool(with_comma)
+        if any(_shows_decimal(cell, ",") for cell in with_comma):
+            return ","
+        shows_point = shows_point or any(_shows_decimal(cell, ".") for cell in texts if "." in cell)
+    return "." if shows_point or not has_comma else None
+
+
+def _shows_decimal(cell: str, mark: str) -> bool:
+    if mark not in cell or not looks_numeric(cell):
+        return False
+    text = _normalized(cell).rstrip("%")
+    return text.rfind(mark) > text.rfind(_OTHER_MARK[mark]) and not _THOUSANDS[mark].fullmatch(text)
+
+
+def to_numbers(cells: list[Any], mark: str | None) -> np.ndarray:
+    """Parse a column's cells, with NaN for a missing one. Raises `BadCell` for the first that is no finite number."""
+    with suppress(TypeError, ValueError, OverflowError):  # a column of plain numbers, at once
+        if mark != "," and not np.isinf(values := np.fromiter(map(float, cells), float, len(cells))).any():
+            return values
+    values = np.empty(len(cells))
+    for row, cell in enumerate(cells):
+        try:
+            try:
+                values[row] = float(cell) if mark != "," or not isinstance(cell, str) else _parse(row, cell, mark)
+            except (TypeError, ValueError):
+                values[row] = _parse(row, cell, mark)
+        except (ValueError, OverflowError):
+            raise BadCell(row, "is not a number") from None
+    if np.isinf(values).any():
+        raise BadCell(int(np.isinf(values).argmax()), "is infinite")
+    return values
+
+
+def _parse(row: int, cell: Any, mark: str | None) -> float:
+    if cell is None:
+        return np.nan
+    if not isinstance(cell, str):
+        raise ValueError
+    text = _normalized(cell)
+    if text in _MISSING or text in _TRUTH_VALUES:
+        return _TRUTH_VALUES.get(text, np.nan)
+    if not _NUMBER.fullmatch(text):
+        raise ValueError
+    if mark is None and "," in text:
+        raise BadCell(row, "may have a decimal comma or a thousands separator. Say which with --decimal")
+    mark = mark or "."
+    whole, point, fraction = text.removesuffix("%").partition(mark)
+    if _OTHER_MARK[mark] in whole and not _THOUSANDS[_OTHER_MARK[mark]].fullmatch(whole):
+        raise BadCell(row, f"does not have the decimal mark {mark!r} of the other cells")
+    value = float(whole.replace(_OTHER_MARK[mark], "") + ("." if point else "") + fraction)
+    return value / 100 if text.endswith("%") else value
+
+
+def unscored_shares(
+    table: RolloutTable, source: LoggedRollouts, first_step: float = -math.inf
+) -> dict[str, float | None]:
+    """By reward, the share of its calls from `first_step` on that have failed and left no score.
+
+    It is None where values are missing and nothing records why.
+    """
+    steps = np.zeros(len(table.rewards)) if table.steps is None else table.steps
+    rows = ~(steps < first_step)
+    shares: dict[str, float | None] = {}
+    for column, name in enumerate(table.reward_names):
+        is_missing = np.isnan(table.rewards[rows, column])
+        if not is_missing.any():
+            shares[name] = 0.0
+        elif table.failed is not None:
+            unscored = int((table.failed[rows, column] & is_missing).sum())
+            shares[name] = unscored / max(unscored + int((~is_missing).sum()), 1)
+        else:
+            shares[name] = _from_the_log(source.history, name, first_step, steps[rows][is_missing].max())
+    return shares
+
+
+def _from_the_log(history: Sequence[Entry], reward: str, first_step: float, last_missing: float) -> float | None:
+    prefix = f"rewards/{reward}"
+    entries = [entry for entry in history if f"{prefix}/failed" in entry]
+    if history and not entries:  # a failure of this reward would have stopped the run
+        return 0.0
+    if any(shares := [Measured.logged(entry, prefix).unscored for entry in entries if entry["step"] >= first_step]):
+        return fmean(shares)
+    is_logged = any(entry["step"] >= last_missing for entry in history)  # a stopped run's tables outlast its log
+    return 0.0 if is_logged else None

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gd2po_trl.advantages.conflict_stats import ConflictStats, conflict_stats, filter_uneven_groups
-from gd2po_trl.advantages.estimator import check_weights
-from gd2po_trl.advantages.groups import AdvantageResult, highest_threshold
+from gd2po_trl.advantages.estimator import AdvantageResult, check_weights, highest_threshold
 from gd2po_trl.advantages.options import DEFAULTS
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.diagnosis.rollout_table import RolloutTable
 from gd2po_trl.goals.checks import FURTHER
 from gd2po_trl.goals.columns import goal_table
@@ -21,7 +21,6 @@ from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import keep_fraction_under, parse_goals
 from gd2po_trl.goals.slices import label_of, rows_by_slice
-from gd2po_trl.messages import UserError
 from gd2po_trl.runs.logged_rollouts import LoggedRollouts
 from gd2po_trl.runs.stored_run import Entry
 

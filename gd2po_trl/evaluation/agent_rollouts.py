@@ -6,13 +6,13 @@ from typing import Any
 
 from transformers import set_seed
 
-from gd2po_trl.data.splits import Data
+from gd2po_trl.common.files import digest
+from gd2po_trl.common.processes import with_progress
+from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.evaluation.completion_store import Store
 from gd2po_trl.evaluation.sampler import Draw, Row
 from gd2po_trl.evaluation.sampling_options import Sampling
-from gd2po_trl.formats import digest
-from gd2po_trl.goals.evidence import Range
-from gd2po_trl.progress import with_progress
+from gd2po_trl.goals.goal import Range
 from gd2po_trl.rewards.scored_set import ScoredRollout, identity_of
 from gd2po_trl.runs.policy import Policy
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gd2po_trl import intervals
+from gd2po_trl.common.messages import UserError, excerpt
 from gd2po_trl.data.tables import read_rows
-from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.rewards.tool_calling import length_score, parse_json, tool_call_lines
+from gd2po_trl.evaluation import intervals
+from gd2po_trl.rewards.builtin.tool_calling import length_score, parse_json, tool_call_lines
 
 LEVELS = (1, 2, 3)
 CONTEXT_TOKENS = 4096

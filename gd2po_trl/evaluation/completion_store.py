@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gd2po_trl.common.files import digest
+from gd2po_trl.common.messages import logger
+from gd2po_trl.common.processes import with_progress
 from gd2po_trl.evaluation.decoding import Decoder
-from gd2po_trl.formats import digest
-from gd2po_trl.messages import logger
-from gd2po_trl.progress import with_progress
 from gd2po_trl.runs.evaluation_folder import remove_verdict, resume_completions
 from gd2po_trl.runs.layout import COMPLETIONS
 from gd2po_trl.runs.policy import Policy

@@ -8,12 +8,12 @@ from functools import cached_property
 from transformers import GenerationConfig, set_seed
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
+from gd2po_trl.common.optional_packages import require
+from gd2po_trl.common.pretrained import hub_options
 from gd2po_trl.data.stops import Stops, stop_strings
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.evaluation.with_transformers import decode_with_transformers
 from gd2po_trl.evaluation.with_vllm import EngineSettings, decode_with_vllm
-from gd2po_trl.optional_packages import require
-from gd2po_trl.pretrained import hub_options
 from gd2po_trl.runs.policy import Policy
 
 

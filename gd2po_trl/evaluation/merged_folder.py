@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
-from gd2po_trl.messages import UserError, first_line, logger, safe_cause
+from gd2po_trl.common.messages import UserError, first_line, logger, safe_cause
 from gd2po_trl.runs.merging import Unmergeable, check_base, merge
 from gd2po_trl.runs.policy import Policy
 

@@ -6,25 +6,22 @@ from typing import Any
 
 from trl.chat_template_utils import parse_response
 
-from gd2po_trl.data.prompt_length import PromptLimit
-from gd2po_trl.data.splits import Data
-from gd2po_trl.data.token_counts import tokenize_prompts
+from gd2po_trl.common.files import digest
+from gd2po_trl.common.processes import with_progress
+from gd2po_trl.config import completion_budget
+from gd2po_trl.data.preprocessing import Data
+from gd2po_trl.data.prompt_length import PromptLimit, tokenize_prompts
 from gd2po_trl.evaluation.completion_store import Request, Store
 from gd2po_trl.evaluation.decoding import Decoder
 from gd2po_trl.evaluation.sampler import Draw, Row, policy_of, trainer_state_of
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.evaluation.with_vllm import EngineSettings
-from gd2po_trl.formats import digest
-from gd2po_trl.goals.evidence import Range
-from gd2po_trl.progress import with_progress
+from gd2po_trl.goals.goal import Range
 from gd2po_trl.recipe.settings import Recipe
-from gd2po_trl.rewards.collecting import collect_rewards
-from gd2po_trl.rewards.data_checks import check_reward_columns
-from gd2po_trl.rewards.replies import ReplyDecoder
+from gd2po_trl.rewards.checks import check_reward_columns, collect_rewards
 from gd2po_trl.rewards.scored_set import ScoredRollout, scored_rollouts
 from gd2po_trl.rewards.scorer import Scorer
-from gd2po_trl.rewards.types import Completion, RewardFunc, Rollouts
-from gd2po_trl.shared_config import completion_budget
+from gd2po_trl.rewards.text import Completion, ReplyDecoder, RewardFunc, Rollouts
 
 _TOKENS_WITHOUT_A_LIMIT = 1024  # where max_completion_length is null
 _ROLLOUTS_A_CALL = 64

@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence, Sized
 from itertools import islice
 from typing import Any, NamedTuple
 
+from gd2po_trl.common.files import digest
+from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.config import GD2POConfig
+from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.data.slice_columns import read_slices
-from gd2po_trl.data.splits import Data
 from gd2po_trl.evaluation.completion_store import Store
 from gd2po_trl.evaluation.sampler import Draw, Sampler
 from gd2po_trl.evaluation.set_metrics import bound_metrics, set_metrics
-from gd2po_trl.formats import digest
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.goals.standing import CONFIDENCE, GREEDY
-from gd2po_trl.messages import UserError, logger
 from gd2po_trl.rewards.scored_set import ScoredSet, Scores, identity_of
 from gd2po_trl.runs.evaluation_folder import ScoredRow, describe_origin, write_results
 from gd2po_trl.runs.held_out import StoredScore

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol
 from transformers import TrainerState
 from trl import get_quantization_config
 
-from gd2po_trl.data.splits import Data
+from gd2po_trl.common.files import read_json
+from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.evaluation.completion_store import Store
 from gd2po_trl.evaluation.sampling_options import Sampling
-from gd2po_trl.formats import read_json
-from gd2po_trl.goals.evidence import Range
+from gd2po_trl.goals.goal import Range
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.scored_set import ScoredRollout
 from gd2po_trl.runs.layout import TRAINER_STATE

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from gd2po_trl.config import GD2POConfig
-from gd2po_trl.data.splits import Data
+from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.evaluation.sampler import Sampler
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader

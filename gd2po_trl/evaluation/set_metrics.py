@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gd2po_trl import intervals
+from gd2po_trl.evaluation import intervals
 from gd2po_trl.goals.checks import Check, held_out_checks
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.standing import Limits

@@ -9,11 +9,11 @@ from peft import PeftModel
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from trl.trainer.utils import pad
 
+from gd2po_trl.common.pretrained import context_length
 from gd2po_trl.evaluation.sampling_options import Sampling
 from gd2po_trl.packing.check import check_packing, needs_whole_rows
 from gd2po_trl.packing.forward import without_adapter_wrapper
 from gd2po_trl.packing.prefill import PLAIN_GENERATION_KWARGS, SharedPrefill
-from gd2po_trl.pretrained import context_length
 from gd2po_trl.runs.policy import Policy
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from accelerate.utils import release_memory
 from pydantic import ValidationError
 
+from gd2po_trl.common.messages import UserError, first_line, logger, safe_cause
+from gd2po_trl.common.pretrained import context_length
 from gd2po_trl.data.stops import for_vllm
 from gd2po_trl.evaluation.merged_folder import merged_folder
 from gd2po_trl.evaluation.sampling_options import Sampling
-from gd2po_trl.messages import UserError, first_line, logger, safe_cause
-from gd2po_trl.pretrained import context_length
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.runs.policy import Policy
 

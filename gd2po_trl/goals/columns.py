@@ -1,17 +1,20 @@
-"""Turns goals into columns of values, so that one controller serves them all.
+"""Turns goals into columns of values, so that one controller serves them all, and keeps each column's running scale.
 
 The first M columns are the rewards. Each further goal adds one for each of its slices in the batch, which is missing
 outside that slice. The column of a share is 1 where a rollout is within the levels and 0 elsewhere.
+
+A group's z-scores forget sizes: one token too many counts as much as a hundred. A bound is on the mean, so sizes count.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gd2po_trl.advantages.groups import AdvantageResult
+from gd2po_trl.advantages.estimator import AdvantageResult, centre_within_groups
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import further_goals
 from gd2po_trl.goals.slices import Slices, label_of, rows_by_slice
@@ -19,6 +22,8 @@ from gd2po_trl.goals.slices import Slices, label_of, rows_by_slice
 StartOf = Callable[[Goal, str | None], float | None]  # from a goal and a slice
 
 _FULL_BATCH = 64  # rollouts of a slice
+_MEMORY = 0.8  # short, so that a reward keeps its voice while the model becomes sure of itself
+_FLOOR = 0.25  # of the first scale, or what is left of a reward that has been learnt would be blown up
 
 
 class Column(NamedTuple):
@@ -125,3 +130,46 @@ def conditions_hold(only_if: Mapping[str, float | None], names: Sequence[str], r
         values = rewards[:, names.index(name)].float()  # so that 0.7 is at least 0.7 in any precision
         holds &= values > 0 if least is None else values >= least
     return holds
+
+
+@dataclass
+class _Scale:
+    batches: int = 0
+    variance: float = 0.0  # within groups
+    first: float = 0.0  # the first scale that was not 0
+
+
+class RunningScales:
+    """Follows the standard deviation within groups of each bounded column, by its label, over the training batches."""
+
+    def __init__(self, is_bounded: Callable[[str], object]) -> None:
+        self._is_bounded = is_bounded
+        self._scales: dict[str, _Scale] = {}
+
+    def update(
+        self, names: Sequence[str], rewards: Tensor, group_size: int, paces: Sequence[float] | None = None
+    ) -> None:
+        """Take in one training batch of (N, M) gated columns. `paces` are theirs, as in `Column`."""
+        squares = centre_within_groups(rewards, group_size).square().sum(0)  # (M,)
+        present = (~rewards.isnan()).view(-1, group_size, len(names)).sum(1)  # (P, M)
+        degrees_of_freedom = (present - 1).clamp(min=0).sum(0)
+        columns = zip(names, squares.tolist(), degrees_of_freedom.tolist(), paces or [1.0] * len(names), strict=True)
+        for name, total, count, pace in columns:
+            if count and self._is_bounded(name):
+                scale = self._scales.setdefault(name, _Scale())
+                scale.batches += 1
+                scale.variance += max((1 - _MEMORY) * pace, 1 / scale.batches) * (total / count - scale.variance)
+                scale.first = scale.first or math.sqrt(scale.variance)
+
+    def of(self, names: Sequence[str]) -> Tensor:
+        """The (M,) scales, with 0 for a reward that has no bound, or has not yet varied within a group."""
+        scales = (self._scales.get(name, _Scale()) for name in names)
+        return torch.tensor(
+            [max(math.sqrt(each.variance), _FLOOR * each.first) for each in scales], dtype=torch.float64
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: asdict(scale) for name, scale in self._scales.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._scales = {name: _Scale(**scale) for name, scale in state.items() if self._is_bounded(name)}

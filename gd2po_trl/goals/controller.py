@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.columns import Column, GoalTable, gate, goal_table
 from gd2po_trl.goals.goal import Bound, scheduled
 from gd2po_trl.goals.language import check_reward_names, further_goals, parse_goals
-from gd2po_trl.goals.margins import Margins, room_among_slices, room_for_noise
-from gd2po_trl.goals.multiplier import CAP, BoundState
+from gd2po_trl.goals.multiplier import CAP, BoundState, Margins, room_among_slices, room_for_noise
 from gd2po_trl.goals.slices import Slices
 from gd2po_trl.goals.start import Starts
-from gd2po_trl.messages import UserError
 
 _STORED_AS = {"integral": "held", "multiplier": "pull"}  # the keys of format 1
 

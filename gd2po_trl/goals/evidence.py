@@ -12,21 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gd2po_trl.goals.goal import Bound, Goal
+from gd2po_trl.goals.goal import ZERO_TO_ONE, Bound, Goal, Range, is_in_range
 from gd2po_trl.goals.limits import exact_limit, fewest_to_show
 from gd2po_trl.goals.standing import CONFIDENCE, NO_RANGE, Limits, errors
 
-Range = tuple[float, float]  # the lowest and the highest value that a reward can take
-
-ZERO_TO_ONE = (0.0, 1.0)
 _MOST_PROMPTS = 1e6  # worth naming
-
-
-class LengthRange(NamedTuple):
-    """The range of a completion's length. Its upper end is where replies are cut off, and not where they would end."""
-
-    shortest: float
-    longest: float
 
 
 class PromptScore(NamedTuple):
@@ -168,16 +158,6 @@ class Evidence:
         return ((values - worst) / (best - worst)).clip(0, 1)
 
 
-def needs_a_range(goal: Goal) -> bool:
-    """Whether a verdict on `goal` needs its reward's range. A share has its own, but the mean behind `start` does."""
-    return bool(goal.bounds) and (goal.is_relative or not goal.share)
-
-
-def cannot_be_missed(bound: Bound, ends: Range, start: float | None = None) -> bool:
-    """Whether every value in the range `ends` is within `bound`: at this `start`, or else at any."""
-    return all(bound.given(each).gap(value) <= 0 for each in (ends if start is None else [start]) for value in ends)
-
-
 def fewest_prompts(goal: Goal, known_range: Range) -> float:
     """The fewest prompts on which a flawless model could pass a goal of one bound. Infinite if it never could."""
     (bound,) = goal.on_mean().bounds
@@ -185,11 +165,6 @@ def fewest_prompts(goal: Goal, known_range: Range) -> float:
     worst, best = (low - bound.factor * high, high - bound.factor * low)[:: bound.direction]  # less factor × start
     error = (1 - CONFIDENCE) / (2 if goal.share and goal.is_relative else 1)
     return fewest_to_show((bound.level - worst) / (best - worst), error)
-
-
-def is_in_range(value: float, ends: Range) -> bool:
-    """Whether `value` is within `ends`, apart from its rounding to float32."""
-    return ends[0] <= value <= ends[1] or any(math.isclose(value, end, rel_tol=1e-6) for end in ends)
 
 
 def _if_it_holds(ends: Range | None, rows: Iterable[PromptScore]) -> Range | None:

@@ -1,10 +1,14 @@
-"""What a goal is: `Bound` and `Goal`, as `language.py` reads them from `reward_goals`. Imports no torch."""
+"""What a goal is: `Bound` and `Goal`, as `language.py` reads them, and the range of its reward. Imports no torch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
+Range = tuple[float, float]  # the lowest and the highest value that a reward can take
+
+ZERO_TO_ONE = (0.0, 1.0)
 _FLOAT32_RESOLUTION = 2.0**-23
 
 
@@ -170,3 +174,25 @@ def scheduled(schedule: Mapping[int, float], step: float) -> float:
         if step < end:
             return first + (last - first) * max(step - start, 0) / (end - start)
     return points[-1][1]
+
+
+class LengthRange(NamedTuple):
+    """The range of a completion's length. Its upper end is where replies are cut off, and not where they would end."""
+
+    shortest: float
+    longest: float
+
+
+def needs_a_range(goal: Goal) -> bool:
+    """Whether a verdict on `goal` needs its reward's range. A share has its own, but the mean behind `start` does."""
+    return bool(goal.bounds) and (goal.is_relative or not goal.share)
+
+
+def cannot_be_missed(bound: Bound, ends: Range, start: float | None = None) -> bool:
+    """Whether every value in the range `ends` is within `bound`: at this `start`, or else at any."""
+    return all(bound.given(each).gap(value) <= 0 for each in (ends if start is None else [start]) for value in ends)
+
+
+def is_in_range(value: float, ends: Range) -> bool:
+    """Whether `value` is within `ends`, apart from its rounding to float32."""
+    return ends[0] <= value <= ends[1] or any(math.isclose(value, end, rel_tol=1e-6) for end in ends)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import count, product
 from numbers import Real
 
+from gd2po_trl.common.messages import UserError, excerpt, suggest
 from gd2po_trl.goals.goal import Bound, Goal
-from gd2po_trl.messages import UserError, excerpt, suggest
 
 KEPT_UNDER_A_BOUND = 0.75
 GOAL_KEYS = ("at_least", "at_most", "share", "per", "only_if", "weight")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
-from gd2po_trl.goals.evidence import ZERO_TO_ONE, Evidence, LengthRange, PromptScore, Range, cannot_be_missed
-from gd2po_trl.goals.goal import Bound, Goal
+from gd2po_trl.goals.evidence import Evidence, PromptScore
+from gd2po_trl.goals.goal import ZERO_TO_ONE, Bound, Goal, LengthRange, Range, cannot_be_missed
 from gd2po_trl.goals.slices import rows_by_slice
 from gd2po_trl.goals.standing import CANNOT_MISS, NO_START, NOT_STORED
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from gd2po_trl.column_names import other_spellings
+from gd2po_trl.common.messages import UserError, excerpt, suggest
+from gd2po_trl.common.rows import other_spellings
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.messages import UserError, excerpt, suggest
 
 MOST_SLICES = 1000  # of one column
 _LONGEST_NAME = 200  # characters

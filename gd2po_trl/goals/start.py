@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import check_no_contradiction
 from gd2po_trl.goals.slices import Slices, describe_slice, rows_by_slice
-from gd2po_trl.messages import UserError, logger
 
 FEWEST_PROMPTS = 16  # from which a start counts as measured
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from gd2po_trl.common.messages import logger
 from gd2po_trl.goals.goal import Bound
-from gd2po_trl.messages import logger
 
 _WINDOW = 5  # batches
 _FALL = 0.5  # of the spread that the reward had at its best

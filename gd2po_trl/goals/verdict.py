@@ -10,12 +10,12 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic reads no other before Python 3.12
 
+from gd2po_trl.common.messages import UserError, excerpt
 from gd2po_trl.goals.checks import check_of, count_bounds, severity, slices_of_set
 from gd2po_trl.goals.evidence import Evidence
 from gd2po_trl.goals.goal import Bound, Goal
 from gd2po_trl.goals.slice_evidence import SliceEvidence
 from gd2po_trl.goals.standing import worst_of
-from gd2po_trl.messages import UserError, excerpt
 
 Result = Literal["pass", "fail", "undecided"]
 

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from gd2po_trl.messages import first_line
+from gd2po_trl.common.messages import first_line
+from gd2po_trl.common.pretrained import context_length, steady_rotary_length
+from gd2po_trl.common.scoped import replaced
 from gd2po_trl.packing.attention import MaskRule
 from gd2po_trl.packing.forward import packed_inputs, reading_packed_rows
 from gd2po_trl.packing.layout import Branch, PackedLayout
-from gd2po_trl.pretrained import context_length, steady_rotary_length
-from gd2po_trl.scoped import replaced
 
 _PROMPT, _COMPLETION, _PADDING = 6, 5, 5
 _LENGTH = _PROMPT + _COMPLETION

@@ -1,16 +1,20 @@
-"""Runs a packed row through a model, whatever attention it was loaded with."""
+"""Runs a packed row through a model, whatever attention it was loaded with, and scores its completions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func  # the one that TRL's head calls
 
+from gd2po_trl.common.scoped import replaced
 from gd2po_trl.packing.attention import PACKED_ATTENTION
 from gd2po_trl.packing.layout import PackedLayout
+from gd2po_trl.packing.planning import Rollout
 from gd2po_trl.packing.recurrence import recurrence_along_paths
-from gd2po_trl.scoped import replaced
 
 
 def without_adapter_wrapper(model: torch.nn.Module) -> PreTrainedModel:
@@ -45,3 +49,86 @@ def packed_inputs(layout: PackedLayout) -> dict[str, Any]:
         "position_ids": layout.positions[None],
         "packed_layout": layout,
     }
+
+
+class Scores(NamedTuple):
+    """The per-token results of a packed pass, in the padded shape that TRL expects."""
+
+    log_probs: Tensor  # (B, completion_width), 0 on padding
+    entropies: Tensor | None
+    aux_loss: Tensor | None  # the mean over the micro-batches
+    tokens_spared: int  # of the rollouts' tokens, those that the pass did not compute
+
+
+def score_packed(
+    model: torch.nn.Module,
+    bare: PreTrainedModel,
+    rollouts: Sequence[Rollout],
+    completion_width: int,
+    device: torch.device,
+    sampling_mask: Tensor | None = None,  # (B, completion_width, K)
+    rows_per_aux_loss: int | None = None,
+) -> Scores:
+    """Score completions in one packed pass, within `reading_packed_rows`. `bare` is `model` without its wrappers."""
+    # A completion's last token predicts nothing, so only the auxiliary loss needs it.
+    end = None if rows_per_aux_loss else -1
+    rows = [row for row, rollout in enumerate(rollouts) if len(rollout.completion) or rows_per_aux_loss]
+    if not rows:  # every process must run the model even so
+        two_tokens = np.repeat(rollouts[0].prompt[-1:], 2)
+        dummy = score_packed(model, bare, [Rollout(two_tokens, two_tokens[:1], 0)], 1, device)
+        zeros = (0 * dummy.log_probs).expand(len(rollouts), completion_width)
+        return Scores(zeros, None if dummy.entropies is None else zeros, None, 0)
+    kept = [rollouts[row] for row in rows]
+    sequences = [np.concatenate([rollout.prompt, rollout.completion])[:end] for rollout in kept]
+    layout = PackedLayout.of(sequences, device, [rollout.first_position for rollout in kept])
+
+    predictors = [path[len(r.prompt) - 1 :][: len(r.completion)] for path, r in zip(layout.paths, kept, strict=True)]
+    pairs = np.stack([np.concatenate(predictors), np.concatenate([rollout.completion for rollout in kept])])
+    target_rows = layout.tensor([np.full(len(rollouts[row].completion), row) for row in rows])
+    target_columns = layout.tensor([np.arange(len(rollout.completion)) for rollout in kept])
+    inputs = packed_inputs(layout)
+    copies = np.arange(pairs.shape[1])
+    if not len(copies):  # the head needs a token
+        pairs = np.zeros((2, 1), dtype=np.int64)
+    elif sampling_mask is None:  # completions that begin alike are scored once, too
+        pairs, copies = np.unique(pairs, axis=1, return_inverse=True)
+    else:
+        inputs["support_ids"] = sampling_mask[target_rows, target_columns][None]
+    places, labels, copied = (layout.tensor([index.ravel()]) for index in (*pairs, copies))
+    if rows_per_aux_loss:
+        inputs["output_router_logits"] = True
+    router_logits: list[Tensor] = []
+
+    def keep_predictors(_module: Any, _args: Any, output: Any) -> Any:
+        hidden = output.last_hidden_state
+        output.last_hidden_state = hidden.index_select(1, places.to(hidden.device))
+        router_logits.extend(getattr(output, "router_logits", None) or ())
+        return output
+
+    with bare.base_model.register_forward_hook(keep_predictors):
+        outputs = model(**inputs, shift_labels=labels[None], fused_lm_head=True)
+
+    def padded(scores: Tensor) -> Tensor:
+        targets = (target_rows.to(scores.device), target_columns.to(scores.device))
+        return scores.new_zeros(len(rollouts), completion_width).index_put(targets, scores[0, copied.to(scores.device)])
+
+    aux_loss = outputs.aux_loss if rows_per_aux_loss else None
+    if rows_per_aux_loss and router_logits:
+        top_k = bare.config.get_text_config().num_experts_per_tok
+        aux_loss = _mean_aux_loss(tuple(router_logits), top_k, layout, rows_per_aux_loss)
+    entropies = None if outputs.entropy is None else padded(outputs.entropy)
+    spared = sum(len(rollout.prompt) + len(rollout.completion) for rollout in rollouts) - layout.size
+    return Scores(padded(outputs.log_probs), entropies, aux_loss, spared)
+
+
+def _mean_aux_loss(router_logits: tuple[Tensor, ...], top_k: int, layout: PackedLayout, size: int) -> Tensor:
+    """Average the load-balancing loss over micro-batches of `size` rollouts.
+
+    The loss is not linear, so each micro-batch has its own. A shared token counts once for each of its rollouts.
+    """
+    num_experts = router_logits[0].size(-1)
+    losses = []
+    for start in range(0, len(layout.paths), size):
+        counts = np.bincount(np.concatenate(layout.paths[start : start + size]), minlength=layout.size)
+        losses.append(load_balancing_loss_func(router_logits, num_experts, top_k, layout.tensor([counts])))
+    return torch.stack(losses).mean()

@@ -13,7 +13,8 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, LogitsProcessorList
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from gd2po_trl.messages import first_line, logger
+from gd2po_trl.common.messages import first_line, logger
+from gd2po_trl.common.pretrained import steady_rotary_length
 from gd2po_trl.packing.check import (
     Verdict,
     errors_by_token,
@@ -22,12 +23,10 @@ from gd2po_trl.packing.check import (
     rounding_tolerance,
     without_training,
 )
-from gd2po_trl.packing.cpu_decoding import weights_laid_out_once
+from gd2po_trl.packing.cpu_decoding import GroupedCache, SharedCache, reading, weights_laid_out_once
 from gd2po_trl.packing.decoding import PreallocatedLayer, dropping_finished_rows, steps_between_looks
 from gd2po_trl.packing.forward import packed_inputs, reading_packed_rows, without_adapter_wrapper
 from gd2po_trl.packing.layout import PackedLayout
-from gd2po_trl.packing.shared_cache import GroupedCache, SharedCache, reading
-from gd2po_trl.pretrained import steady_rotary_length
 
 # The generation options that leave the cache an ordinary one, with one row a prompt.
 PLAIN_GENERATION_KWARGS = {

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gd2po_trl.common.scoped import replaced
 from gd2po_trl.packing.layout import PackedLayout
-from gd2po_trl.scoped import replaced
 
 _MOST_PADDED = 2  # tokens of one call of the delta rule, for each token of the row
 

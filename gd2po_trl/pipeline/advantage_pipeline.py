@@ -2,38 +2,45 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gd2po_trl.advantages.conflict_stats import ConflictStats
-from gd2po_trl.advantages.groups import AdvantageResult
-from gd2po_trl.advantages.grpo import on_common_scale
-from gd2po_trl.formats import Stateful
-from gd2po_trl.goals.columns import GoalTable
+from gd2po_trl.advantages.estimator import (
+    AdvantageResult,
+    compute_advantages,
+    group_stage,
+    grpo_advantages,
+    normalize_within_groups,
+    on_common_scale,
+)
+from gd2po_trl.advantages.options import DEFAULTS
+from gd2po_trl.common.files import Stateful
+from gd2po_trl.common.messages import UserError, excerpt
+from gd2po_trl.config import SharedConfig, estimator_options, is_plain_grpo
+from gd2po_trl.goals.columns import GoalTable, RunningScales
 from gd2po_trl.goals.controller import GoalController
-from gd2po_trl.goals.evidence import Range
-from gd2po_trl.goals.margins import HeldOutPrompts, Margins
-from gd2po_trl.goals.scales import RunningScales
+from gd2po_trl.goals.goal import Range
+from gd2po_trl.goals.misses import BoundWatch
+from gd2po_trl.goals.multiplier import HeldOutPrompts, Margins
 from gd2po_trl.goals.trade_watch import TradeWatch
-from gd2po_trl.goals.watch import BoundWatch
-from gd2po_trl.pipeline.estimator import checked_result, configured_advantages, live_groups, unscaled_advantages
 from gd2po_trl.pipeline.metrics import (
     ConflictLog,
     SourceLog,
     conflict_rows,
     further_goal_metrics,
     further_goal_rows,
+    means_of,
     reward_metrics,
     reward_rows,
 )
 from gd2po_trl.pipeline.reward_watch import RewardWatch
-from gd2po_trl.pipeline.row_means import means_of
-from gd2po_trl.rewards.scored_batch import ScoredBatch
-from gd2po_trl.rewards.scorer import TABLE_COLUMNS
-from gd2po_trl.shared_config import SharedConfig, is_plain_grpo
+from gd2po_trl.rewards.scorer import TABLE_COLUMNS, ScoredBatch
+
+_ROUNDING = 1e-9  # of sums that are equal on paper
 
 
 class BatchContext(NamedTuple):
@@ -233,3 +240,64 @@ class AdvantagePipeline:
 
 def _rate_stays_high(args: SharedConfig) -> bool:
     return args.lr_scheduler_type in ("constant", "constant_with_warmup")
+
+
+def configured_advantages(
+    args: SharedConfig,
+    rewards: Tensor,
+    num_generations: int,
+    reward_weights: Tensor,
+    lengths: Tensor,
+    scales: Tensor | None = None,
+) -> AdvantageResult:
+    """GD²PO's advantages with the options in `args`, or plain GRPO's where those ask for it."""
+    options = asdict(estimator_options(args))
+    result = compute_advantages(rewards, num_generations, reward_weights, lengths, reward_scales=scales, **options)
+    if not is_plain_grpo(args):
+        return result
+    return replace(result, advantages=grpo_advantages(rewards, num_generations, reward_weights, args.scale_rewards))
+
+
+def unscaled_advantages(
+    args: SharedConfig, rewards: Tensor, size: int, weights: Tensor, scales: Tensor | None
+) -> AdvantageResult:
+    """The advantages after the filter, before anything is scaled over the batch."""
+    result = group_stage(rewards, size, weights, estimator_options(args), scales)
+    return (
+        replace(result, advantages=grpo_advantages(rewards, size, weights, "none")) if is_plain_grpo(args) else result
+    )
+
+
+def live_groups(args: SharedConfig, batch: ScoredBatch, unscaled: AdvantageResult, size: int) -> Tensor:
+    """(P,) whether a group has a gradient, and with `refill_rewards`, whether one of those varies in it as well."""
+    has_gradient = (unscaled.advantages.abs() > _ROUNDING) & (batch.lengths > 0)
+    has_gradient[list(batch.masked)] = False
+    live = has_gradient.view(-1, size).any(1)
+    if getattr(args, "refill_rounds", 0) and (names := args.refill_rewards):
+        deciding = batch.rewards[:, [name in names for name in batch.names]]
+        live &= normalize_within_groups(deciding, size).view(len(live), -1).any(1)
+    return live
+
+
+def checked_result(returned: object, rewards: Tensor, num_generations: int, weights: Tensor) -> AdvantageResult:
+    """Check what `compute_advantages` has returned, and bring it to the CPU. Bare advantages count as unfiltered."""
+    advantages = returned.advantages if isinstance(returned, AdvantageResult) else returned
+    if not isinstance(advantages, Tensor) or advantages.shape != (len(rewards),):
+        given = f"the shape {tuple(advantages.shape)}" if isinstance(advantages, Tensor) else excerpt(advantages)
+        raise UserError(f"compute_advantages must return a tensor of {len(rewards)} advantages, not {given}.")
+    if not advantages.isfinite().all():
+        rollout = int((~advantages.isfinite()).nonzero()[0])
+        raise UserError(
+            f"compute_advantages returned {float(advantages[rollout])} for rollout {rollout}, whose rewards are "
+            f"{rewards[rollout].tolist()}. NaN there stands for a missing reward."
+        )
+    if not isinstance(returned, AdvantageResult):
+        unfiltered = group_stage(rewards, num_generations, weights, replace(DEFAULTS, snr_threshold=0.0))
+        returned = replace(unfiltered, advantages=advantages, keep=unfiltered.keep | (advantages.cpu() != 0))
+    for name in ("keep", "conflict", "scored", "flat"):
+        flags = getattr(returned, name)
+        if not isinstance(flags, Tensor) or flags.dtype != torch.bool or flags.shape != advantages.shape:
+            raise UserError(f"compute_advantages must return {name} as a boolean tensor of {len(rewards)} values.")
+    on_cpu = {name: tensor.detach().cpu() for name, tensor in returned.per_rollout().items()}
+    on_cpu["advantages"] = torch.where(on_cpu["keep"], on_cpu["advantages"], 0.0)
+    return AdvantageResult(**on_cpu, snr_threshold=returned.snr_threshold)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from gd2po_trl.common.messages import logger
 from gd2po_trl.config import GD2POConfig
-from gd2po_trl.messages import logger
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
-from gd2po_trl.pipeline.prompt_cursor import PromptCursor, PromptSource, Row
-from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.pipeline.prompts import PromptCursor, PromptSource, Row
+from gd2po_trl.rewards.scorer import ScoredBatch
 
 PATIENCE = 5  # generation batches in a row
 

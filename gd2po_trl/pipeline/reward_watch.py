@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gd2po_trl.advantages.groups import AdvantageResult
-from gd2po_trl.messages import logger
+from gd2po_trl.advantages.estimator import AdvantageResult
+from gd2po_trl.common.messages import logger
 
 PATIENCE = 10  # generation batches in a row
 

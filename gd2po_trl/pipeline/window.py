@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gd2po_trl.advantages.groups import AdvantageResult
+from gd2po_trl.advantages.estimator import AdvantageResult
+from gd2po_trl.common.files import Stateful, without_nan
 from gd2po_trl.config import AsyncGD2POConfig
-from gd2po_trl.formats import Stateful, without_nan
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext, Estimate
-from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.rewards.scorer import ScoredBatch
 
 
 class Window:

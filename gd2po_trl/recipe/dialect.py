@@ -10,7 +10,7 @@ from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.tag import Tag
 
-from gd2po_trl.messages import UserError, first_line
+from gd2po_trl.common.messages import UserError, first_line
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded

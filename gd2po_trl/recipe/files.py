@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gd2po_trl.credentials import REDACTED, marked_texts, redact, redacted_places
-from gd2po_trl.data.text_files import open_text
-from gd2po_trl.formats import stamped, unstamped
-from gd2po_trl.messages import UserError, logger, suggest
+from gd2po_trl.common.credentials import REDACTED, marked_texts, redact, redacted_places
+from gd2po_trl.common.files import stamped, unstamped
+from gd2po_trl.common.messages import UserError, logger, suggest
+from gd2po_trl.data.tables import open_text
 from gd2po_trl.recipe.dialect import format_yaml, parse_yaml
 
 SAVED_RECIPE = "gd2po_recipe.yaml"

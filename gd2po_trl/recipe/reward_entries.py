@@ -5,13 +5,13 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards.importing import Imported, check_args, check_sources
-from gd2po_trl.rewards.judge import Judge
-from gd2po_trl.rewards.model import RewardModel
+from gd2po_trl.rewards.judges.judge import Judge
+from gd2po_trl.rewards.models.reward_model import RewardModel
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.runner import CallOptions
-from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.rewards.text import RewardFunc
 
 _HOW_TO_CALL = [field.name for field in fields(CallOptions)]
 

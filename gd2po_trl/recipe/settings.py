@@ -8,17 +8,22 @@ from typing import Any
 
 from trl import ModelConfig
 
-from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, own_fields
-from gd2po_trl.credentials import marked_texts
+from gd2po_trl.common.credentials import marked_texts
+from gd2po_trl.common.messages import UserError, first_line, logger, safe_cause
+from gd2po_trl.common.optional_packages import install_advice
+from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, option, own_fields
 from gd2po_trl.data.splits import DataSettings
-from gd2po_trl.messages import UserError, first_line, logger, safe_cause
-from gd2po_trl.optional_packages import install_advice
 from gd2po_trl.recipe.files import NOT_REDACTED
-from gd2po_trl.recipe.overrides import edit_goals, split_goal_flags, warn_of_dropped_entries
+from gd2po_trl.recipe.older_keys import REWARD_KEYS, with_reward_args
 from gd2po_trl.recipe.reward_entries import RewardEntry
-from gd2po_trl.recipe.reward_keys import REWARD_KEYS, with_reward_args
-from gd2po_trl.recipe.values import describe_unknown, from_words, typed
-from gd2po_trl.shared_config import option
+from gd2po_trl.recipe.values import (
+    describe_unknown,
+    edit_goals,
+    from_words,
+    split_goal_flags,
+    typed,
+    warn_of_dropped_entries,
+)
 
 
 @dataclass

@@ -1,16 +1,19 @@
-"""Gives the values of a recipe, and the words of a command line, the types that their fields declare."""
+"""Gives a recipe's values and a command line's words their types, and applies the flags that change one goal."""
 
+import copy
 import dataclasses
 import re
 import types
 import typing
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pydantic
 
-from gd2po_trl.credentials import redact
-from gd2po_trl.messages import UserError, excerpt, suggest
+from gd2po_trl.common.credentials import redact
+from gd2po_trl.common.messages import UserError, excerpt, logger, suggest
+from gd2po_trl.goals.language import GOAL_KEYS
 from gd2po_trl.recipe.dialect import Spelt, parse_yaml
 
 Field = dataclasses.Field[Any]
@@ -19,6 +22,10 @@ _MAX_UNKNOWN_KEYS = 50
 _STRICT_KEYS = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 _ALSO_TAKE_BOOLEANS = ("resume_from_checkpoint", "scale_rewards", "include_num_input_tokens_seen")
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
+_GOALS = "reward_goals"
+
+# The new value, or None to remove it, by a reward such as "tokens" or its entry such as "tokens.2", and a key.
+GoalEdits = dict[tuple[str, str | None], Any]
 
 
 def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
@@ -124,3 +131,123 @@ def _allowed_types(field: Field) -> set[Any]:
     is_union = typing.get_origin(field.type) in (typing.Union, types.UnionType)
     kinds = {typing.get_origin(kind) or kind for kind in (typing.get_args(field.type) if is_union else [field.type])}
     return kinds | {bool} if field.name in _ALSO_TAKE_BOOLEANS or typing.Literal in kinds else kinds
+
+
+def split_goal_flags(flags: dict[str, list[str]]) -> tuple[dict[str, list[str]], GoalEdits]:
+    """Take `--reward_goals.REWARD[.ENTRY][.KEY]` out of `flags`, and parse their values."""
+    others = {flag: words for flag, words in flags.items() if not flag.startswith(f"{_GOALS}.")}
+    edits: GoalEdits = {}
+    for flag in (flag for flag in flags if flag not in others):
+        if len(flags[flag]) != 1 or not flags[flag][0].strip():
+            raise UserError(f"--{flag} takes one value, such as '{{at_most: 400}}', 'start * 0.7', a number or null.")
+        name = flag.removeprefix(f"{_GOALS}.")
+        reward, _, last = name.rpartition(".")  # a reward's name may have dots too
+        key = last.replace("-", "_") if reward and last.replace("-", "_") in GOAL_KEYS else None
+        (word,) = flags[flag]
+        value = None if word in ("None", "none") else parse_yaml(word, f"--{flag}")
+        if key is None and not isinstance(value, dict | list | None):
+            raise UserError(
+                f"--{flag} takes a goal such as '{{at_most: 400}}', or null; not {excerpt(word)}. For one of its keys, "
+                f"write --{_GOALS}.REWARD.KEY, with one of {GOAL_KEYS}."
+            )
+        edits[reward if key else name, key] = value
+    return others, edits
+
+
+def edit_goals(given: Any, edits: GoalEdits) -> dict[str, Any] | None:
+    """A copy of the `given` goals with the `edits` made."""
+    goals = _as_goals(given)
+    if goals is None:
+        return given  # which gets its own error
+    for (name, key), value in edits.items():
+        reward, place = _entry_named(name, goals)
+        if place is not None and key is None:
+            goals[reward][place : place + 1] = [value]
+            continue
+        holder = goals if key is None else _entry_with(key, reward, place, goals)
+        if value is not None:
+            holder[key or reward] = value
+        elif holder.pop(key or reward, None) is None:
+            path = f"{name}.{key}" if key else name
+            raise UserError(f"There is no {_GOALS}.{path} to remove.{suggest(key or reward, holder)}")
+    kept = {
+        name: [each for each in goal if each is not None] if isinstance(goal, list) else goal
+        for name, goal in goals.items()
+    }
+    return {reward: goal for reward, goal in kept.items() if goal} or None
+
+
+def _entry_named(name: str, goals: dict[str, Any]) -> tuple[str, int | None]:
+    """The reward in "tokens" or "tokens.2", and the index of the entry. One past the last adds an entry."""
+    reward, _, number = name.rpartition(".")
+    if name in goals or reward not in goals or not (number.isdecimal() and len(number) < 9):
+        return name, None
+    entries = goals[reward] = goals[reward] if isinstance(goals[reward], list) else [goals[reward]]
+    if not 1 <= int(number) <= len(entries) + 1:
+        raise UserError(f"There is no {_GOALS}.{name}: the entries of {reward!r} count from 1 to {len(entries)}.")
+    return reward, int(number) - 1
+
+
+def _entry_with(key: str, reward: str, place: int | None, goals: dict[str, Any]) -> dict[str, Any]:
+    """The entry in which a flag sets `key`: that at `place`, or else the only one, or the only one with that key."""
+    entries = goals.setdefault(reward, {})
+    if not isinstance(entries, list):
+        return entries
+    if place is not None:
+        entries[place : place + 1] = [entries[place] if place < len(entries) else {}]
+    candidates = entries if place is None else entries[place : place + 1]
+    found = [each for each in candidates if isinstance(each, dict) and (key in each or len(candidates) == 1)]
+    if len(found) != 1:
+        raise UserError(
+            f"{_GOALS} of {reward!r} has {len(entries)} entries, and {len(found) or 'none'} of them with {key}. "
+            f"Name one by its number, as in --{_GOALS}.{reward}.{len(entries)}.{key}."
+        )
+    return found[0]
+
+
+def warn_of_dropped_entries(
+    from_file: Mapping[str, Any], values: Mapping[str, Any], flags: Collection[str], edits: GoalEdits
+) -> None:
+    """Name what the file's mappings had and `values` lack, since a flag replaces a whole mapping."""
+    for key in flags:
+        if key != _GOALS and isinstance(from_file.get(key), dict) and isinstance(values[key], dict):
+            dropped = [str(name) for name in from_file[key] if name not in values[key]]
+            if dropped:
+                logger.warning(f"--{key} replaces the recipe's whole mapping, and so drops {', '.join(dropped)}.")
+    after = _as_goals(values.get(_GOALS)) or {}
+    removed = [path for path, value in edits.items() if value is None]
+    edited_entries = {name.rpartition(".")[0] for name, _ in edits}
+    dropped = [
+        f"{reward}.{key}: {value}"
+        for reward, goal in (_as_goals(from_file.get(_GOALS)) or {}).items()
+        for key, value in _unmatched(goal, after.get(reward, {}))
+        if (reward, None) not in removed and (reward, key) not in removed and reward not in edited_entries
+    ]
+    if dropped:
+        logger.warning(
+            f"The command line drops these of the recipe's {_GOALS}: {'; '.join(dropped)}. A reward without a bound is "
+            f"maximized. To change one value and keep the others, write --{_GOALS}.REWARD.KEY VALUE."
+        )
+
+
+def _unmatched(goal: Any, other: Any) -> Iterator[tuple[str, Any]]:
+    """The keys and values in the entries of `goal` for which `other` has no such key left."""
+    left = Counter(key for entry in _entries(other) for key in entry)
+    for key, value in (item for entry in _entries(goal) for item in entry.items()):
+        left[key] -= 1
+        if left[key] < 0:
+            yield key, value
+
+
+def _entries(goal: Any) -> list[dict[str, Any]]:
+    return [entry for entry in (goal if isinstance(goal, list) else [goal]) if isinstance(entry, dict)]
+
+
+def _as_goals(given: Any) -> dict[str, Any] | None:
+    """A copy of each reward's entry or entries, or None where `given` is not of that form."""
+    goals = (parse_yaml(given, _GOALS) if isinstance(given, str) else given) or {}
+    if not isinstance(goals, dict) or not all(isinstance(goal, dict | list) for goal in goals.values()):
+        return None
+    return {
+        str(name): [*map(copy.copy, goal)] if isinstance(goal, list) else dict(goal) for name, goal in goals.items()
+    }

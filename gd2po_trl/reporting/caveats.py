@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from datasets import Dataset, IterableDataset
 
+from gd2po_trl.common.files import digest
+from gd2po_trl.config import SharedConfig, completion_budget
 from gd2po_trl.data.slice_columns import read_slices
-from gd2po_trl.formats import digest
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.rewards.scored_set import ScoredSet
 from gd2po_trl.runs.evaluation_folder import describe_decoding
-from gd2po_trl.shared_config import SharedConfig, completion_budget
 
 _MOST_NAMED = 5
 _WITHOUT_EFFECT = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}

@@ -14,8 +14,8 @@ from gd2po_trl.goals.checks import LoggedSet, logged_checks
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import further_goals
 from gd2po_trl.goals.standing import worst_of
-from gd2po_trl.reporting.figures import BLUE, GREY, label, share_axis, step_axis, tidy
 from gd2po_trl.reporting.history import end_of_training, logged_sets, reward_curves, set_label
+from gd2po_trl.reporting.pages import BLUE, GREY, label, share_axis, step_axis, tidy
 from gd2po_trl.runs.stored_run import is_evaluation
 
 _PANELS_A_ROW = 4

@@ -20,7 +20,7 @@ from gd2po_trl.goals.checks import (
 )
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.progress import Miss
+from gd2po_trl.goals.misses import Miss
 from gd2po_trl.goals.standing import EARLIER_MODEL, NOT_HELD_OUT, Measured, Standing
 from gd2po_trl.goals.verdict import CHOSE_THE_CHECKPOINT
 from gd2po_trl.runs.layout import UNNAMED_SET, best_step
@@ -29,7 +29,7 @@ from gd2po_trl.runs.stored_run import is_evaluation
 if TYPE_CHECKING:
     from transformers import TrainerState
 
-    from gd2po_trl.shared_config import SharedConfig
+    from gd2po_trl.config import SharedConfig
 
 Value = TypeVar("Value")
 Explain = Callable[[str, float], Miss]  # from a column's label, and the mean with which it is beyond its bound

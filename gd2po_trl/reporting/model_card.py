@@ -10,6 +10,7 @@ from urllib.parse import quote
 from huggingface_hub import ModelCard
 
 from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
+from gd2po_trl.config import SharedConfig
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.verdict import Verdict
@@ -18,7 +19,6 @@ from gd2po_trl.reporting.history import STANDING_HEADER, Results, means_before_t
 from gd2po_trl.reporting.verdict_text import Before, remarks, statement, verdict_table
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.runs.layout import MODEL_CARD
-from gd2po_trl.shared_config import SharedConfig
 
 PAPER = {
     "title": "GD²PO: Mitigating Multi-Reward Conflicts via Group-Dynamic reward-Decoupled Policy Optimization",

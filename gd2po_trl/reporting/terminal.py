@@ -8,10 +8,10 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from gd2po_trl.common.messages import printable, warn_on_error
 from gd2po_trl.goals.checks import Check, logged_checks, worst_few
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import MOST_SLICES
-from gd2po_trl.messages import printable, warn_on_error
 from gd2po_trl.reporting.history import (
     STANDING_HEADER,
     Results,

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gd2po_trl.messages import printable
+from gd2po_trl.common.messages import printable
 
 _UNLIMITED_WIDTH = 2000
 _PADDING = 3

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from matplotlib.axes import Axes
 
+from gd2po_trl.common.messages import printable
 from gd2po_trl.goals.slices import MOST_SLICES
 from gd2po_trl.goals.standing import NO_START
 from gd2po_trl.goals.verdict import BoundVerdict, Verdict, goal_of, goal_with
-from gd2po_trl.messages import printable
-from gd2po_trl.reporting.figures import BLUE, GREY, ORANGE, label, tidy
-from gd2po_trl.reporting.pages import Chart, write_page
+from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, Chart, label, tidy, write_page
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.reporting.verdict_text import Before, by_bound, name_of, remarks, statement, verdict_table
 from gd2po_trl.rewards.scored_set import ScoredSet

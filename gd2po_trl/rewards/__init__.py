@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from gd2po_trl.lazy import on_first_use
-from gd2po_trl.rewards.length import completion_length
-from gd2po_trl.rewards.tool_calling import think_length_reward, tool_correctness_reward, tool_format_reward
+from gd2po_trl.common.lazy import on_first_use
+from gd2po_trl.rewards.builtin.length import completion_length
+from gd2po_trl.rewards.builtin.tool_calling import think_length_reward, tool_correctness_reward, tool_format_reward
 
 if TYPE_CHECKING:
-    from gd2po_trl.rewards.judge import Judge
-    from gd2po_trl.rewards.model import RewardModel
+    from gd2po_trl.rewards.judges.judge import Judge
+    from gd2po_trl.rewards.models.reward_model import RewardModel
     from gd2po_trl.rewards.reward import Reward
 
 __all__ = [
@@ -20,4 +20,5 @@ __all__ = [
     "tool_correctness_reward",
     "tool_format_reward",
 ]
-__getattr__ = on_first_use(__name__, Judge=".judge", Reward=".reward", RewardModel=".model")  # these import torch
+# These import torch.
+__getattr__ = on_first_use(__name__, Judge=".judges.judge", Reward=".reward", RewardModel=".models.reward_model")

@@ -8,11 +8,11 @@ import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
+from gd2po_trl.common.messages import RewardError, UserError
+from gd2po_trl.config import SharedConfig
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.messages import RewardError, UserError
 from gd2po_trl.rewards.ranges import parse_ranges
 from gd2po_trl.rewards.reward import Reward, RewardColumn
-from gd2po_trl.shared_config import SharedConfig
 
 
 class EnvironmentKind(NamedTuple):

@@ -8,13 +8,12 @@ from typing import Any
 from accelerate.utils import gather_object
 from trl.trainer.utils import redact_secrets
 
-from gd2po_trl.messages import RewardError, UserError, excerpt, logger
-from gd2po_trl.rewards.exits import GivenUp, Raised
+from gd2po_trl.common.messages import RewardError, UserError, excerpt, logger
+from gd2po_trl.rewards.guard import GivenUp, Raised
 from gd2po_trl.rewards.outputs import BadOutput
 from gd2po_trl.rewards.runner import Tally
-from gd2po_trl.rewards.text import content_text
-from gd2po_trl.rewards.types import Prompt
-from gd2po_trl.rewards.workers import WorkerDied
+from gd2po_trl.rewards.text import Prompt, content_text
+from gd2po_trl.rewards.workers.pool import WorkerDied
 
 PATIENCE = 3  # generation batches in a row
 _CALLS_THAT_TELL = 8  # fewer may all fail by chance

@@ -1,4 +1,4 @@
-"""Where a reward comes from, as checkpoints and the model card record it."""
+"""Where a reward comes from, as checkpoints, verdicts and the model card record it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 
 from trl.trainer.utils import get_callable_name
 
-from gd2po_trl.credentials import redact
+from gd2po_trl.common.credentials import redact
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Origin:
 
     @property
     def plain_args(self) -> dict[str, Any]:
-        """The arguments that are plain data, without credentials, so that a new key is no new reward."""
+        """The arguments that are plain data, without credentials, so that rotating an API key is no change."""
         return {key: value for key, value in redact(dict(self.args), "args").items() if _is_plain(value)}
 
 

@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 
-from gd2po_trl.goals.evidence import LengthRange, Range, cannot_be_missed
-from gd2po_trl.goals.goal import Goal
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
+from gd2po_trl.goals.goal import Goal, LengthRange, Range, cannot_be_missed
+from gd2po_trl.rewards.builtin.length import completion_length
 from gd2po_trl.rewards.environments import EpisodeScores
 from gd2po_trl.rewards.importing import Imported
-from gd2po_trl.rewards.length import completion_length
-from gd2po_trl.rewards.model import RewardModel
+from gd2po_trl.rewards.models.reward_model import RewardModel
 from gd2po_trl.rewards.origin import Origin
-from gd2po_trl.rewards.ranges import unwrapped
+from gd2po_trl.rewards.ranges import range_of, unwrapped
 from gd2po_trl.rewards.reward import RewardColumn
 
 
@@ -29,7 +28,8 @@ def check_can_be_missed(goals: Mapping[str, Goal], ranges: Mapping[str, Range | 
             if isinstance(ends, LengthRange) and bound.direction < 0:
                 raise UserError(
                     f"{stated}: every reply is cut off at a length of {ends.longest:g}, so even a model that never "
-                    "stops would meet it. Raise max_completion_length above the level, or lower the level."
+                    "stops would meet it. Raise max_completion_length above the level, and any max_new_tokens, or "
+                    "lower the level."
                 )
             raise UserError(
                 f"{stated}, since the reward's values are from {ends[0]:g} to {ends[1]:g}. Move the level inside "
@@ -44,6 +44,11 @@ def may_return_bool(func: Any) -> bool:
 
 def how_to_give_a_range(name: str, func: Any) -> str:
     """The advice for a bounded reward without a range, which ends with the line to add."""
+    if ends := range_of(func, None):
+        return (
+            f"{name} has values outside its range of {ends[0]:g} to {ends[1]:g}, as a subclass's _calculate_rewards "
+            "may give it. Declare the range of the values that the subclass returns."
+        )
     layers = list(unwrapped(func))
     lack = f"{name} has no range, and without one no number of prompts can decide its bound."
     if completion_length in layers:
@@ -60,10 +65,13 @@ def how_to_give_a_range(name: str, func: Any) -> str:
     in_python = f"{{{json.dumps(key)}: (LOW, HIGH)}}" if key else "(LOW, HIGH)"
     if any(isinstance(each, EpisodeScores) for each in layers):
         return f"{lack}, in the environment's class: score_range = {in_python}"
-    if any(isinstance(each, Imported) for each in layers):
-        in_yaml = f"{{{_as_yaml(key)}: [LOW, HIGH]}}" if key else "[LOW, HIGH]"
-        return f"{lack}, in its entry of reward_funcs: {{func: {_as_yaml(source)}, range: {in_yaml}}}"
-    return f"{lack}, in reward_funcs: Reward({source}, range={in_python})"
+    is_imported = any(isinstance(each, Imported) for each in layers)
+    if key:
+        line = f"range: {{{_as_yaml(key)}: [LOW, HIGH]}}" if is_imported else f"range={in_python}"
+        return f"{lack}. Add this to its entry in reward_funcs, beside its keys: {line}"
+    if is_imported:
+        return f"{lack}, in its entry of reward_funcs: {{func: {_as_yaml(source)}, range: [LOW, HIGH]}}"
+    return f"{lack}, in reward_funcs: Reward({source if source.isidentifier() else 'FUNCTION'}, range={in_python})"
 
 
 def _is_a_model(func: Any) -> bool:

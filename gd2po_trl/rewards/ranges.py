@@ -6,10 +6,10 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from gd2po_trl.goals.evidence import ZERO_TO_ONE, LengthRange, Range
-from gd2po_trl.messages import UserError, excerpt, suggest
-from gd2po_trl.rewards.length import completion_length
-from gd2po_trl.rewards.tool_calling import think_length_reward, tool_correctness_reward, tool_format_reward
+from gd2po_trl.common.messages import UserError, excerpt, suggest
+from gd2po_trl.goals.goal import ZERO_TO_ONE, LengthRange, Range
+from gd2po_trl.rewards.builtin.length import completion_length
+from gd2po_trl.rewards.builtin.tool_calling import think_length_reward, tool_correctness_reward, tool_format_reward
 
 DeclaredRange = Sequence[float] | Mapping[str, Sequence[float]]
 
@@ -50,7 +50,19 @@ def _parse(ends: object, option: str) -> Range:
 
 
 def range_of(func: Any, longest_completion: float | None) -> Range | None:
-    """The declared or known range of an item of `reward_funcs`, looked for through our own wrappers."""
+    """The declared or known range of an item of `reward_funcs`, or None where it has neither."""
+    return with_score_on_error(func, _range_of_answers(func, longest_completion))
+
+
+def with_score_on_error(func: Any, ends: Range | None) -> Range | None:
+    """Widen `ends` to the score that `on_error` gives a failed call, since that score counts in the reward's mean."""
+    score = func.runner.failure_scores[func.index] if hasattr(func, "runner") else None
+    if ends is None or score is None or ends[0] <= score <= ends[1]:
+        return ends
+    return min(ends[0], score), max(ends[1], score)
+
+
+def _range_of_answers(func: Any, longest_completion: float | None) -> Range | None:
     layers = list(unwrapped(func))
     stated = next(filter(None, (getattr(each, name, None) for each in layers for name in _STATED)), None)
     func = layers[-1]

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from trl.trainer.utils import get_callable_name, is_async_callable
 
-from gd2po_trl.goals.evidence import Range
-from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.rewards.calls import RewardLog
-from gd2po_trl.rewards.exits import Raised
-from gd2po_trl.rewards.from_trl import wrapped_if_trls
+from gd2po_trl.common.messages import UserError, excerpt
+from gd2po_trl.goals.goal import Range
+from gd2po_trl.rewards.builtin.from_trl import wrapped_if_trls
+from gd2po_trl.rewards.guard import Raised
 from gd2po_trl.rewards.importing import Imported, with_args
-from gd2po_trl.rewards.model import RewardModel
+from gd2po_trl.rewards.models.reward_model import RewardModel
 from gd2po_trl.rewards.origin import Origin
+from gd2po_trl.rewards.outputs import RewardLog
 from gd2po_trl.rewards.ranges import DeclaredRange, parse_ranges
 from gd2po_trl.rewards.runner import CallOptions, OnError, Results, Runner
-from gd2po_trl.rewards.types import RewardFunc, Scores
+from gd2po_trl.rewards.text import RewardFunc, Scores
 from gd2po_trl.rewards.verl import VerlReward, text_parameter
 
 

@@ -10,15 +10,23 @@ from typing import Any, NamedTuple
 
 import tenacity
 
-from gd2po_trl.goals.evidence import Range
-from gd2po_trl.messages import UserError, excerpt
-from gd2po_trl.rewards.calls import Outcome, RewardLog, for_rows, matching_rows, metrics_of
-from gd2po_trl.rewards.exits import GivenUp, Raised, RewardGuard, watching_ctrl_c
-from gd2po_trl.rewards.leftovers import marker
-from gd2po_trl.rewards.outputs import FLOAT32_MAX, BadOutput, as_plain_data, read_scores
-from gd2po_trl.rewards.types import RewardFunc, Scores
+from gd2po_trl.common.messages import UserError, excerpt
+from gd2po_trl.goals.goal import Range
+from gd2po_trl.rewards.guard import GivenUp, Raised, RewardGuard, watching_ctrl_c
+from gd2po_trl.rewards.outputs import (
+    FLOAT32_MAX,
+    BadOutput,
+    Outcome,
+    RewardLog,
+    as_plain_data,
+    for_rows,
+    matching_rows,
+    metrics_of,
+    read_scores,
+)
+from gd2po_trl.rewards.text import RewardFunc, Scores
 from gd2po_trl.rewards.verl import noting_row
-from gd2po_trl.rewards.workers import Host, Worker, WorkerDied, allow_files_for, timed_out
+from gd2po_trl.rewards.workers.pool import Host, Worker, WorkerDied, allow_files_for, marker, timed_out
 
 Calls = list[tuple[list[int], Outcome | Exception]]  # each call's rows, and how it ended
 OnError = str | float | Mapping[str, float]

@@ -9,11 +9,11 @@ import torch
 from datasets.fingerprint import Hasher
 from torch import Tensor
 
-from gd2po_trl.formats import digest, without_nan
-from gd2po_trl.goals.evidence import Evidence, PromptScore, Range
-from gd2po_trl.rewards.scored_batch import ScoredBatch
-from gd2po_trl.rewards.text import transcript
-from gd2po_trl.rewards.types import Completion, Prompt
+from gd2po_trl.common.files import digest, without_nan
+from gd2po_trl.goals.evidence import Evidence, PromptScore
+from gd2po_trl.goals.goal import Range
+from gd2po_trl.rewards.scorer import ScoredBatch
+from gd2po_trl.rewards.text import Completion, Prompt, transcript
 
 Scores = Mapping[str, PromptScore]  # of one row, by reward
 

@@ -1,35 +1,84 @@
-"""`Scorer`: from rollouts to a `ScoredBatch`. Both trainers, `eval rewards` and `diagnose` score through it."""
+"""`Scorer`: from rollouts to a `ScoredBatch`. Both trainers and all commands score through it."""
 
 import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
 import torch
 from accelerate.utils import gather_object
+from torch import Tensor
 from transformers import TrainerState
 from trl.trainer.utils import get_callable_name, start_event_loop_in_daemon
 
+from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.goals.columns import conditions_hold
-from gd2po_trl.goals.evidence import ZERO_TO_ONE, Range, is_in_range
-from gd2po_trl.messages import RewardError
-from gd2po_trl.rewards.calls import RewardLog
-from gd2po_trl.rewards.exits import guard_loop
+from gd2po_trl.goals.goal import ZERO_TO_ONE, Range, is_in_range
+from gd2po_trl.goals.slices import Slices
 from gd2po_trl.rewards.failures import FailureWatch, explained, for_another_process
-from gd2po_trl.rewards.gates import Gates
-from gd2po_trl.rewards.keywords import keywords_for
-from gd2po_trl.rewards.outputs import BadOutput
-from gd2po_trl.rewards.ranges import range_of
-from gd2po_trl.rewards.replies import ReplyDecoder
+from gd2po_trl.rewards.guard import guard_loop
+from gd2po_trl.rewards.keywords import Gates, keywords_for
+from gd2po_trl.rewards.outputs import BadOutput, RewardLog
+from gd2po_trl.rewards.ranges import range_of, with_score_on_error
 from gd2po_trl.rewards.reward import RewardColumn
 from gd2po_trl.rewards.runner import Results, Runner, Tally
-from gd2po_trl.rewards.scored_batch import ScoredBatch
-from gd2po_trl.rewards.types import RewardFunc, Rollouts, Scores
+from gd2po_trl.rewards.text import ReplyDecoder, RewardFunc, Rollouts, Scores
 
 TABLE_COLUMNS = ("step", "prompt", "completion", "advantage", "kept", "snr", "group")
+
+
+@dataclass(frozen=True)
+class ScoredBatch:
+    """N rollouts with M rewards each, on the CPU. The rollouts of a prompt are consecutive."""
+
+    names: list[str]  # (M,)
+    rewards: Tensor  # (N, M) in float64, with NaN for a missing reward
+    lengths: Tensor  # (N,) the tokens that the model has generated, without the results of tools
+    sources: list[object]  # (N,) each rollout's `data_source`, or None
+    failed: dict[str, float] = field(default_factory=dict)  # where `on_error` lets it pass, each reward's failed share
+    log: RewardLog = field(default_factory=RewardLog)
+    # By reward, the rollouts whose score is missing because the call failed, and not because the reward does not apply.
+    failed_rows: dict[str, list[int]] = field(default_factory=dict)
+    masked: Sequence[int] = ()  # the rollouts that `mask_truncated_completions` takes out of the loss
+    rows_scored_on_error: dict[str, list[int]] = field(default_factory=dict)  # failed too, and have a stated score
+    slices: Slices = field(default_factory=dict)  # for the goals with `per`
+
+    def __post_init__(self) -> None:
+        if self.rewards.shape != (shape := (len(self.lengths), len(self.names))):
+            raise UserError(
+                f"The rewards must have the shape {shape}, a row for each rollout of all processes and a column for "
+                f"each of {self.names}; not {tuple(self.rewards.shape)}."
+            )
+        for row, column in self.rewards.isinf().nonzero()[:1].tolist():
+            raise UserError(f"Reward {self.names[column]!r} is infinite for row {row} of the batch.")
+
+    @property
+    def failures(self) -> Tensor:
+        """(N, M): whether each call has failed, with or without a stated score."""
+        flags = torch.zeros(self.rewards.shape, dtype=torch.bool)
+        for name, rows in (*self.failed_rows.items(), *self.rows_scored_on_error.items()):
+            flags[rows, self.names.index(name)] = True
+        return flags
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        """The rollouts of all `batches` as one, without their failures and logs."""
+        starts = accumulate((len(batch.lengths) for batch in batches), initial=0)
+        return cls(
+            batches[0].names,
+            torch.cat([batch.rewards for batch in batches]),
+            torch.cat([batch.lengths for batch in batches]),
+            [source for batch in batches for source in batch.sources],
+            masked=[start + row for start, batch in zip(starts, batches, strict=False) for row in batch.masked],
+            slices={
+                column: [name for batch in batches for name in batch.slices[column]] for column in batches[0].slices
+            },
+        )
 
 
 class Scorer:
@@ -80,7 +129,8 @@ class Scorer:
 
     def range_of(self, name: str, func: Any, longest_completion: float | None) -> Range | None:
         """A reward's declared or known range, or 0 to 1 if it has returned nothing but `bool`."""
-        return range_of(func, longest_completion) or (ZERO_TO_ONE if self.returns_bool.get(name) else None)
+        by_type = ZERO_TO_ONE if self.returns_bool.get(name) else None
+        return range_of(func, longest_completion) or with_score_on_error(func, by_type)
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:

@@ -1,7 +1,47 @@
-"""The text of prompts and completions, which TRL hands over as strings or as messages."""
+"""Prompts and completions as TRL gives them to rewards, and their text: what the model wrote, and what came before."""
 
 import json
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import compress, groupby
+from typing import Any, Self
+
+from gd2po_trl.common.rows import prefill_of
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+Completion = str | list[Message]
+RewardFunc = Callable[..., Any]  # keywords in, one score a completion out; may be async
+Scores = list[float | None]  # one a rollout; None is a missing reward
+
+FROM_TRAINER = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Rollouts that are yet to be scored. Every list has one item a rollout."""
+
+    prompts: list[Prompt]
+    completions: list[Completion]
+    completion_ids: list[list[int]]
+    columns: Mapping[str, list[Any]]  # the other columns of the data
+
+    @classmethod
+    def of_rows(
+        cls, rows: Sequence[Mapping[str, Any]], completions: Sequence[Completion], completion_ids: Sequence[list[int]]
+    ) -> Self:
+        """From each rollout's row of the data, which has its "prompt"."""
+        columns = {name: [row[name] for row in rows] for name in rows[0] if name not in ("prompt", "completion")}
+        return cls([row["prompt"] for row in rows], list(completions), list(completion_ids), columns)
+
+    def as_keywords(self) -> dict[str, list[Any]]:
+        """The keywords that describe these rollouts to a reward."""
+        own: dict[str, Any] = {
+            "prompts": self.prompts,
+            "completions": self.completions,
+            "completion_ids": self.completion_ids,
+        }
+        return {**self.columns, **own}
 
 
 def content_text(content: Any) -> str:
@@ -52,3 +92,50 @@ def whole_reply(text: str, before: object) -> str:
     """Put `<think>` back at the start of `text` if `before`, the text that precedes it, ends with that tag."""
     is_open = isinstance(before, str) and before.rstrip().endswith("<think>")
     return f"<think>{text}" if is_open and not text.lstrip().startswith("<think>") else text
+
+
+@dataclass
+class ReplyDecoder:
+    """Decodes the model's own tokens where TRL parses them into messages, from which the text cannot be rebuilt."""
+
+    tokenizer: Any = None
+    has_tools: bool = False
+    _tool_masks: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether TRL parses this tokenizer's replies, as it does in every run with tools."""
+        return any(getattr(self.tokenizer, name, None) for name in ("response_template", "response_schema"))
+
+    def note_tool_masks(self, completion_ids: Sequence[list[int]], masks: Sequence[list[int]] | None) -> None:
+        """Remember which tokens of the latest batch are the model's (1), and which are results of tools (0)."""
+        self._tool_masks = dict(zip(map(tuple, completion_ids), masks, strict=True)) if masks else {}
+
+    def decode(self, ids: list[int]) -> str:
+        """The model's turns without special tokens, joined by line breaks."""
+        own = compress(ids, self._tool_masks.get(tuple(ids)) or [1] * len(ids))
+        end = self.tokenizer.eos_token_id
+        turns = [list(tokens) for is_end, tokens in groupby(own, lambda token: token == end) if not is_end]
+        return "\n".join(self.tokenizer.decode(turn, skip_special_tokens=True) for turn in turns)
+
+
+def from_the_opened_thought(texts: Sequence[str], keywords: Mapping[str, Any]) -> list[str]:
+    """Each of `texts` from its `<think>` on, where the template or the prompt wrote that tag for the model."""
+    openings = keywords.get("reply_opening") or [""] * len(texts)
+    prompts = keywords.get("prompts") or [None] * len(texts)
+    replies = []
+    for text, opening, prompt in zip(texts, openings, prompts, strict=True):
+        _, tag, thought = (opening or "").partition("<think>")
+        replies.append(tag + thought + text if tag and not text.lstrip().startswith(tag) else whole_reply(text, prompt))
+    return replies
+
+
+def with_prefill_in_the_reply(prompt: Prompt, completion: Completion) -> tuple[Prompt, Completion]:
+    """Move a prompt's unfinished assistant turn to the start of its completion, so that the two are one turn."""
+    if (prefill := prefill_of(prompt)) is None:
+        return prompt, completion
+    first, *others = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+    content = content_text(first.get("content"))
+    # Where TRL parses replies, it begins at the start of the turn.
+    has_prefill = first.keys() & {"reasoning_content", "thinking"} or content.lstrip().startswith(prefill.strip())
+    return prompt[:-1], [first if has_prefill else {**first, "content": prefill + content}, *others]

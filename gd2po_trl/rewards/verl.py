@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from gd2po_trl.rewards.calls import takes_any_keyword
-from gd2po_trl.rewards.outputs import is_list, pick
-from gd2po_trl.rewards.text import completion_text
-from gd2po_trl.rewards.types import FROM_TRAINER, Completion, RewardFunc
+from gd2po_trl.rewards.outputs import is_list, pick, takes_any_keyword
+from gd2po_trl.rewards.text import FROM_TRAINER, Completion, RewardFunc, completion_text
 
 _VERLS_TEXTS = ("solution_str", "predict_str", "solution_strs")
 # What other scoring functions call the text. A TRL reward might take a column of the data by such a name.

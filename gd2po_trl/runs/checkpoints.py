@@ -6,8 +6,8 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from gd2po_trl.formats import DamagedFile, read_json, unstamped, write_json
-from gd2po_trl.messages import UserError, logger
+from gd2po_trl.common.files import DamagedFile, read_json, unstamped, write_json
+from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.runs import layout
 from gd2po_trl.runs.damage import find_damage, flush, record_files
 from gd2po_trl.runs.layout import MANIFEST, TRAINER_STATE, list_checkpoints, step_of, training_state_files, weight_files

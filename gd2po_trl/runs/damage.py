@@ -15,7 +15,7 @@ from typing import Any
 import jinja2
 from safetensors import SafetensorError, safe_open
 
-from gd2po_trl.formats import DamagedFile, read_json
+from gd2po_trl.common.files import DamagedFile, read_json
 
 _BLOCK_BYTES = 4096
 _BLOCKS_A_FILE = 64

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from gd2po_trl.credentials import redact
+from gd2po_trl.common.credentials import redact
+from gd2po_trl.common.files import DamagedFile, read_stamped, write_json
+from gd2po_trl.common.messages import UserError, excerpt, logger
 from gd2po_trl.data.tables import read_rows
-from gd2po_trl.formats import DamagedFile, read_stamped, write_json
-from gd2po_trl.messages import UserError, excerpt, logger
 from gd2po_trl.runs.held_out import StoredScore, read_scores
 from gd2po_trl.runs.layout import (
     ADAPTER,

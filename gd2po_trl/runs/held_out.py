@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import pydantic
 
-from gd2po_trl.formats import DamagedFile, read_stamped, write_json
-from gd2po_trl.goals.evidence import Evidence, PromptScore, Range
-from gd2po_trl.goals.goal import Goal
+from gd2po_trl.common.files import DamagedFile, read_stamped, write_json
+from gd2po_trl.goals.evidence import Evidence, PromptScore
+from gd2po_trl.goals.goal import Goal, Range
 
 
 class StoredScore(NamedTuple):

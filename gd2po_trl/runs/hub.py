@@ -11,8 +11,8 @@ from pathlib import Path
 from huggingface_hub import CommitInfo, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
-from gd2po_trl.messages import UserError, first_line
-from gd2po_trl.pretrained import loading
+from gd2po_trl.common.messages import UserError, first_line
+from gd2po_trl.common.pretrained import loading
 from gd2po_trl.runs import layout
 
 LAST_CHECKPOINT = "last-checkpoint"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow
 import pyarrow.parquet
 
-from gd2po_trl.messages import UserError, first_line
+from gd2po_trl.common.messages import UserError, first_line
 from gd2po_trl.runs import layout
 from gd2po_trl.runs.stored_run import Entry, in_column_order, is_evaluation, read_run
 from gd2po_trl.runs.stored_settings import read_recipe_settings, stored_goals

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from gd2po_trl.formats import DamagedFile, read_stamped, write_json
+from gd2po_trl.common.files import DamagedFile, read_stamped, write_json
 from gd2po_trl.goals.verdict import Verdict
 from gd2po_trl.recipe.files import SAVED_RECIPE
 from gd2po_trl.runs import layout, output_folder

@@ -5,7 +5,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from gd2po_trl.messages import first_line, safe_cause
+from gd2po_trl.common.messages import first_line, safe_cause
 
 _LOADED_UNQUANTIZED = ("fp8", "mxfp4")  # by TRL
 

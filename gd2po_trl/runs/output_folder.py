@@ -13,9 +13,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from gd2po_trl.formats import DamagedFile, read_json, read_stamped, write_json
-from gd2po_trl.main_process import on_main_process
-from gd2po_trl.messages import UserError, first_line, logger
+from gd2po_trl.common.files import DamagedFile, read_json, read_stamped, write_json
+from gd2po_trl.common.messages import UserError, first_line, logger
+from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.runs import checkpoints, layout
 from gd2po_trl.runs.damage import find_damage, flush, record_files
 from gd2po_trl.runs.verdict_file import read_verdict

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
-from gd2po_trl.formats import DamagedFile, read_stamped
-from gd2po_trl.messages import UserError, logger
-from gd2po_trl.pretrained import hub_options, load_config, load_processor, load_tokenizer, loading
+from gd2po_trl.common.files import DamagedFile, read_stamped
+from gd2po_trl.common.messages import UserError, logger
+from gd2po_trl.common.pretrained import hub_options, load_config, load_processor, load_tokenizer, loading
 from gd2po_trl.runs.damage import find_damage
 from gd2po_trl.runs.layout import (
     ADAPTER_CONFIG,

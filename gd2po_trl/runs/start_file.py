@@ -6,7 +6,7 @@ from typing import Any
 
 import pydantic
 
-from gd2po_trl.formats import DamagedFile, read_stamped, write_json
+from gd2po_trl.common.files import DamagedFile, read_stamped, write_json
 from gd2po_trl.rewards.scored_set import Scores, identity_of
 from gd2po_trl.runs.held_out import StoredScore
 from gd2po_trl.runs.layout import START

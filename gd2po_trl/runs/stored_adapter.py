@@ -9,12 +9,12 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
-from gd2po_trl.formats import DamagedFile
+from gd2po_trl.common.files import DamagedFile
+from gd2po_trl.common.messages import UserError, logger
+from gd2po_trl.common.pretrained import hub_options, loading
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.standing import CONFIDENCE
 from gd2po_trl.goals.verdict import Verdict
-from gd2po_trl.messages import UserError, logger
-from gd2po_trl.pretrained import hub_options, loading
 from gd2po_trl.recipe.files import SAVED_RECIPE
 from gd2po_trl.runs import layout
 from gd2po_trl.runs.merging import Unmergeable, check_base, merge

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import pyarrow
 import pyarrow.parquet
 
-from gd2po_trl.formats import DamagedFile, read_json
+from gd2po_trl.common.files import DamagedFile, read_json
+from gd2po_trl.common.messages import logger
 from gd2po_trl.goals.standing import Measured
-from gd2po_trl.messages import logger
 from gd2po_trl.runs import layout
 from gd2po_trl.runs.layout import TRAINER_STATE
 from gd2po_trl.runs.stored_settings import read_settings

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gd2po_trl.credentials import redact
-from gd2po_trl.formats import DamagedFile, read_json, read_stamped, write_json
-from gd2po_trl.messages import logger
+from gd2po_trl.common.credentials import redact
+from gd2po_trl.common.files import DamagedFile, read_json, read_stamped, write_json
+from gd2po_trl.common.messages import logger
 from gd2po_trl.recipe.files import SAVED_RECIPE, read_recipe_file
 from gd2po_trl.runs import checkpoints, layout
 from gd2po_trl.runs.layout import SETTINGS

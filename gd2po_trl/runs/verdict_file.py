@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pydantic
 
-from gd2po_trl.formats import DamagedFile, read_json, read_stamped, write_json
+from gd2po_trl.common.files import DamagedFile, read_json, read_stamped, write_json
 from gd2po_trl.goals.standing import NO_RANGE
 from gd2po_trl.goals.verdict import BoundVerdict, Verdict, overall
 from gd2po_trl.runs.layout import METRICS, VERDICT, verdict_scores_file

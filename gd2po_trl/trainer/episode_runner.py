@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from gd2po_trl.config import GD2POConfig
-from gd2po_trl.data.splits import Data
-from gd2po_trl.goals.evidence import Range
-from gd2po_trl.pipeline.prompt_cursor import Row
+from gd2po_trl.config import GD2POConfig, SharedConfig
+from gd2po_trl.data.preprocessing import Data
+from gd2po_trl.goals.goal import Range
+from gd2po_trl.pipeline.prompts import Row
 from gd2po_trl.rewards.scored_set import ScoredRollout
-from gd2po_trl.shared_config import SharedConfig
 from gd2po_trl.trainer.gd2po_trainer import GD2POTrainer
 
 # The settings on which an episode depends. Those of training, such as DeepSpeed or a push, must not come along.

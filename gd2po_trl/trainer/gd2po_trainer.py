@@ -14,46 +14,41 @@ from peft import PeftConfig
 from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
 
-from gd2po_trl.advantages.groups import AdvantageResult
-from gd2po_trl.config import GD2POConfig
-from gd2po_trl.data.preprocessing import with_gaps_of
+from gd2po_trl.advantages.estimator import AdvantageResult
+from gd2po_trl.common.files import Stateful, digest
+from gd2po_trl.common.messages import UserError, excerpt
+from gd2po_trl.common.processes import on_main_process
+from gd2po_trl.common.scoped import replaced
+from gd2po_trl.config import GD2POConfig, completion_budget, is_plain_grpo
+from gd2po_trl.data.preprocessing import Data, with_gaps_of
 from gd2po_trl.data.prompt_length import Processor, PromptLimit
 from gd2po_trl.data.slice_columns import count_prompts
-from gd2po_trl.data.splits import Data
-from gd2po_trl.formats import Stateful, digest
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.goals.standing import CONFIDENCE
 from gd2po_trl.goals.verdict import Verdict, check_request
-from gd2po_trl.main_process import on_main_process
-from gd2po_trl.messages import UserError, excerpt
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
-from gd2po_trl.pipeline.prompt_cursor import Row
+from gd2po_trl.pipeline.prompts import Row, choose_start_rows
 from gd2po_trl.pipeline.refill import Refiller
-from gd2po_trl.pipeline.start_rows import choose_start_rows
 from gd2po_trl.reporting.caveats import caveats_on_sets
 from gd2po_trl.reporting.history import means_before_training
 from gd2po_trl.reporting.verdict_text import Before
-from gd2po_trl.rewards.collecting import checked_weights, collect_rewards, names_of
+from gd2po_trl.rewards.checks import checked_weights, collect_rewards, names_of
 from gd2po_trl.rewards.environments import environment_rewards
 from gd2po_trl.rewards.range_checks import check_can_be_missed, may_return_bool
 from gd2po_trl.rewards.ranges import range_of
-from gd2po_trl.rewards.replies import ReplyDecoder
 from gd2po_trl.rewards.reward import Reward
-from gd2po_trl.rewards.scored_batch import ScoredBatch
 from gd2po_trl.rewards.scored_set import ScoredSet, identity_of
-from gd2po_trl.rewards.scorer import Scorer, distinct_names
-from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.rewards.scorer import ScoredBatch, Scorer, distinct_names
+from gd2po_trl.rewards.text import ReplyDecoder, RewardFunc
 from gd2po_trl.runs.start_file import row_key
 from gd2po_trl.runs.verdict_file import ModelIdentity
-from gd2po_trl.scoped import replaced
-from gd2po_trl.shared_config import completion_budget, is_plain_grpo
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.grpo import GRPOAdapter
 from gd2po_trl.trainer.checkpoints.ranking import ModelRanking
 from gd2po_trl.trainer.outputs.publishing import check_hub_access
-from gd2po_trl.trainer.requirements import require_for_rewards, require_for_training
+from gd2po_trl.trainer.preflight import require_for_rewards, require_for_training
 from gd2po_trl.trainer.stopping import sigterm
 from gd2po_trl.trainer.verification import (
     Verification,

@@ -1,30 +1,32 @@
-"""What can be checked about a run before its model loads."""
+"""What can be checked about a run before its model loads: its config, its data, and the packages that it needs."""
 
+import inspect
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig
-from transformers import PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from gd2po_trl.config import GD2POConfig
-from gd2po_trl.data.preprocessing import with_gaps_of
+from gd2po_trl.common.files import digest
+from gd2po_trl.common.messages import UserError, announce, logger
+from gd2po_trl.common.optional_packages import require
+from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, SharedConfig, is_plain_grpo
+from gd2po_trl.data.preprocessing import Data, with_gaps_of
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.slice_columns import read_slices
-from gd2po_trl.data.splits import Data
-from gd2po_trl.formats import digest
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader
-from gd2po_trl.messages import UserError, announce, logger
 from gd2po_trl.reporting.caveats import unseen_slices
-from gd2po_trl.rewards.data_checks import TRAINING_DATA, check_reward_columns
-from gd2po_trl.rewards.types import RewardFunc
-from gd2po_trl.shared_config import SharedConfig, is_plain_grpo
+from gd2po_trl.rewards.builtin.from_trl import AccuracyWrapper
+from gd2po_trl.rewards.checks import TRAINING_DATA, check_reward_columns
+from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.trainer.outputs.saving import TrainedModel
 
 EvalData: TypeAlias = Data | dict[str, Data] | None
@@ -33,6 +35,23 @@ Config = TypeVar("Config", bound=SharedConfig)
 
 _ROWS_FINGERPRINTED = 256
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_TRACKERS = {
+    **{name: name for name in ("tensorboard", "mlflow", "comet_ml", "trackio", "swanlab", "clearml", "neptune")},
+    **{name: name for name in ("codecarbon", "dagshub", "dvclive")},
+    "azure_ml": "azureml",
+    "flyte": "flytekit",
+}
+# By a pattern of the optimizer's name. The first that fits counts.
+_OPTIMIZERS = {
+    r"adamw_torch_\dbit": "torchao",
+    "galore": "galore_torch",
+    "apollo": "apollo_torch",
+    "lomo": "lomo_optim",
+    "grokadamw": "grokadamw",
+    "schedule_free": "schedulefree",
+    "stable_adamw": "optimi",
+    r"\dbit|bnb|ademamix": "bitsandbytes",
+}
 
 
 def resolve_config(args: object, model: str | PreTrainedModel, kind: type[Config]) -> Config:
@@ -191,3 +210,40 @@ def _labelled(train_dataset: Data | None, eval_dataset: EvalData) -> Iterator[tu
         yield from ((f"evaluation set {name!r}", dataset) for name, dataset in eval_dataset.items())
     elif eval_dataset is not None:
         yield "evaluation data", eval_dataset
+
+
+def require_for_training(args: SharedConfig, loads_model: bool, is_quantized: bool = False) -> None:
+    """Refuse settings whose package is missing. `is_quantized` means by bitsandbytes, as the model loads."""
+    if getattr(args, "use_vllm", False):
+        require("vllm", "use_vllm")
+    if isinstance(args, AsyncGD2POConfig) and args.device.type != "cpu":
+        require("kernels", "The async trainer")
+    if args.use_liger_kernel:
+        require("liger_kernel", "use_liger_kernel")
+    for tracker in args.report_to or []:
+        if tracker in _TRACKERS:
+            require(_TRACKERS[tracker], f"report_to: {tracker}")
+    optimizer = str(getattr(args.optim, "value", args.optim))
+    if module := next((module for pattern, module in _OPTIMIZERS.items() if re.search(pattern, optimizer)), None):
+        require(module, f"optim: {optimizer}")
+    if loads_model:
+        _require_for_loading(args.model_init_kwargs or {}, is_quantized)
+
+
+def _require_for_loading(options: dict[str, Any], is_quantized: bool) -> None:
+    if is_quantized or isinstance(options.get("quantization_config"), BitsAndBytesConfig):
+        require("bitsandbytes", "Loading in 4 or 8 bits")
+    attention = options.get("attn_implementation")
+    if attention == "flash_attention_2":
+        require("flash_attn", f"attn_implementation: {attention}")
+    elif isinstance(attention, str) and "/" in attention:  # a kernel on the Hub
+        require("kernels", f"attn_implementation: {attention}")
+    if options.get("use_kernels"):
+        require("kernels", "use_kernels")
+
+
+def require_for_rewards(rewards: Iterable[Any]) -> None:
+    """Refuse TRL's maths rewards without math-verify, which they miss only at their first call."""
+    for reward in map(inspect.unwrap, rewards):
+        if isinstance(reward, AccuracyWrapper):
+            require("math_verify", f"The reward {reward.__name__!r}")

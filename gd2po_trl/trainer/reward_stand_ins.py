@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gd2po_trl.rewards.calls import RewardLog
-from gd2po_trl.rewards.scored_batch import ScoredBatch
-from gd2po_trl.rewards.scorer import Scorer, Scoring
-from gd2po_trl.rewards.types import RewardFunc, Rollouts, Scores
+from gd2po_trl.rewards.outputs import RewardLog
+from gd2po_trl.rewards.scorer import ScoredBatch, Scorer, Scoring
+from gd2po_trl.rewards.text import RewardFunc, Rollouts, Scores
 
 
 class RewardStandIns:

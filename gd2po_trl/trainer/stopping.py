@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from gd2po_trl.rewards.leftovers import marker
+from gd2po_trl.rewards.workers.pool import marker
 
 EXIT_STATUS = 128 + signal.SIGTERM
 # A scheduler signals every process of a job, and the launcher among them then passes it on again.

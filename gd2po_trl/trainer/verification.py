@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gd2po_trl.config import GD2POConfig
-from gd2po_trl.data.splits import Data
+from gd2po_trl.common.messages import UserError, warn_on_error
+from gd2po_trl.common.processes import with_progress
+from gd2po_trl.config import GD2POConfig, SharedConfig
+from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.goals.checks import Check, slices_of_set
-from gd2po_trl.goals.evidence import ZERO_TO_ONE, Range, fewest_prompts, needs_a_range
-from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.evidence import fewest_prompts
+from gd2po_trl.goals.goal import ZERO_TO_ONE, Goal, Range, needs_a_range
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader, describe_slice, slice_name
 from gd2po_trl.goals.standing import CANNOT_MISS, CONFIDENCE, NO_RANGE, Limits
 from gd2po_trl.goals.verdict import CHOSE_THE_CHECKPOINT, Verdict, check_request, goal_name, judge, sides
-from gd2po_trl.messages import UserError, warn_on_error
-from gd2po_trl.pipeline.prompt_cursor import Row
-from gd2po_trl.progress import with_progress
+from gd2po_trl.pipeline.prompts import Row
 from gd2po_trl.reporting.caveats import describe_sampling
 from gd2po_trl.reporting.history import Explain, reasons_for_misses
 from gd2po_trl.reporting.verdict_report import print_verdict, write_verdict_page
@@ -31,7 +31,6 @@ from gd2po_trl.runs.held_out import PromptScores, write_scores
 from gd2po_trl.runs.layout import UNNAMED_SET, VERDICT, VERDICT_PAGE, verdict_scores_file
 from gd2po_trl.runs.start_file import row_key
 from gd2po_trl.runs.verdict_file import ModelIdentity, write_verdict
-from gd2po_trl.shared_config import SharedConfig
 
 RollOut = Callable[[Iterable[Row], int], Iterator[ScoredRollout]]  # from rows, and the samples of each
 

@@ -9,7 +9,7 @@ import torch
 
 from gd2po_trl import compute_advantages
 from gd2po_trl.advantages import batch_stage
-from gd2po_trl.advantages.groups import group_stage
+from gd2po_trl.advantages.estimator import group_stage
 from gd2po_trl.advantages.options import EstimatorOptions
 
 NAN = math.nan

@@ -62,7 +62,7 @@ def test_train_help_lists_keys_and_recipes(gd2po):
     ],
 )
 def test_a_mistake_ends_in_one_plain_message(gd2po, model, monkeypatch, flags, message):
-    monkeypatch.setattr("gd2po_trl.optional_packages.find_spec", lambda name: None)
+    monkeypatch.setattr("gd2po_trl.common.optional_packages.find_spec", lambda name: None)
     recipe = processes.write_recipe(model, "\ndef words(completions, **_):\n    return ['many'] * len(completions)\n")
     error = gd2po("train", "--config", recipe, *flags, fails=True)
     assert re.search(f"gd2po: error: .*{message}", error) and "Traceback" not in error

@@ -5,7 +5,7 @@ import random
 import pytest
 from scipy import stats
 
-from gd2po_trl import intervals
+from gd2po_trl.evaluation import intervals
 from tests.comparison.made_up import compare, gap, run, said
 
 BY_SEED = [0.2, 0.5, 0.8]

@@ -7,10 +7,9 @@ from pathlib import Path
 import pandas
 import pytest
 
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.data.prompt_formats import PromptOptions
-from gd2po_trl.data.source_files import Source
-from gd2po_trl.data.sources import load_source
-from gd2po_trl.messages import UserError
+from gd2po_trl.data.sources import Source, load_source
 
 ROWS = [{"prompt": "Café, or tea?", "answer": "007"}, {"prompt": 'Say "hi"\ntwice; please', "answer": "1.50"}]
 CSV = 'prompt,answer\n"Café, or tea?",007\n"Say ""hi""\ntwice; please",1.50\n'

@@ -8,10 +8,10 @@ from datasets import Dataset
 from trl.chat_template_utils import qwen3_chat_template
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.data.prefill_checks import checked_for_prefills, refuse_prefills_beside
-from gd2po_trl.data.token_counts import LengthCheck, render_prompts
-from gd2po_trl.messages import UserError
-from gd2po_trl.rewards.model_inputs import InputFormat
+from gd2po_trl.data.prompt_length import LengthCheck, render_prompts
+from gd2po_trl.rewards.models.inputs import InputFormat
 from tests.support import processes, runs, tiny
 from tests.support.replies import QUESTION, parsing_tokenizer, prefilled, score_replies
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from datasets import Dataset, DatasetDict
 
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.data.quickstart import tool_call_rows
-from gd2po_trl.data.source_files import Source
+from gd2po_trl.data.sources import Source
 from gd2po_trl.data.splits import DataSettings, load_splits
-from gd2po_trl.messages import UserError
 from gd2po_trl.rewards import tool_correctness_reward, tool_format_reward
 from tests.support import hub_server
 

@@ -3,8 +3,8 @@ import random
 import pytest
 from datasets import Dataset
 
-from gd2po_trl.data import token_counts
-from gd2po_trl.data.token_counts import LengthCheck
+from gd2po_trl.data import prompt_length
+from gd2po_trl.data.prompt_length import LengthCheck
 from tests.support import tiny
 
 
@@ -29,8 +29,8 @@ def test_misfits_are_those_of_tokenizing_each_prompt(is_chat):
 
 
 def test_the_same_prompts_are_measured_once(monkeypatch, capsys):
-    rendered, render = [], token_counts.render_prompts
-    monkeypatch.setattr(token_counts, "render_prompts", lambda t, p: rendered.append(len(p)) or render(t, p))
+    rendered, render = [], prompt_length.render_prompts
+    monkeypatch.setattr(prompt_length, "render_prompts", lambda t, p: rendered.append(len(p)) or render(t, p))
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
 
     def measure(given, tokenizer=None, limit=70):

@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas
 import pytest
 
-from gd2po_trl.data.source_files import Source
+from gd2po_trl.common.messages import UserError
+from gd2po_trl.data.sources import Source
 from gd2po_trl.data.splits import DataSettings, load_splits
-from gd2po_trl.messages import UserError
 from tests.support import processes
 
 

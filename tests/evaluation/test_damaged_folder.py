@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.runs.evaluation_folder import resume_completions
 
 STORED = Path(__file__).parents[1] / "release/36e8b51/finished/sampled"

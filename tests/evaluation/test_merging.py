@@ -9,8 +9,8 @@ import torch
 from peft import PromptTuningConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.evaluation.merged_folder import merged_folder
-from gd2po_trl.messages import UserError
 from gd2po_trl.runs.policy import Policy
 from tests.evaluation.adapters import KINDS, lora, save_adapter
 from tests.support import processes, tiny
@@ -72,6 +72,6 @@ def test_a_quantized_base_is_refused():
 
 
 def test_asking_for_vllm_without_it_is_an_error(gd2po, model, monkeypatch):
-    monkeypatch.setattr("gd2po_trl.optional_packages.find_spec", lambda name: None)
+    monkeypatch.setattr("gd2po_trl.common.optional_packages.find_spec", lambda name: None)
     recipe = processes.write_recipe(model, use_vllm=True)
     assert "vLLM is not installed" in gd2po("diagnose", "--config", recipe, "--output_dir", "report", fails=True)

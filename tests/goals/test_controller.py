@@ -7,15 +7,15 @@ import torch
 
 from gd2po_trl import compute_advantages
 from gd2po_trl.advantages import GoalController
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.checks import goal_metrics
+from gd2po_trl.goals.columns import RunningScales
 from gd2po_trl.goals.goal import Bound
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.margins import margin_for, room_for_range
+from gd2po_trl.goals.multiplier import margin_for, room_for_range
 from gd2po_trl.goals.ranking import goal_score
-from gd2po_trl.goals.scales import RunningScales
 from gd2po_trl.goals.standing import Measured
 from gd2po_trl.goals.trade_watch import TradeWatch
-from gd2po_trl.messages import UserError
 from tests.support import docs
 
 NAN = math.nan

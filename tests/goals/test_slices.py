@@ -6,11 +6,11 @@ import pytest
 import torch
 from datasets import Dataset
 
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.messages import UserError
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
-from gd2po_trl.pipeline.start_rows import choose_start_rows
-from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.pipeline.prompts import choose_start_rows
+from gd2po_trl.rewards.scorer import ScoredBatch
 from tests.support import runs
 
 NAMES = ["main", "safe"]

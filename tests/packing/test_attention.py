@@ -12,11 +12,16 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from gd2po_trl.packing.attention import MaskRule, packed_attention
-from gd2po_trl.packing.copied_attention import KEYS_A_TOKEN, attend_by_chain, attend_ragged
-from gd2po_trl.packing.kernel_check import Shape, plain_attention, working_kernels
+from gd2po_trl.packing.attention import MaskRule, Shape, packed_attention, plain_attention, working_kernels
+from gd2po_trl.packing.attention_kernels import (
+    KEYS_A_TOKEN,
+    CpuKernel,
+    RaggedKernel,
+    attend_by_chain,
+    attend_merged,
+    attend_ragged,
+)
 from gd2po_trl.packing.layout import Branch, PackedLayout
-from gd2po_trl.packing.merged_attention import CpuKernel, RaggedKernel, attend_merged
 from tests.support import ragged_kernel
 from tests.support.runs import relative_error
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
 from gd2po_trl.packing import decoding, prefill
 from gd2po_trl.packing.check import check_packing
-from gd2po_trl.packing.shared_cache import GroupedCache, SharedCache
+from gd2po_trl.packing.cpu_decoding import GroupedCache, SharedCache
 from tests.support import families, tiny
 
 

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from gd2po_trl.packing.layout import PackedLayout
-from gd2po_trl.packing.loads import Capacity, MemoryModel, Rollout, describe
-from gd2po_trl.packing.planning import plan_packed, plan_padded
+from gd2po_trl.packing.planning import Capacity, MemoryModel, Rollout, describe, plan_packed, plan_padded
 
 MEMORY = MemoryModel(computed=1, attended=0, scored=0)
 

@@ -7,15 +7,14 @@ import pytest
 import torch
 from datasets import Dataset
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
-from gd2po_trl.pipeline.metrics import failure_rows
-from gd2po_trl.pipeline.prompt_cursor import PromptSource
+from gd2po_trl.pipeline.metrics import RowMeans, failure_rows
+from gd2po_trl.pipeline.prompts import PromptSource
 from gd2po_trl.pipeline.refill import Refiller, Round
 from gd2po_trl.pipeline.reward_watch import PATIENCE
-from gd2po_trl.pipeline.row_means import RowMeans
-from gd2po_trl.rewards.collecting import checked_weights
-from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.rewards.checks import checked_weights
+from gd2po_trl.rewards.scorer import ScoredBatch
 from tests.support import runs
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gd2po_trl.commands.startup import load_recipe
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.recipe.dialect import parse_yaml
 from gd2po_trl.recipe.files import SAVED_RECIPE, read_recipe_file, save_recipe
 

@@ -7,10 +7,9 @@ import pytest
 
 from gd2po_trl.commands.startup import load_recipe
 from gd2po_trl.commands.wiring import build_rewards
-from gd2po_trl.data.source_files import Source
-from gd2po_trl.messages import UserError
-from gd2po_trl.recipe.older_keys import OLDER_KEYS
-from gd2po_trl.recipe.reward_keys import REWARD_KEYS
+from gd2po_trl.common.messages import UserError
+from gd2po_trl.data.sources import Source
+from gd2po_trl.recipe.older_keys import OLDER_KEYS, REWARD_KEYS
 from gd2po_trl.recipe.settings import _FIELDS
 
 

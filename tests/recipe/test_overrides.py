@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gd2po_trl.commands.startup import load_recipe
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 
 TOKENS = {"at_most": 600, "only_if": "right"}
 FORMAT = {"at_least": 0.9}

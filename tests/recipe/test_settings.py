@@ -8,7 +8,7 @@ from trl import DatasetMixtureConfig
 from trl.scripts.grpo import GRPOScriptArguments
 
 from gd2po_trl.commands.startup import load_recipe
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.recipe.files import SAVED_RECIPE, save_recipe
 from gd2po_trl.recipe.reward_entries import RewardEntry
 

@@ -155,7 +155,7 @@ def test_only_a_newer_format_is_refused(gd2po, monkeypatch, file):
     Path(file).write_text(stored.replace('version": 1', 'version": 2').replace("version: 1", "version: 2"))
     assert "Upgrade gd2po-trl" in gd2po(*READERS[file], fails=True)
     Path(file).write_text(stored)
-    monkeypatch.setattr("gd2po_trl.formats.FORMAT_VERSION", 2)
+    monkeypatch.setattr("gd2po_trl.common.files.FORMAT_VERSION", 2)
     gd2po(*READERS[file])
 
 

@@ -10,7 +10,7 @@ import pytest
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gd2po_trl.reporting import dashboard, wandb_run
+from gd2po_trl.reporting import wandb_run
 from tests.support import processes, runs, wandb_files
 
 SECRETS = [b"flag-secret-value", b"env-secret-value", b"args-secret-value", b"kwargs-secret-value"]
@@ -90,7 +90,7 @@ def test_no_secret_reaches_wandb(folder):
 
 def test_the_dashboard_builds_and_charts_only_keys_of_a_real_run(folder):
     keys = {key for row in wandb_files.history(run_files(folder)[0]) for key in row}
-    workspace = dashboard.build_workspace("entity", "project")
+    workspace = wandb_run.build_workspace("entity", "project")
     assert [section.name for section in workspace.sections] == [
         "Rewards",
         "Goals",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gd2po_trl.messages import RewardError
+from gd2po_trl.common.messages import RewardError
 from gd2po_trl.rewards import Reward
 from tests.support import processes, runs
 from tests.support.scoring import score

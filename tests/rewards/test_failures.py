@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.pipeline.reward_watch import PATIENCE
 from gd2po_trl.rewards.scorer import distinct_names
 from tests.support import runs

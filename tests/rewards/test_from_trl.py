@@ -7,11 +7,10 @@ import pytest
 import trl.rewards
 from datasets import Dataset
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Reward
-from gd2po_trl.rewards.collecting import collect_rewards
-from gd2po_trl.rewards.data_checks import check_reward_columns
-from gd2po_trl.rewards.gold_answers import readable_gold
+from gd2po_trl.rewards.builtin.from_trl import readable_gold
+from gd2po_trl.rewards.checks import check_reward_columns, collect_rewards
 from tests.support import runs, tiny
 from tests.support.replies import parsing_tokenizer, prefilled, score_replies
 from tests.support.scoring import score

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gd2po_trl import user_code
-from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.common import user_code
+from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.rewards import Reward
 from tests.support.scoring import score, scorer
 

@@ -10,7 +10,7 @@ import pandas
 import pytest
 import trl.trainer.grpo_trainer
 
-from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.rewards import Judge
 from tests.support import processes, runs
 from tests.support.judge_server import MODEL, by_checksum, material

@@ -10,13 +10,13 @@ from statistics import fmean
 import pytest
 from transformers import TrainerState
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Judge
-from gd2po_trl.rewards.calls import RewardLog
-from gd2po_trl.rewards.collecting import collect_rewards
-from gd2po_trl.rewards.judge_client import Pause, RateLimited, seconds_to_retry
+from gd2po_trl.rewards.checks import collect_rewards
+from gd2po_trl.rewards.judges.client import Pause, RateLimited, seconds_to_retry
+from gd2po_trl.rewards.outputs import RewardLog
 from gd2po_trl.rewards.scorer import Scorer
-from gd2po_trl.rewards.types import Rollouts
+from gd2po_trl.rewards.text import Rollouts
 from tests.support import runs
 from tests.support.judge_server import MODEL, Response, completion, error, material
 from tests.support.scoring import score, scorer
@@ -314,11 +314,11 @@ def test_a_limit_that_may_lift_soon_is_waited_out(judge, server, busy):
 )
 def test_a_cap_by_the_day_or_on_spending_is_not_waited_for(judge, server, warned, cap):
     rewards, server.script = judge(), [cap, GOOD]
-    assert score(rewards, ["a"]) == {"judge_clear": [None]} and warned("no quota or credit left")
+    assert score(rewards, ["a"]) == {"judge_clear": [None]} and warned("the account has ")
 
 
 def test_an_insufficient_quota_that_outlasts_a_minute_is_no_credit(judge, server, warned, monkeypatch):
-    monkeypatch.setattr("gd2po_trl.rewards.judge_client._A_MINUTES_LIMIT", 0.2)
+    monkeypatch.setattr("gd2po_trl.rewards.judges.client._A_MINUTES_LIMIT", 0.2)
     rewards = judge()
     server.answer = lambda _: error(429, QUOTA, "insufficient_quota")
     assert score(rewards, ["a"]) == {"judge_clear": [None]} and warned("no quota") and len(server.requests) == 2

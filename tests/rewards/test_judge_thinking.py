@@ -3,7 +3,7 @@
 import pytest
 from trl.chat_template_utils import add_response_schema, parse_response, qwen3_chat_template
 
-from gd2po_trl.rewards.thinking import without_thinking
+from gd2po_trl.rewards.judges.grading import without_thinking
 from tests.support import tiny
 
 CHAT = [{"role": "user", "content": "Think in <think>"}]

@@ -22,11 +22,11 @@ import torch
 from transformers import TrainerState
 
 from gd2po_trl.commands.startup import load_recipe
-from gd2po_trl.messages import RewardError
+from gd2po_trl.common.messages import RewardError
 from gd2po_trl.recipe.reward_entries import load_rewards
 from gd2po_trl.rewards import Reward
 from gd2po_trl.rewards.failures import PATIENCE
-from gd2po_trl.rewards.types import Rollouts
+from gd2po_trl.rewards.text import Rollouts
 from tests.support import processes
 from tests.support.scoring import score, scorer
 from tests.support.survivors import survivors
@@ -316,7 +316,7 @@ class _Bystander(subprocess.Popen):
 LEAVING = """
 import subprocess
 from gd2po_trl.rewards import Reward
-from gd2po_trl.rewards.types import Rollouts
+from gd2po_trl.rewards.text import Rollouts
 from tests.support.scoring import scorer
 
 DAEMON = "sleep 100 >/dev/null 2>&1 & "

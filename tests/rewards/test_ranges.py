@@ -3,7 +3,7 @@ from functools import wraps
 import pytest
 import trl.rewards
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Judge, Reward, tool_format_reward
 from gd2po_trl.rewards.ranges import range_of
 

@@ -16,7 +16,7 @@ import psutil
 import pytest
 from datasets import Dataset
 
-from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.rewards import Reward
 from tests.support import processes, runs
 from tests.support.scoring import score, scorer

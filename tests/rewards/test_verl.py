@@ -5,9 +5,9 @@ from datasets import Dataset
 from trl.chat_template_utils import qwen3_chat_template
 
 from gd2po_trl import GD2POTrainer
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Reward
-from gd2po_trl.rewards.data_checks import check_reward_columns
+from gd2po_trl.rewards.checks import check_reward_columns
 from tests.support import runs, tiny
 from tests.support.replies import QUESTION, parsing_tokenizer, score_replies
 from tests.support.scoring import score

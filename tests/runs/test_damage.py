@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.runs import checkpoints, output_folder
 from gd2po_trl.runs.policy import Policy
 from gd2po_trl.runs.stored_run import read_run

@@ -5,7 +5,7 @@ import json
 import torch
 
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
-from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.rewards.scorer import ScoredBatch
 from tests.support import runs
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from gd2po_trl.packing import attention, kernel_check
+from gd2po_trl.packing import attention
 
 
 def _sequences(query, key, starts, key_starts, longest, longest_key, is_causal, scale, left, fault):
@@ -66,8 +66,8 @@ def standing_in(fault=None):
         return dq, dk, dv
 
     def forget():
-        kernel_check.working_kernels.cache_clear()
-        kernel_check._say_once.cache_clear()
+        attention.working_kernels.cache_clear()
+        attention._say_once.cache_clear()
 
     forget()
     with torch.library._scoped_library("aten", "IMPL") as library:

@@ -5,11 +5,10 @@ import math
 from transformers import TrainerState
 from trl.chat_template_utils import add_response_schema, parse_response, qwen3_chat_template
 
-from gd2po_trl.data.token_counts import opening_of_replies, tokenize_prompts
-from gd2po_trl.rewards.collecting import collect_rewards
-from gd2po_trl.rewards.replies import ReplyDecoder
+from gd2po_trl.data.prompt_length import opening_of_replies, tokenize_prompts
+from gd2po_trl.rewards.checks import collect_rewards
 from gd2po_trl.rewards.scorer import Scorer
-from gd2po_trl.rewards.types import Rollouts
+from gd2po_trl.rewards.text import ReplyDecoder, Rollouts
 from tests.support import runs, tiny
 
 QUESTION = [{"role": "user", "content": "q"}]

@@ -4,9 +4,9 @@ import math
 
 from transformers import TrainerState
 
-from gd2po_trl.rewards.collecting import collect_rewards
+from gd2po_trl.rewards.checks import collect_rewards
 from gd2po_trl.rewards.scorer import Scorer
-from gd2po_trl.rewards.types import Rollouts
+from gd2po_trl.rewards.text import Rollouts
 from tests.support import runs
 
 

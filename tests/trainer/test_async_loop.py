@@ -18,17 +18,16 @@ from datasets import Dataset
 from trl.trainer.async_grpo_trainer import RolloutGroup, RolloutQueueDataset, TrainingSequence
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer, compute_advantages
+from gd2po_trl.common.messages import RewardError, UserError
+from gd2po_trl.goals.columns import RunningScales
 from gd2po_trl.goals.controller import GoalController
-from gd2po_trl.goals.margins import margin_for
-from gd2po_trl.goals.scales import RunningScales
-from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.goals.multiplier import margin_for
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.rewards import Judge, Reward, RewardModel
 from gd2po_trl.rewards.failures import FailureWatch
 from gd2po_trl.trainer.adapters import async_grpo
-from gd2po_trl.trainer.asynchronous.group_log import GroupLog
-from gd2po_trl.trainer.asynchronous.reports import SamplesOnly
-from gd2po_trl.trainer.asynchronous.reward_funcs import rewards_for_the_loop
+from gd2po_trl.trainer.asynchronous.reports import GroupLog, SamplesOnly
+from gd2po_trl.trainer.asynchronous.rollout_loop import rewards_for_the_loop
 from tests.support import classifiers, judge_server, runs, tiny
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
 

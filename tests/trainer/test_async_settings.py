@@ -18,7 +18,7 @@ from trl.trainer.async_grpo_trainer import select_adapter_sync
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer
 from gd2po_trl.commands.startup import load_recipe
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.recipe.files import find_recipe
 from gd2po_trl.trainer.asynchronous.server import Server, with_adapter
 from tests.support import families, loopback, processes, runs

@@ -149,7 +149,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from accelerate import PartialState
 
-from gd2po_trl.main_process import on_main_process
+from gd2po_trl.common.processes import on_main_process
 
 PartialState(cpu=True)
 dist.barrier()

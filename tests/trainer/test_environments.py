@@ -7,7 +7,7 @@ import pytest
 from datasets import Dataset
 from trl.chat_template_utils import qwen3_chat_template
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from tests.support import processes, runs, tiny
 
 pytestmark = pytest.mark.slow

@@ -10,8 +10,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.torch_version import TorchVersion
 from trl.generation.vllm_generation import VLLMGeneration
 
-from gd2po_trl.messages import UserError
-from gd2po_trl.trainer.update import fsdp
+from gd2po_trl.common.messages import UserError
+from gd2po_trl.trainer.update import speed_ups
 from tests.support import runs
 
 
@@ -47,13 +47,13 @@ def test_the_weights_can_be_synced_after_a_pass_without_gradients(model, mesh, w
 
 
 def test_without_resharding_they_cannot(model, mesh, monkeypatch):
-    monkeypatch.setattr(fsdp, "reshard", lambda model: None)
+    monkeypatch.setattr("gd2po_trl.trainer.adapters.grpo.reshard", lambda model: None)
     with pytest.raises(AttributeError, match="full_tensor"):
         evaluate_while_syncing(model, mesh)
 
 
 def test_an_older_torch_is_refused(monkeypatch):
-    fsdp.check_torch_version(fsdp_version=2)
+    speed_ups.check_torch_version(fsdp_version=2)
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cu128"))
     with pytest.raises(UserError, match=r"FSDP2 needs torch 2\.13 or later .* torch 2\.9\.1"):
-        fsdp.check_torch_version(fsdp_version=2)
+        speed_ups.check_torch_version(fsdp_version=2)

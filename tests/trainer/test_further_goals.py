@@ -11,7 +11,7 @@ from datasets import Dataset
 
 from gd2po_trl import GD2POTrainer
 from gd2po_trl.commands.main import main
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Reward
 from tests.support import processes, runs, verdicts
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED

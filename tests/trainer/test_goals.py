@@ -14,7 +14,7 @@ from transformers import EarlyStoppingCallback, HfArgumentParser, TrainerCallbac
 
 from gd2po_trl import GD2POConfig, compute_advantages
 from gd2po_trl.commands.startup import load_recipe
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import completion_length
 from tests.support import letters, processes, runs
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gd2po_trl import GD2POTrainer
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Reward
 from tests.support import runs
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED

@@ -5,7 +5,7 @@ import torch
 from peft import AutoPeftModelForCausalLM, PromptTuningConfig
 from transformers import AutoModelForCausalLM
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from tests.evaluation.adapters import KINDS, lora
 from tests.support import processes, runs, tiny
 

@@ -8,7 +8,7 @@ import torch
 from trl import GRPOConfig, GRPOTrainer
 
 from gd2po_trl import GD2POTrainer
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from tests.support import docs, runs
 from tests.support.runs import AGREEING, MIXED
 

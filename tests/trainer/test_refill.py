@@ -12,9 +12,9 @@ from datasets import Dataset
 from trl.chat_template_utils import qwen3_chat_template
 
 from gd2po_trl import GD2POTrainer
+from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.goals.controller import GoalController
-from gd2po_trl.goals.margins import margin_for
-from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.goals.multiplier import margin_for
 from gd2po_trl.pipeline.refill import PATIENCE, round_size
 from tests.support import families, processes, runs, tiny
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED

@@ -10,9 +10,9 @@ import torch
 from datasets import Dataset
 from tokenizers.processors import TemplateProcessing
 
-from gd2po_trl.data.token_counts import LengthCheck, tokenize_prompts
-from gd2po_trl.messages import UserError
-from gd2po_trl.scoped import replaced
+from gd2po_trl.common.messages import UserError
+from gd2po_trl.common.scoped import replaced
+from gd2po_trl.data.prompt_length import LengthCheck, tokenize_prompts
 from tests.support import processes, runs, tiny
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from rich.console import Console
 from safetensors.torch import load_file
 
 from gd2po_trl.commands.main import main
-from gd2po_trl.messages import warn_on_error
+from gd2po_trl.common.messages import warn_on_error
 from gd2po_trl.reporting.model_card import mend_names
 from tests.support import processes, runs
 

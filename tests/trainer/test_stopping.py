@@ -15,7 +15,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from gd2po_trl import GD2POTrainer
-from gd2po_trl.messages import RewardError
+from gd2po_trl.common.messages import RewardError
 from gd2po_trl.rewards import Reward
 from gd2po_trl.runs.checkpoints import resolve_checkpoint
 from tests.support import processes, runs

@@ -14,7 +14,7 @@ from trl import GRPOConfig, GRPOTrainer
 from gd2po_trl import GD2POTrainer
 from gd2po_trl.commands.startup import load_recipe
 from gd2po_trl.commands.wiring import build_rewards
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from tests.support import classifiers, processes, runs, tiny
 
 pytestmark = pytest.mark.slow

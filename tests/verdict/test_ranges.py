@@ -7,8 +7,9 @@ import pytest
 import torch
 from trl.chat_template_utils import qwen3_chat_template
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Reward, RewardModel, completion_length
+from gd2po_trl.rewards.range_checks import how_to_give_a_range
 from tests.support import classifiers, runs
 from tests.support.verdicts import read, write_recipe
 from tests.verdict.test_trainer import make
@@ -118,3 +119,18 @@ def test_stored_episodes_keep_the_type_of_their_rewards(command, model):
     verify = ("verify", "--config", "recipe.yaml", "--output_dir", "v")
     command(*verify)
     assert "8 of 8 completions are already" in command(*verify)
+
+
+@pytest.mark.parametrize("declared", [None, (0, 1)])
+def test_a_score_on_error_outside_the_range_widens_it(model, declared):
+    def x(prompts, **_):
+        return [bool(1 / (not prompt.endswith("39"))) for prompt in prompts]
+
+    reward = Reward(x, range=declared, concurrency=2, on_error=-5)
+    (bound,) = make(model, {"x": {"at_least": 0.87}}, rewards=[reward]).verify().bounds
+    assert bound["failed"] == 1 and bound["interval"][0] < bound["mean"] < 0.87 and bound["verdict"] == "undecided"
+
+
+def test_the_advice_for_one_of_several_keys_leaves_the_entry_as_it_is():
+    (_, cost) = Reward(lambda **_: None, "k", keys=["ok", "cost"]).columns
+    assert how_to_give_a_range("k_cost", cost).endswith('beside its keys: range={"cost": (LOW, HIGH)}')

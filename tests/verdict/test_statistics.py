@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 
 from benchmarks.verdict import CASES, made_easier, rates
-from gd2po_trl.formats import digest
-from gd2po_trl.goals.evidence import Evidence, LengthRange
+from gd2po_trl.common.files import digest
+from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.goals.goal import LengthRange
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.verdict import judge
 

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from trl.chat_template_utils import qwen3_chat_template
 
 from gd2po_trl import GD2POTrainer
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Reward, completion_length
 from tests.support import runs, tiny
 from tests.support.verdicts import FAILS, IS_OPEN, MISSES, PASSES, read

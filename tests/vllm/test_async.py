@@ -17,7 +17,7 @@ from datasets import Dataset
 from peft import LoraConfig
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer
-from gd2po_trl.messages import RewardError, UserError
+from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.runs.checkpoints import defect, read_manifest
 from gd2po_trl.trainer.asynchronous.server import Server, with_adapter
 from tests.support import async_on_cpu, hub_server, processes, runs

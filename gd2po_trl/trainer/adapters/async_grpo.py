@@ -14,11 +14,11 @@ from requests import RequestException
 from trl import AsyncGRPOTrainer
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, RolloutGroup, RolloutSample
 
-from gd2po_trl.main_process import on_main_process
-from gd2po_trl.messages import RewardError, UserError, first_line
+from gd2po_trl.common.messages import RewardError, UserError, first_line
+from gd2po_trl.common.processes import on_main_process
+from gd2po_trl.common.scoped import replaced
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.rewards.failures import for_another_process
-from gd2po_trl.scoped import replaced
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 from gd2po_trl.trainer.asynchronous.reports import GroupReport, pickled
 from gd2po_trl.trainer.asynchronous.server import Server

@@ -18,48 +18,55 @@ from torch import Tensor
 from transformers import Trainer, set_seed
 from trl import GRPOTrainer
 
+from gd2po_trl.common.files import Stateful
+from gd2po_trl.common.messages import RewardError, UserError, excerpt
+from gd2po_trl.common.rows import continuing_prefills, has_prefill
+from gd2po_trl.common.scoped import replaced
+from gd2po_trl.config import completion_budget
 from gd2po_trl.data.prefill_checks import refuse_prefills_beside
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.stops import Stops, for_vllm, stop_strings
 from gd2po_trl.data.streams import WholeStream
-from gd2po_trl.formats import Stateful
-from gd2po_trl.goals.evidence import Range
+from gd2po_trl.goals.goal import Range
 from gd2po_trl.goals.slices import SliceReader
-from gd2po_trl.messages import RewardError, UserError, excerpt
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import BatchResult
-from gd2po_trl.pipeline.metrics import failure_rows, with_failures
-from gd2po_trl.pipeline.prompt_cursor import PromptSource, Row
+from gd2po_trl.pipeline.metrics import RowMeans, failure_rows, with_failures
+from gd2po_trl.pipeline.prompts import PromptSource, Row
 from gd2po_trl.pipeline.refill import Refilled, Round
-from gd2po_trl.pipeline.row_means import RowMeans
-from gd2po_trl.prefills import continuing_prefills, has_prefill
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.rewards.environments import EnvironmentKind
-from gd2po_trl.rewards.gates import find_gates
-from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.rewards.keywords import find_gates
 from gd2po_trl.rewards.scored_set import ScoredRollout, scored_rollouts
-from gd2po_trl.rewards.scorer import Scorer
-from gd2po_trl.rewards.text import transcript
-from gd2po_trl.rewards.types import Completion, Prompt
+from gd2po_trl.rewards.scorer import ScoredBatch, Scorer
+from gd2po_trl.rewards.text import Completion, Prompt, transcript
 from gd2po_trl.runs.layout import checkpoint_folder
 from gd2po_trl.runs.start_file import HeldOutStart, read_start, row_key, write_start
-from gd2po_trl.scoped import replaced
-from gd2po_trl.shared_config import completion_budget
+from gd2po_trl.trainer import completions_table
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
-from gd2po_trl.trainer.checkpoints.data_position import DataPosition
-from gd2po_trl.trainer.checkpoints.owed_evaluation import OwedEvaluation
+from gd2po_trl.trainer.checkpoints.exact_resume import (
+    DataPosition,
+    OwedEvaluation,
+    RandomState,
+    StepBoundary,
+    load_batch,
+    load_reference,
+    save_batch,
+    save_reference,
+)
 from gd2po_trl.trainer.checkpoints.ranking import ModelRanking
-from gd2po_trl.trainer.checkpoints.reference_model import load_reference, save_reference
 from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
-from gd2po_trl.trainer.checkpoints.step_boundary import RandomState, StepBoundary
-from gd2po_trl.trainer.checkpoints.unfinished_batch import load_batch, save_batch
-from gd2po_trl.trainer.outputs import completions_table
 from gd2po_trl.trainer.preflight import check_adapter_can_be_served
 from gd2po_trl.trainer.reward_stand_ins import RewardStandIns
-from gd2po_trl.trainer.update import fsdp, packed_scoring
 from gd2po_trl.trainer.update.passes import Passes
-from gd2po_trl.trainer.update.speed_ups import SpeedUps, TrainingSetup
+from gd2po_trl.trainer.update.speed_ups import (
+    SpeedUps,
+    TrainingSetup,
+    check_torch_version,
+    reshard,
+    score_in_packed_passes,
+)
 from gd2po_trl.trainer.update.step_plan import Pass
 
 # What a micro-step changes in a trainer, besides its gradients.
@@ -105,7 +112,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     _has_own_scoring = False
 
     def _attach_grpo_parts(self, stateful: Mapping[str, Stateful], data: str | None) -> None:
-        fsdp.check_torch_version(self._dist.fsdp_version)
+        check_torch_version(self._dist.fsdp_version)
         if self.use_vllm:
             self.vllm_generation.generation_kwargs = for_vllm(self.vllm_generation.generation_kwargs)
             if self.vllm_generation.lora_sync:
@@ -252,7 +259,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         self._speed_ups.choose()  # its check runs the model, which must come before the resharding
-        fsdp.reshard(self.model)
+        reshard(self.model)
         generated = super()._generate(*args, **kwargs)
         self._scorer.decoder.note_tool_masks(completion_ids=generated[1], masks=generated[2])
         return generated
@@ -459,7 +466,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             if scope is None or not speed_ups.choose().share or leaves_to_trl(kwargs, input_ids.size(1)):
                 return super()._get_per_token_logps_and_entropies(*given, **kwargs)
             aux_rows = (self._passes.micro_batch_size or len(input_ids)) if kwargs.get("compute_aux_loss") else None
-            scores = packed_scoring.score(speed_ups, *given, kwargs.get("sampling_mask"), aux_rows, scope)
+            scores = score_in_packed_passes(speed_ups, *given, kwargs.get("sampling_mask"), aux_rows, scope)
         if in_update:
             self._passes.note_spared(scores.tokens_spared)
         return scores.log_probs, scores.entropies if kwargs.get("compute_entropy") else None, scores.aux_loss

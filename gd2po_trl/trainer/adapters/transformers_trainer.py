@@ -11,11 +11,12 @@ from accelerate.utils import is_peft_model
 from torch import Tensor
 from transformers.trainer_utils import rotate_checkpoints
 
-from gd2po_trl.formats import Stateful
+from gd2po_trl.common.files import Stateful
+from gd2po_trl.common.messages import UserError, logger, warn_on_error
+from gd2po_trl.common.processes import on_main_process
+from gd2po_trl.common.scoped import replaced
 from gd2po_trl.goals.standing import NO_RANGE
 from gd2po_trl.goals.verdict import Verdict
-from gd2po_trl.main_process import on_main_process
-from gd2po_trl.messages import UserError, logger, warn_on_error
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline
 from gd2po_trl.recipe.files import save_recipe
 from gd2po_trl.reporting import model_card
@@ -23,11 +24,10 @@ from gd2po_trl.reporting.history import Results, results_of
 from gd2po_trl.reporting.terminal import print_results
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.rewards.range_checks import how_to_give_a_range
-from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.runs import layout, output_folder
 from gd2po_trl.runs.policy import cached_weights_digest
 from gd2po_trl.runs.verdict_file import ModelIdentity
-from gd2po_trl.scoped import replaced
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.checkpoints.checkpointer import Checkpointer, Resumed, find_checkpoint
 from gd2po_trl.trainer.checkpoints.run_settings import describe_run

@@ -8,30 +8,28 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 from trl.trainer.utils import get_callable_name
 
+from gd2po_trl.common.files import Stateful
+from gd2po_trl.common.messages import UserError
+from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.data.prefill_checks import checked_for_prefills
+from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.data.prompt_length import PromptLimit
-from gd2po_trl.data.splits import Data
-from gd2po_trl.formats import Stateful
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.main_process import on_main_process
-from gd2po_trl.messages import UserError
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.rewards.failures import FailureWatch
 from gd2po_trl.rewards.range_checks import check_can_be_missed
 from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.scorer import distinct_names
-from gd2po_trl.rewards.types import RewardFunc
+from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.async_grpo import AsyncGRPOAdapter
-from gd2po_trl.trainer.asynchronous.group_log import GroupLog
-from gd2po_trl.trainer.asynchronous.reports import SamplesOnly
-from gd2po_trl.trainer.asynchronous.reward_funcs import rewards_for_the_loop
-from gd2po_trl.trainer.asynchronous.rollout_loop import GD2PORolloutLoop
+from gd2po_trl.trainer.asynchronous.reports import GroupLog, SamplesOnly
+from gd2po_trl.trainer.asynchronous.rollout_loop import GD2PORolloutLoop, rewards_for_the_loop
 from gd2po_trl.trainer.asynchronous.server import Server, with_adapter
 from gd2po_trl.trainer.outputs.publishing import check_hub_access
-from gd2po_trl.trainer.requirements import require_for_rewards, require_for_training
+from gd2po_trl.trainer.preflight import require_for_rewards, require_for_training
 
 
 class AsyncGD2POTrainer(AsyncGRPOAdapter):

@@ -17,9 +17,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from trl.generation.async_vllm_client import AsyncVLLMClient
 from trl.trainer.async_grpo_trainer import round_lora_rank, validate_lora_for_vllm_sync
 
+from gd2po_trl.common.messages import UserError, first_line, logger
+from gd2po_trl.common.pretrained import hub_options, load_config, unsharded
 from gd2po_trl.config import AsyncGD2POConfig
-from gd2po_trl.messages import UserError, first_line, logger
-from gd2po_trl.pretrained import hub_options, load_config, unsharded
 from gd2po_trl.trainer.preflight import changes_its_base
 
 _USUAL_MAX_LOGPROBS = 20

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from accelerate.utils import is_peft_model, wait_for_everyone
 from transformers import TrainerState
 
-from gd2po_trl.formats import Stateful
-from gd2po_trl.main_process import on_main_process
-from gd2po_trl.messages import UserError, logger
+from gd2po_trl.common.files import Stateful
+from gd2po_trl.common.messages import UserError, logger
+from gd2po_trl.common.processes import on_main_process
+from gd2po_trl.common.scoped import replaced
+from gd2po_trl.config import SharedConfig
 from gd2po_trl.reporting.wandb_run import WandbRun
 from gd2po_trl.runs import checkpoints, output_folder
-from gd2po_trl.scoped import replaced
-from gd2po_trl.shared_config import SharedConfig
 from gd2po_trl.trainer.checkpoints import run_settings
 from gd2po_trl.trainer.outputs.saving import TrainedModel
 

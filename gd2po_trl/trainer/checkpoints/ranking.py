@@ -7,13 +7,14 @@ from typing import Any
 from torch import Tensor
 from transformers import TrainerState
 
+from gd2po_trl.config import SharedConfig
 from gd2po_trl.goals.checks import LoggedSet, goal_metrics, held_out_checks
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.evidence import Evidence
 from gd2po_trl.goals.ranking import goal_score, weighted_total
-from gd2po_trl.reporting.history import is_evaluation, logged_sets
+from gd2po_trl.reporting.history import logged_sets
 from gd2po_trl.runs.layout import best_step, list_checkpoints, step_of
-from gd2po_trl.shared_config import SharedConfig
+from gd2po_trl.runs.stored_run import is_evaluation
 
 
 class ModelRanking:

@@ -12,12 +12,12 @@ import torch
 from accelerate.utils import is_peft_model
 from transformers import PreTrainedModel, TrainingArguments
 
-from gd2po_trl.credentials import redact
-from gd2po_trl.formats import digest, read_json
-from gd2po_trl.messages import UserError, logger
+from gd2po_trl.common.credentials import redact
+from gd2po_trl.common.files import digest, read_json
+from gd2po_trl.common.messages import UserError, logger
+from gd2po_trl.config import SharedConfig
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.runs import checkpoints, layout
-from gd2po_trl.shared_config import SharedConfig
 
 BATCH_FIELDS = (
     "world_size",

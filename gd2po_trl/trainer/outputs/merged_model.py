@@ -9,12 +9,12 @@ from accelerate.utils import is_peft_model
 from peft import PeftModel
 from torch import nn
 
-from gd2po_trl.messages import UserError, first_line, logger
-from gd2po_trl.pretrained import hub_options, load_config, unsharded
+from gd2po_trl.common.messages import UserError, first_line, logger
+from gd2po_trl.common.pretrained import hub_options, load_config, unsharded
+from gd2po_trl.config import SharedConfig
 from gd2po_trl.runs import output_folder
 from gd2po_trl.runs.merging import Unmergeable, check_adapter, check_base, merge
 from gd2po_trl.runs.policy import Policy
-from gd2po_trl.shared_config import SharedConfig
 from gd2po_trl.trainer.outputs.saving import TrainedModel
 
 

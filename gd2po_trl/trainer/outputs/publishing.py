@@ -9,10 +9,10 @@ from typing import Any
 from accelerate.utils import is_peft_model
 from huggingface_hub import CommitInfo
 
-from gd2po_trl.messages import first_line, logger
+from gd2po_trl.common.messages import first_line, logger
+from gd2po_trl.config import SharedConfig
 from gd2po_trl.recipe.files import SAVED_RECIPE
 from gd2po_trl.runs import hub, layout
-from gd2po_trl.shared_config import SharedConfig
 from gd2po_trl.trainer.outputs.saving import TrainedModel
 
 

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from transformers import TrainerState, TrainingArguments
 
-from gd2po_trl.config import own_fields
-from gd2po_trl.formats import without_nan
-from gd2po_trl.goals.evidence import Evidence, Range
+from gd2po_trl.common.files import without_nan
+from gd2po_trl.common.messages import warn_on_error
+from gd2po_trl.config import SharedConfig, own_fields
+from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.goals.goal import Range
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.verdict import Verdict
-from gd2po_trl.messages import warn_on_error
 from gd2po_trl.reporting.curves import plot_curves
 from gd2po_trl.reporting.history import Results
-from gd2po_trl.rewards.scored_batch import ScoredBatch
+from gd2po_trl.rewards.scorer import ScoredBatch
 from gd2po_trl.runs import held_out, layout
 from gd2po_trl.runs.start_file import HeldOutStart
 from gd2po_trl.runs.stored_settings import adapter_settings, write_settings
-from gd2po_trl.shared_config import SharedConfig
 
 # `generation_batch_size` is left to follow from `steps_per_generation`: TRL refuses to be given both.
 _DERIVED_FIELDS = ("generation_batch_size", "accelerator_config", "gradient_checkpointing", "fsdp_config", "local_rank")

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch.distributed.fsdp import StateDictType
 
-from gd2po_trl.messages import UserError
+from gd2po_trl.common.messages import UserError
+from gd2po_trl.common.scoped import replaced
+from gd2po_trl.config import SharedConfig
 from gd2po_trl.runs import layout, output_folder
-from gd2po_trl.scoped import replaced
-from gd2po_trl.shared_config import SharedConfig
 
 
 class TrainedModel(NamedTuple):

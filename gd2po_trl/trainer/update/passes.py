@@ -10,9 +10,9 @@ from accelerate import Accelerator
 from torch import Tensor
 from trl.trainer.utils import permute_sequence_dict, split_tensor_dict
 
+from gd2po_trl.common.scoped import replaced
 from gd2po_trl.packing import batches
 from gd2po_trl.packing.batches import Batch
-from gd2po_trl.scoped import replaced
 from gd2po_trl.trainer.update.speed_ups import SpeedUps
 from gd2po_trl.trainer.update.step_plan import Pass, plan_step, tokens_in, width_of
 

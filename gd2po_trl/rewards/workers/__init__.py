@@ -1,0 +1,1 @@
+"""The processes in which a plain reward function runs with `concurrency` or `timeout`."""
