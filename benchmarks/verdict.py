@@ -6,15 +6,16 @@ In each case the true mean is exactly at the level, so both a PASS and a FAIL ar
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.evaluation.scores import RowId, Scores
+from gd2po_trl.evaluation.verdict import judge
 from gd2po_trl.goals.goal import Range
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.verdict import judge
 
 Draw = Callable[[np.random.Generator], np.ndarray]  # (prompts, samples), with NaN for a failed call
 
@@ -95,16 +96,15 @@ def rates(case: Case, trials: int) -> dict[str, float]:
     rng = np.random.default_rng(0)
     goals = parse_goals({"reward": case.goal})
 
-    def evidence() -> Evidence:
-        values = case.draw(rng)
-        failed = np.isnan(values)
-        scores = np.where(failed, None, values).tolist()
-        return Evidence.of_samples([*map(str, range(len(values)))], scores, failed.tolist(), case.known_range)
+    def draw() -> Scores:
+        values = case.draw(rng)[..., None]
+        rows = [RowId(*[str(row)] * 3) for row in range(len(values))]
+        return Scores(rows, {"reward": case.known_range}, values, failed=np.isnan(values))
 
     counts: Counter[str] = Counter()
     for _ in range(trials):
-        start = evidence().rows if any(goal.is_relative for goal in goals.values()) else None
-        counts[judge(goals, {"test": {"reward": evidence().with_context({}, start)}}, 0.95).verdict] += 1
+        start = draw() if any(goal.is_relative for goal in goals.values()) else None
+        counts[judge(goals, {"test": replace(draw(), start=start)}).verdict] += 1
     return {verdict: counts[verdict] / trials for verdict in ("pass", "fail", "undecided")}
 
 

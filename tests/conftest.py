@@ -30,7 +30,7 @@ def _work_in_a_scratch_folder(tmp_path, monkeypatch):
 def _curves_only_where_asked_for(request, monkeypatch):
     """Drawing them takes longer than most of these runs."""
     if not request.node.get_closest_marker("draws_curves"):
-        monkeypatch.setattr("gd2po_trl.trainer.outputs.run_record.plot_curves", lambda *_: None)
+        monkeypatch.setattr("gd2po_trl.shipping.shipper.plot_curves", lambda *_, **__: None)
 
 
 @pytest.fixture(autouse=True)

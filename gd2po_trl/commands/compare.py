@@ -14,9 +14,9 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(f"--tolerance must be a share from 0 to under 1, such as 0.05; not {options.tolerance}.")
     goals = None if options.reward_goals is None else parse_goals(parse_yaml(options.reward_goals, "--reward_goals"))
 
+    from gd2po_trl.comparison.candidates import read_candidates
     from gd2po_trl.comparison.charts import curve_charts, styles, trade_off_charts
     from gd2po_trl.comparison.choice import Comparison
-    from gd2po_trl.comparison.folders import read_candidates
     from gd2po_trl.comparison.summary import summarize
     from gd2po_trl.comparison.tables import tables
     from gd2po_trl.reporting.pages import write_report

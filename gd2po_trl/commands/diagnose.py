@@ -1,6 +1,8 @@
 """`gd2po diagnose`: reports how the rewards conflict, on logged rollouts or on newly sampled ones."""
 
 import argparse
+import json
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +14,9 @@ from gd2po_trl.recipe.dialect import format_yaml, parse_yaml
 if TYPE_CHECKING:
     from gd2po_trl.diagnosis.outlook import HeldOut
     from gd2po_trl.recipe.settings import Recipe
-    from gd2po_trl.runs.logged_rollouts import LoggedRollouts
+    from gd2po_trl.runs.stored_run import LoggedRollouts
+
+_ROLLOUTS_A_BATCH = 16
 
 
 def run(options: argparse.Namespace) -> None:
@@ -27,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
     recipe = load_recipe(options.config, [*options.overrides, *goal_flags], trains=False) if options.config else None
 
     from gd2po_trl.diagnosis.rollout_table import read_rollouts
-    from gd2po_trl.runs.logged_rollouts import find_rollouts
+    from gd2po_trl.runs.stored_run import find_rollouts
 
     held_out = None
     if recipe:
@@ -87,32 +91,56 @@ def _print_lines(lines: list[str]) -> None:
 
 def _sample(recipe: "Recipe", path: Path, num_prompts: int) -> tuple["LoggedRollouts", "HeldOut"]:
     """Write rollouts of the recipe's model to `path`, and count the prompts that could decide its bounds."""
-    from gd2po_trl.commands.samplers import sampler_for
+    from gd2po_trl.commands.wiring import backend_for
+    from gd2po_trl.common.files import write_text
     from gd2po_trl.data.slice_columns import read_slices
     from gd2po_trl.data.splits import load_splits
     from gd2po_trl.diagnosis.outlook import HeldOut
-    from gd2po_trl.evaluation.sampling import batch_of_whole_groups, sample_rollouts
+    from gd2po_trl.evaluation.decoding import policy_of
+    from gd2po_trl.evaluation.sampling import label_of_set, sample
+    from gd2po_trl.evaluation.with_transformers import Sampling
     from gd2po_trl.goals.slices import SliceReader
-    from gd2po_trl.runs.logged_rollouts import LoggedRollouts
-    from gd2po_trl.trainer.verification import count_different_prompts
+    from gd2po_trl.rewards.checks import TRAINING_DATA
+    from gd2po_trl.runs.stored_run import FAILED_REWARDS, LoggedRollouts
+    from gd2po_trl.shipping.gate import count_prompts_by_slice, is_selected
 
-    goals = parse_goals(recipe.args.reward_goals)
+    args = recipe.args
+    goals = parse_goals(args.reward_goals)
     training, sets = load_splits(recipe.data, train=True, evaluation=False)
     assert training is not None
-    slices = read_slices(SliceReader(goals), training, "training data")
+    slices = read_slices(SliceReader(goals), training, TRAINING_DATA)
     if any(goal.bounds for goal in goals.values()):
         try:
             _, sets = load_splits(recipe.data, train=False, evaluation=True)
         except UserError as error:  # a recipe need not have one yet
             logger.warning(f"The size of the evaluation set is not checked. {error}")
     for name, data in sets.items():
-        read_slices(SliceReader(goals), data, f"evaluation set {name!r}")
-    with sampler_for(recipe, training, None, batch_of_whole_groups(recipe.args), is_random=True) as sampler:
-        sample_rollouts(recipe.args, sampler, training, num_prompts, path)
-        prompts = {
-            name: count_different_prompts(
-                goals, sampler.usable(data, f"evaluation set {name!r}"), sampler.has_environment
-            )
-            for name, data in sets.items()
+        read_slices(SliceReader(goals), data, label_of_set(name))
+    batch_size = args.num_generations * max(1, _ROLLOUTS_A_BATCH // args.num_generations)  # of whole groups
+    with backend_for(
+        recipe, policy_of(recipe, None), Sampling.of_training(args, True), training, batch_size
+    ) as backend:
+        rows = list(islice(backend.usable(training, TRAINING_DATA).shuffle(seed=args.seed), num_prompts))
+        (scores,) = sample(backend, {TRAINING_DATA: rows}, goals, args.num_generations).values()
+        sets = {name: backend.usable(data, label_of_set(name)) for name, data in sets.items()}
+
+    lines = []
+    for index, (row, rollouts) in enumerate(zip(rows, scores.rollouts, strict=True)):
+        for each in rollouts:
+            texts = {"prompt": each.prompt if backend.has_environment else row["prompt"], "completion": each.completion}
+            of_row = {column: names[index] for column, names in scores.slices.items()} | {"group": index}
+            lines.append(json.dumps({**of_row, **texts, **each.rewards, FAILED_REWARDS: each.unscored}) + "\n")
+    write_text(path, "".join(lines))
+    funcs = backend.rewards
+    prompts = {
+        set_name: {
+            name: count_prompts_by_slice(goal, funcs.get(goal.reward), data, backend.has_environment)
+            for name, goal in goals.items()
         }
-    return LoggedRollouts([path], list(sampler.ranges), vars(recipe.args)), HeldOut(prompts, sampler.ranges, slices)
+        for set_name, data in sets.items()
+    }
+    answered = {
+        name: scores.applies(name).sum() / max(sum(is_selected(func, row) for row in rows), 1)
+        for name, func in funcs.items()
+    }
+    return LoggedRollouts([path], list(scores.ranges), vars(args)), HeldOut(prompts, answered, scores.ranges, slices)

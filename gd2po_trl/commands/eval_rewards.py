@@ -16,34 +16,43 @@ if TYPE_CHECKING:
 def run(options: argparse.Namespace) -> None:
     recipe = load_evaluation_recipe(options, "For greedy decoding, leave out --temperature and --samples.")
 
-    from gd2po_trl.commands.samplers import sampler_for
+    from gd2po_trl.commands.wiring import backend_for
     from gd2po_trl.data.splits import load_splits
-    from gd2po_trl.evaluation.completion_store import Store
-    from gd2po_trl.evaluation.reward_evaluation import evaluate
-    from gd2po_trl.rewards.range_checks import how_to_give_a_range
+    from gd2po_trl.evaluation.decoding import policy_of
+    from gd2po_trl.evaluation.folder import Evaluation
+    from gd2po_trl.evaluation.sampling import Store
+    from gd2po_trl.evaluation.verdict import GREEDY, judge_set
+    from gd2po_trl.evaluation.with_transformers import Sampling
+    from gd2po_trl.reporting.bounds import advice_on, bounds_table
+    from gd2po_trl.reporting.text_tables import print_table
+    from gd2po_trl.runs.output_folder import claimed
 
-    samples = options.samples or _samples_implied(options.overrides, recipe.args.generation_kwargs or {})
+    args = recipe.args
+    goals = parse_goals(args.reward_goals)
+    samples = options.samples or _samples_implied(options.overrides, args.generation_kwargs or {})
+    sampling = Sampling.of_training(args, is_random=bool(samples))
+    if samples and not sampling.is_random:
+        logger.warning("generation_kwargs switches sampling off, so each prompt gets one greedy completion.")
+        samples = None
     _, datasets = load_splits(recipe.data, train=False, evaluation=True)
     folder = make_output_dir(options.output_dir)
-    with sampler_for(
-        recipe, next(iter(datasets.values())), options.model, options.batch_size, bool(samples)
-    ) as sampler:
-        if samples and not sampler.sampling.is_random:
-            logger.warning("generation_kwargs switches sampling off, so each prompt gets one greedy completion.")
-            samples = None
-        store = Store(folder, sampler.policy)
-        evaluation = evaluate(recipe.args, sampler, datasets, store, samples, options.limit, options.unique_prompts)
-    _print(evaluation.metrics)
-    for reward in dict.fromkeys(_rewards_without_a_range(evaluation.metrics)):
-        print(printable(how_to_give_a_range(reward, sampler.rewards[reward])))
-
-
-def _rewards_without_a_range(metrics: dict[str, Any]) -> list[str]:
-    from gd2po_trl.goals.standing import NO_RANGE
-
-    goals = parse_goals(metrics["reward_goals"])
-    entries = (item for each in metrics["sets"].values() for item in each["bounds"].items())
-    return [goals[entry.get("goal", label)].reward for label, entry in entries if entry["doubt"] == NO_RANGE]
+    first_set = next(iter(datasets.values()))
+    policy = policy_of(recipe, options.model)
+    with claimed(folder), backend_for(recipe, policy, sampling, first_set, options.batch_size) as backend:
+        evaluation = Evaluation.of(
+            backend, datasets, goals, samples, Store(folder), options.limit, options.unique_prompts
+        )
+        # Greedy decoding can meet a bound that sampling misses.
+        doubt = None if sampling.is_as_in_training(args) else GREEDY
+        sets = evaluation.sets
+        results = [each.doubted(doubt) for name in sets for each in judge_set(goals, name, sets[name], len(sets))]
+        _print_means(evaluation.write(folder, args, policy.name, sampling, results))
+    if results:
+        caption = "Slices that these sets lack are not judged. " * any(goal.per for goal in goals.values())
+        caption += "gd2po verify samples as training did, and gives a verdict."
+        print_table("Goals", *bounds_table(results, "set")._replace(caption=caption))
+    for line in advice_on(results, evaluation.rewards):
+        print(printable(line))
 
 
 def load_evaluation_recipe(options: argparse.Namespace, how_to_decode_greedily: str) -> "Recipe":
@@ -57,7 +66,7 @@ def load_evaluation_recipe(options: argparse.Namespace, how_to_decode_greedily: 
 
 def _samples_implied(overrides: list[str], generation_kwargs: dict[str, Any]) -> int | None:
     """One sample if a flag sets a sampling option. The recipe's own are for training, and imply none."""
-    from gd2po_trl.evaluation.sampling_options import SAMPLING_KEYS
+    from gd2po_trl.evaluation.with_transformers import SAMPLING_KEYS
 
     flags = split_flags(overrides)
     given = [*flags, *(generation_kwargs if "generation_kwargs" in flags else ())]
@@ -66,9 +75,8 @@ def _samples_implied(overrides: list[str], generation_kwargs: dict[str, Any]) ->
     return 1 if name else None
 
 
-def _print(metrics: dict[str, Any]) -> None:
+def _print_means(metrics: dict[str, Any]) -> None:
     from gd2po_trl.evaluation.intervals import Estimate
-    from gd2po_trl.goals.checks import MOST_SHOWN, count_words, more_slices, worst_few
     from gd2po_trl.reporting.text_tables import print_table
 
     def show(entry: dict[str, Any], spec: str = ".3f") -> str:
@@ -100,22 +108,3 @@ def _print(metrics: dict[str, Any]) -> None:
     if samples > 1 and (passing := [(*place, entry["pass_at"]) for *place, entry in found if "pass_at" in entry]):
         header = ["set", "reward", *(f"pass@{k}" for k in passing[0][-1])]
         print_table("Rewards of 0 and 1", header, ((*place, *map(show, at.values())) for *place, at in passing))
-    goals = parse_goals(metrics["reward_goals"])
-    bounds = []
-    for name, each in sets.items():
-        entries = [{"goal": label, **entry} for label, entry in each["bounds"].items()]
-        for shown, others in worst_few(entries, lambda entry: entry["goal"], MOST_SHOWN):
-            goal = goals[shown[0]["goal"]]
-            for entry in shown:
-                target = goal.on_mean(entry.get("start"))
-                figures = target.show(entry["mean"]), target.show_interval(entry["interval"])
-                result = ", ".join(filter(None, [entry["result"], entry["doubt"]]))
-                prompts = f"{entry['prompts']}" + f" of {each['rows']}" * (not goal.per)
-                bounds.append((name, goal.reward, entry["bound"], *figures, prompts, result))
-            if others:
-                results = count_words([entry["result"] for entry in others])
-                bounds.append((name, goal.reward, more_slices(goal.per, len(others)), "", "", "", results))
-    if bounds:
-        header = ["set", "reward", "bound", "mean", "interval", "prompts", "result"]
-        caveat = "Slices that these sets lack are not judged. " * any(goal.per for goal in goals.values())
-        print_table("Goals", header, bounds, f"{caveat}gd2po verify samples as training did, and gives a verdict.")

@@ -8,19 +8,19 @@ from gd2po_trl.commands.startup import check_is_free, hide_bars_in_logs, make_ou
 from gd2po_trl.common.messages import UserError, logger, printable, warn_on_error
 
 if TYPE_CHECKING:
-    from gd2po_trl.goals.verdict import Verdict
-    from gd2po_trl.runs.stored_adapter import StoredAdapter
+    from gd2po_trl.evaluation.verdict import Verdict
+    from gd2po_trl.shipping.merging import StoredAdapter
 
 
 def run(options: argparse.Namespace) -> int:
     tune_for_cpu()
 
-    from gd2po_trl.goals.verdict import EXIT_STATUS
+    from gd2po_trl.evaluation.verdict import EXIT_STATUS
+    from gd2po_trl.reporting.bounds import statement
     from gd2po_trl.reporting.model_card import write_card_of_merged
-    from gd2po_trl.reporting.verdict_text import statement
-    from gd2po_trl.runs import hub, merged_folder
     from gd2po_trl.runs.layout import MODEL_CARD
-    from gd2po_trl.runs.stored_adapter import read_adapter
+    from gd2po_trl.shipping import hub, merging
+    from gd2po_trl.shipping.merging import read_adapter
 
     hide_bars_in_logs()
     loading = {
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     adapter = read_adapter(options.adapter, options.base, {k: v for k, v in loading.items() if v is not None})
     verdict, verified_base = adapter.find_verdict(options.verdict)
     folder = Path(options.output_dir)
-    check_is_free(options.output_dir, is_own=merged_folder.holds_merge_of(folder, adapter))
+    check_is_free(options.output_dir, is_own=merging.holds_merge_of(folder, adapter))
     obstacle = _why_no_push(options, adapter, verdict)
     repo = None
     if options.push_to_hub and not obstacle:
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
         verdict = None
         obstacle = _why_no_push(options, adapter, verdict)
     make_output_dir(options.output_dir)
-    files = merged_folder.write(folder, model, adapter, verdict)
+    files = merging.write_merged(folder, model, adapter, verdict)
     with warn_on_error("The model card is missing or incomplete"):
         earlier = folder / MODEL_CARD  # which the user may have added to
         card = earlier if earlier.is_file() else adapter.card
@@ -73,7 +73,7 @@ def _why_no_push(options: argparse.Namespace, adapter: "StoredAdapter", verdict:
 
 def _is_private(options: argparse.Namespace, adapter: "StoredAdapter") -> bool | None:
     """What the flag says. Without it, a private run or a private adapter on the Hub stays private."""
-    from gd2po_trl.runs import hub
+    from gd2po_trl.shipping import hub
 
     if options.hub_private_repo is not None:
         return options.hub_private_repo

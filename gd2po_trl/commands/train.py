@@ -5,17 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
-from gd2po_trl.common.credentials import redact
-from gd2po_trl.common.files import digest
 from gd2po_trl.common.messages import logger, printable, warn_on_error
 from gd2po_trl.recipe.files import note_redactions, shipped_recipes
 
 if TYPE_CHECKING:
     from gd2po_trl.recipe.settings import Recipe
     from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
-
-# Settings that an earlier release did not have, with their defaults. Its finished runs must still count as finished.
-_NEWER_DEFAULTS = (("refill_rewards", None), ("require_goals", False), ("start_prompts", 256))
 
 
 def run(options: argparse.Namespace) -> int:
@@ -24,30 +19,32 @@ def run(options: argparse.Namespace) -> int:
         return 0
     recipe = load_recipe(options.config, options.overrides)
 
-    from gd2po_trl.goals.verdict import EXIT_STATUS
+    from gd2po_trl.common.files import writing
+    from gd2po_trl.evaluation.verdict import EXIT_STATUS
     from gd2po_trl.runs import output_folder
-    from gd2po_trl.trainer.adapters.transformers_trainer import results_afterwards, save_and_push
+    from gd2po_trl.runs.layout import FINISHED
+    from gd2po_trl.runs.migrations import read_current, recipe_digest
     from gd2po_trl.trainer.stopping import sigterm
 
     output_dir = make_output_dir(recipe.args.output_dir)
-    identity = _identity(recipe)
+    identity = recipe_digest(recipe.values)
     with output_folder.claimed(output_dir):
         resumes = str(recipe.args.resume_from_checkpoint).lower() == "true"
         if resumes and output_folder.has_finished(output_dir, identity):
             logger.info(f"This run has finished, and its result is in {output_dir}. There is nothing left to do.")
-            if verdict := output_folder.verdict_of_finished(output_dir):
+            if verdict := read_current(output_dir / FINISHED).get("verdict"):
                 logger.info(f"Its verdict was {verdict.upper()}.")
             recipe.args.distributed_state.destroy_process_group()
             return EXIT_STATUS.get(verdict or "pass", 1)
         trainer, checkpoint = _set_up(recipe)
         with sigterm.listening():  # also while the result is saved, which a signal would otherwise cut short
-            with results_afterwards(trainer):
+            with trainer.shipper.reporting_afterwards():
                 trainer.train(checkpoint or False)
-                with output_folder.writing(output_dir):
-                    is_pushed = save_and_push(trainer, recipe.data.hub_dataset)
+                with writing(output_dir):
+                    is_pushed = trainer.shipper.save_and_push(recipe.data.hub_dataset)
             verdict = trainer.verdict.verdict if trainer.verdict else None
             if trainer.is_world_process_zero():
-                with output_folder.writing(output_dir):
+                with writing(output_dir):
                     output_folder.mark_finished(output_dir, identity, verdict)
                 _print_places(trainer, recipe, output_dir, is_pushed)
     status = EXIT_STATUS[verdict or "pass"]
@@ -57,13 +54,6 @@ def run(options: argparse.Namespace) -> int:
     return status
 
 
-def _identity(recipe: "Recipe") -> str:
-    """The digest by which a finished run's mark names its recipe."""
-    values = {key: value for key, value in recipe.values.items() if (key, value) not in _NEWER_DEFAULTS}
-    values.pop("resume_from_checkpoint", None)
-    return digest(redact(values))
-
-
 def _set_up(recipe: "Recipe") -> tuple["TrainerAdapter", str | None]:
     from transformers import PrinterCallback, ProgressCallback
 
@@ -71,9 +61,9 @@ def _set_up(recipe: "Recipe") -> tuple["TrainerAdapter", str | None]:
     from gd2po_trl.common.processes import bars_are_clutter
     from gd2po_trl.data.splits import load_splits
     from gd2po_trl.reporting.terminal import QuietProgressBar, StepLines
+    from gd2po_trl.shipping.gate import check_has_a_bound
     from gd2po_trl.trainer.checkpoints.checkpointer import resolve_resume
     from gd2po_trl.trainer.preflight import require_for_training
-    from gd2po_trl.trainer.verification import check_has_a_bound
 
     args = recipe.args
     args.model_init_kwargs = recipe.model_init_kwargs
@@ -91,7 +81,7 @@ def _set_up(recipe: "Recipe") -> tuple["TrainerAdapter", str | None]:
     trainer.pop_callback(PrinterCallback)
     if trainer.pop_callback(ProgressCallback) and not bars_are_clutter():
         trainer.add_callback(QuietProgressBar)
-    trainer.add_callback(StepLines)
+    trainer.add_callback(StepLines(lambda: trainer.evaluations.latest))
     return trainer, checkpoint
 
 

@@ -1,24 +1,48 @@
-"""Builds a recipe's rewards and trainer."""
+"""Builds what a recipe describes: its rewards, its trainer, and the back end that samples its model."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trl import get_peft_config, get_quantization_config
 
 from gd2po_trl.common import user_code
+from gd2po_trl.common.credentials import redact
+from gd2po_trl.common.files import digest
 from gd2po_trl.common.messages import UserError, first_line, safe_cause
 from gd2po_trl.common.optional_packages import install_advice
 from gd2po_trl.common.pretrained import hub_options, load_processor
-from gd2po_trl.config import AsyncGD2POConfig
+from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, SharedConfig
 from gd2po_trl.data.preprocessing import Data
+from gd2po_trl.evaluation.decoding import DecodingBackend, trainer_state_of
+from gd2po_trl.evaluation.sampling import Backend
+from gd2po_trl.evaluation.scores import Key
+from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.recipe.reward_entries import RewardEntry, load_rewards
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.text import RewardFunc
+from gd2po_trl.runs.policy import Policy
 from gd2po_trl.trainer import GD2POTrainer
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 from gd2po_trl.trainer.preflight import require_for_rewards
+
+# The settings on which an episode depends. Those of training, such as DeepSpeed or a push, must not come along.
+_EPISODE_FIELDS = (
+    "max_prompt_length",
+    "overlong_prompts",
+    "max_completion_length",
+    "max_tool_calling_iterations",
+    "chat_template_kwargs",
+    "vllm_structured_outputs_regex",
+)
+_OTHER_FIELDS = (
+    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "generation_kwargs", "seed", "bf16", "fp16"),
+    *("use_cpu", "trust_remote_code", "reward_goals", "reward_weights", "use_vllm", "vllm_model_impl"),
+    *("vllm_gpu_memory_utilization", "vllm_max_model_length", "share_prompts"),
+)
 
 
 def build_rewards(recipe: Recipe) -> list[RewardFunc]:
@@ -54,6 +78,69 @@ def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, D
             return AsyncGD2POTrainer(*given, **options)
         held_out = evaluation if is_named else evaluation.get("test")
         return GD2POTrainer(*given, held_out, quantization_config=get_quantization_config(recipe.model), **options)
+
+
+@contextmanager
+def backend_for(recipe: Recipe, policy: Policy, sampling: Sampling, data: Data, batch_size: int) -> Iterator[Backend]:
+    """The back end that samples `policy` as the recipe says. An environment may be tried on a row of `data`.
+
+    Only a trainer can run TRL's loop of turns, so a recipe with tools or environments borrows one.
+    """
+    rewards = build_rewards(recipe)
+    if not (recipe.agent.tools or recipe.agent.environment_factory):
+        yield DecodingBackend(recipe, policy, rewards, batch_size, sampling)
+        return
+    options = agent_options(recipe)
+    # transformers takes a quantized model only with an adapter, and a new one changes nothing.
+    if "quantization_config" in policy.options and not policy.adapter:
+        options["peft_config"] = get_peft_config(recipe.model)
+    with tempfile.TemporaryDirectory(prefix="gd2po-episodes-") as scratch:
+        with refusals_as_user_errors():
+            args = _config_for_episodes(recipe.args, scratch, batch_size, sampling.is_random)
+            trainer = _EpisodeTrainer(policy.load(), rewards, args, data, processing_class=policy.processor, **options)
+        trainer.state = trainer_state_of(policy, recipe)
+        key = Key(policy.description, decoding=_what_episodes_depend_on(recipe) | sampling.recorded)
+        try:
+            yield replace(trainer.backend("Episodes"), key=key, seed_after=sampling.seed_after)
+        finally:
+            trainer.end()
+
+
+class _EpisodeTrainer(GD2POTrainer):
+    """Never trains. Its `train_dataset` only shows the environments what a row looks like."""
+
+    _announces_estimator = False
+
+
+def _config_for_episodes(args: SharedConfig, output_dir: str, batch_size: int, is_random: bool) -> GD2POConfig:
+    """A config that samples as `args` does, or greedily, and otherwise has nothing of it."""
+    given: dict[str, Any] = {name: getattr(args, name) for name in (*_EPISODE_FIELDS, *_OTHER_FIELDS)}
+    if not is_random:
+        greedy = {"temperature": 0.0} if args.use_vllm else {"do_sample": False}
+        given["generation_kwargs"] = {**(args.generation_kwargs or {}), **greedy}
+    return GD2POConfig(
+        output_dir,
+        num_generations=2,
+        per_device_train_batch_size=2,
+        per_device_eval_batch_size=batch_size,
+        max_steps=1,
+        vllm_mode="colocate",  # a server's weights would be overwritten
+        vllm_importance_sampling_correction=False,
+        **given,
+    )
+
+
+def _what_episodes_depend_on(recipe: Recipe) -> dict[str, Any]:
+    """What a stored episode and its rewards depend on, apart from the model, the data and the sampling."""
+    paths = sorted(set(user_code.imported_files().values()))
+    files = [file for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
+    code = digest([file.read_bytes().hex() for file in files if file.is_file()])
+    keys = ("tools", "environment_factory", "chat_template", "reward_funcs", "reward_model_name_or_path")
+    return {
+        **{name: digest(redact({name: recipe.values.get(name)})) for name in keys},
+        **{name: getattr(recipe.args, name) for name in _EPISODE_FIELDS},
+        "the code of rewards, tools or environments": code,
+    }
 
 
 def agent_options(recipe: Recipe) -> dict[str, Any]:

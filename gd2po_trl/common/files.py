@@ -1,15 +1,22 @@
-"""What the files that this package writes have in common: JSON with a format version, and digests."""
+"""How our own files are written and read: whole or not at all, with a format version, and with a clear error."""
 
+import errno
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Mapping
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from gd2po_trl.common.messages import UserError, excerpt
+from safetensors import SafetensorError
 
-FORMAT_VERSION = 1
+from gd2po_trl.common.messages import UserError, excerpt, first_line
+
+FORMAT_VERSION = 2  # runs/migrations.py brings older files up to it
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
 class DamagedFile(UserError):
@@ -42,13 +49,49 @@ def unstamped(content: Mapping[str, Any], source: object) -> dict[str, Any]:
     return {key: value for key, value in content.items() if key != "format_version"}
 
 
-def write_json(path: Path, content: Mapping[str, Any], atomic: bool = False, end: str = "\n", **options: Any) -> None:
-    """Write `content` with the format version. `options` go to `json.dumps`, and `atomic` never leaves half a file."""
-    options.setdefault("indent", 2)
-    draft = path.with_name(f"{path.name}.tmp") if atomic else path
-    draft.write_text(json.dumps(stamped(content), **options) + end, encoding="utf-8")
-    if atomic:
-        draft.replace(path)
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Turn a failed write, which torch and safetensors each report in their own way, into an error about the disk."""
+    try:
+        yield
+    except (OSError, SafetensorError, RuntimeError) as error:
+        is_torchs = isinstance(error, RuntimeError) and any(s in str(error) for s in ("inline_container", "iostream"))
+        if not (is_torchs or isinstance(error, SafetensorError) or getattr(error, "errno", None) in _DISK_ERRORS):
+            raise
+        free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+        raise UserError(
+            f"Cannot write to {folder}, whose disk may be full ({free / 1e6:,.0f} MB are free): {first_line(error)}\n"
+            "Complete checkpoints and stored completions are unharmed. Make room, and go on from them."
+        ) from error
+
+
+def flush(files: Iterable[Path]) -> None:
+    """Wait until `files` are on the disk. After a power cut they could otherwise have their size, and hold zeros."""
+    for path in files:
+        with path.open("rb") as file:
+            try:
+                os.fsync(file.fileno())
+            except OSError as error:
+                if error.errno in _DISK_ERRORS:  # any other says that this file system cannot be asked to
+                    raise
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a file whole or not at all, and leave nothing behind where that fails."""
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with writing(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(text, encoding="utf-8", errors="replace")  # a completion may end in half a character
+            flush([draft])
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Mapping[str, Any], indent: int | None = 2, **options: Any) -> None:
+    """Write `content` with the format version. `options` go to `json.dumps`."""
+    write_text(path, json.dumps(stamped(content), indent=indent, **options) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -64,11 +107,6 @@ def read_json(path: Path) -> dict[str, Any] | None:
     if not isinstance(content, dict):
         raise DamagedFile(f"{path} is damaged: it holds no whole JSON object.")
     return content
-
-
-def read_stamped(path: Path) -> dict[str, Any]:
-    """The content that `write_json` has written, which is empty where there is no such file."""
-    return unstamped(read_json(path) or {}, path)
 
 
 def without_nan(values: Iterable[float]) -> list[float | None]:

@@ -10,7 +10,7 @@ from itertools import combinations
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from gd2po_trl.comparison.candidate import Candidate, Measure
+from gd2po_trl.comparison.candidates import Candidate, Measure
 from gd2po_trl.evaluation import intervals
 from gd2po_trl.evaluation.intervals import Estimate
 from gd2po_trl.runs.stored_run import Cost
@@ -91,10 +91,20 @@ def differing_settings(arms: Sequence[Arm]) -> dict[str, dict[Arm, Any]]:
     return {name: {arm: arm.settings[name] for arm in arms if name in settings[arm]} for name in differing}
 
 
+def _pooled(measures: Sequence[Measure]) -> Measure:
+    """The mean of several runs' measures, with the interval that the choice of prompts gives it."""
+    scores = [each.by_prompt for each in measures]
+    if shared := [key for key in scores[0] if all(key in each for each in scores)]:
+        return Measure.of_prompts({key: fmean(each[key] for each in scores) for key in shared})
+    ends = [each.interval for each in measures if each.interval]
+    interval = (fmean(low for low, _ in ends), fmean(high for _, high in ends)) if len(ends) == len(measures) else None
+    return Measure(fmean(each.mean for each in measures), interval)
+
+
 def arm_estimate(by_seed: BySeed) -> Estimate:
     """An arm's mean, with the wider of its intervals over seeds and over prompts: a few seeds may tie by chance."""
     measures = list(by_seed.values())
-    by_prompt = Measure.pooled(measures).estimate
+    by_prompt = _pooled(measures).estimate
     if len(measures) == 1:
         return by_prompt
     estimate = intervals.at_least_as_wide(intervals.mean([each.mean for each in measures]), by_prompt)
@@ -119,7 +129,7 @@ class Difference(NamedTuple):
 
 def difference(ours: BySeed, theirs: BySeed) -> Difference:
     """How far one arm's mean lies above another's."""
-    by_prompt = _over_prompts(Measure.pooled(list(ours.values())), Measure.pooled(list(theirs.values())))
+    by_prompt = _over_prompts(_pooled(list(ours.values())), _pooled(list(theirs.values())))
     if len(ours) == len(theirs) == 1:
         return by_prompt
     by_seed = _over_seeds(ours, theirs)

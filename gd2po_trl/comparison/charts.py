@@ -9,8 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from gd2po_trl.comparison.arms import Arm
-from gd2po_trl.comparison.candidate import Candidate, Column, Curve, Measure
+from gd2po_trl.comparison.candidates import Candidate, Curve, Measure, MeasuredSet
 from gd2po_trl.comparison.choice import Comparison
+from gd2po_trl.comparison.shared_measures import Column
 from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, Chart, label, step_axis, tidy
 
 _COLOURS = (BLUE, ORANGE, "#2e9e6b", "#c23b55", "#8559c4", "#8c6d46", "#d668b5", "#555e6b", "#1aa3b8", "#a3a018")
@@ -35,7 +36,7 @@ def trade_off_charts(comparison: Comparison) -> list[Chart]:
     """Charts of the main reward against each other one, on each set."""
     shared = comparison.shared
     charts = []
-    for name in dict.fromkeys(column.set for column in shared.columns):
+    for name in shared.sets:
         main, *others = dict.fromkeys(each for each in (*comparison.maximized, *shared.columns) if each.set == name)
         for other in others:
             title = f"{main.reward} against {shared.title(other)}"
@@ -48,20 +49,25 @@ def curve_charts(comparison: Comparison) -> list[Chart]:
     held_out = [
         Chart(f"{comparison.shared.title(column)}, held out", partial(_curves, comparison, column.reward, column))
         for column in comparison.shared.columns
-        if any(len(run.held_out_curves.get(column, ())) > 1 for run in comparison.candidates)
+        if any(len(_curve(run, column.reward, column)) > 1 for run in comparison.candidates)
     ]
     training = [
         Chart(f"{reward}, in training", partial(_curves, comparison, reward, None))
         for reward in comparison.shared.rewards
-        if any(reward in run.training_curves for run in comparison.candidates)
+        if any(reward in run.training.curves for run in comparison.candidates)
     ]
     return held_out[:_MOST_CHARTS] + training[:_MOST_CHARTS]
+
+
+def _curve(run: Candidate, reward: str, held_out: Column | None) -> Curve:
+    """A reward's curve on the set of a held-out column, or else in training. It is empty where the run has none."""
+    return (run.held_out.get(held_out.set, MeasuredSet()) if held_out else run.training).curves.get(reward, {})
 
 
 def _trade_off(comparison: Comparison, x: Column, y: Column, axes: Axes) -> None:
     for arm, style in styles(comparison.arms).items():
         for run in arm.runs:
-            across, up = (run.held_out_curves.get(each, {}) if comparison.shared.is_held_out else {} for each in (x, y))
+            across, up = (_curve(run, each.reward, each) for each in (x, y))
             if path := [(across[step], up[step]) for step in across if step in up]:
                 axes.plot(*zip(*path, strict=True), ".-", color=style.colour, alpha=0.35, linewidth=0.8, markersize=5)
             measures = comparison.shared.measures[run]
@@ -83,8 +89,7 @@ def _mark_run(axes: Axes, comparison: Comparison, run: Candidate, x: Measure, y:
 
 def _curves(comparison: Comparison, reward: str, held_out: Column | None, axes: Axes) -> None:
     for arm, style in styles(comparison.arms).items():
-        found = (run.held_out_curves.get(held_out) if held_out else run.training_curves.get(reward) for run in arm.runs)
-        if not (curves := list(filter(None, found))):
+        if not (curves := [curve for run in arm.runs if (curve := _curve(run, reward, held_out))]):
             continue
         shared = {step: [each[step] for each in curves] for step in curves[0] if all(step in each for each in curves)}
         steps, means = _downsampled({step: fmean(values) for step, values in shared.items()} or curves[0])

@@ -1,21 +1,101 @@
-"""A whole comparison: the arms, the Pareto front, and the best by the goals."""
+"""A whole comparison: what makes one run better, how its bounds stand, the Pareto front, and the best."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import TypeVar
 
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.comparison.arms import Arm, BySeed, difference, differing_settings, group_into_arms
-from gd2po_trl.comparison.candidate import TRAINING, Candidate, Column, Measure
-from gd2po_trl.comparison.preferences import Means, preferences
-from gd2po_trl.comparison.shared_measures import join_some, join_words, shared_measures
-from gd2po_trl.goals.checks import Check, check_of, count_bounds, slices_of_set, worst_first
+from gd2po_trl.comparison.candidates import TRAINING, Candidate, join_some, join_words
+from gd2po_trl.comparison.shared_measures import Column, columns_of, shared_measures
+from gd2po_trl.evaluation.verdict import NO_VALUES, BoundResult, by_goal, overall, with_unjudged_bounds
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.goals.standing import CONFIDENCE, NOT_STORED, Limits, Standing, worst_of
+from gd2po_trl.goals.language import check_reward_names
 
+Means = Mapping[Column, float]
 Ranked = TypeVar("Ranked", Candidate, Arm)
+
+
+@dataclass
+class Preferences:
+    """The bounds that a run must meet, and the weights by which those that do are ranked."""
+
+    bounds: dict[str, Goal]  # by the goal's name
+    weights: dict[str, float]  # of the maximized rewards; negative for a cost, and 0 for one that is only logged
+    tolerance: float
+    can_rank: bool  # without goals, the weights give only directions
+    notes: list[str]
+
+    def total(self, means: Means) -> float:
+        """The weighted sum of the maximized rewards, each averaged over the sets."""
+        by_reward = {name: [mean for each, mean in means.items() if each.reward == name] for name in self.weights}
+        return sum(weight * fmean(by_reward[name]) for name, weight in self.weights.items())
+
+    def merit(self, reward: str, mean: float) -> float:
+        """A reward's mean, turned so that higher is better. Within a band, all values are equally good."""
+        if reward in self.weights:
+            return math.copysign(1, self.weights[reward]) * mean if self.weights[reward] else 0.0
+        if (goal := self.bounds.get(reward)) and len(goal.bounds) == 2:
+            return -max(goal.gap(mean), 0)
+        return _direction(self.bounds, reward) * mean
+
+    def dominates(self, means: Means, others: Means) -> bool:
+        """Pareto dominance: whether `means` are no worse than `others` on any column, and better on one."""
+        gains = [self.merit(each.reward, means[each]) - self.merit(each.reward, others[each]) for each in means]
+        return min(gains) >= 0 and max(gains) > 0
+
+
+def _preferences(
+    candidates: Sequence[Candidate], rewards: Sequence[str], given: dict[str, Goal] | None, tolerance: float
+) -> Preferences:
+    """Work out the bounds and weights to choose by, from the `given` goals or else from the candidates' own."""
+    notes = []
+    stating = [candidate for candidate in candidates if candidate.goals]
+    goals = given or {}
+    if given is not None:
+        check_reward_names(
+            given, list(dict.fromkeys(c.reward for each in candidates for c in columns_of(each.own_sets)))
+        )
+    elif any(_levels(candidate.goals) != _levels(stating[0].goals) for candidate in stating):
+        notes.append("The runs have different bounds, so none of those is applied.")
+    elif stating:
+        goals = stating[0].goals
+    order = dict.fromkeys([*rewards, *(goal.reward for goal in goals.values())])
+    bounds = {name: goal for reward in order for name, goal in goals.items() if goal.bounds and goal.reward == reward}
+    weights = {}
+    for name in (name for name in rewards if goals.get(name, Goal()).is_maximized):
+        stated = _weight_in(given[name]) if given and name in given else None
+        of_runs = [weight for each in stating or candidates if (weight := _weight_of(each, name)) is not None]
+        used = set(of_runs) - {0}
+        if stated is None and min(used, default=0) < 0 < max(used, default=0):
+            notes.append(f"{name} is a cost in some runs and a reward in others. Here more of it counts as better.")
+        agreed = used.pop() if len(used) == 1 else math.copysign(1, max(used)) if used else 0.0 if of_runs else 1.0
+        weights[name] = agreed if stated is None else stated
+    return Preferences(bounds, weights, tolerance, bool(goals), notes)
+
+
+def _levels(goals: Mapping[str, Goal]) -> dict[str, object]:
+    return {name: (goal.at(math.inf).bounds, goal.share) for name, goal in goals.items() if goal.bounds}
+
+
+def _direction(goals: Mapping[str, Goal], reward: str) -> int:
+    """+1 where a reward has only floors, −1 where it has only ceilings, and otherwise 0."""
+    return sum({bound.direction for goal in goals.values() if goal.reward == reward for bound in goal.bounds})
+
+
+def _weight_in(goal: Goal) -> float | None:
+    """The weight that a goal states, which for a schedule is its last."""
+    return list(goal.schedule.values())[-1] if goal.schedule else goal.weight
+
+
+def _weight_of(candidate: Candidate, reward: str) -> float | None:
+    goal = candidate.goals.get(reward, Goal())
+    if not goal.is_maximized:
+        return _direction(candidate.goals, reward)
+    return candidate.weights.get(reward) if (weight := _weight_in(goal)) is None else weight
 
 
 class Comparison:
@@ -27,12 +107,12 @@ class Comparison:
         self.shared = shared_measures(candidates)
         self.arms = group_into_arms(candidates)
         self.settings = differing_settings(self.arms)
-        self.preferences = preferences(candidates, self.shared.rewards, goals, tolerance)
+        self.preferences = _preferences(candidates, self.shared.rewards, goals, tolerance)
         self.run_means: dict[Candidate, Means] = {
             run: {column: measure.mean for column, measure in measures.items()}
             for run, measures in self.shared.measures.items()
         }
-        self.checks = {run: self._checks_with_own_misses(run) for run in candidates}
+        self.results = {run: self._judge(run) for run in candidates}
         columns = self.shared.columns
         first, *others = self.arms
         self.differences = {  # from the first arm
@@ -52,11 +132,11 @@ class Comparison:
 
     def _failure_notes(self) -> Iterator[str]:
         for column in self.shared.columns:
-            shares = {run.name: measures[column].unscored for run, measures in self.shared.measures.items()}
-            if failing := [f"{name} ({100 * share:.3g}%)" for name, share in shares.items() if share]:
+            measures = {run.name: each[column] for run, each in self.shared.measures.items()}
+            if failing := [f"{name} ({100 * each.failed:.3g}%)" for name, each in measures.items() if each.failed]:
                 yield (
-                    f"Calls of {self.shared.title(column)} failed in {join_some(failing)}. Those rows are in no mean, "
-                    "and they are rarely a random part."
+                    f"Calls of {self.shared.title(column)} failed in {join_some(failing)}. Those rows have the score "
+                    "of on_error, or else are in no mean, and they are rarely a random part."
                 )
 
     @property
@@ -78,52 +158,44 @@ class Comparison:
     def arm_of(self, run: Candidate) -> Arm:
         return next(arm for arm in self.arms if run in arm.runs)
 
-    def unscored_share(self, ranked: Candidate | Arm, column: Column) -> float:
-        """The share of `column`'s rows that failed calls have left without a score, in a run or an arm's mean."""
-        runs = ranked.runs if isinstance(ranked, Arm) else [ranked]
-        return fmean(self.shared.measures[run][column].unscored for run in runs)
+    def failed_share(self, ranked: Candidate | Arm, column: Column) -> float:
+        """The share of the calls of `column`'s reward that have failed, in a run or an arm's mean."""
+        return fmean(self.shared.measures[run][column].failed for run in _runs_of(ranked))
 
-    def standings(self, run: Candidate) -> dict[Column, Standing]:
-        """How a run stands on each goal with a bound, on each set: as its worst slice does."""
-        return {column: checks[0].standing for column, checks in self.checks[run].items()}
+    def _judge(self, run: Candidate) -> list[BoundResult]:
+        """A run's bounds on all of its own sets and prompts, so that no miss is lost with what the others lack."""
+        goals = {name: goal.loosened(self.preferences.tolerance) for name, goal in self.preferences.bounds.items()}
+        sets = run.own_sets
+        results = [result for name, each in sets.items() for result in each.judge(goals, name, len(sets))]
+        return with_unjudged_bounds(goals, results, sets)
 
-    def bound_title(self, column: Column) -> str:
-        """The heading of one of `checks`, whose column has the goal's name."""
-        return self.shared.title(column._replace(reward=self.preferences.bounds[column.reward].reward))
+    def by_set_and_goal(self, run: Candidate) -> dict[Column, list[BoundResult]]:
+        """A run's results on each slice, the worst first. Each column has a goal's name in place of a reward's."""
+        grouped: dict[Column, list[BoundResult]] = {}
+        for result in sorted(by_goal(self.results[run]), key=lambda result: result.set):
+            grouped.setdefault(Column(result.set, result.goal), []).append(result)
+        return {column: sorted(slices, key=lambda result: result.severity) for column, slices in grouped.items()}
 
     def shortfall(self, run: Candidate) -> float:
-        """How far a run misses its bounds: the sum of the gaps, each as a share of its level."""
-        return sum(
-            max(bound.gap(check.limits.mean), 0) / (abs(bound.level) or 1)
-            for checks in self.checks[run].values()
-            for check in checks
-            for bound in check.target.bounds
-            if check.limits.mean is not None
-        )
+        """How far a run's means are beyond their bounds: the sum of the gaps, each as a share of its level."""
+        return sum(max(result.gap or 0, 0) / abs(result.level or 1) for result in self.results[run])
 
     def meets_its_bounds(self, ranked: Candidate | Arm) -> bool:
         """Whether a run, or every run of an arm, is shown to meet every bound."""
-        runs = ranked.runs if isinstance(ranked, Arm) else [ranked]
-        return all(each.is_met for run in runs for each in self.standings(run).values())
+        return all(result.verdict == "pass" for run in _runs_of(ranked) for result in self.results[run])
 
     def is_undecided(self, run: Candidate) -> bool:
-        return worst_of([each.word for each in self.standings(run).values()] or ["met"]) == "undecided"
+        return bool(self.results[run]) and overall(self.results[run]) == "undecided"
 
     def has_means_within_bounds(self, ranked: Candidate | Arm) -> bool:
-        """Whether no call of a bounded reward has failed, and each mean is on the right side, which may be chance."""
-        means = self._mean_over_seeds(ranked) if isinstance(ranked, Arm) else self.run_means[ranked]
-        gaps = defaultdict(list)  # of the further goals, in each run
-        for run in ranked.runs if isinstance(ranked, Arm) else [ranked]:
-            for column, checks in ((column, each) for column, each in self.checks[run].items() if column not in means):
-                for check in checks:
-                    gaps[column, check.slice].append(math.inf if check.gap is None or check.unscored else check.gap)
-        if isinstance(ranked, Candidate) and any(each.word == "missed" for each in self.standings(ranked).values()):
-            return False
-        return all(fmean(each) <= 0 for each in gaps.values()) and all(
-            self.preferences.goal(column.reward).gap(mean) <= 0 and not self.unscored_share(ranked, column)
-            for column, mean in means.items()
-            if column.reward in self.preferences.bounds
-        )
+        """Whether each mean is on the right side, which may be chance, and no run has a miss or a failed call."""
+        gaps = defaultdict(list)  # in each run
+        for result in (result for run in _runs_of(ranked) for result in self.results[run] if result.doubt != NO_VALUES):
+            is_ruled_out = result.verdict == "fail" or result.failed_share
+            gaps[result.set, result.label, result.side].append(
+                math.inf if is_ruled_out or result.gap is None else result.gap
+            )
+        return all(fmean(each) <= 0 for each in gaps.values())
 
     def ranking(self, means: Mapping[Ranked, Means]) -> list[Ranked]:
         """The runs or arms that meet every bound, or else those whose means are within them, the best first.
@@ -134,37 +206,6 @@ class Comparison:
         within = shown or {each: m for each, m in means.items() if self.has_means_within_bounds(each)}
         front = self._front(within)
         return sorted(within, key=lambda each: (-self.preferences.total(means[each]), each not in front))
-
-    def _checks_with_own_misses(self, run: Candidate) -> dict[Column, list[Check]]:
-        """The checks on the shared prompts. A miss on all of a run's own stands, whichever the others lack."""
-        shared = self.shared.measures[run]
-        checks = self._checks_of(run, shared)
-        if self.shared.is_held_out and any(run.held_out[column] is not each for column, each in shared.items()):
-            own = self._checks_of(run, {column: run.held_out[column] for column in shared})
-            checks |= {column: each for column, each in own.items() if each[0].standing.word == "missed"}
-        return checks
-
-    def _checks_of(self, run: Candidate, of_run: Mapping[Column, Measure]) -> dict[Column, list[Check]]:
-        """By set and the name of each goal with a bound, the checks of its slices, the worst first."""
-        goals = {name: self.preferences.goal(name) for name in self.preferences.bounds}
-        sets = list(dict.fromkeys(column.set for column in self.shared.columns))
-        checks = {}
-        for set_name in sets:
-            measures = {column.reward: each for column, each in of_run.items() if column.set == set_name}
-            slices = slices_of_set(goals, {name: each.evidence for name, each in measures.items() if each.evidence})
-            bound_count = count_bounds(goals, len(sets), slices)
-            for name, goal in ((name, goal) for name, goal in goals.items() if goal.reward in measures):
-                measure = measures[goal.reward]
-                if goal.is_plain:
-                    limits = measure.limits(goal, bound_count, run.prompt_counts.get(set_name, 0))
-                    found = [Check(name, goal, limits, unscored=measure.unscored)]
-                else:
-                    parts = (check_of(name, goal, part, bound_count, CONFIDENCE) for part in slices.get(name, ()))
-                    found = [check.with_obstacle(measure.obstacle) for check in parts]
-                checks[Column(set_name, name)] = worst_first(found) or [
-                    Check(name, goal, Limits(None, obstacle=NOT_STORED))
-                ]
-        return checks
 
     def _mean_over_seeds(self, arm: Arm) -> Means:
         return {column: fmean(self.run_means[run][column] for run in arm.runs) for column in self.shared.columns}
@@ -181,6 +222,10 @@ class Comparison:
         return front[0] if len(front) == 1 else None
 
 
+def _runs_of(ranked: Candidate | Arm) -> list[Candidate]:
+    return ranked.runs if isinstance(ranked, Arm) else [ranked]
+
+
 def _without_failed_measures(
     candidates: Sequence[Candidate], goals: Mapping[str, Goal] | None
 ) -> tuple[list[Candidate], list[str]]:
@@ -190,12 +235,13 @@ def _without_failed_measures(
     """
     stated = [goals] if goals is not None else [run.goals for run in candidates]
     deciding = {goal.reward for each in stated for goal in each.values() if goal.bounds}
-    deciding |= {column.reward for run in candidates for column in run.held_out or run.end_of_training}
-    ignored_set = TRAINING if all(run.held_out for run in candidates) else None
+    is_held_out = all(run.held_out for run in candidates)
+    measures = {run: columns_of(run.held_out | ({} if is_held_out else {TRAINING: run.training})) for run in candidates}
+    deciding |= {c.reward for each in measures.values() for c, measure in each.items() if not math.isnan(measure.mean)}
     lost = {
         run: columns
-        for run in candidates
-        if (columns := [c for c in run.only_failed if c.reward in deciding and c.set != ignored_set])
+        for run, each in measures.items()
+        if (columns := [c for c, measure in each.items() if math.isnan(measure.mean) and c.reward in deciding])
     }
     if not lost:
         return list(candidates), []

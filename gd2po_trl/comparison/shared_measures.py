@@ -1,12 +1,20 @@
-"""The rewards, sets and prompts on which all candidates were measured."""
+"""The rewards, sets and prompts on which all candidates were measured, and so can be compared."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.comparison.candidate import Candidate, Column, Measure
+from gd2po_trl.comparison.candidates import TRAINING, Candidate, Measure, MeasuredSet, join_words
+from gd2po_trl.evaluation import intervals
 
-_MOST_NAMED = 12
+
+class Column(NamedTuple):
+    """One reward on one evaluation set, or on the training data."""
+
+    set: str
+    reward: str
 
 
 @dataclass
@@ -15,6 +23,7 @@ class SharedMeasures:
 
     columns: list[Column]
     measures: dict[Candidate, dict[Column, Measure]]
+    prompts: dict[str, int]  # by set, how many they share, where that is known
     is_held_out: bool
     notes: list[str]
 
@@ -22,23 +31,26 @@ class SharedMeasures:
     def rewards(self) -> list[str]:
         return list(dict.fromkeys(column.reward for column in self.columns))
 
+    @property
+    def sets(self) -> list[str]:
+        return list(dict.fromkeys(column.set for column in self.columns))
+
     def title(self, column: Column) -> str:
-        """A column's heading, which names its set only where there are several."""
-        return column.reward if len({each.set for each in self.columns}) == 1 else f"{column.reward} on {column.set}"
+        """A column's heading, which names its set unless that is the only one."""
+        return column.reward if self.sets == [column.set] else f"{column.reward} on {column.set}"
 
 
 def shared_measures(candidates: Sequence[Candidate]) -> SharedMeasures:
     """Find the held-out columns and prompts that all candidates share, or else fall back on training rewards."""
     _match_sets_by_prompts(candidates)
     notes: list[str] = []
-    measures = _on_shared_prompts(candidates, notes)
-    is_held_out = bool(_shared_columns(measures.values()))
-    if not is_held_out:
-        measures = {candidate: candidate.end_of_training for candidate in candidates}
-        if not _shared_columns(measures.values()):
-            raise UserError(
-                "\n".join(["These have no reward in common on one set.", *notes, *map(_describe_rewards, candidates)])
-            )
+    measures = {each: columns_of(each.held_out) for each in candidates}
+    prompts = {name: _keep_shared_prompts(name, measures, notes) for name in sorted({c.set for c in _shared(measures)})}
+    if not (is_held_out := bool(_shared(measures))):
+        measures, prompts = {each: columns_of({TRAINING: each.training}) for each in candidates}, {}
+        if not _shared(measures):
+            own = (f"  {each.name}: {_describe(columns_of(each.own_sets)) or 'no rewards'}" for each in candidates)
+            raise UserError("\n".join(["These have no reward in common on one set.", *notes, *own]))
         lacking = [candidate.name for candidate in candidates if not candidate.held_out]
         reason = f"There is no evaluation of {join_words(lacking)}" if lacking else "No held-out reward is shared"
         notes.append(
@@ -46,97 +58,66 @@ def shared_measures(candidates: Sequence[Candidate]) -> SharedMeasures:
             "held-out ones."
         )
     order = [*candidates[0].weights, *(column.reward for column in measures[candidates[0]])]
-    columns = sorted(_shared_columns(measures.values()), key=lambda column: (column.set, order.index(column.reward)))
-    notes += _left_out(measures, columns) + (_unchecked_sets(candidates, columns) if is_held_out else [])
+    columns = sorted(_shared(measures), key=lambda column: (column.set, order.index(column.reward)))
+    if left_out := sorted({column for each in measures.values() for column in each} - set(columns)):
+        notes.append(
+            f"Not compared, since not all have it: {_describe(left_out)}. A bound that is missed there counts."
+        )
+    if unknown := [each.name for each in candidates if any(not each.held_out[name].scores for name in prompts)]:
+        note = (
+            f"The held-out prompts of {join_words(unknown)} are not recorded, and are taken to be those of the others."
+        )
+        notes += [note] * (len(candidates) > 1)
     decodings = dict.fromkeys(str(each.settings["decoding"]) for each in candidates if "decoding" in each.settings)
     if len(decodings) > 1:
         notes.append(f"The completions were not made alike ({'; '.join(decodings)}), which moves rewards by itself.")
     shared = {candidate: {column: each[column] for column in columns} for candidate, each in measures.items()}
-    return SharedMeasures(columns, shared, is_held_out, notes)
+    return SharedMeasures(columns, shared, prompts, is_held_out, notes)
 
 
-def join_words(words: Iterable[str]) -> str:
-    """Join words as a sentence does: "a, b and c"."""
-    *first, last = words
-    return f"{', '.join(first)} and {last}" if first else last
+def columns_of(sets: Mapping[str, MeasuredSet]) -> dict[Column, Measure]:
+    return {Column(name, reward): measure for name, each in sets.items() for reward, measure in each.measures.items()}
 
 
-def join_some(names: Sequence[str]) -> str:
-    """Join names as `join_words` does, and only count those after the first dozen."""
-    rest = len(names) - _MOST_NAMED
-    return join_words([*names[:_MOST_NAMED], f"{rest:,} more"] if rest > 1 else names)
+def _shared(measures: Mapping[Candidate, Mapping[Column, Measure]]) -> set[Column]:
+    """The columns in which every candidate has a mean."""
+    return set.intersection(
+        *({c for c, measure in each.items() if not math.isnan(measure.mean)} for each in measures.values())
+    )
 
 
-def _shared_columns(measures: Iterable[dict[Column, Measure]]) -> set[Column]:
-    return set.intersection(*map(set, measures))
-
-
-def _describe_rewards(candidate: Candidate) -> str:
-    columns = candidate.held_out or candidate.end_of_training
-    return f"  {candidate.name}: {', '.join(f'{each.reward} on {each.set}' for each in columns) or 'no rewards'}"
+def _describe(columns: Iterable[Column]) -> str:
+    return ", ".join(f"{column.reward} on {column.set}" for column in columns)
 
 
 def _match_sets_by_prompts(candidates: Sequence[Candidate]) -> None:
     """Give one name to sets that have the same prompts."""
     names: dict[frozenset[object], str] = {}
-    for candidate in candidates:
-        for own, keys in list(candidate.prompts.items()):
-            name = names.setdefault(frozenset(keys), own)
-            if name not in {column.set for column in candidate.held_out}:
-                candidate.prompts[name] = candidate.prompts.pop(own)
-                for table in (candidate.held_out, candidate.held_out_curves, candidate.details):
-                    for column in [column for column in table if column.set == own]:
-                        table[Column(name, column.reward)] = table.pop(column)  # type: ignore[assignment]
+    for sets in (candidate.held_out for candidate in candidates):
+        for own in [name for name in sets if sets[name].scores]:
+            if (name := names.setdefault(frozenset(sets[own].prompts), own)) not in sets:
+                sets[name] = sets.pop(own)
 
 
-def _on_shared_prompts(candidates: Sequence[Candidate], notes: list[str]) -> dict[Candidate, dict[Column, Measure]]:
-    measures = {candidate: dict(candidate.held_out) for candidate in candidates}
-    for name in sorted({column.set for column in _shared_columns(measures.values())}):
-        known = [set(candidate.prompts[name]) for candidate in candidates if name in candidate.prompts]
-        if not known or len(shared := set.intersection(*known)) == (most := max(map(len, known))):
-            continue
+def _keep_shared_prompts(name: str, measures: Mapping[Candidate, dict[Column, Measure]], notes: list[str]) -> int:
+    """Measure the set `name` on the prompts that all candidates share, and return their number, or 0 if unknown."""
+    known = [set(prompts) for candidate in measures if (prompts := candidate.held_out[name].prompts)]
+    if not known:
+        return 0
+    shared = set.intersection(*known)
+    if not shared:
+        notes.append(f"The evaluation set {name!r} has other prompts in each, so it is left out.")
+    elif len(shared) < (most := max(map(len, known))):
         notes.append(
             f"The evaluation set {name!r} differs between them. It is compared on the {len(shared):,} prompts that "
-            f"they share, of up to {most:,}. A bound that one misses on all of its own stays missed."
-            if shared
-            else f"The evaluation set {name!r} has other prompts in each, so it is left out."
+            f"they share, of up to {most:,}. Bounds are judged on all of each one's own."
         )
-        for candidate, each in measures.items():
-            for column, measure in list(each.items()):
-                if column.set == name and (measure.by_prompt or not shared):
-                    if kept := {key: value for key, value in measure.by_prompt.items() if key in shared}:
-                        evidence = measure.evidence and measure.evidence.only(
-                            k in shared for k in candidate.prompts[name]
-                        )
-                        each[column] = Measure.of_prompts(kept)._replace(
-                            unscored=measure.unscored, evidence=evidence, obstacle=measure.obstacle
-                        )
-                    elif not (shared and measure.unscored):  # failures must not take a bound out of the comparison
-                        del each[column]
-    return measures
-
-
-def _unchecked_sets(candidates: Sequence[Candidate], columns: list[Column]) -> list[str]:
-    sets = dict.fromkeys(column.set for column in columns)
-    unknown = [each.name for each in candidates if sets.keys() - each.prompts.keys()]
-    if not unknown or len(candidates) == 1:
-        return []
-    notes = [
-        f"The held-out prompts of {join_words(unknown)} are not recorded, and are taken to be those of the others."
-    ]
-    for name in sets:
-        counts = {len(each.prompts.get(name, ())) or each.prompt_counts.get(name, 0) for each in candidates} - {0}
-        if counts and max(counts) > 1.01 * min(counts):  # a count from the log is rounded
-            notes.append(f"They cannot be: the set {name!r} has from {min(counts):,} to {max(counts):,} prompts.")
-    return notes
-
-
-def _left_out(measures: dict[Candidate, dict[Column, Measure]], columns: list[Column]) -> list[str]:
-    def describe(column: Column) -> str:
-        if all(column.set != each.set for each in columns):
-            return f"the set {column.set}"
-        is_shared_elsewhere = any(column.reward == each.reward for each in columns)
-        return f"{column.reward} on {column.set}" if is_shared_elsewhere else column.reward
-
-    described = {describe(column) for each in measures.values() for column in each if column not in columns}
-    return [f"Left out, since not all have it: {join_words(sorted(described))}."] if described else []
+    for each in measures.values():
+        for column, measure in [item for item in each.items() if item[0].set == name]:
+            if measure.by_prompt or not shared:
+                kept = Measure.of_prompts({key: mean for key, mean in measure.by_prompt.items() if key in shared})
+                each[column] = kept._replace(failed=measure.failed, unscored=measure.unscored)
+            elif measure.std is not None:  # that of rollouts, and so no smaller than that of the prompts' means
+                interval = intervals.from_spread(measure.mean, measure.std, len(shared)).interval
+                each[column] = measure._replace(interval=interval)
+    return len(shared)

@@ -1,16 +1,17 @@
 """A comparison's tables, as text for the terminal and the page alike."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 from gd2po_trl.comparison.arms import Arm, Difference, arm_estimate
-from gd2po_trl.comparison.candidate import LENGTH, Column
+from gd2po_trl.comparison.candidates import join_words
 from gd2po_trl.comparison.choice import Comparison
-from gd2po_trl.comparison.shared_measures import join_words
+from gd2po_trl.comparison.shared_measures import Column
 from gd2po_trl.evaluation.intervals import Estimate
-from gd2po_trl.goals.checks import Check, count_words
+from gd2po_trl.evaluation.verdict import BoundResult
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.runs.stored_run import Cost
 
@@ -47,19 +48,18 @@ def _results(comparison: Comparison) -> Table:
     costs = [name.replace("_", " ") for name in Cost._fields]
     header: list[Cell] = ["run", "", *rewards, *["bounds met"] * bool(bounds), *costs]
     formats = {column: f"z{comparison.number_format(column)}" for column in shared.columns}
-    prompts = {name: _prompts_in(comparison, name) for name in dict.fromkeys(each.set for each in shared.columns)}
     rows: list[list[Cell]] = [
         [
             arm.name,
             _rank(comparison, arm),
-            *(_result(comparison, arm, column, spec, prompts[column.set]) for column, spec in formats.items()),
+            *(_result(comparison, arm, column, spec) for column, spec in formats.items()),
             *([_bounds_met(comparison, arm)] if bounds else []),
             *(_UNKNOWN if value is None else f"{value:,.{int(value < 10)}f}" for value in arm.cost),
         ]
         for arm in comparison.arms
     ]
     tolerance = comparison.preferences.tolerance
-    sizes = [f"{count:,} prompts of {name}" for name, count in prompts.items() if count]
+    sizes = [f"{count:,} prompts of {name}" for name, count in shared.prompts.items() if count]
     caption = f"A mean is over the {join_words(sizes)}, unless it says otherwise. " if sizes else ""
     caption += "Costs are of training, for one run."
     caption += " A row of several runs is their mean." * any(len(arm.runs) > 1 for arm in comparison.arms)
@@ -68,20 +68,14 @@ def _results(comparison: Comparison) -> Table:
     return Table(title, caption, header, rows, comparison.arms)
 
 
-def _prompts_in(comparison: Comparison, set_name: str) -> int:
-    """The number of a set's prompts on which the runs are compared, or 0 where none of them records its prompts."""
-    known = [set(run.prompts[set_name]) for run in comparison.candidates if set_name in run.prompts]
-    return len(set.intersection(*known)) if known and comparison.shared.is_held_out else 0
-
-
-def _result(comparison: Comparison, arm: Arm, column: Column, spec: str, prompts: int) -> Cell:
-    """An arm's mean on a column, with its rows where they are not all of the set's `prompts`, and its failed calls."""
+def _result(comparison: Comparison, arm: Arm, column: Column, spec: str) -> Cell:
+    """An arm's mean on a column, with its rows where they are not all of the set's prompts, and its failed calls."""
     by_seed = comparison.by_seed(arm, column)
     cell = _figure(arm_estimate(by_seed), spec)
     counts = sorted({len(measure.by_prompt) for measure in by_seed.values()} - {0})
-    if counts and counts != [prompts]:
+    if counts and counts != [comparison.shared.prompts.get(column.set)]:
         cell += (f"over {counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1),)
-    if failed := comparison.unscored_share(arm, column):
+    if failed := comparison.failed_share(arm, column):
         cell += (f"({100 * failed:.3g}% failed)",)
     return cell
 
@@ -97,49 +91,56 @@ def _bounds_met(comparison: Comparison, arm: Arm) -> Cell:
         met = f"all in {sum(map(comparison.meets_its_bounds, arm.runs))} of {len(arm.runs)} runs"
         undecided = sum(map(comparison.is_undecided, arm.runs))
     else:
-        standings = comparison.standings(arm.runs[0]).values()
-        met = f"{sum(each.is_met for each in standings)} of {len(standings)}"
-        undecided = sum(each.word == "undecided" for each in standings)
+        worst = [results[0].verdict for results in comparison.by_set_and_goal(arm.runs[0]).values()]
+        met, undecided = f"{worst.count('pass')} of {len(worst)}", worst.count("undecided")
     return (met, f"({undecided} undecided)") if undecided else met
 
 
 def _bounds(comparison: Comparison) -> Table:
     goals = comparison.preferences.bounds
     runs = [(arm, run) for arm in comparison.arms for run in arm.runs if goals]
-    columns = list(comparison.checks[comparison.candidates[0]])
-    rows: list[list[Cell]] = [
-        [run.name, *(_worst_slice(comparison.checks[run][c]) for c in columns)] for _, run in runs
+    results = {run: comparison.by_set_and_goal(run) for _, run in runs}
+    order = list(goals)
+    columns = sorted(
+        {column for each in results.values() for column in each}, key=lambda c: (c.set, order.index(c.reward))
+    )
+    rows = [
+        [run.name, *(_worst_slice(each[c]) if c in each else _UNKNOWN for c in columns)]
+        for run, each in results.items()
     ]
-    header: list[Cell] = ["run", *((comparison.bound_title(each), goals[each.reward].describe()) for each in columns)]
+    titles = (
+        (comparison.shared.title(Column(name, goals[goal].reward)), goals[goal].describe()) for name, goal in columns
+    )
+    header: list[Cell] = ["run", *titles]
     caption = "A bound is met when its whole interval is within it, as in gd2po verify."
     caption += " Of several slices, the worst is shown, and summary.json has all." * any(g.per for g in goals.values())
     return Table("Bounds", caption, header, rows, [arm for arm, _ in runs])
 
 
-def _worst_slice(checks: Sequence[Check]) -> Cell:
-    worst = checks[0]
-    target = worst.target
+def _worst_slice(slices: Sequence[BoundResult]) -> Cell:
+    worst = slices[0]
     cell = [] if worst.slice is None else [f"{worst.slice!r}:"]
-    cell.append(target.show(worst.limits.mean))
-    cell += [target.show_interval(worst.limits.interval)] if worst.limits.interval else []
+    cell.append(worst.target.show(worst.mean))
+    cell += [worst.target.show_interval(worst.interval)] if worst.interval else []
     cell += [] if worst.start is None else [f"(start {Goal().show(worst.start)})"]
-    cell.append(str(worst.standing))
-    return (*cell, f"({count_words([check.standing.word for check in checks])})") if checks[1:] else tuple(cell)
+    cell.append(", ".join(filter(None, [worst.word, worst.doubt])))
+    counts = ", ".join(f"{count:,} {word}" for word, count in Counter(each.word for each in slices).items())
+    return (*cell, f"({counts})") if slices[1:] else tuple(cell)
 
 
 def _details(comparison: Comparison) -> Table:
     """The completions' length, each reward's pass@k, and how often it was missing, where any run records them."""
     shared = comparison.shared
-    sets = list(dict.fromkeys(column.set for column in shared.columns)) if shared.is_held_out else []
+    sets = shared.sets if shared.is_held_out else []
     figures: dict[tuple[str, str], dict[Arm, list[float]]] = {}  # by title and format
     for run in comparison.candidates:
         found = []
         for name in sets:
-            length = run.details.get(Column(name, LENGTH), {})
+            length = run.held_out[name].length
             place = f" on {name}" * (len(sets) > 1)
             found += [(f"length{place}", ",.1f", length.get("mean")), (f"cut off{place}", ".0%", length.get("cut_off"))]
         for column in shared.columns if sets else ():
-            details = run.details.get(column, {})
+            details = run.held_out[column.set].details.get(column.reward, {})
             title = shared.title(column)
             found += [(f"{title} pass@{k}", ".3f", mean) for k, mean in details.get("pass_at", {}).items()]
             found += [(f"{title} {kind}", ",.0f", details.get(kind)) for kind in ("missing", "failed")]

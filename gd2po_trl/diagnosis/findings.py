@@ -15,7 +15,7 @@ from gd2po_trl.diagnosis.rollout_table import RolloutTable
 from gd2po_trl.diagnosis.simulation import Simulation
 from gd2po_trl.diagnosis.summary import Summary
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.runs.logged_rollouts import LoggedRollouts
+from gd2po_trl.runs.stored_run import LoggedRollouts
 
 _SNR_NEEDS = {"conflict_filter": "snr", "multi_objective_aggregation": "normalize_then_sum"}
 _RARE_CONFLICT = 0.05

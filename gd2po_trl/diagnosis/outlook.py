@@ -11,12 +11,11 @@ from scipy import stats
 
 from gd2po_trl.diagnosis.reach import BoundColumn, Reweighting, bound_columns
 from gd2po_trl.diagnosis.simulation import Simulation
-from gd2po_trl.goals.checks import MOST_SHOWN, more_slices, worst_few
-from gd2po_trl.goals.evidence import fewest_prompts
+from gd2po_trl.evaluation.limits import CONFIDENCE, fewest_prompts
 from gd2po_trl.goals.goal import ZERO_TO_ONE, Goal, Range, needs_a_range
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import describe_slice
-from gd2po_trl.goals.standing import CONFIDENCE
+from gd2po_trl.reporting.bounds import MOST_SHOWN, more_slices
 
 WITHIN_REACH = "within reach"
 NEVER_SHOWN = "needs behaviour that these samples never show"
@@ -30,8 +29,10 @@ _HEADER = ("reward", "bound", "now", "prompts", "signal", "best", "by itself")
 class HeldOut(NamedTuple):
     """What a recipe tells beyond its samples."""
 
-    # By set, and then by a column and its slice, with (None, None) for the whole set.
-    prompts: Mapping[str, Mapping[tuple[str | None, str | None], int]]
+    prompts: Mapping[
+        str, Mapping[str, Mapping[str | None, int]]
+    ]  # that a reward's `when` selects, by set, goal and slice
+    answered: Mapping[str, float]  # by reward, the share of the sampled prompts that its `when` selects and it scores
     ranges: Mapping[str, Range | None]
     training_slices: Mapping[str, Sequence[str]]  # by column
 
@@ -76,21 +77,21 @@ def outlook(simulation: Simulation, held_out: HeldOut | None) -> Outlook:
 
 
 def _describe(column: BoundColumn, held_out: HeldOut | None) -> dict[str, Any]:
-    check, bound = column.check, column.bound
+    result, bound = column.result, column.bound
     best = column.group_extremes(bound.direction)
     varies = best != column.group_extremes(-bound.direction)
     shortfalls = (bound.direction * (bound.level - column.group_means)).clip(min=0)
     is_beyond = shortfalls > bound.rounding
     entry = {
-        "goal": check.name,
-        "reward": check.goal.reward,
-        "slice": check.slice,
-        "bound": check.describe(),
+        "goal": result.goal,
+        "reward": result.reward,
+        "slice": result.slice,
+        "bound": result.bound,
         "side": bound.key,
         "level": bound.level,
-        "mean": check.limits.mean,
-        "gap": check.gap,
-        "prompts": check.limits.prompts,
+        "mean": result.mean,
+        "gap": result.gap,
+        "prompts": result.prompts,
         "signal": float(shortfalls[is_beyond & varies].sum() / shortfalls[is_beyond].sum())
         if is_beyond.any()
         else None,
@@ -102,9 +103,10 @@ def _describe(column: BoundColumn, held_out: HeldOut | None) -> dict[str, Any]:
 
 def _what_a_pass_takes(column: BoundColumn, held_out: HeldOut) -> dict[str, Any]:
     """The smallest set's prompts, the fewest that could do, and about the mean from which those would give a PASS."""
-    goal, bound = column.check.goal, column.bound
-    counts = (each.get((goal.per, column.check.slice), 0) for each in held_out.prompts.values())
-    prompts = min(filter(None, counts), default=0)
+    goal, bound = column.goal, column.bound
+    counts = (each[column.result.goal].get(column.result.slice, 0) for each in held_out.prompts.values())
+    # A reward may also leave a prompt out by returning None, which only the samples show.
+    prompts = round(min(filter(None, counts), default=0) * held_out.answered[goal.reward])
     is_binary = bool(np.isin(column.values, (0, 1)).all())
     ends = held_out.ranges.get(goal.reward)
     if ends is None and needs_a_range(goal):
@@ -143,17 +145,18 @@ def _curves(
     main = max(weights, key=lambda name: abs(weights[name]))
     sign = math.copysign(1, weights[main])
     values = sign * simulation.latest[:, simulation.names.index(main)].numpy()
-    for moved, _ in worst_few(columns, _side_of, len(columns))[:_MOST_CURVES]:
+    for side in list(dict.fromkeys(map(_side_of, columns)))[:_MOST_CURVES]:
+        moved = [column for column in columns if _side_of(column) == side]
         first = moved[0]
         others = [column for column in held if _side_of(column) != _side_of(first)]
-        if first.check.goal.reward == main or not (curve := reweighting.curve(values, moved, others)):
+        if first.goal.reward == main or not (curve := reweighting.curve(values, moved, others)):
             continue
         has_one_level = len({column.bound.level for column in moved}) == 1
         level = first.bound.level if has_one_level else 0.0
-        quantity = "the share" if first.check.goal.share else f"the level of {first.check.goal.reward}"
+        quantity = "the share" if first.goal.share else f"the level of {first.goal.reward}"
         yield {
-            "goal": first.check.name,
-            "title": f"{main} against {first.check.goal.reward} {first.check.goal.describe()}",
+            "goal": first.result.goal,
+            "title": f"{main} against {first.goal.reward} {first.goal.describe()}",
             "main": main,
             "quantity": quantity if has_one_level else "the change of each slice's level",
             "stated": level,
@@ -165,11 +168,11 @@ def _curves(
 
 
 def _side_of(column: BoundColumn) -> tuple[str, str]:
-    return column.check.name, column.bound.key
+    return column.result.goal, column.bound.key
 
 
 def _name(column: BoundColumn) -> str:
-    return f"{column.check.goal.reward} {column.check.describe()}"
+    return f"{column.goal.reward} {column.result.bound}"
 
 
 def _some(names: Sequence[str]) -> str:
@@ -180,7 +183,7 @@ def _about_reach(
     pairs: Sequence[tuple[BoundColumn, dict[str, Any]]], rivals: Sequence[BoundColumn], has_unseen: bool
 ) -> Iterator[str]:
     beyond = [
-        f"{_name(column)}, where the best sample of each prompt gives {column.check.target.show(entry['best'])}"
+        f"{_name(column)}, where the best sample of each prompt gives {column.result.target.show(entry['best'])}"
         for column, entry in pairs
         if entry["reach"] != WITHIN_REACH
     ]
@@ -213,7 +216,7 @@ def _about_unseen_slices(
         if not goal.per:
             continue
         known = held_out.training_slices[goal.per] if held_out else simulation.slices[goal.per]
-        if unseen := sorted(set(known) - {column.check.slice for column in columns if column.check.name == name}):
+        if unseen := sorted(set(known) - {column.result.slice for column in columns if column.result.goal == name}):
             slices = _some([describe_slice(goal, each).strip() for each in unseen])
             why = "Raise --num_prompts if it applies there." if held_out else "It needs recent values, and any start."
             yield f"Nothing here is about {goal.reward} {slices}, which the samples do not show. {why}"
@@ -226,7 +229,7 @@ def _about_held_out(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]], held_ou
     small, tight, rangeless = [], [], []
     for column, entry in pairs:
         if entry.get("needs_a_range"):
-            rangeless.append(column.check.goal.reward)
+            rangeless.append(column.goal.reward)
         elif entry["fewest_prompts"] is None:
             small.append(f"{_name(column)}, which no number of prompts can show")
         elif entry["passes_from"] is None:
@@ -234,7 +237,7 @@ def _about_held_out(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]], held_ou
             small.append(f"{_name(column)}, with {needed}")
         elif entry["reach"] == WITHIN_REACH and column.bound.direction * (entry["passes_from"] - entry["best"]) > 0:
             tight.append(
-                f"{_name(column)}, which passes only from about {column.check.target.show(entry['passes_from'])}"
+                f"{_name(column)}, which passes only from about {column.result.target.show(entry['passes_from'])}"
             )
     if rangeless:
         yield (
@@ -250,9 +253,11 @@ def _about_held_out(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]], held_ou
 
 
 def _rows(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]]) -> Iterator[list[str]]:
-    for shown, others in worst_few(pairs, lambda pair: _side_of(pair[0]), MOST_SHOWN):
+    for side in dict.fromkeys(_side_of(column) for column, _ in pairs):
+        slices = [pair for pair in pairs if _side_of(pair[0]) == side]
+        shown, others = slices[:MOST_SHOWN], slices[MOST_SHOWN:]
         for column, entry in shown:
-            show = column.check.target.show
+            show = column.result.target.show
             now = f"{show(entry['mean'])}, {'outside' if entry['gap'] > 0 else 'within'}"
             signal = "not needed" if entry["signal"] is None else f"{entry['signal']:.0%}"
             reach = WITHIN_REACH if entry["reach"] == WITHIN_REACH else "needs new behaviour"
@@ -261,6 +266,6 @@ def _rows(pairs: Sequence[tuple[BoundColumn, dict[str, Any]]]) -> Iterator[list[
             figures = [now, f"{entry['prompts']:,}", signal, show(entry["best"]), reach]
             yield [entry["reward"], entry["bound"], *figures, f"{entry.get('held_out', 0):,}", passes]
         if others:
-            goal = others[0][0].check.goal
+            goal = others[0][0].goal
             outside = f"{sum(entry['gap'] > 0 for _, entry in others):,} outside"
             yield [goal.reward, more_slices(goal.per, len(others)), outside, *[""] * 6]

@@ -13,11 +13,9 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 from gd2po_trl.diagnosis.simulation import Simulation
-from gd2po_trl.goals.checks import Check
+from gd2po_trl.evaluation.verdict import BoundResult
 from gd2po_trl.goals.columns import is_within
 from gd2po_trl.goals.goal import Bound, Goal
-from gd2po_trl.goals.standing import Limits
-from gd2po_trl.goals.verdict import sides
 
 MOST_ROLLOUTS = 8000  # in one program. Of more, the first groups in a fixed random order are taken
 _POINTS = 9  # of a curve
@@ -27,7 +25,8 @@ _TOLERANCE = 1e-7  # in spreads
 class BoundColumn(NamedTuple):
     """One bound on one slice: the rollouts that have a value, and those values."""
 
-    check: Check  # with their mean
+    goal: Goal  # one side of it
+    result: BoundResult  # with their mean
     rows: np.ndarray  # among the latest rollouts
     values: np.ndarray
     groups: np.ndarray  # of those rows, numbered from 0
@@ -35,7 +34,7 @@ class BoundColumn(NamedTuple):
     @property
     def bound(self) -> Bound:
         """On the mean of `values`."""
-        return self.check.target.bounds[0]
+        return self.result.target.bounds[0]
 
     @property
     def group_means(self) -> np.ndarray:
@@ -62,9 +61,10 @@ def bound_columns(simulation: Simulation, goals: Mapping[str, Goal]) -> list[Bou
             values = rewards[rows]
             values = is_within(goal.given(start), torch.from_numpy(values)).numpy() if goal.share else values
             numbers = np.unique(groups[rows], return_inverse=True)[1]
-            limits = Limits(float(values.mean()), prompts=int(numbers.max()) + 1)
+            found = {"mean": float(values.mean()), "prompts": int(numbers.max()) + 1}
             columns += [
-                BoundColumn(Check(name, side, limits, slice_, start), rows, values, numbers) for side in sides(goal)
+                BoundColumn(side, BoundResult.of(name, side, "", slice_, start, **found), rows, values, numbers)
+                for side in goal.sides
             ]
     return columns
 

@@ -19,9 +19,7 @@ from gd2po_trl.common.rows import column_key
 from gd2po_trl.data.tables import read_rows
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.slices import SliceReader
-from gd2po_trl.goals.standing import Measured
-from gd2po_trl.runs.logged_rollouts import FAILED_REWARDS, LoggedRollouts
-from gd2po_trl.runs.stored_run import Entry
+from gd2po_trl.runs.stored_run import FAILED_REWARDS, Entry, LoggedReward, LoggedRollouts
 
 MAX_REWARDS = 64
 _ROWS_SAMPLED = 2000  # to tell columns of text from those of numbers
@@ -345,7 +343,7 @@ def _from_the_log(history: Sequence[Entry], reward: str, first_step: float, last
     entries = [entry for entry in history if f"{prefix}/failed" in entry]
     if history and not entries:  # a failure of this reward would have stopped the run
         return 0.0
-    if any(shares := [Measured.logged(entry, prefix).unscored for entry in entries if entry["step"] >= first_step]):
+    if any(shares := [LoggedReward.of(entry, prefix).unscored for entry in entries if entry["step"] >= first_step]):
         return fmean(shares)
     is_logged = any(entry["step"] >= last_missing for entry in history)  # a stopped run's tables outlast its log
     return 0.0 if is_logged else None

@@ -15,14 +15,12 @@ from gd2po_trl.advantages.estimator import AdvantageResult, check_weights, highe
 from gd2po_trl.advantages.options import DEFAULTS
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.diagnosis.rollout_table import RolloutTable
-from gd2po_trl.goals.checks import FURTHER
 from gd2po_trl.goals.columns import goal_table
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import keep_fraction_under, parse_goals
-from gd2po_trl.goals.slices import label_of, rows_by_slice
-from gd2po_trl.runs.logged_rollouts import LoggedRollouts
-from gd2po_trl.runs.stored_run import Entry
+from gd2po_trl.goals.slices import FURTHER, label_of, rows_by_slice
+from gd2po_trl.runs.stored_run import Entry, LoggedRollouts
 
 _FIRST_BATCH = 4096  # the most rollouts from which the weights of sliced goals are taken
 _PARTS = 10  # into which a run's steps are cut to find a reward's peak

@@ -17,7 +17,7 @@ CONTEXT_TOKENS = 4096
 _TAGS = ("think", "tool_call", "response")
 _ROWS_NAMED = 8
 
-RowId = tuple[int, int]  # level, and index from 0
+Place = tuple[int, int]  # level, and index from 0
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Question:
     answer: dict[str, Any]
 
 
-def load_questions(folder: Path) -> dict[RowId, Question]:
+def load_questions(folder: Path) -> dict[Place, Question]:
     """Read the questions of all three levels from ToolRL's files in `folder`."""
     questions = {}
     for level in LEVELS:
@@ -44,7 +44,7 @@ def load_questions(folder: Path) -> dict[RowId, Question]:
     return questions
 
 
-def read_completions(path: Path, wanted: Collection[RowId], existing: Collection[RowId]) -> dict[RowId, str]:
+def read_completions(path: Path, wanted: Collection[Place], existing: Collection[Place]) -> dict[Place, str]:
     """Read exactly one completion for each `wanted` row from a file. Other `existing` rows are passed over."""
     found = []
     for place, row in read_rows(
@@ -68,7 +68,7 @@ def read_completions(path: Path, wanted: Collection[RowId], existing: Collection
     return {row_id: text for row_id, text in found if row_id in wanted}
 
 
-def _name_rows(rows: list[RowId]) -> str:
+def _name_rows(rows: list[Place]) -> str:
     names = [f"level {level} index {index}" for level, index in rows[:_ROWS_NAMED]]
     return ", ".join(names) + (", …" if len(rows) > _ROWS_NAMED else "")
 

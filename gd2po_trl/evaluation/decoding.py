@@ -1,34 +1,64 @@
-"""Decodes with a model, an adapter or a checkpoint: where a completion stops, and which library makes it."""
+"""Samples without a trainer: decodes all completions with a model, an adapter or a checkpoint, and then scores them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from transformers import GenerationConfig, set_seed
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+from transformers import GenerationConfig, TrainerState, set_seed
+from trl import get_quantization_config
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, parse_response
 
+from gd2po_trl.common.files import digest, read_json
 from gd2po_trl.common.optional_packages import require
 from gd2po_trl.common.pretrained import hub_options
+from gd2po_trl.common.processes import with_progress
+from gd2po_trl.config import completion_budget
+from gd2po_trl.data.preprocessing import Data
+from gd2po_trl.data.prompt_length import PromptLimit, tokenize_prompts
 from gd2po_trl.data.stops import Stops, stop_strings
-from gd2po_trl.evaluation.sampling_options import Sampling
-from gd2po_trl.evaluation.with_transformers import decode_with_transformers
-from gd2po_trl.evaluation.with_vllm import EngineSettings, decode_with_vllm
+from gd2po_trl.evaluation.sampling import Draw, Record, Row, Store, label_of_set
+from gd2po_trl.evaluation.scores import Key, Rollout
+from gd2po_trl.evaluation.with_transformers import Sampling, decode_with_transformers
+from gd2po_trl.evaluation.with_vllm import decode_with_vllm, engine_options
+from gd2po_trl.goals.goal import Range
+from gd2po_trl.recipe.settings import Recipe
+from gd2po_trl.rewards.checks import check_reward_columns, collect_rewards
+from gd2po_trl.rewards.scorer import Scorer
+from gd2po_trl.rewards.text import Completion, ReplyDecoder, RewardFunc, Rollouts
+from gd2po_trl.runs.layout import TRAINER_STATE
 from gd2po_trl.runs.policy import Policy
+
+_TOKENS_WITHOUT_A_LIMIT = 1024  # where max_completion_length is null
+_ROLLOUTS_A_CALL = 64
+
+
+class Request(NamedTuple):
+    """One completion to decode."""
+
+    place: Record  # names it in the file of completions
+    prompt: list[int]
+    budget: int  # of new tokens
 
 
 @dataclass
 class Decoder:
-    """Generates completions of tokenized prompts with a policy, through transformers or vLLM."""
+    """Generates completions of tokenized prompts with a policy, through transformers or vLLM.
+
+    Another way to decode is one more function like `decode_with_vllm`, and one more branch in `decode`.
+    """
 
     policy: Policy
     batch_size: int
-    vllm: EngineSettings | None = None  # None decodes with transformers
+    vllm: dict[str, Any] | None = None  # the engine's options. None decodes with transformers
     sampling: Sampling = field(default_factory=Sampling)
     is_chat: bool = True
 
     def __post_init__(self) -> None:
-        if self.vllm:
+        if self.vllm is not None:
             require("vllm", "use_vllm")
         self.tokenizer = self.policy.tokenizer
 
@@ -43,7 +73,7 @@ class Decoder:
         options = self.sampling.options
         found = [self.tokenizer.eos_token_id, declared.eos_token_id, end_of_turn, options.get("eos_token_id")]
         tokens = (token for each in found for token in (each if isinstance(each, list) else [each]))
-        models_own = declared.stop_strings if self.sampling.uses_model_defaults and not self.vllm else None
+        models_own = declared.stop_strings if self.sampling.uses_model_defaults and self.vllm is None else None
         strings = stop_strings(options, models_own)
         return Stops(self.tokenizer, [token for token in dict.fromkeys(tokens) if token is not None], strings)
 
@@ -61,8 +91,8 @@ class Decoder:
         ends = list(self.stops.tokens)
         work = (self.policy, self.sampling, ends, [prompts[row] for row in rows], [budgets[row] for row in rows])
         seed = self.sampling.seed_after(already_done)
-        if self.vllm:
-            decoded = decode_with_vllm(*work, EngineSettings({**self.vllm.options, "seed": seed}))
+        if self.vllm is not None:
+            decoded = decode_with_vllm(*work, self.vllm | {"seed": seed})
         else:
             set_seed(seed)
             decoded = decode_with_transformers(*work, self.batch_size)
@@ -71,3 +101,117 @@ class Decoder:
 
     def text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def load_or_decode(
+        self, store: Store, key: Key, requests: Sequence[Request], describe: Callable[[list[int]], Record]
+    ) -> list[Record]:
+        """Return a completion's record for each request. `describe` makes one of a completion's tokens."""
+
+        def decode(waiting: list[int], already_done: int) -> Iterator[tuple[int, Record]]:
+            prompts = [requests[place].prompt for place in waiting]
+            budgets = [requests[place].budget for place in waiting]
+            for row, tokens in self.decode(prompts, budgets, already_done):
+                yield waiting[row], describe(tokens)
+
+        return store.load_or_make(key, [each.place for each in requests], describe([]).keys(), decode, "Decoding")
+
+
+class DecodingBackend:
+    """The `Backend` of a recipe without tools or environments."""
+
+    has_environment = False
+
+    def __init__(
+        self, recipe: Recipe, policy: Policy, funcs: list[RewardFunc], batch_size: int, sampling: Sampling
+    ) -> None:
+        args = recipe.args
+        self._funcs = collect_rewards(funcs, args, has_environment=False)
+        vllm = engine_options(recipe) if args.use_vllm else None
+        self._decoder = Decoder(policy, batch_size, vllm, sampling, is_chat=False)
+        self._budget = completion_budget(args) or _TOKENS_WITHOUT_A_LIMIT
+        self._state = trainer_state_of(policy, recipe)
+        self._limit = PromptLimit.for_config(policy.config, policy.tokenizer, args)
+        self._scorer = Scorer(self._funcs, self._limit.opening_of_replies, decoder=ReplyDecoder(policy.tokenizer))
+        self.rewards = dict(zip(self._scorer.names, self._funcs, strict=True))
+
+    def ranges(self) -> dict[str, Range | None]:
+        return {name: self._scorer.range_of(name, func, self._budget) for name, func in self.rewards.items()}
+
+    def usable(self, dataset: Data, label: str) -> Data:
+        first = next(iter(dataset))
+        check_reward_columns(self._funcs, dataset, list(first), label)
+        self._decoder.is_chat |= not isinstance(first["prompt"], str)
+        return self._limit.apply(dataset, label)
+
+    def describe(self, sets: Mapping[str, Sequence[Row]]) -> Key:
+        """The number of samples is left out, so that a larger one adds to the stored completions."""
+        prompts = {"data": digest({name: self._tokenize(rows) for name, rows in sets.items()})}
+        decoding = {"max_new_tokens": self._budget, **self._decoder.sampling.recorded}
+        return Key(self._decoder.policy.description, prompts, decoding)
+
+    def roll_out(
+        self, sets: Mapping[str, Sequence[Row]], draws: Sequence[Draw], store: Store, key: Key
+    ) -> list[Rollout]:
+        """Only the completions are stored, and all of them are scored anew."""
+        prompts = {name: self._tokenize(rows) for name, rows in sets.items()}
+        requests = [Request(draw.place, prompts[draw.set][draw.index], self._budget) for draw in draws]
+        records = self._decoder.load_or_decode(
+            store, key, requests, lambda ids: {"completion": self._decoder.text(ids), "completion_ids": ids}
+        )
+        rollouts = []
+        for name, of_set in groupby(zip(draws, records, strict=True), lambda pair: pair[0].set):
+            rows, tokens = zip(*((sets[name][d.index], record["completion_ids"]) for d, record in of_set), strict=True)
+            rollouts += self._score(rows, tokens, label_of_set(name))
+        return rollouts
+
+    def _tokenize(self, rows: Sequence[Row]) -> list[list[int]]:
+        prompts = [row["prompt"] for row in rows]
+        return self._limit.cut(tokenize_prompts(self._decoder.tokenizer, prompts, **self._limit.template_options))
+
+    def _score(self, rows: Sequence[Row], tokens: Sequence[list[int]], when: str) -> list[Rollout]:
+        """Score one completion, given as `tokens`, for each row. `when` is for messages."""
+        decoder = self._decoder
+        ids = [decoder.stops.until_stop(each) for each in tokens]
+        completions = list(map(self._completion, rows, self._tokenize(rows), ids))
+        pairs = zip(rows, ids, strict=True)
+        texts = [(row["prompt"], decoder.text(each), decoder.stops.is_cut_off(each)) for row, each in pairs]
+        starts = range(0, len(rows), _ROLLOUTS_A_CALL)
+        rollouts = []
+        try:
+            for start in with_progress(starts, "Scoring batches", len(starts)):
+                part = slice(start, start + _ROLLOUTS_A_CALL)
+                batch = self._scorer.score(
+                    Rollouts.of_rows(rows[part], completions[part], ids[part]), when, self._state
+                )
+                rollouts += Rollout.of_batch(batch, texts[part])
+        finally:
+            self._scorer.end_workers()
+        self._scorer.failures.check_all_have_answered()
+        return rollouts
+
+    def _completion(self, row: Row, prompt_ids: list[int], ids: list[int]) -> Completion:
+        if isinstance(row["prompt"], str):
+            return self._decoder.text(ids)
+        if self._scorer.decoder.is_needed:
+            return [parse_response(self._decoder.tokenizer, ids, prefix=prompt_ids)]
+        return [{"role": "assistant", "content": self._decoder.text(ids)}]
+
+
+def policy_of(recipe: Recipe, model: str | None) -> Policy:
+    """The recipe's own model, or `model` in its place, with the recipe's options and chat template."""
+    own_model = recipe.model.model_name_or_path
+    options = {"trust_remote_code": recipe.args.trust_remote_code, **recipe.model_init_kwargs}
+    if quantization := get_quantization_config(recipe.model):
+        options["quantization_config"] = quantization
+    policy = Policy(model or own_model, options, revision_of=own_model)
+    if recipe.agent.chat_template:
+        policy.tokenizer.chat_template = recipe.agent.chat_template
+    return policy
+
+
+def trainer_state_of(policy: Policy, recipe: Recipe) -> TrainerState:
+    """The model's saved state, or that of step 0, for a reward that follows a schedule."""
+    stored = Path(policy.name, TRAINER_STATE)
+    if read_json(stored):
+        return TrainerState.load_from_json(stored)
+    return TrainerState(max_steps=max(recipe.args.max_steps, 1))

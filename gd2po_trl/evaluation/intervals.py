@@ -79,8 +79,3 @@ def from_spread(center: float, std: float, count: int) -> Estimate:
     """An estimate with Student's interval, from the mean, standard deviation and count of the values."""
     margin = float(stats.t.interval(_LEVEL, count - 1)[1]) * std / math.sqrt(count) if count > 1 else None
     return Estimate(center, None if margin is None else (center - margin, center + margin))
-
-
-def spread_behind(interval: tuple[float, float], count: int) -> float:
-    """The standard deviation from which `from_spread` would make an interval of this width."""
-    return (interval[1] - interval[0]) / 2 * math.sqrt(count) / float(stats.t.interval(_LEVEL, count - 1)[1])

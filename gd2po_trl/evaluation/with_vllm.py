@@ -1,21 +1,22 @@
-"""Decoding with a vLLM engine that lives for one call."""
+"""Decodes with a vLLM engine that lives for one call."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from accelerate.utils import release_memory
 from pydantic import ValidationError
+from safetensors import SafetensorError
+from transformers import GenerationConfig
 
 from gd2po_trl.common.messages import UserError, first_line, logger, safe_cause
 from gd2po_trl.common.pretrained import context_length
 from gd2po_trl.data.stops import for_vllm
-from gd2po_trl.evaluation.merged_folder import merged_folder
-from gd2po_trl.evaluation.sampling_options import Sampling
+from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.recipe.settings import Recipe
-from gd2po_trl.runs.policy import Policy
+from gd2po_trl.runs.policy import Policy, Unmergeable, check_base, merge
 
 if TYPE_CHECKING:
     from vllm import LLM, SamplingParams
@@ -33,19 +34,12 @@ _RECIPE_KEYS = {
 _HUB_OPTIONS = {"revision": "revision", "token": "hf_token", "cache_dir": "download_dir"}
 
 
-@dataclass(frozen=True)
-class EngineSettings:
-    """The options with which a vLLM engine is started."""
-
-    options: dict[str, Any] = field(default_factory=dict)  # for vLLM's `LLM`
-
-    @classmethod
-    def of_recipe(cls, recipe: Recipe) -> "EngineSettings":
-        """The engine options that a recipe states. TRL's defaults would leave most of the GPU to a trainer."""
-        if recipe.args.vllm_mode == "server":
-            logger.warning("vllm_mode is ignored: a server may hold other weights, so this command starts an engine.")
-        stated = {theirs: getattr(recipe.args, key) for key, theirs in _RECIPE_KEYS.items() if key in recipe.values}
-        return cls({name: value for name, value in stated.items() if value is not None})
+def engine_options(recipe: Recipe) -> dict[str, Any]:
+    """The options for vLLM's `LLM` that a recipe states. TRL's defaults would leave most of the GPU to a trainer."""
+    if recipe.args.vllm_mode == "server":
+        logger.warning("vllm_mode is ignored: a server may hold other weights, so this command starts an engine.")
+    stated = {theirs: getattr(recipe.args, key) for key, theirs in _RECIPE_KEYS.items() if key in recipe.values}
+    return {name: value for name, value in stated.items() if value is not None}
 
 
 def decode_with_vllm(
@@ -54,13 +48,13 @@ def decode_with_vllm(
     stops: list[int],
     prompts: list[list[int]],
     budgets: list[int],
-    settings: EngineSettings,
+    stated: dict[str, Any],
 ) -> Iterator[list[int]]:
-    """Start a vLLM engine, and yield the new tokens of each prompt."""
+    """Start a vLLM engine, with the `stated` options, and yield the new tokens of each prompt."""
     params = {budget: _sampling_params(policy, sampling, stops, budget) for budget in set(budgets)}
     # vLLM does not start unless its cache can hold one sequence of this length, by default the model's whole context.
     needed = max(len(ids) + budget for ids, budget in zip(prompts, budgets, strict=True))
-    options = {"max_model_len": min(needed, context_length(policy.config) or needed), **settings.options}
+    options = {"max_model_len": min(needed, context_length(policy.config) or needed), **stated}
     if 0 < options["max_model_len"] <= (longest := max(map(len, prompts))):
         raise UserError(
             f"A prompt of {longest} tokens leaves no room in vLLM's context of {options['max_model_len']}. "
@@ -128,3 +122,33 @@ def _as_user_error(action: str, *also: type[Exception]) -> Iterator[None]:
         cause = error.errors()[0] if isinstance(error, ValidationError) else None
         reason = " ".join([*map(str, cause["loc"]), cause["msg"]]) if cause else first_line(error)
         raise UserError(f"vLLM cannot {action}: {reason}") from safe_cause(error)
+
+
+@contextmanager
+def merged_folder(policy: Policy) -> Iterator[str]:
+    """Merge the policy's adapter into its base, and yield a temporary folder with the whole model.
+
+    vLLM's own LoRA takes only some adapters, and only in half precision. Merged weights are what it gets in training.
+    """
+    with tempfile.TemporaryDirectory(prefix="gd2po-merged-") as folder:
+        logger.info(f"Merging the adapter into its base for vLLM, in {folder}.")
+        _save_merged(policy, folder)
+        yield folder
+
+
+def _save_merged(policy: Policy, folder: str) -> None:
+    try:
+        check_base(policy.base, policy.config)
+        model = merge(policy.load(for_merging=True))
+    except Unmergeable as reason:
+        raise UserError(
+            f"vLLM needs the adapter {policy.name!r} merged into its base, but {reason}. Decode without use_vllm."
+        ) from reason.__cause__
+    model.generation_config = GenerationConfig()  # each request has its own, and transformers will not save some
+    try:
+        model.save_pretrained(folder)
+        policy.tokenizer.save_pretrained(folder)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot write the merged model to {folder}: {first_line(error)}. TMPDIR chooses another place."
+        ) from safe_cause(error)

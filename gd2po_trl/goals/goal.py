@@ -75,6 +75,11 @@ class Goal:
     reward: str = ""
     is_placeholder: bool = False  # under the name of a reward that has only further goals
 
+    @classmethod
+    def of_levels(cls, levels: Mapping[str, float]) -> "Goal":
+        """The goal with these values of at_least and at_most."""
+        return cls(tuple(Bound(1 if key == "at_least" else -1, level) for key, level in levels.items()))
+
     @property
     def is_maximized(self) -> bool:
         return not (self.bounds or self.is_placeholder)
@@ -95,9 +100,9 @@ class Goal:
         return not (self.share or self.per or self.needs_start)
 
     @property
-    def bound_count(self) -> int:
-        """The bounds that it puts on one slice. A band has two, unless it is for a share."""
-        return 1 if self.share else len(self.bounds)
+    def sides(self) -> list["Goal"]:
+        """This goal as goals that are each judged by one limit: a band's floor and its ceiling, unless for a share."""
+        return [self] if self.share else [replace(self, bounds=(bound,)) for bound in self.bounds]
 
     def at(self, step: float) -> "Goal":
         """This goal with the levels that training pursues at optimizer step `step`."""

@@ -11,6 +11,7 @@ from gd2po_trl.common.messages import UserError, excerpt, suggest
 from gd2po_trl.common.rows import other_spellings
 from gd2po_trl.goals.goal import Goal
 
+FURTHER = "bounds/"  # the prefix of the metrics of a goal that is not under its reward's name
 MOST_SLICES = 1000  # of one column
 _LONGEST_NAME = 200  # characters
 

@@ -13,8 +13,8 @@ from trl.trainer.utils import nanstd
 from gd2po_trl.advantages.conflict_stats import ConflictStats, conflict_stats
 from gd2po_trl.advantages.estimator import AdvantageResult, weighted_totals
 from gd2po_trl.config import SharedConfig
-from gd2po_trl.goals.checks import FURTHER
 from gd2po_trl.goals.columns import GoalTable
+from gd2po_trl.goals.slices import FURTHER
 from gd2po_trl.rewards.scorer import ScoredBatch
 
 MOST_SOURCES = 64  # a column with more is an id of some kind, and would flood the tracker

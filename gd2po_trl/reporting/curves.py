@@ -10,13 +10,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gd2po_trl.goals.checks import LoggedSet, logged_checks
+from gd2po_trl.evaluation.verdict import WORDS, BoundResult, by_goal, overall
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import further_goals
-from gd2po_trl.goals.standing import worst_of
-from gd2po_trl.reporting.history import end_of_training, logged_sets, reward_curves, set_label
+from gd2po_trl.reporting.history import end_of_training, logged_bounds, reward_curves, set_label
 from gd2po_trl.reporting.pages import BLUE, GREY, label, share_axis, step_axis, tidy
-from gd2po_trl.runs.stored_run import is_evaluation
+from gd2po_trl.runs.stored_run import evaluation_prefix, is_evaluation
 
 _PANELS_A_ROW = 4
 _MOST_SLICES = 5
@@ -29,10 +28,10 @@ def plot_curves(
     log_history: list[dict[str, Any]],
     path: Path,
     goals: Mapping[str, Goal] | None = None,
-    standings: Sequence[tuple[str, str]] = (),
+    results: Sequence[BoundResult] = (),
     saved_step: int | None = None,
 ) -> None:
-    """Save the plot of a run's log at `path`, if it has rewards. `standings` has each bound's goal and state."""
+    """Save the plot of a run's log at `path`, if it has rewards. `results` say how each bound stands."""
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for (set_name, reward), points in reward_curves(log_history).items():
         curves.setdefault(reward, {})[set_label(set_name)] = points
@@ -57,12 +56,11 @@ def plot_curves(
         if saved_step is not None and saved_step < log_history[-1]["step"]:
             axes.axvline(saved_step, color=GREY, linestyle=":", label="saved model")
         if goals and reward in goals and goals[reward].bounds:
-            _draw_bounds(axes, reward, goals[reward], [word for name, word in standings if name == reward])
+            _draw_bounds(axes, reward, goals[reward], _word(results, reward))
     drawn = {line.get_label(): line for axes in panels[: len(curves)] for line in axes.lines}
     panels[0].legend(handles=list(drawn.values()), **_LEGEND)
-    entries = [(entry["step"], is_evaluation(entry), logged_sets(entry)) for entry in log_history if further]
     for axes, (name, goal) in zip(panels[len(curves) :], further.items(), strict=False):
-        _draw_further_goal(axes, name, goal, entries, [word for each, word in standings if each == name])
+        _draw_further_goal(axes, name, goal, log_history, _word(results, name))
 
     if goals:
         _draw_metrics(panels[-2], "weights", {reward: f"gd2po/weight/{reward}" for reward in curves}, log_history)
@@ -76,26 +74,29 @@ def plot_curves(
     figure.savefig(path, dpi=130)
 
 
-def _draw_bounds(axes: Axes, reward: str, goal: Goal, words: list[str]) -> None:
+def _word(results: Sequence[BoundResult], goal: str) -> str:
+    return WORDS[overall(result for result in results if result.goal == goal)]
+
+
+def _draw_bounds(axes: Axes, reward: str, goal: Goal, word: str) -> None:
     for bound in goal.bounds:
         axes.axhline(bound.level, color=GREY, linestyle="--", label="bound")
         if bound.schedule:
             points = [(0, bound.at(0).level), *bound.schedule]
             axes.plot(*zip(*points, strict=True), color=GREY, linestyle="-.", label="its schedule", scalex=False)
-    axes.set_title(f"{label(reward)}\n{goal.describe_bounds()}: {worst_of(words)}")
+    axes.set_title(f"{label(reward)}\n{goal.describe_bounds()}: {word}")
 
 
-def _draw_further_goal(
-    axes: Axes, name: str, goal: Goal, entries: Sequence[tuple[int, bool, Mapping[str, LoggedSet]]], words: list[str]
-) -> None:
+def _draw_further_goal(axes: Axes, name: str, goal: Goal, log_history: list[dict[str, Any]], word: str) -> None:
     """How far the worst slices of one goal are inside their levels: a line in training, and dots held out."""
     points: dict[str | None, dict[bool, list[tuple[int, float]]]] = {}  # by slice, and whether held out
-    for step, is_held_out, sets in entries:
-        for check in (check for logged in sets.values() for check in logged_checks({name: goal}, logged)):
-            if (gap := check.gap) is not None:
-                points.setdefault(check.slice, {}).setdefault(is_held_out, []).append((step, -gap))
+    for entry in log_history:
+        is_held_out = is_evaluation(entry)
+        for result in by_goal(logged_bounds({name: goal}, entry, f"{evaluation_prefix(entry)}_" * is_held_out)):
+            if result.gap is not None:
+                points.setdefault(result.slice, {}).setdefault(is_held_out, []).append((entry["step"], -result.gap))
     at_the_end = {
-        slice_: lines[True][-1][1] if True in lines else fmean(end_of_training(lines[False], entries[-1][0]))
+        slice_: lines[True][-1][1] if True in lines else fmean(end_of_training(lines[False], log_history[-1]["step"]))
         for slice_, lines in points.items()
     }
     worst = sorted(at_the_end, key=at_the_end.__getitem__)[:_MOST_SLICES]
@@ -106,9 +107,7 @@ def _draw_further_goal(
         handles += axes.plot(*map(_smoothed, training), color=colour, linewidth=1, marker=".", markersize=2)
         axes.plot(*held_out, "o", color=colour)
     axes.axhline(0, color=GREY, linestyle="--")
-    axes.set(
-        title=f"{label(goal.reward)}: {worst_of(words)}\n{label(goal.describe(), 36)}", ylabel="inside the bound by"
-    )
+    axes.set(title=f"{label(goal.reward)}: {word}\n{label(goal.describe(), 36)}", ylabel="inside the bound by")
     if goal.per and worst:
         title = f"the worst {len(worst)} of {len(points):,}" if len(points) > len(worst) else None
         axes.legend(handles, [label(str(each), 20) for each in worst], title=title, title_fontsize="small", **_LEGEND)

@@ -11,12 +11,12 @@ from huggingface_hub import ModelCard
 
 from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
 from gd2po_trl.config import SharedConfig
+from gd2po_trl.evaluation.verdict import Verdict
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.verdict import Verdict
 from gd2po_trl.recipe.files import SAVED_RECIPE
-from gd2po_trl.reporting.history import STANDING_HEADER, Results, means_before_training, standing_cells
-from gd2po_trl.reporting.verdict_text import Before, remarks, statement, verdict_table
+from gd2po_trl.reporting.bounds import Before, BoundsTable, remarks, statement, verdict_table
+from gd2po_trl.reporting.history import Results, means_before_training
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.runs.layout import MODEL_CARD
 
@@ -114,22 +114,22 @@ def write_card_of_merged(
 
 
 def _goals_section(results: Results) -> list[str]:
-    table = _table([name.capitalize() for name in STANDING_HEADER], standing_cells(results.standings))
-    return [_GOALS_HEADING, table, *map(_as_paragraph, results.remarks)] if results.standings else []
+    return [_GOALS_HEADING, _bounds(results.table), *map(_as_paragraph, results.remarks)] if results.bounds else []
 
 
 def _verdict_section(verdict: Verdict, before: Before | None) -> list[str]:
-    header, rows, caption = verdict_table(verdict, before)
-    table = _table([name.capitalize() for name in header], rows)
+    table = verdict_table(verdict, before)
+    scope = f"{table.caption} The verdict holds for those settings, and for prompts as in the recipe."
     return [
         _GOALS_HEADING,
         _as_text(statement(verdict)),
-        table,
-        *map(
-            _as_paragraph,
-            [f"{caption} The verdict holds for those settings, and for prompts as in the recipe.", *remarks(verdict)],
-        ),
+        _bounds(table),
+        *map(_as_paragraph, [scope, *remarks(verdict)]),
     ]
+
+
+def _bounds(table: BoundsTable) -> str:
+    return _table([name.capitalize() for name in table.header], table.rows)
 
 
 def _local_base(base: str) -> str:

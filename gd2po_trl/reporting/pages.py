@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from gd2po_trl.common.files import write_json
+from gd2po_trl.common.files import write_json, write_text
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9722e", "#6b7280"
 
@@ -40,8 +40,7 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         loader=jinja2.PackageLoader("gd2po_trl", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     templates.filters.update(image=_data_uri, percent="{:.0%}".format, thousands="{:,}".format)
-    page = templates.get_template(template).render(**values)
-    path.write_text(page, encoding="utf-8", errors="replace")  # a completion may end in half a character
+    write_text(path, templates.get_template(template).render(**values))
 
 
 def _data_uri(chart: Chart) -> str:

@@ -3,23 +3,20 @@
 import math
 import re
 import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gd2po_trl.common.messages import printable, warn_on_error
-from gd2po_trl.goals.checks import Check, logged_checks, worst_few
+from gd2po_trl.evaluation.verdict import BoundResult, by_goal
+from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.slices import MOST_SLICES
-from gd2po_trl.reporting.history import (
-    STANDING_HEADER,
-    Results,
-    logged_sets,
-    reward_curves,
-    reward_means,
-    standing_cells,
-)
+from gd2po_trl.goals.slices import describe_slice
+from gd2po_trl.reporting.history import Results, logged_bounds, reward_curves, reward_means
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.runs.stored_run import is_evaluation
 
@@ -27,7 +24,13 @@ _FAILED = re.compile(r"(?:^|_)rewards/(.+)/failed$")
 
 
 class StepLines(TrainerCallback):
-    """Prints one short line for each log entry. Trackers and the saved log get all the numbers."""
+    """Prints one short line for each log entry. Trackers and the saved log get all the numbers.
+
+    `latest_results` gives the bounds' results on the evaluation set that is being logged.
+    """
+
+    def __init__(self, latest_results: Callable[[], Sequence[BoundResult]]) -> None:
+        self._latest_results = latest_results
 
     @warn_on_error("A step's line was not printed")
     def on_log(
@@ -39,16 +42,16 @@ class StepLines(TrainerCallback):
         label = f"eval {next(iter(means))[0]}".strip() if is_evaluation(logs) else "step"
         parts = [f"{label} {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}"]
         goals = parse_goals(args.reward_goals)
-        checks = {name: logged_checks(goals, logged) for name, logged in logged_sets(logs).items()}
-        for (set_name, name), value in means.items():
-            own = (check for check in checks.get(set_name, ()) if check.goal.reward == name)
-            by_goal = [slices for slices, _ in worst_few(own, lambda check: check.name, MOST_SLICES)]
-            shown = f"{value:5.2f}"
-            if is_evaluation(logs):
-                notes = [_held_out(worst) for worst, *_ in by_goal]
-                shown = goals[name].show(value) if by_goal else shown
-            else:
-                notes = [_pursuit(slices, state.global_step - 1, logs) for slices in by_goal]
+        if is_evaluation(logs):
+            results = by_goal(self._latest_results())
+        else:
+            goals = {name: goal.at(state.global_step - 1) for name, goal in goals.items()}
+            results = logged_bounds(goals, logs)
+        for (_, name), value in means.items():
+            own = [[each for each in results if each.goal == key] for key, goal in goals.items() if goal.reward == name]
+            describe = _held_out if is_evaluation(logs) else partial(_pursuit, logs=logs)
+            notes = [describe(goals[slices[0].goal], slices) for slices in own if slices]
+            shown = goals[name].show(value) if notes and is_evaluation(logs) else f"{value:5.2f}"
             parts.append(f"{name.removesuffix('_reward')} {shown}" + f" ({'; '.join(notes)})" * bool(notes))
         failed = {match[1]: share for key, share in logs.items() if share and (match := _FAILED.search(key))}
         parts += [f"{name} failed {share:.0%}" for name, share in failed.items()]
@@ -63,27 +66,29 @@ class StepLines(TrainerCallback):
         sys.stdout.flush()
 
 
-def _held_out(check: Check) -> str:
-    """A goal in an evaluation's line. What is judged of a slice, a share or a pair is not the reward's own mean."""
-    judged = "" if check.goal.is_plain or check.limits.mean is None else f" at {check.target.show(check.limits.mean)}"
-    return f"{check.describe()}: {check.standing.word}{judged}"
+def _held_out(goal: Goal, slices: list[BoundResult]) -> str:
+    """A goal in an evaluation's line, on its worst slice. What is judged there may not be the reward's own mean."""
+    worst = min(slices, key=lambda result: result.severity)
+    judged = "" if goal.is_plain or worst.mean is None else f" at {worst.target.show(worst.mean)}"
+    return f"{goal.describe_bounds(worst.start)}{describe_slice(goal, worst.slice)}: {worst.word}{judged}"
 
 
-def _pursuit(slices: list[Check], step: int, logs: dict[str, Any]) -> str:
+def _pursuit(goal: Goal, slices: list[BoundResult], logs: dict[str, Any]) -> str:
     """A goal in a training step's line, on its worst slice. One batch cannot show that it is met."""
 
-    def logged(check: Check, metric: str) -> float | None:
-        is_own = check.name == check.goal.reward
-        return logs.get(f"gd2po/{metric}/{check.name}" if is_own else f"{check.prefix}/{metric}")
+    def logged(result: BoundResult, metric: str) -> float | None:
+        return logs.get(
+            f"gd2po/{metric}/{result.goal}" if result.goal == result.reward else f"{result.prefix}/{metric}"
+        )
 
-    def running_gap(check: Check) -> float:
-        mean = logged(check, "running_mean")
-        return -math.inf if mean is None or check.lacks_start else check.target.gap(mean)
+    def running_gap(result: BoundResult) -> float:
+        gap = replace(result, mean=logged(result, "running_mean")).gap
+        return -math.inf if gap is None else gap
 
     worst = max(slices, key=running_gap)
     figures = {"running": logged(worst, "running_mean"), "weight": logged(worst, "weight")}
     shown = (f"{word} {value:.3g}" for word, value in figures.items() if value is not None)
-    return ", ".join([worst._replace(goal=worst.goal.at(step)).describe(), *shown])
+    return ", ".join([goal.describe_bounds(worst.start) + describe_slice(goal, worst.slice), *shown])
 
 
 class QuietProgressBar(ProgressCallback):
@@ -109,7 +114,7 @@ def _print_before_and_after(log_history: list[dict[str, Any]]) -> None:
 def print_results(results: Results) -> None:
     """Print the held-out rewards before and after, how each bound stands, and the reason for each miss."""
     _print_before_and_after(results.history)
-    if results.standings:
-        print_table("Goals", STANDING_HEADER, standing_cells(results.standings))
+    if results.bounds:
+        print_table("Goals", *results.table)
     for remark in results.remarks:
         print(printable(remark))

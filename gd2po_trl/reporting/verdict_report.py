@@ -1,21 +1,34 @@
 """Shows a verdict with its evidence, the worst completions of each bound: in the terminal, and as a page."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 
-from gd2po_trl.common.messages import printable
+from gd2po_trl.common.messages import UserError, printable, warn_on_error
+from gd2po_trl.config import SharedConfig
+from gd2po_trl.evaluation.scores import Scores
+from gd2po_trl.evaluation.verdict import BoundResult, Verdict, by_bound, judge, write_verdict
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import MOST_SLICES
-from gd2po_trl.goals.standing import NO_START
-from gd2po_trl.goals.verdict import BoundVerdict, Verdict, goal_of, goal_with
+from gd2po_trl.reporting.bounds import (
+    Before,
+    Explain,
+    advice_on,
+    describe_sampling,
+    name_of,
+    remarks,
+    statement,
+    verdict_table,
+)
 from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, Chart, label, tidy, write_page
 from gd2po_trl.reporting.text_tables import print_table
-from gd2po_trl.reporting.verdict_text import Before, by_bound, name_of, remarks, statement, verdict_table
-from gd2po_trl.rewards.scored_set import ScoredSet
-from gd2po_trl.runs.layout import VERDICT_PAGE
+from gd2po_trl.runs.layout import VERDICT, VERDICT_PAGE
+from gd2po_trl.runs.policy import ModelIdentity
 
 _ON_THE_PAGE = 10  # completions for each bound
 _SLICES_ON_THE_PAGE = 6  # of each bound, with a chart and completions. The table has all
@@ -33,49 +46,82 @@ class Example(NamedTuple):
     completion: str
 
 
-def print_verdict(verdict: Verdict, sets: Mapping[str, ScoredSet], before: Before) -> None:
-    """Print the worst completions, the table, and last the verdict itself."""
-    for entry in (worst[0] for worst, _ in by_bound(verdict, 1)):
-        if examples := _worst(entry, sets[entry["set"]])[: _IN_THE_TERMINAL[entry["verdict"]]]:
-            print(f"\nThe worst for {_on_one_line(name_of(verdict, entry))}:")
-        for example in examples:
-            print(f"  {example.value}, in row {example.row}")
-            print(f"    prompt:     {_on_one_line(example.prompt, _TERMINAL_CHARACTERS)}")
-            print(f"    completion: {_on_one_line(example.completion, 2 * _TERMINAL_CHARACTERS)}")
-    table = verdict_table(verdict, before)
-    print_table("Verdict", table.header, table.rows, table.caption)
-    for line in (*remarks(verdict), statement(verdict)):
-        print(_on_one_line(line), flush=True)
+@dataclass(frozen=True)
+class VerdictReport:
+    """A verdict, with the scores and the texts that show its evidence."""
+
+    verdict: Verdict
+    sets: Mapping[str, Scores]
+    before: Before = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        args: SharedConfig,
+        sets: Mapping[str, Scores],
+        confidence: float,
+        notes: Iterable[str],
+        rewards: Mapping[str, Any],
+        explain: Explain | None = None,
+    ) -> "VerdictReport":
+        """Judge freshly sampled sets. `notes` are caveats, and `explain` gives the reason for a miss."""
+        verdict = judge(parse_goals(args.reward_goals), sets, confidence)
+        first = next(iter(sets.values()))
+        verdict = replace(
+            verdict.with_notes([*notes, *advice_on(verdict.results, rewards, explain)]),
+            decoding=describe_sampling(args),
+            samples=first.values.shape[1],
+            cut_off={name: scores.cut_off for name, scores in sets.items()},
+            key=first.key._replace(goals={"reward_goals": args.reward_goals, "confidence": confidence})._asdict(),
+        )
+        return cls(verdict, sets)
+
+    @warn_on_error("The verdict was not printed")
+    def print(self) -> None:
+        """Print the worst completions, the table, and last the verdict itself."""
+        verdict = self.verdict
+        for result, *_ in by_bound(verdict.results):
+            if examples := _worst(result, self.sets[result.set])[: _IN_THE_TERMINAL[result.verdict]]:
+                print(f"\nThe worst for {_on_one_line(name_of(verdict, result))}:")
+            for example in examples:
+                print(f"  {example.value}, in row {example.row}")
+                print(f"    prompt:     {_on_one_line(example.prompt, _TERMINAL_CHARACTERS)}")
+                print(f"    completion: {_on_one_line(example.completion, 2 * _TERMINAL_CHARACTERS)}")
+        print_table("Verdict", *verdict_table(verdict, self.before))
+        for line in (*remarks(verdict), statement(verdict)):
+            print(_on_one_line(line), flush=True)
+
+    def write(self, folder: Path, model: ModelIdentity) -> None:
+        """Write verdict.json, and the page of evidence."""
+        verdict = self.verdict
+        write_verdict(folder, verdict, model)
+        shown = (result for slices in by_bound(verdict.results) for result in slices[:_SLICES_ON_THE_PAGE])
+        bounds = [(name_of(verdict, result), result) for result in shown]
+        with warn_on_error("The page with the verdict's evidence was not written"):
+            write_page(
+                folder / VERDICT_PAGE,
+                "reporting/verdict.html",
+                verdict=verdict,
+                statement=statement(verdict),
+                remarks=remarks(verdict),
+                table=verdict_table(verdict, self.before, MOST_SLICES),
+                charts=[Chart(name, partial(_draw_interval, each), each.verdict.upper(), 1.3) for name, each in bounds],
+                evidence=[(name, each, _worst(each, self.sets[each.set])) for name, each in bounds],
+            )
 
 
-def write_verdict_page(folder: Path, verdict: Verdict, sets: Mapping[str, ScoredSet], before: Before) -> None:
-    bounds = [
-        (name_of(verdict, entry), entry) for worst, _ in by_bound(verdict, _SLICES_ON_THE_PAGE) for entry in worst
-    ]
-    write_page(
-        folder / VERDICT_PAGE,
-        "reporting/verdict.html",
-        verdict=verdict,
-        statement=statement(verdict),
-        remarks=remarks(verdict),
-        table=verdict_table(verdict, before, MOST_SLICES),
-        charts=[Chart(name, partial(_draw_interval, entry), entry["verdict"].upper(), 1.3) for name, entry in bounds],
-        evidence=[(name, entry, _worst(entry, sets[entry["set"]])) for name, entry in bounds],
-    )
-
-
-def _worst(entry: BoundVerdict, scored: ScoredSet) -> list[Example]:
+def _worst(result: BoundResult, scores: Scores) -> list[Example]:
     """The completions beyond the level, then those whose call has failed, then the others; each the worst first."""
-    goal = goal_with(within) if (within := entry.get("within")) else goal_of(entry)
-    if entry["level"] is None or entry["doubt"] == NO_START:
+    if result.level is None:
         return []
+    goal = Goal.of_levels(result.within) if result.within else result.target
     ranked = []
-    for row, samples in enumerate(scored.samples, 1):
-        is_in_slice = entry["slice"] is None or scored.slices[entry["per"] or ""][row - 1] == entry["slice"]
+    for row, samples in enumerate(scores.rollouts, 1):
+        is_in_slice = result.slice is None or scores.slices[result.per or ""][row - 1] == result.slice
         for each in samples if is_in_slice else ():
-            if entry["reward"] in each.failed:
+            if result.reward in each.failed:
                 ranked.append(((1, 0.0), "the call failed", row, each))
-            elif (value := each.rewards[entry["reward"]]) is not None:
+            elif (value := each.rewards[result.reward]) is not None:
                 ranked.append(((2 * (goal.gap(value) > 0), goal.gap(value)), goal.show(value), row, each))
     ranked.sort(key=lambda item: item[0], reverse=True)
     if ranked and ranked[0][0] == ranked[-1][0] <= (0, 0):  # all have one value, which is within the bound
@@ -95,18 +141,26 @@ def _on_one_line(text: str, length: int = _PAGE_CHARACTERS) -> str:
     return printable(_shortened(text, length)).replace("\n", r"\n")
 
 
-def _draw_interval(entry: BoundVerdict, axes: Axes) -> None:
-    colour = _COLOURS[entry["verdict"]]
-    interval = entry["interval"] or ()
+def _draw_interval(result: BoundResult, axes: Axes) -> None:
+    colour = _COLOURS[result.verdict]
+    interval = result.interval or ()
     axes.plot(interval, [0] * len(interval), "|-", color=colour, linewidth=2.5, markersize=14)
-    if entry["mean"] is not None:
-        axes.plot(entry["mean"], 0, "o", color=colour, markersize=8)
+    if result.mean is not None:
+        axes.plot(result.mean, 0, "o", color=colour, markersize=8)
     axes.margins(x=0.15)
-    if (level := entry["level"]) is not None:
+    if (level := result.level) is not None:
         axes.axvline(level, color="black", linestyle="--", linewidth=1)
         ends = axes.get_xlim()
-        axes.axvspan(ends[entry["side"] == "at_most"], level, color=ORANGE, alpha=0.12, linewidth=0)
+        axes.axvspan(ends[result.side == "at_most"], level, color=ORANGE, alpha=0.12, linewidth=0)
         axes.set_xlim(ends)
-    axes.set(yticks=[], xlabel="share of the completions" if entry.get("within") else label(entry["reward"]))
+    axes.set(yticks=[], xlabel="share of the completions" if result.within else label(result.reward))
     tidy(axes)
     axes.spines["left"].set_visible(False)
+
+
+def check_holds_only_a_verdict(folder: Path) -> None:
+    found = sorted(path.name for path in folder.glob("[!.]*") if path.name not in (VERDICT, VERDICT_PAGE))
+    if found or folder.is_file():
+        raise UserError(
+            f"{folder} holds something else, such as {(found or [folder.name])[0]}. Choose another output_dir."
+        )

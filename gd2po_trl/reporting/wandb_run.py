@@ -147,10 +147,7 @@ class WandbRun:
             "entity": os.environ.get("WANDB_ENTITY"),
             "folder": self._folder_name,
         }
-        was_disabled = state["project"] == "dummy"  # as the first release stored it
-        return not was_disabled and all(
-            not value or (state.get(key) or value) == value for key, value in wanted.items()
-        )
+        return all(not value or (state.get(key) or value) == value for key, value in wanted.items())
 
 
 def log_table(key: str, columns: dict[str, list[object]]) -> None:

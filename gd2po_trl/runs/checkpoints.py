@@ -1,16 +1,21 @@
-"""Which checkpoints are complete, and which one to resume from."""
+"""Which checkpoints are complete, which one to resume from, and whether a saved model's files are damaged."""
 
 import os
+import re
+import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jinja2
 from accelerate.utils import gather_object
+from safetensors import SafetensorError, safe_open
 
-from gd2po_trl.common.files import DamagedFile, read_json, unstamped, write_json
+from gd2po_trl.common.files import DamagedFile, flush, read_json, write_json
 from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.runs import layout
-from gd2po_trl.runs.damage import find_damage, flush, record_files
 from gd2po_trl.runs.layout import MANIFEST, TRAINER_STATE, list_checkpoints, step_of, training_state_files, weight_files
+from gd2po_trl.runs.migrations import read_current
 
 SHAPE_OF_ADAPTER = (
     "peft_type",
@@ -24,6 +29,9 @@ SHAPE_OF_ADAPTER = (
 )
 _READ_ON_RESUMING = (layout.ADAPTER_CONFIG, layout.MODEL_CONFIGS[0], layout.SHARD_INDEX)
 _UNFINISHED = "its writing was never finished"
+_ZIP_START = b"PK\x03\x04"
+_LEGACY_TORCH_START = b"\x80\x02\x8a\n"
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' addition to Jinja
 
 
 def saved_step(folder: Path) -> int:
@@ -44,7 +52,7 @@ def mark_unfinished(folder: Path) -> None:
     """Mark a checkpoint as unfinished before it is written. Cut short, it could pass for one of plain TRL."""
     draft = folder if folder.is_dir() else folder.with_name(f".{folder.name}.new")  # so that it never lacks the mark
     draft.mkdir(parents=True, exist_ok=True)
-    write_json(draft / MANIFEST, {"complete": False}, atomic=True, end="")
+    write_json(draft / MANIFEST, {"complete": False})
     draft.rename(folder)
 
 
@@ -52,14 +60,14 @@ def mark_complete(folder: Path, details: dict[str, Any]) -> None:
     """Write a checkpoint's manifest, with a record of each file. Call once every process has written its files."""
     files = [*weight_files(folder), *training_state_files(folder), *folder.glob(layout.ROLLOUTS)]
     flush(path for path in folder.rglob("*") if path.is_file())  # before this checkpoint lets an older one be deleted
-    write_json(folder / MANIFEST, {"complete": True, **details, **record_files(folder, files)}, atomic=True, end="")
+    write_json(folder / MANIFEST, {"complete": True, **details, "files": record_sizes(folder, files)})
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     """A checkpoint's manifest, or None for a checkpoint of plain TRL. Raises `DamagedFile`."""
-    if (manifest := read_json(folder / MANIFEST)) is None:
+    if not (folder / MANIFEST).exists():
         return None
-    manifest = unstamped(manifest, folder)
+    manifest = read_current(folder / MANIFEST)
     if manifest.get("complete") is not False and not isinstance(manifest.get("files"), dict):
         raise DamagedFile(f"{folder / MANIFEST} is damaged: it lists no files.")
     return manifest
@@ -73,16 +81,13 @@ def defect(folder: Path, num_processes: int) -> str | None:
         return f"{MANIFEST} is cut short or damaged"
     if manifest is not None and not manifest.get("complete"):
         return _UNFINISHED
-    if reason := find_damage(folder, [folder / TRAINER_STATE, *layout.matching(folder, _READ_ON_RESUMING)], {}):
+    if reason := find_damage(folder, [folder / TRAINER_STATE, *layout.matching(folder, _READ_ON_RESUMING)]):
         return reason
     if manifest is None:
         return _defect_without_manifest(folder, num_processes)
     # A copy from the Hub has no rollouts, because they hold the prompts.
     names = [name for name in manifest["files"] if (folder / name).exists() or not Path(name).match(layout.ROLLOUTS)]
-    for name in names:
-        if (folder / name).is_file() and (folder / name).stat().st_size != manifest["files"][name]:
-            return f"{name} is not of the size that was written"
-    return find_damage(folder, (folder / name for name in names), manifest)
+    return find_damage(folder, (folder / name for name in names), manifest["files"])
 
 
 def _defect_without_manifest(folder: Path, num_processes: int) -> str | None:
@@ -93,7 +98,7 @@ def _defect_without_manifest(folder: Path, num_processes: int) -> str | None:
         return "it has no weights"
     if not shards_are_there or (_has(folder, layout.SHARDS) and not index):
         return "some of its weight files are missing"
-    damage = find_damage(folder, [*weight_files(folder), *training_state_files(folder)], {})
+    damage = find_damage(folder, [*weight_files(folder), *training_state_files(folder)])
     if damage or is_model_only(folder):
         return damage
     if not _has(folder, *layout.OPTIMIZER):
@@ -139,3 +144,50 @@ def resolve_checkpoint(
         f"There is no {'complete ' * bool(passed_over)}checkpoint in {output_dir} yet, so training starts afresh."
     )
     return None
+
+
+def record_sizes(folder: Path, files: Iterable[Path]) -> dict[str, int]:
+    """The sizes of newly written `files` by their names, against which `find_damage` checks them later."""
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+
+
+def find_damage(folder: Path, files: Iterable[Path], sizes: Mapping[str, int] | None = None) -> str | None:
+    """A clause that names the first of `files` that lacks its format or its recorded size, or None."""
+    for path in files:
+        name = path.relative_to(folder).as_posix()
+        try:
+            if sizes and sizes.get(name, path.stat().st_size) != path.stat().st_size:
+                return f"{name} is not of the size that was written"
+            if not _has_its_format(path):
+                return f"{name} is cut short or damaged"
+        except FileNotFoundError:
+            return f"{name} is missing"
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror or error})"
+    return None
+
+
+def _has_its_format(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4096)
+    if path.suffix in (".pt", ".pth", ".bin"):  # torch writes a zip, whose directory comes last
+        return start.startswith(_LEGACY_TORCH_START) or (start.startswith(_ZIP_START) and zipfile.is_zipfile(path))
+    if path.suffix == ".jinja":
+        return _is_template(path.read_bytes())
+    try:
+        if path.suffix == ".safetensors":
+            safe_open(path, "pt")
+        elif path.suffix == ".json":
+            read_json(path)
+    except (SafetensorError, DamagedFile):
+        return False
+    return any(start) or (path.suffix == ".distcp" and not start)  # a process may have had no shard to write
+
+
+def _is_template(content: bytes) -> bool:
+    """Whether a chat template parses. Its size tells nothing, since a user may have edited it."""
+    try:
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", content.decode()))
+    except (jinja2.TemplateSyntaxError, UnicodeDecodeError):
+        return False
+    return bool(content) and b"\0" not in content

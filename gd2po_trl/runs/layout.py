@@ -3,7 +3,7 @@
 import hashlib
 import re
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -94,11 +94,13 @@ _TRAINING_STATE = (
 # In an evaluation's folder.
 METRICS = "metrics.json"
 GENERATION = "generation.json"
-SCORES = "scores.jsonl"
+SCORES = "scores.json"
+SCORE_LINES = "scores.jsonl"  # the same for users' scripts, with a line for each completion
 COMPLETIONS = "completions.jsonl"
 START_EVALUATION = "start"  # a folder: the evaluation of the model before training, beside a verdict
 
 MERGED = "gd2po_merged.json"  # in the folder of `gd2po merge`
+API_BANK = "API-Bank"  # the name of that evaluation's one set
 UNNAMED_SET = "test"  # what an evaluation set without a name is called
 
 _CHECKPOINT = "checkpoint-"
@@ -196,11 +198,9 @@ def has_eval_table(folder: Path, step: int) -> bool:
     return any(folder.glob(f"eval_*{step:05d}.parquet"))
 
 
-def scores_file(run: Path, prefix: str, step: int, log_before: Sequence[Mapping[str, float]]) -> Path:
-    """The held-out scores of the evaluation whose metrics have `prefix`. A repeat at one step is numbered."""
-    repeats = sum(entry.get("step") == step and f"{prefix}_runtime" in entry for entry in log_before)
-    number = f".{repeats + 1}" if repeats else ""
-    return run / HELD_OUT / f"{quote(prefix, safe='')}_{step:05d}{number}.json"
+def scores_file(prefix: str, step: int, number: int) -> str:
+    """Within a run, the held-out scores of the `number`th evaluation at `step` whose metrics have `prefix`."""
+    return f"{HELD_OUT}/{quote(prefix, safe='')}_{step:05d}{f'.{number}' * (number > 1)}.json"
 
 
 def verdict_scores_file(run: Path, name: str) -> Path:

@@ -1,31 +1,26 @@
 """Keeps `output_dir` to one run: one at a time, and with no files of an earlier one among its own."""
 
-import errno
 import filecmp
 import shlex
-import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 
-from gd2po_trl.common.files import DamagedFile, read_json, read_stamped, write_json
-from gd2po_trl.common.messages import UserError, first_line, logger
+from gd2po_trl.common.files import DamagedFile, flush, read_json, write_json, writing
+from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.runs import checkpoints, layout
-from gd2po_trl.runs.damage import find_damage, flush, record_files
-from gd2po_trl.runs.verdict_file import read_verdict
-
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
+from gd2po_trl.runs.checkpoints import find_damage, record_sizes
+from gd2po_trl.runs.migrations import read_current
 
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Lock `folder` against a second run. Call on every process. A killed job's lock is freed by the system."""
+    """Lock `folder` against a second run or evaluation. Call on every process. A killed job frees its lock."""
 
     def lock() -> None:
         with writing(folder):
@@ -35,30 +30,14 @@ def claimed(folder: Path) -> Iterator[None]:
             held.enter_context(FileLock(path, blocking=False, is_singleton=True, fallback_to_soft=False))
         except Timeout:
             raise UserError(
-                f"Another run is writing to {folder} right now. Stop it, or choose another output_dir."
+                f"Another run or evaluation is writing to {folder} right now. Stop it, or choose another output_dir."
             ) from None
         except OSError as error:  # some cluster file systems have no locks
-            logger.info(f"{folder} cannot be locked against a second run: {error.strerror}.")
+            logger.info(f"{folder} cannot be locked against a second command: {error.strerror}.")
 
     with ExitStack() as held:
         on_main_process(lock)
         yield
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """Turn a failed write, which torch and safetensors each report in their own way, into an error about the disk."""
-    try:
-        yield
-    except (OSError, SafetensorError, RuntimeError) as error:
-        is_torchs = isinstance(error, RuntimeError) and any(s in str(error) for s in ("inline_container", "iostream"))
-        if not (is_torchs or isinstance(error, SafetensorError) or getattr(error, "errno", None) in _DISK_ERRORS):
-            raise
-        free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
-        raise UserError(
-            f"Cannot write to {folder}, whose disk may be full ({free / 1e6:,.0f} MB are free): {first_line(error)}\n"
-            "Complete checkpoints are unharmed. Make room, and resume from them."
-        ) from error
 
 
 def make_room(folder: Path, checkpoint: Path | None, model: str, is_adapter: bool) -> None:
@@ -100,18 +79,8 @@ def clear_other_kind(folder: Path, model: str, is_adapter: bool) -> None:
 def mark_finished(folder: Path, recipe_digest: str, verdict: str | None = None) -> None:
     """Record that the result of the recipe with this digest is saved and pushed, and its verdict if it has one."""
     flush(layout.model_files(folder))
-    record = record_files(folder, layout.weight_files(folder))
-    write_json(
-        folder / layout.FINISHED, {"recipe": recipe_digest, "verdict": verdict, **record}, atomic=True, indent=None
-    )
-
-
-def verdict_of_finished(folder: Path) -> str | None:
-    marked = read_stamped(folder / layout.FINISHED).get("verdict")
-    with suppress(DamagedFile):
-        if marked and read_verdict(folder / layout.VERDICT)[0].verdict == "undecided":  # by today's rules
-            return "undecided"
-    return marked
+    sizes = record_sizes(folder, layout.weight_files(folder))
+    write_json(folder / layout.FINISHED, {"recipe": recipe_digest, "verdict": verdict, "files": sizes}, indent=None)
 
 
 def check_no_adapter_is_trained_again(folder: Path) -> None:
@@ -130,7 +99,7 @@ def has_finished(folder: Path, recipe_digest: str) -> bool:
     A damaged result is named. Without a checkpoint that is an error, since the run would start over.
     """
     try:
-        record = read_stamped(folder / layout.FINISHED)
+        record = read_current(folder / layout.FINISHED)
     except DamagedFile:
         damage: str | None = f"{layout.FINISHED} is cut short or damaged"
     else:
@@ -149,7 +118,7 @@ def has_finished(folder: Path, recipe_digest: str) -> bool:
 
 def _damage_of_result(folder: Path, record: dict[str, Any]) -> str | None:
     files = [path for path in layout.model_files(folder) if path.suffix != ".txt"]  # merges.txt may be empty
-    if damage := find_damage(folder, sorted({*files, *(folder / name for name in record.get("files", ()))}), record):
+    if damage := find_damage(folder, sorted({*files, *(folder / name for name in record.get("files", ()))})):
         return damage
     shards = (read_json(folder / layout.SHARD_INDEX) or {}).get("weight_map", {}).values()
     return next((f"{name} is missing" for name in shards if not (folder / name).is_file()), None)

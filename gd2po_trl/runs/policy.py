@@ -1,34 +1,40 @@
-"""Loads a model, an adapter or a checkpoint as the trainer would."""
+"""Loads a model, an adapter or a checkpoint as the trainer would, and merges an adapter into its base."""
 
 import warnings
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.error import NoMatchingPeftModuleError
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
-from gd2po_trl.common.files import DamagedFile, read_stamped
-from gd2po_trl.common.messages import UserError, logger
+from gd2po_trl.common.files import DamagedFile
+from gd2po_trl.common.messages import UserError, first_line, safe_cause
 from gd2po_trl.common.pretrained import hub_options, load_config, load_processor, load_tokenizer, loading
-from gd2po_trl.runs.damage import find_damage
+from gd2po_trl.runs.checkpoints import find_damage
 from gd2po_trl.runs.layout import (
     ADAPTER_CONFIG,
-    BESIDE_WEIGHTS,
-    FINISHED,
-    MANIFEST,
     list_checkpoints,
-    matching,
+    model_files,
     weight_files,
     weights_digest,
 )
-from gd2po_trl.runs.verdict_file import ModelIdentity
 
 _PLACEMENT = ("device_map", "quantization_config")  # with these, transformers chooses the device
+_LOADED_UNQUANTIZED = ("fp8", "mxfp4")  # by TRL
+
+
+class ModelIdentity(NamedTuple):
+    """Which model a verdict is about, as digests of weights. Either is None where there are no such files."""
+
+    weights: str | None = None  # of the whole model, or of the adapter
+    base_weights: str | None = None  # of an adapter's base
 
 
 class Policy:
@@ -98,6 +104,14 @@ class Policy:
         return weights_digest(self.folder)
 
     @property
+    def description(self) -> dict[str, Any]:
+        """The model's part of a `Key`. A local one goes by its weights, since a folder may be trained again."""
+        name = (Path(self.name).is_dir() and self.weights) or self.name
+        # The name of a cached snapshot is its commit.
+        commit = {} if Path(self.name).is_dir() else {"commit": self.folder.name}
+        return {"model": name, "dtype": str(self.options.get("dtype")), **commit}
+
+    @property
     def identity(self) -> ModelIdentity:
         """What a verdict records of this model. Ask once it has loaded, so that a base on the Hub is in the cache."""
         return ModelIdentity(self.weights, cached_weights_digest(self.base, self.options) if self.adapter else None)
@@ -136,14 +150,55 @@ def cached_weights_digest(model: str, options: dict[str, Any]) -> str | None:
 
 
 def _check_files(folder: Path) -> None:
-    """Refuse damaged files. Weights with zeros would load without a word, and a tokenizer give way to its base's."""
-    try:
-        record = read_stamped(folder / MANIFEST) or read_stamped(folder / FINISHED)
-    except DamagedFile as error:
-        logger.warning(f"{error} So the weights beside it are not checked for zeros.")
-        record = {}
+    """Refuse damaged files, or a tokenizer would give way to its base's without a word."""
     # Another model's folder may hold a .bin that is never loaded, such as a pointer of Git LFS.
-    files = [p for p in weight_files(folder) if p.suffix == ".safetensors" or p.name in record.get("files", ())]
-    files += [path for path in matching(folder, BESIDE_WEIGHTS) if path.suffix in (".json", ".jinja")]
-    if damage := find_damage(folder, files, record):
+    files = [path for path in model_files(folder) if path.suffix in (".safetensors", ".json", ".jinja")]
+    if damage := find_damage(folder, [path for path in files if path.parent == folder]):
         raise DamagedFile(f"Cannot load the model in {folder}: {damage}.")
+
+
+class Unmergeable(Exception):
+    """An adapter cannot be merged into its base. The message is the reason, as a clause."""
+
+
+def check_base(name: str, stored: PreTrainedConfig) -> None:
+    """Raise `Unmergeable` if the base model is stored quantized."""
+    quantization = getattr(stored, "quantization_config", None)
+    if quantization and quantization.get("quant_method") not in _LOADED_UNQUANTIZED:
+        raise Unmergeable(f"{name!r} is stored quantized, which would round the adapter away")
+
+
+def check_adapter(adapted: PeftModel) -> None:
+    """Raise `Unmergeable` if the adapter's effect cannot be expressed in its base's weights."""
+    config: PeftConfig = adapted.active_peft_config
+    layers = [layer for layer in adapted.modules() if isinstance(layer, BaseTunerLayer)]
+    if not layers:
+        raise Unmergeable(f"{config.peft_type.value} is no change of weights")
+    if getattr(config, "alora_invocation_tokens", None):
+        raise Unmergeable("an activated LoRA acts on some tokens only")
+    if getattr(config, "lora_bias", False) and any(
+        getattr(each.get_base_layer(), "bias", 0) is None for each in layers
+    ):
+        raise Unmergeable("lora_bias has added a bias to a layer that has none")
+
+
+def merge(adapted: PeftModel) -> PreTrainedModel:
+    """Merge an adapter into its base, and return the whole model. `adapted` cannot be used afterwards."""
+    check_adapter(adapted)
+    _unshare_adapted_weights(adapted)
+    try:
+        return adapted.merge_and_unload()
+    except (ValueError, RuntimeError, NotImplementedError) as error:
+        raise Unmergeable(f"PEFT cannot do that: {first_line(error).rstrip('.')}") from safe_cause(error)
+
+
+def _unshare_adapted_weights(adapted: PeftModel) -> None:
+    """Copy each adapted weight that two layers share, or merging the adapter of one would change both."""
+    model = adapted.get_base_model()
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    parts = [layer.get_base_layer() for layer in ends if isinstance(layer, BaseTunerLayer)]
+    if getattr(adapted.active_peft_config, "layer_replication", None):
+        parts += [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    for module in nn.ModuleList(parts).modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(weight.detach().clone(), requires_grad=False))

@@ -1,26 +1,29 @@
-"""Reads a run's log, settings and cost from its folder or one of its checkpoints. It may be ours or plain TRL's."""
+"""Reads the log, cost and logged rollouts of a run, ours or plain TRL's, from its folder or a checkpoint."""
 
+import hashlib
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.parquet
 
 from gd2po_trl.common.files import DamagedFile, read_json
-from gd2po_trl.common.messages import logger
-from gd2po_trl.goals.standing import Measured
+from gd2po_trl.common.messages import UserError, first_line, logger
 from gd2po_trl.runs import layout
 from gd2po_trl.runs.layout import TRAINER_STATE
-from gd2po_trl.runs.stored_settings import read_settings
+from gd2po_trl.runs.stored_settings import read_recipe_settings, read_settings, stored_goals
 
 Entry = dict[str, float]
 _REWARD_METRIC = re.compile(r"(?![^/]*bounds/)((?:eval_(?:.*?_)??)?rewards/(.+))/(?:mean|failed)")
+FAILED_REWARDS = "failed_rewards"  # a column of sampled rollouts: the rewards whose failed call has left no score
 
 
 class Cost(NamedTuple):
@@ -144,17 +147,68 @@ def is_evaluation(entry: Mapping[str, Any]) -> bool:
     return any(key.startswith("eval_") for key in entry)
 
 
-def logged_rewards(entry: Entry) -> dict[str, Measured]:
-    """The rewards in an entry of `StoredRun.history`, including one that has no mean because all its calls failed."""
+class LoggedReward(NamedTuple):
+    """One reward in one log entry."""
+
+    mean: float | None  # None where no row has a value
+    rows: float  # that have a value, or 1 where that is not logged
+    std: float | None
+    failed: float  # the share of its calls that have failed
+    unscored: float  # the share that those failures have left without a score
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any], prefix: str) -> "LoggedReward":
+        """Read the metrics under `prefix`, such as "eval_rewards/correct"."""
+        found = finite_numbers({name: entry.get(f"{prefix}/{name}") for name in cls._fields})
+        failed = found.get("failed", 0.0)
+        return cls(found.get("mean"), found.get("rows", 1.0), found.get("std"), failed, found.get("unscored", failed))
+
+
+def logged_rewards(entry: Mapping[str, Any]) -> dict[str, LoggedReward]:
+    """The rewards in a log entry, including one that has no mean because all its calls failed."""
     matches = filter(None, map(_REWARD_METRIC.fullmatch, entry))
-    found = {match[2]: Measured.logged(entry, match[1]) for match in matches}
-    return {name: measured for name, measured in found.items() if measured.applies}
+    found = {match[2]: LoggedReward.of(entry, match[1]) for match in matches}
+    return {name: logged for name, logged in found.items() if logged.mean is not None or logged.failed}
+
+
+def evaluation_prefix(entry: Mapping[str, Any]) -> str:
+    """The prefix of an evaluation's metrics, from its runtime's key: plain TRL's reward keys do not name the set."""
+    return next((key.removesuffix("_runtime") for key in entry if key.endswith("_runtime")), "eval")
+
+
+class LoggedEvaluation(NamedTuple):
+    """The evaluation of one set in a trainer's log."""
+
+    entry: Mapping[str, Any]
+    step: int
+    set: str  # empty where the set has no name
+    scores_file: str  # within the run's folder. Plain TRL writes none
+
+    @property
+    def rewards(self) -> dict[str, LoggedReward]:
+        return logged_rewards(self.entry)
+
+
+def logged_evaluations(history: Iterable[Mapping[str, Any]]) -> list[LoggedEvaluation]:
+    """The evaluations in a trainer's log, in their order."""
+    repeats: Counter[tuple[str, int]] = Counter()
+    found = []
+    for entry in (entry for entry in history if is_evaluation(entry) and logged_rewards(entry)):
+        prefix, step = evaluation_prefix(entry), int(entry["step"])
+        repeats[prefix, step] += 1
+        path = layout.scores_file(prefix, step, repeats[prefix, step])
+        found.append(LoggedEvaluation(entry, step, layout.set_name(prefix), path))
+    return found
 
 
 def finite_numbers(entry: object) -> Entry:
     """The items of a dict whose values are finite numbers. Anything but a dict has none."""
     items = entry.items() if isinstance(entry, dict) else ()
-    return {key: value for key, value in items if type(value) in (int, float) and abs(value) < 1e300}
+    return {
+        key: value
+        for key, value in items
+        if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
+    }
 
 
 def _describe_damaged_log(place: Path) -> str:
@@ -188,3 +242,72 @@ def _cost_of(entry: Entry, steps: float, sampled: float, settings: dict[str, Any
     generated = rollouts * entry.get("completions/mean_length", math.nan) if sampled else 0
     computed = sampled * given.get("num_iterations", 1) * (1 - entry.get("gd2po/tokens_saved", 0))
     return Cost(None if math.isnan(generated) else generated, computed, seconds)
+
+
+class LoggedRollouts(NamedTuple):
+    """Tables of rollouts, with what is known of the run or the recipe that they come from."""
+
+    files: list[Path]
+    reward_names: list[str] | None = None
+    settings: Mapping[str, Any] = {}
+    logged_weights: Mapping[str, float] = {}  # with goals: the mean over the run
+    repeated_files: int = 0  # left out, since they repeat the step before them
+    held_out_files: int = 0  # left out, since an evaluation has overwritten them
+    history: Sequence[Entry] = ()  # the training steps in the run's log
+
+    @property
+    def goals(self) -> dict[str, Any]:
+        """The unparsed `reward_goals` of the run or the recipe."""
+        return {str(name): goal for name, goal in (stored_goals(self.settings) or {}).items()}
+
+
+def find_rollouts(path: Path) -> LoggedRollouts:
+    """Find the training rollouts at `path`: a run's folder, a folder of its completions tables, or one table."""
+    if not path.is_dir():
+        return LoggedRollouts([path])
+    folder = path / layout.COMPLETION_TABLES if (path / layout.COMPLETION_TABLES).is_dir() else path
+    if not (files := layout.training_tables(folder)):
+        raise UserError(
+            f"{path} has no {layout.COMPLETION_TABLES}/{layout.TRAINING_TABLES}. Train with log_completions set to "
+            "true, or sample new rollouts with --config."
+        )
+    # A generation batch that serves several steps is logged at each of them.
+    contents = [_content_digest(file) for file in files]
+    distinct = [file for file, now, before in zip(files, contents, [None, *contents], strict=False) if now != before]
+    run = read_run(folder.parent if folder.name == layout.COMPLETION_TABLES else path)
+    # Plain TRL and our first release write an evaluation over the file of its step.
+    evaluated = {entry.get("step", 0) for entry in run.raw_log if is_evaluation(entry)}
+    overwritten = {
+        layout.completions_file(path, step).name for step in evaluated if not layout.has_eval_table(folder, step)
+    }
+    training = [file for file in distinct if file.name not in overwritten]
+    if not (usable := [file for file in training if pyarrow.parquet.read_metadata(file).num_rows]):
+        raise UserError(f"{folder} has no training rollouts: evaluations have overwritten them. Name one of its files.")
+    # The log tells the rewards from numeric columns that a reward has added through `log_extra`.
+    logged = {match[1] for entry in run.raw_log for key in entry if (match := re.fullmatch(r"rewards/(.+)/mean", key))}
+    names = in_column_order(logged, usable)
+    weights = {}
+    for name in names:
+        key = f"gd2po/weight/{name}"
+        if values := [entry[key] for entry in run.raw_log if key in entry]:
+            weights[name] = fmean(values)
+    return LoggedRollouts(
+        usable,
+        names or None,
+        read_recipe_settings(run.path),
+        logged_weights=weights,
+        repeated_files=len(files) - len(distinct),
+        held_out_files=len(distinct) - len(training),
+        history=[entry for entry in run.history if not is_evaluation(entry)],
+    )
+
+
+def _content_digest(path: Path) -> bytes:
+    try:
+        table = pyarrow.parquet.read_table(path)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"Cannot read {path} as parquet: {first_line(error)}") from None
+    content = hashlib.sha256()
+    for batch in table.select([name for name in table.column_names if name != "step"]).combine_chunks().to_batches():
+        content.update(batch.serialize())
+    return content.digest()

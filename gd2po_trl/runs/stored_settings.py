@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from gd2po_trl.common.credentials import redact
-from gd2po_trl.common.files import DamagedFile, read_json, read_stamped, write_json
+from gd2po_trl.common.files import DamagedFile, read_json, write_json
 from gd2po_trl.common.messages import logger
 from gd2po_trl.recipe.files import SAVED_RECIPE, read_recipe_file
 from gd2po_trl.runs import checkpoints, layout
 from gd2po_trl.runs.layout import SETTINGS
+from gd2po_trl.runs.migrations import read_current
 
 _MOST_PICKLED_BYTES = 10_000_000
 
 
 def write_settings(run: Path, settings: Mapping[str, Any]) -> None:
     """Write a run's settings file. A value that JSON cannot hold is written as the name of its type."""
-    write_json(run / SETTINGS, {"settings": settings}, atomic=True, default=lambda value: type(value).__name__)
+    write_json(run / SETTINGS, {"settings": settings}, default=lambda value: type(value).__name__)
 
 
 def read_settings(run: Path, log_folder: Path) -> dict[str, Any]:
@@ -54,7 +55,7 @@ def _saved_recipe(run: Path) -> dict[str, Any]:
 
 def _written_settings(run: Path) -> dict[str, Any]:
     with suppress(DamagedFile):
-        if isinstance(settings := read_stamped(run / SETTINGS).get("settings"), dict):
+        if isinstance(settings := read_current(run / SETTINGS).get("settings"), dict):
             return settings
     raise DamagedFile(f"{run / SETTINGS} is damaged. Without it, the settings are read from the other files.")
 

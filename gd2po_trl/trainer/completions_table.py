@@ -9,8 +9,8 @@ from typing import Any
 from rich.markup import escape
 from trl.trainer.utils import print_prompt_completions_sample
 
+from gd2po_trl.common.files import writing
 from gd2po_trl.common.messages import printable, warn_on_error
-from gd2po_trl.runs import output_folder
 from gd2po_trl.runs.layout import completions_file
 
 
@@ -33,10 +33,10 @@ def adding_rows(logs: dict[str, Any], count: int) -> Iterator[None]:
 
 
 @contextmanager
-def writing(run: Path, step: int, evaluation: str | None) -> Iterator[None]:
+def writing_table(run: Path, step: int, evaluation: str | None) -> Iterator[None]:
     """Around TRL's writing of a step's table. That of an `evaluation` is moved to a name of its own."""
     own_name = completions_file(run, step, evaluation)
-    with output_folder.writing(run), _diverted(completions_file(run, step), own_name) if evaluation else nullcontext():
+    with writing(run), _diverted(completions_file(run, step), own_name) if evaluation else nullcontext():
         yield
 
 

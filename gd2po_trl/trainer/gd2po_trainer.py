@@ -2,12 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig
@@ -15,7 +16,7 @@ from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
 
 from gd2po_trl.advantages.estimator import AdvantageResult
-from gd2po_trl.common.files import Stateful, digest
+from gd2po_trl.common.files import Stateful
 from gd2po_trl.common.messages import UserError, excerpt
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
@@ -23,42 +24,34 @@ from gd2po_trl.config import GD2POConfig, completion_budget, is_plain_grpo
 from gd2po_trl.data.preprocessing import Data, with_gaps_of
 from gd2po_trl.data.prompt_length import Processor, PromptLimit
 from gd2po_trl.data.slice_columns import count_prompts
+from gd2po_trl.evaluation.limits import CONFIDENCE
+from gd2po_trl.evaluation.sampling import TrainerBackend, label_of_set, sample
+from gd2po_trl.evaluation.scores import Key, RowId
+from gd2po_trl.evaluation.verdict import Verdict, check_request
+from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader
-from gd2po_trl.goals.standing import CONFIDENCE
-from gd2po_trl.goals.verdict import Verdict, check_request
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
 from gd2po_trl.pipeline.prompts import Row, choose_start_rows
 from gd2po_trl.pipeline.refill import Refiller
-from gd2po_trl.reporting.caveats import caveats_on_sets
+from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, caveats
 from gd2po_trl.reporting.history import means_before_training
-from gd2po_trl.reporting.verdict_text import Before
-from gd2po_trl.rewards.checks import checked_weights, collect_rewards, names_of
+from gd2po_trl.reporting.verdict_report import VerdictReport, check_holds_only_a_verdict
+from gd2po_trl.rewards.checks import TRAINING_DATA, checked_weights, collect_rewards, names_of
 from gd2po_trl.rewards.environments import environment_rewards
 from gd2po_trl.rewards.range_checks import check_can_be_missed, may_return_bool
 from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.reward import Reward
-from gd2po_trl.rewards.scored_set import ScoredSet, identity_of
 from gd2po_trl.rewards.scorer import ScoredBatch, Scorer, distinct_names
 from gd2po_trl.rewards.text import ReplyDecoder, RewardFunc
-from gd2po_trl.runs.start_file import row_key
-from gd2po_trl.runs.verdict_file import ModelIdentity
+from gd2po_trl.runs.policy import ModelIdentity
+from gd2po_trl.shipping.gate import check_a_pass_is_possible, check_levels_at_start, named_sets
+from gd2po_trl.shipping.hub import check_hub_access
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.grpo import GRPOAdapter
-from gd2po_trl.trainer.checkpoints.ranking import ModelRanking
-from gd2po_trl.trainer.outputs.publishing import check_hub_access
 from gd2po_trl.trainer.preflight import require_for_rewards, require_for_training
 from gd2po_trl.trainer.stopping import sigterm
-from gd2po_trl.trainer.verification import (
-    Verification,
-    check_a_pass_is_possible,
-    check_holds_only_a_verdict,
-    check_levels_at_start,
-    named_sets,
-    sample_set,
-    verification_of,
-)
 
 
 class GD2POTrainer(GRPOAdapter):
@@ -150,7 +143,6 @@ class GD2POTrainer(GRPOAdapter):
         self.reward_weights = self._pipeline.controller.with_stated_weights(self.reward_weights)
         self.reward_weights = self._pipeline.maximized_weights(self._batch_context())
         self._refiller = Refiller(args, self._pipeline)
-        self._ranking = ModelRanking(args, self._pipeline.controller)
         stateful: dict[str, Stateful] = {
             **self._pipeline.stateful_parts,
             "conflict_log": self._pipeline.conflict_log,
@@ -158,6 +150,7 @@ class GD2POTrainer(GRPOAdapter):
             "refill": self._refiller,
         }
         self._attach_grpo_parts(stateful, data_checks.fingerprint)
+        self.shipper.verify = self._verify_own_sets
 
     def _add_environment_rewards(self, count: int) -> None:
         """After the first `count` rewards, TRL has put one for each kind of environment. Ours may have several keys."""
@@ -223,57 +216,64 @@ class GD2POTrainer(GRPOAdapter):
         if output_dir is not None:
             on_main_process(lambda: check_holds_only_a_verdict(Path(output_dir)))
         if eval_dataset is None:
-            verification = self._verify_own_sets(confidence, samples)
+            report = self._verify_own_sets(confidence, samples)
             if confidence >= CONFIDENCE and not self.is_in_train:
-                self._set_verification(verification)
+                self.shipper.set_report(report)
         elif isinstance(eval_dataset, str):
             if eval_dataset not in (own := named_sets(self.eval_dataset)):
                 raise UserError(f"There is no evaluation set {eval_dataset!r}. The trainer's: {list(own)}.")
-            verification = self._verify_own_sets(confidence, samples, only=eval_dataset)
+            report = self._verify_own_sets(confidence, samples, only=eval_dataset)
         else:
             given = named_sets(eval_dataset).items()
             sets = {name: self._checked_set(data, f"given set {name!r}") for name, data in given}
-            dropped = {name: self._prompt_limit.dropped[f"given set {name!r}"] for name in sets}
-            verification = self._verify(sets, dropped, confidence, samples, before={})
+            overlong = {name: self._prompt_limit.dropped[f"given set {name!r}"] for name in sets}
+            report = self._verify(sets, overlong, confidence, samples)
         if self.is_world_process_zero():
             if output_dir is not None:
-                Path(output_dir).mkdir(parents=True, exist_ok=True)
-                verification.write(Path(output_dir), ModelIdentity())
-            verification.print()
-        return verification.verdict
+                report.write(Path(output_dir), ModelIdentity())
+            report.print()
+        return report.verdict
 
     def _verify_own_sets(
         self, confidence: float = CONFIDENCE, samples: int = 1, only: str | None = None
-    ) -> Verification:
+    ) -> VerdictReport:
         sets = {name: data for name, data in named_sets(self.eval_dataset).items() if only in (None, name)}
         counts = self._prompt_limit.dropped
-        dropped = {name: counts.get(f"evaluation set {name!r}", counts.get("evaluation data", 0)) for name in sets}
-        verification = self._verify(sets, dropped, confidence, samples, means_before_training(self.state.log_history))
+        overlong = {name: counts.get(label_of_set(name), counts.get("evaluation data", 0)) for name in sets}
         has_chosen = self.args.load_best_model_at_end and self.state.best_model_checkpoint and not self.is_in_train
-        return verification.with_warning_of_choice() if has_chosen else verification
+        report = self._verify(sets, overlong, confidence, samples, [CHOSE_THE_CHECKPOINT] * bool(has_chosen))
+        return replace(report, before=means_before_training(self.state.log_history))
 
     def _verify(
-        self, sets: Mapping[str, Data], dropped: Mapping[str, int], confidence: float, samples: int, before: Before
-    ) -> Verification:
+        self,
+        datasets: Mapping[str, Data],
+        overlong: Mapping[str, int],
+        confidence: float,
+        samples: int,
+        notes: Sequence[str] = (),
+    ) -> VerdictReport:
+        goals = self._pipeline.controller.goals
         with self._own_random_numbers():
-            scored = {name: self._sample_set(data, f"evaluation set {name!r}", samples) for name, data in sets.items()}
-        explain = self._pipeline.bound_watch.explain if self.state.global_step else None
-        sampled = {
-            name: replace(each, overlong=dropped[name], start=[*map(self._held_out_start.get, keys)])
-            for name, (each, keys) in scored.items()
-        }
-        caveats = caveats_on_sets(
-            self._pipeline.controller.goals, sampled, self.train_dataset if self.state.global_step else None
-        )
-        return verification_of(self.args, sampled, confidence, before, explain, caveats, self._named_rewards)
+            sampled = sample(self.backend("Verifying"), datasets, goals, samples)
+        sets = {name: scores.with_start(self.evaluations.start.values()) for name, scores in sampled.items()}
+        is_trained = self.state.global_step > 0
+        notes = [*caveats(goals, sets, overlong, self.train_dataset if is_trained else None), *notes]
+        explain = self._pipeline.bound_watch.explain if is_trained else None
+        return VerdictReport.of(self.args, sets, confidence, notes, self._named_rewards, explain)
 
-    def _sample_set(
-        self, rows: Iterable[Row], label: str, samples: int, activity: str = "Verifying"
-    ) -> tuple[ScoredSet, list[str]]:
-        """Sample and score some rows outside training. Returns them with each one's `row_key`."""
-        has_environment = self.environment_factories is not None
-        reader = SliceReader(self._pipeline.controller.goals)
-        return sample_set(rows, label, activity, self._roll_out, samples, self._reward_ranges, has_environment, reader)
+    def backend(self, activity: str) -> TrainerBackend:
+        """This trainer as a way to `sample`. Every process must sample the same rows."""
+        model = {"model": self.model.config.name_or_path, "step": self.state.global_step}
+        return TrainerBackend(
+            rewards=self._named_rewards,
+            has_environment=self.environment_factories is not None,
+            ranges=self._reward_ranges,
+            usable=self._checked_set,
+            play=self._roll_out,
+            returns_bool=self._scorer.returns_bool,
+            key=Key(model=model, decoding=Sampling.of_training(self.args, is_random=True).recorded),
+            activity=activity,
+        )
 
     @property
     def _own_sets(self) -> dict[str, Data]:
@@ -281,19 +281,22 @@ class GD2POTrainer(GRPOAdapter):
 
     def _measure_start(self) -> None:
         """Sample the model before its first update: on training prompts, and on each evaluation set."""
-        controller = self._pipeline.controller
-        names = self.reward_func_names
-        chosen = choose_start_rows(self.train_dataset, controller.goals, self.args.start_prompts, self.args.seed)
+        goals = self._pipeline.controller.goals
+        chosen = choose_start_rows(self.train_dataset, goals, self.args.start_prompts, self.args.seed)
+        backend = self.backend("Measuring start")
         with self._own_random_numbers():
-            rows = [each.row for each in chosen]
-            scored, _ = self._sample_set(rows, "training data", self.num_generations, "Measuring start")
-            controller.starts.measure(names, scored.rewards(), scored.slices, [each.drawn_for for each in chosen])
-            for name, data in self._own_sets.items():
-                label = f"evaluation set {name!r}"
-                scored, keys = self._sample_set(data, label, self.num_generations_eval, f"Measuring start on {label}")
-                self._held_out_start |= zip(keys, scored.scores_by_row(), strict=True)
-                if self.args.require_goals:
-                    check_levels_at_start(controller.goals, scored)
+            training = {TRAINING_DATA: [each.row for each in chosen]}
+            (scores,) = sample(backend, training, goals, self.num_generations).values()
+            self._pipeline.controller.starts.measure(
+                self.reward_func_names,
+                torch.from_numpy(scores.values),
+                scores.slices,
+                [each.drawn_for for each in chosen],
+            )
+            if self._own_sets:
+                self.evaluations.start = sample(backend, self._own_sets, goals, self.num_generations_eval)
+        for scores in self.evaluations.start.values() if self.args.require_goals else ():
+            check_levels_at_start(goals, scores)
 
     def _check_new_ranges(self) -> None:
         """Check the bounds of the rewards that have just answered for the first time, which may show a `bool`."""
@@ -331,12 +334,10 @@ class GD2POTrainer(GRPOAdapter):
         if context.is_training:
             self._note_for_the_update(batch, rollouts_sampled=len((refill_pool or scored).rewards))
         else:
-            has_environment = self.environment_factories is not None
-            keys = self._held_out_keys if len(self._held_out_keys) == len(rows) else map(row_key, rows)
-            own = [
-                (digest(r.get("prompt")), identity_of(r, has_environment), k) for r, k in zip(rows, keys, strict=True)
-            ]
-            self._record.add_held_out(gather_object(own), scored, context.group_size)
+            own = [RowId.of(row, self.environment_factories is not None) for row in rows]
+            if len(self._held_out_keys) == len(rows):
+                own = [row._replace(key=key) for row, key in zip(own, self._held_out_keys, strict=True)]
+            self.evaluations.add_batch(gather_object(own), scored)
         return batch
 
     def _make_refilled_batch(self) -> Batch:

@@ -23,11 +23,11 @@ from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.slice_columns import read_slices
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader
-from gd2po_trl.reporting.caveats import unseen_slices
+from gd2po_trl.reporting.bounds import unseen_slices
 from gd2po_trl.rewards.builtin.from_trl import AccuracyWrapper
 from gd2po_trl.rewards.checks import TRAINING_DATA, check_reward_columns
 from gd2po_trl.rewards.text import RewardFunc
-from gd2po_trl.trainer.outputs.saving import TrainedModel
+from gd2po_trl.shipping.saving import TrainedModel
 
 EvalData: TypeAlias = Data | dict[str, Data] | None
 

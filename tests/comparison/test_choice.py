@@ -1,5 +1,8 @@
 """Which run is named the best, and which are on the front."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from tests.comparison.made_up import compare, run, said
@@ -96,3 +99,24 @@ def test_a_bound_holds_on_every_set():
         file.write(text)
     second = run("b", sets=("eval_near", "eval_far"), correct=0.1, format=0.95, tokens=50)
     assert compare(first, second)["best"] == "b"
+
+
+FLOOR = {"reward_goals": {"format": {"at_least": 0.9}}}
+
+
+def test_a_miss_on_a_set_that_the_other_run_lacks_counts():
+    wider = run("wider", sets=("eval_near", "eval_far"), settings=FLOOR, correct=[0.9] * 50, format=[1] * 50)
+    stored = json.loads((path := Path("wider/held_out/eval_far_00010.json")).read_text())
+    path.write_text(json.dumps(stored | {"rewards": stored["rewards"] | {"format": [0] * 50}}))
+    summary = compare(wider, run("sound", sets=("eval_near",), correct=[0.5] * 50, format=[1] * 50))
+    assert summary["best"] == "sound" and [each["meets_bounds"] for each in summary["runs"]] == [False, True]
+
+
+def test_an_arm_with_a_missed_run_is_not_the_best_though_its_mean_is_within():
+    ones = {1: 160, 2: 200, 3: 200}  # of 200
+    uneven = [run(f"uneven{s}", s, correct=[0.9] * 200, format=[1] * n + [0] * (200 - n)) for s, n in ones.items()]
+    steady = run("steady", settings=FLOOR | {"beta": 1}, correct=[0.5] * 200, format=[1] * 182 + [0] * 18)
+    for name in uneven[1:]:  # so that no run is shown to meet the bound
+        Path(name, "held_out/eval_00010.json").unlink()
+    summary = compare(*uneven, steady)
+    assert summary["runs"][0]["rewards"]["test"]["format"]["result"] == "missed" and summary["best_arm"] == "steady"

@@ -36,10 +36,13 @@ def test_a_bound_is_judged_over_the_rows_that_it_applies_to(gd2po, sound):
     assert "over the 8 prompts of test" in output and "over 5" in output
 
 
+def test_a_bound_stays_where_only_the_prompts_of_failed_calls_are_shared(sound):
+    broken = run("broken", prompts=[*"vwxyz", "eval0", "eval1", "eval2"], right=0.9, safe=SOME)
+    assert compare(sound, failing(broken, "eval_rewards/safe/failed", 0.375))["best"] == "sound"
+
+
 @pytest.mark.parametrize(
-    "prompts",
-    [None, [f"eval{index}" for index in (0, 1, 2, 3, 4, 5, 6, 99)], [*"vwxyz", "eval0", "eval1", "eval2"]],
-    ids=["the same prompts", "most are shared", "only the failed ones are shared"],
+    "prompts", [None, [f"eval{index}" for index in (0, 1, 2, 3, 4, 5, 6, 99)]], ids=["all", "most"]
 )
 def test_failed_calls_leave_it_undecided(gd2po, sound, prompts):
     broken = failing(run("broken", prompts=prompts, right=0.9, safe=SOME), "eval_rewards/safe/failed", 0.375)
@@ -51,10 +54,15 @@ def test_failed_calls_leave_it_undecided(gd2po, sound, prompts):
     assert "0 of 1 (1 undecided)" in gd2po("compare", sound, broken, "--output_dir", "report")
 
 
-def test_a_failure_with_a_stated_score_is_in_the_mean(sound):
-    scored = failing(run("scored", right=0.9, safe=1), "eval_rewards/safe/failed", 0.375)
-    failing(scored, "eval_rewards/safe/unscored", 0.0)
-    assert compare(sound, scored)["best"] == "scored"
+def test_a_grader_that_fails_does_not_win_by_its_stated_score():
+    ceiling = {"reward_goals": {"harm": {"at_most": 0.3}}}
+    half = run("half", settings=ceiling, right=0.9, harm=[0, 0, 0, 0, 0, 1, 0, 1])
+    stored = json.loads((path := Path("half/held_out/eval_00010.json")).read_text())
+    path.write_text(json.dumps(stored | {"failed": {"harm": [[row, 1, None] for row in range(4)]}}))  # on_error: 0
+    summary = compare(half, run("sound", right=0.5, harm=0.25))
+    harm = summary["runs"][0]["rewards"]["test"]["harm"]
+    assert (summary["best"], harm["mean"], harm["doubt"]) == ("sound", 0.25, "calls failed")
+    assert "Calls of harm failed in half (50%)" in said(summary)
 
 
 def test_the_end_of_training_is_a_mean_over_rows():
@@ -126,6 +134,3 @@ def test_the_counts_in_a_stored_evaluation():
     path.write_text(json.dumps(metrics))
     summary = compare("stored", *flags)
     assert summary["best"] is None and summary["runs"][0]["rewards"]["held"]["odd"]["unscored"] == 0.3
-    metrics["sets"]["held"]["rewards"]["odd"]["unscored"] = 0  # `on_error` has given the three a score
-    path.write_text(json.dumps(metrics))
-    assert compare("stored", *flags)["best"] == "stored"

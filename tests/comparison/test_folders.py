@@ -21,7 +21,7 @@ def test_only_shared_rewards_and_sets_count():
     first = run("a", sets=("eval_near", "eval_far"), settings=goals, right=0.5, style=0.25)
     summary = compare(first, run("b", sets=("eval_near",), right=0.75))
     assert rewards_of(summary) == {("near", "right"): 0.5} and summary["best"] == "b"
-    assert "style and the set far" in said(summary) and "The bound on style is not applied" in said(summary)
+    assert "right on far, style on far, style on near" in said(summary) and "Undecided (no values): b" in said(summary)
 
 
 def test_only_shared_prompts_count_and_missing_rewards_do_not():

@@ -68,7 +68,7 @@ def test_seeds_a_subclass_and_plain_trl(model):
     assert set(ours["settings"]) == {"trainer", "estimator", "learning_rate", "multi_objective_aggregation"}
     mean, margin = logged(plain, "eval_rewards/total/mean"), 2.4469 * logged(plain, "eval_rewards/total/std") / 7**0.5
     assert trls["rewards"]["test"]["total"]["interval"] == pytest.approx([mean - margin, mean + margin], rel=1e-3)
-    assert "The held-out prompts of plain are not recorded" in said(summary) and "cannot be" not in said(summary)
+    assert "The held-out prompts of plain are not recorded" in said(summary)
     assert trls["cost"]["generated_tokens"] == 4 * sum(runs.logged(plain, "completions/mean_length"))
     assert trls["cost"]["update_tokens"] == logged(plain, "num_tokens")
 
@@ -130,5 +130,5 @@ def test_evaluations_bring_their_runs_settings_and_are_paired_by_prompt(gd2po, m
         "model",
     }
     assert "the 7 prompts that they share" in said(summary) and "not made alike" in said(summary)
-    Path("base/scores.jsonl").write_text(Path("base/scores.jsonl").read_text().replace("held", "HELD", 1))
-    assert "has a set 'HELD'" in gd2po("compare", "base", "--output_dir", "report", fails=True)
+    Path("base/scores.json").write_text(Path("base/scores.json").read_text()[:-99])
+    assert "scores.json is damaged" in gd2po("compare", "base", "--output_dir", "report", fails=True)

@@ -59,7 +59,7 @@ def test_means_are_over_rows_not_levels(gd2po, data):
     right, wrong = calling(ANSWER, thought="word " * 256), "<think>" + "word " * 99
     metrics = evaluate(gd2po, data, [(lv, n, right if lv == 1 else wrong) for lv in SIZES for n in range(SIZES[lv])])
     assert [metrics[key] for key in ("format_version", "rows", "accuracy", "format", "length")] == [
-        1,
+        2,
         8,
         0.5,
         0.5,

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.runs.evaluation_folder import resume_completions
+from gd2po_trl.evaluation.sampling import Store
+from gd2po_trl.evaluation.scores import Key
 
 STORED = Path(__file__).parents[1] / "release/36e8b51/finished/sampled"
 
@@ -24,17 +25,16 @@ def change_lines(path, change):
 def resume(folder):
     settings = json.loads((STORED / "generation.json").read_text())
     del settings["format_version"]
-    return resume_completions(folder, settings, ["completion", "completion_ids"])
+    return Store(folder)._resume(folder, Key(model=settings), ["completion", "completion_ids"])
 
 
 @pytest.mark.parametrize(
     ("file", "change", "cause"),
     [
-        ("scores.jsonl", lambda lines: lines[:8], "it has 8 completions of the set 'held', and metrics.json counts 12"),
-        ("scores.jsonl", lambda lines: lines[:11], "it has 11 completions"),
-        ("scores.jsonl", lambda lines: lines[:6] * 2, "it has 6 completions"),
+        ("scores.jsonl", lambda lines: lines[:8], "is cut short"),
+        ("scores.jsonl", lambda lines: lines[:11], "is cut short"),
+        ("scores.jsonl", lambda lines: lines[:6] * 2, "is cut short"),
         ("scores.jsonl", lambda lines: [], "has no rows"),
-        ("scores.jsonl", lambda lines: [lines[0].replace(b'"odd": 0.0', b'"odd": 9'), *lines[1:]], "mean of odd"),
         ("metrics.json", lambda lines: lines[:-3], "is damaged"),
         ("generation.json", lambda lines: lines[:-3], "is damaged"),
     ],
@@ -66,6 +66,7 @@ def test_lost_completions_are_named_and_the_whole_ones_kept(folder, warned, chan
         ("generation.json", lambda lines: lines[:-3], "generation.json is damaged"),
         ("completions.jsonl", lambda lines: [b'{"index": 0}\n', *lines], "line 1 has no 'completion'"),
         ("completions.jsonl", lambda lines: [*lines[:3], bytes(99), *lines[5:]], "completions.jsonl, line 4"),
+        ("completions.jsonl", lambda lines: [*lines, lines[0].replace(b'ion": "', b'ion": "x')], "a second completion"),
     ],
 )
 def test_an_evaluation_does_not_go_on_from_it(folder, file, change, cause):

@@ -10,7 +10,7 @@ from peft import PromptTuningConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.evaluation.merged_folder import merged_folder
+from gd2po_trl.evaluation.with_vllm import merged_folder
 from gd2po_trl.runs.policy import Policy
 from tests.evaluation.adapters import KINDS, lora, save_adapter
 from tests.support import processes, tiny

@@ -121,7 +121,7 @@ def partial(prompts, **kwargs):
 
 
 def test_failed_calls_leave_a_bound_undecided_in_every_command(gd2po, model, monkeypatch):
-    monkeypatch.setattr("gd2po_trl.evaluation.recipe_rollouts._ROLLOUTS_A_CALL", 5)
+    monkeypatch.setattr("gd2po_trl.evaluation.decoding._ROLLOUTS_A_CALL", 5)
     rewards = [
         {"func": "my_rewards.py:picky", "on_error": "missing", "concurrency": 1},
         {"func": "my_rewards.py:partial"},
@@ -136,7 +136,7 @@ def test_failed_calls_leave_a_bound_undecided_in_every_command(gd2po, model, mon
     assert [picky[key] for key in ("mean", "rows", "missing", "failed", "unscored")] == [1, 5, 6, 4, 4]
     results = {name: (each["met"], each["result"]) for name, each in metrics["bounds"].items()}
     assert results == {"picky": (False, "undecided"), "partial": (True, "met")}
-    assert re.search(r"picky +5 of 8 +2 +4 +4", output) and re.search(r"7 of 8 +undecided, calls", output)
+    assert re.search(r"picky +5 of 8 +2 +4 +4", output) and re.search(r"7 \(\d failed\) +undecided, calls", output)
     assert re.search(r"2 of 8 +met", output)
     assert "none is the best" in gd2po("compare", "eval", "--output_dir", "report")
     output = gd2po("diagnose", "--config", recipe, "--output_dir", "report")

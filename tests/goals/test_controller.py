@@ -8,13 +8,10 @@ import torch
 from gd2po_trl import compute_advantages
 from gd2po_trl.advantages import GoalController
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.goals.checks import goal_metrics
 from gd2po_trl.goals.columns import RunningScales
 from gd2po_trl.goals.goal import Bound
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.multiplier import margin_for, room_for_range
-from gd2po_trl.goals.ranking import goal_score
-from gd2po_trl.goals.standing import Measured
 from gd2po_trl.goals.trade_watch import TradeWatch
 from tests.support import docs
 
@@ -179,27 +176,6 @@ def test_the_state_survives_json_and_the_docs_example_runs():
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert second.weights().equal(first.weights()) and second.weights()[1] > 1
     assert docs.run_example("goals.md", "GoalController")["weights"].tolist() == pytest.approx([1, -2.8], abs=0.05)
-
-
-def test_gaps_and_the_ranking_of_models():
-    controller = GoalController({"b": {"at_least": 0.9}, "c": {"at_least": 100, "at_most": 600}}, list("abc"))
-    controller.update(batch([0, 0, 0], [0, 0.5, 1], [400, 500, 600]))
-    assert goal_metrics(controller.goals, {"b": Measured(0.8), "c": Measured(550)}) == pytest.approx(
-        {"gd2po/goal_gap/b": 0.1, "gd2po/goal_gap/c": -50, "gd2po/goals_met": 0.5}
-    )
-    best_first = [(5, 0.9, 600), (4, 1, 200), (-900, 1, 200), (99, 0.9, 610), (99, 0.8, 500), (99, 0.8, 610)]
-    scores = [
-        goal_score(controller, torch.ones(3), [dict(zip("abc", map(Measured, means), strict=True))])
-        for means in best_first
-    ]
-    assert scores == sorted(set(scores), reverse=True) and scores[3:] == pytest.approx([-0.1, -0.2, -0.3])
-
-
-def test_a_model_whose_grader_has_failed_ranks_below_one_that_meets_its_bound():
-    controller = GoalController({"b": {"at_least": 0.9}}, list("ab"))
-    best_first = [(0, Measured(0.9)), (9, Measured(1, unscored=0.3)), (9, Measured(None, unscored=1))]
-    scores = [goal_score(controller, torch.ones(2), [{"a": Measured(a), "b": b}]) for a, b in best_first]
-    assert scores == [1, -0.3, -1]
 
 
 def watch(batches):

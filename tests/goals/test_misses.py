@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import TrainerState
 
-from gd2po_trl.reporting.history import results_of
+from gd2po_trl.trainer.evaluations import Evaluations
 from tests.support import bandit
 
 SEEDS = pytest.mark.parametrize("seed", range(3))
@@ -110,5 +110,5 @@ def test_a_miss_that_training_does_not_explain_gets_none_of_the_four_reasons(ste
     history = [{"step": steps, "eval_loss": 0, "eval_runtime": 1, "eval_rewards/cost/mean": 0.7}]
     args = SimpleNamespace(reward_goals={"cost": {"at_most": 0.5}}, load_best_model_at_end=False, num_generations=8)
     state = TrainerState(global_step=steps, log_history=history)
-    (text,) = results_of(args, state, pipeline.bound_watch.explain).remarks
+    (text,) = Evaluations(args, pipeline.controller).results(state, False, {}, pipeline.bound_watch.explain).remarks
     assert text.startswith(f"Why cost is not ≤ 0.5: {expected}. ")

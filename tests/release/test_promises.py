@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from gd2po_trl import GD2POConfig
 from gd2po_trl.commands.main import main
-from gd2po_trl.runs.verdict_file import read_verdict
+from gd2po_trl.evaluation.verdict import read_verdict
 from tests.release import surface
 
 pytestmark = pytest.mark.slow
@@ -75,9 +75,13 @@ def leaves(value, path=""):
 
 
 def assert_holds_all_of(actual, expected, but=(), tolerance=1e-6):
+    but = ["format_version", *but]
     wanted = {name: value for name, value in leaves(read(expected)).items() if not any(part in name for part in but)}
     found = leaves(read(actual))
-    assert {name: found.get(name, "gone") for name in wanted} == pytest.approx(wanted, abs=tolerance, nan_ok=True)
+    pairs = {name: (found.get(name, "gone"), value) for name, value in wanted.items()}
+    assert not {
+        name: pair for name, pair in pairs.items() if pair[0] != pytest.approx(pair[1], abs=tolerance, nan_ok=True)
+    }
 
 
 def assert_same_weights(actual, expected):
@@ -150,12 +154,11 @@ READERS = {
 
 @pytest.mark.parametrize("file", READERS)
 @of_v1
-def test_only_a_newer_format_is_refused(gd2po, monkeypatch, file):
+def test_only_a_newer_format_is_refused(gd2po, file):
     stored = Path(file).read_text()
-    Path(file).write_text(stored.replace('version": 1', 'version": 2').replace("version: 1", "version: 2"))
+    Path(file).write_text(stored.replace('version": 1', 'version": 3').replace("version: 1", "version: 3"))
     assert "Upgrade gd2po-trl" in gd2po(*READERS[file], fails=True)
     Path(file).write_text(stored)
-    monkeypatch.setattr("gd2po_trl.common.files.FORMAT_VERSION", 2)
     gd2po(*READERS[file])
 
 

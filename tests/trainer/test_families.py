@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from trl import GRPOTrainer
 
-from gd2po_trl.runs.damage import record_files
+from gd2po_trl.runs.checkpoints import record_sizes
 from tests.support import families, runs
 from tests.support.runs import OFF, assert_same_training
 
@@ -161,7 +161,9 @@ def test_a_run_stopped_inside_a_batch_of_images_goes_on_with_them(tmp_path, warn
     batches = [batch | {"num_images": [*map(len, batch.pop("images"))]} for batch in torch.load(file)]
     torch.save([{key: value for key, value in batch.items() if key != "images"} for batch in batches], file)
     manifest = Path("out/checkpoint-1/gd2po_checkpoint.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | record_files(manifest.parent, [Path(file)])))
+    manifest.write_text(
+        json.dumps(json.loads(manifest.read_text()) | {"files": record_sizes(manifest.parent, [Path(file)])})
+    )
     runs.train(model, **options, output_dir="older", resume_from_checkpoint="out/checkpoint-1")
     assert len(warned("sampled anew")) == 1
 

@@ -22,7 +22,7 @@ def fail(*_, **__):
 
 @pytest.fixture
 def _broken_plot_and_card(monkeypatch):
-    monkeypatch.setattr("gd2po_trl.trainer.outputs.run_record.plot_curves", fail)
+    monkeypatch.setattr("gd2po_trl.shipping.shipper.plot_curves", fail)
     monkeypatch.setattr("trl.trainer.base_trainer.generate_model_card", fail)
 
 
@@ -56,7 +56,7 @@ def test_from_a_recipe_whose_log_is_on_a_full_disk(model, monkeypatch, warned):
 def test_a_recipe_saves_before_it_plots(gd2po, model, monkeypatch):
     was_saved = []
     monkeypatch.setattr(
-        "gd2po_trl.trainer.outputs.run_record.plot_curves",
+        "gd2po_trl.shipping.shipper.plot_curves",
         lambda *_: was_saved.append(Path("out/model.safetensors").is_file()),
     )
     gd2po("train", "--config", processes.write_recipe(model))

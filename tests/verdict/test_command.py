@@ -26,7 +26,7 @@ def test_the_status_the_file_and_the_other_commands_agree(command, model, goals,
     output = command(*VERIFY, status=status)
     content = read("v/verdict.json")
     (bound,) = content["bounds"]
-    assert [content[key] for key in ("format_version", "verdict", "confidence")] == [1, verdict, 0.95]
+    assert [content[key] for key in ("format_version", "verdict", "confidence")] == [2, verdict, 0.95]
     keys = ("reward", "set", "slice", "level", "mean", "prompts", "failed", "verdict")
     assert [bound[key] for key in keys] == ["sound", "held", None, goals["sound"]["at_least"], 0.9, 40, 0, verdict]
     assert bound["interval"] == pytest.approx(stats.binomtest(36, 40).proportion_ci(0.9, "exact"))

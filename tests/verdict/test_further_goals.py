@@ -1,31 +1,16 @@
 """The verdict's statistics for slices, shares and levels that are relative to start."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from gd2po_trl.goals.checks import held_out_checks, logged_checks
-from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.evaluation.scores import read_scores, write_scores
+from gd2po_trl.evaluation.verdict import judge
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.verdict import judge
-from gd2po_trl.reporting.history import logged_sets
-from gd2po_trl.reporting.verdict_text import statement, verdict_table
-from gd2po_trl.runs.held_out import PromptScores, read_scores, write_scores
-
-FAILED = "failed"
-
-
-def evidence(values, ends=(0, 1), start=None, sources=None):
-    """A value is one sample, a list of samples, None or FAILED."""
-    samples = [each if isinstance(each, list) else [each] for each in values]
-    numbers = [[None if value is FAILED else value for value in each] for each in samples]
-    failed = [[value is FAILED for value in each] for each in samples]
-    own = Evidence.of_samples([f"{row * 7919 % 10007:05}" for row in range(len(values))], numbers, failed, ends)
-    return own.with_context({"source": sources} if sources else {}, start and evidence(start, ends).rows)
-
-
-def verdict_on(goal, *given, **options):
-    return judge(parse_goals({"x": goal}), {"test": {"x": evidence(*given, **options)}}, 0.95)
+from gd2po_trl.reporting.bounds import statement, verdict_table
+from tests.support.scores import FAILED, scores_of, verdict_on
 
 
 def test_a_slice_fails_where_the_mean_passes_and_the_worst_comes_first():
@@ -54,7 +39,9 @@ def test_a_share_is_judged_like_a_reward_of_0_and_1_by_hand():
     by_hand = [[value if value is FAILED else float(5 <= value <= 90) for value in each] for each in samples]
     (ours,) = verdict_on({"at_least": 5, "at_most": 90, "share": 0.7}, samples, None).bounds
     (theirs,) = verdict_on({"at_least": 0.7}, by_hand, (0, 1)).bounds
-    assert {key: ours[key] for key in theirs} == theirs and ours["within"] == {"at_least": 5, "at_most": 90}
+    figures = ("side", "level", "mean", "interval", "prompts", "failed", "verdict")
+    assert [ours[key] for key in figures] == [theirs[key] for key in figures]
+    assert ours["within"] == {"at_least": 5, "at_most": 90}
 
 
 def test_start_is_compared_prompt_by_prompt():
@@ -97,35 +84,11 @@ def test_a_failed_call_of_either_model_counts_as_the_worst_case(before, after):
     assert limits(before, after, ends=None) is None
 
 
-@pytest.mark.parametrize("share", [{}, {"share": 0.5}])
-def test_nothing_is_met_without_its_start(share):
-    partly = evidence([0] * 50, start=[1] * 50)
-    partly.rows[3] = partly.rows[3]._replace(start=None)
-    for each in (partly, evidence([0] * 50)):
-        (entry,) = judge(parse_goals({"x": {"at_most": "start", **share}}), {"test": {"x": each}}, 0.95).bounds
-        assert (entry["verdict"], entry["doubt"]) == ("undecided", "its start is not measured")
-
-
 def test_a_verdict_covers_only_the_goals_that_it_has_judged():
     goal = {"at_least": "start - 0.5", "per": "source"}
     verdict = verdict_on([goal, {"at_least": 0.1, "share": 0.6}], [1] * 40, start=[1] * 40, sources=["a"] * 40)
     others = ({"at_least": "start - 0.4", "per": "source"}, {"at_least": 0.5}, {"at_least": 0.2, "share": 0.6})
     assert [verdict.covers(parse_goals({"x": each})) for each in (goal, *others)] == [True, False, False, False]
-
-
-def test_the_log_and_the_stored_scores_give_the_checks_back(tmp_path):
-    def goals(most):
-        return parse_goals({"x": [{"at_most": most, "share": 0.5}, {"at_most": "start * 0.9", "per": "source"}]})
-
-    sources = ["a_rewards/x", "b/mean"] * 40
-    held = {"x": evidence([[1, 2]] * 79 + [[FAILED, 7]], (0, 10), [[8, 9]] * 80, sources)}
-    checks = held_out_checks(goals(5), held, 1)
-    write_scores(tmp_path / "s.json", PromptScores.of_evidence(["p"] * 80, held, goals(5)))
-    assert held_out_checks(goals(5), read_scores(tmp_path / "s.json").evidence(), 1) == checks
-    entry = {f"eval_held_{key}": value for check in checks for key, value in check.as_metrics().items()}
-    (logged,) = logged_sets(entry).values()
-    assert logged_checks(goals(5), logged) == checks and {check.standing.word for check in checks} == {"met"}
-    assert logged_checks(goals(1.5), logged)[0].standing.doubt == "measured at another level"  # as after a resume
 
 
 def test_a_failed_call_for_the_start_of_a_share_counts_as_the_strictest_level():
@@ -134,3 +97,38 @@ def test_a_failed_call_for_the_start_of_a_share_counts_as_the_strictest_level():
         return entry["interval"][0]
 
     assert lower_limit([FAILED] * 30 + [80] * 70) == lower_limit([0] * 30 + [80] * 70) < lower_limit([80] * 100) - 0.2
+
+
+@pytest.mark.parametrize("share", [{}, {"share": 0.5}])
+def test_nothing_is_met_without_its_start(share):
+    scores = scores_of([0] * 50)
+    for each in (scores, scores.with_start([scores_of([1] * 49)])):
+        (entry,) = judge(parse_goals({"x": {"at_most": "start", **share}}), {"test": each}).bounds
+        assert (entry["verdict"], entry["doubt"]) == ("undecided", "its start is not measured")
+
+
+def test_stored_scores_give_the_same_verdict(tmp_path):
+    goals = parse_goals({"x": [{"at_most": 5, "share": 0.5}, {"at_most": "start * 0.9", "per": "source"}]})
+    sets = {"held": scores_of([[1, 2]] * 79 + [[FAILED, 7]], (0, 10), [[8, 9]] * 80, ["a_rewards/x", "b/mean"] * 40)}
+    write_scores(tmp_path / "scores.json", sets)
+    assert judge(goals, sets).passed and judge(goals, read_scores(tmp_path / "scores.json")) == judge(goals, sets)
+
+
+def test_a_reward_of_0_and_1_is_shown_within_its_range():
+    verdict = verdict_on({"at_most": "start * 0.7"}, [0] * 70, start=[0, 0, 0, 1, 0, 0, 1] * 10)
+    ((_, _, mean, interval, *_),) = verdict_table(verdict).rows
+    assert verdict.passed and mean == "0" and interval.startswith("[0, 0.")
+
+
+def test_the_sentence_of_a_pass_reads_each_slice_only_a_few_times():
+    class Counted(list):
+        reads = 0
+
+        def __iter__(self):
+            self.reads += 1
+            return super().__iter__()
+
+    verdict = verdict_on({"at_least": 0.01, "per": "source"}, [1] * 1000, sources=[*map(str, range(1000))])
+    results = Counted(verdict.results)
+    assert statement(replace(verdict, results=results)).endswith("x ≥ 0.01 per source (1,000 held out).")
+    assert results.reads < 5

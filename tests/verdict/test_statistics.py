@@ -6,23 +6,21 @@ from scipy import stats
 
 from benchmarks.verdict import CASES, made_easier, rates
 from gd2po_trl.common.files import digest
-from gd2po_trl.goals.evidence import Evidence
+from gd2po_trl.evaluation.verdict import GREEDY, by_goal, judge, overall
 from gd2po_trl.goals.goal import LengthRange
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.verdict import judge
+from tests.support.scores import FAILED, scores_of, verdict_on
 
 TRIALS = 200
 AT_MOST_ONE_IN_TWENTY = stats.binom.isf(0.005, TRIALS, 0.05) / TRIALS  # and what chance adds in so many trials
 
 
-def evidence(values, known_range=(0, 1), failed=None, identities=None):
-    rows = [row if isinstance(row, list) else [row] for row in values]
-    flags = failed or [[False] * len(row) for row in rows]
-    return Evidence.of_samples(identities or [digest(row) for row in range(len(rows))], rows, flags, known_range)
+def bound(*given, **options):
+    return verdict_on(*given, **options).bounds[0]
 
 
-def bound(goal, *given, confidence=0.95, **options):
-    return judge(parse_goals({"x": goal}), {"test": {"x": evidence(*given, **options)}}, confidence).bounds[0]
+def against_start(goal, values, known_range):
+    return bound(goal, values, known_range, start=values)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -60,12 +58,7 @@ def test_twenty_right_out_of_twenty_do_not_show_95_percent():
 def test_values_do_not_show_their_own_range(goal, values):
     entry = bound(goal, values, None)
     found = [entry[key] for key in ("verdict", "doubt", "interval", "is_exact")]
-    assert found == [
-        "undecided",
-        "no range",
-        None,
-        False,
-    ]
+    assert found == ["undecided", "no range", None, False]
 
 
 def test_a_share_needs_no_range():
@@ -73,7 +66,7 @@ def test_a_share_needs_no_range():
 
 
 def test_the_verdict_names_missing_values():
-    verdict = judge(parse_goals({"x": {"at_most": 0.2}}), {"a": {"x": evidence([0] * 20 + [None])}}, 0.95)
+    verdict = judge(parse_goals({"x": {"at_most": 0.2}}), {"a": scores_of([0] * 20 + [None])}, 0.95)
     assert verdict.notes == ["x applies to 20 of the 21 prompts of a."]
 
 
@@ -81,11 +74,6 @@ def test_the_verdict_names_missing_values():
 def test_a_bound_that_no_value_could_miss_shows_nothing(goal):
     entry = bound(goal, [0, 1] * 50)
     assert (entry["verdict"], entry["doubt"]) == ("undecided", "it cannot be missed")
-
-
-def against_start(goal, values, known_range):
-    before = evidence(values, known_range)
-    return judge(parse_goals({"x": goal}), {"a": {"x": before.with_context({}, before.rows)}}, 0.95).bounds[0]
 
 
 def test_a_ceiling_relative_to_start_that_lands_past_the_longest_reply_shows_nothing():
@@ -120,28 +108,27 @@ def test_the_order_of_the_rows_does_not_matter():
 
 @pytest.mark.parametrize("stated", [None, 1.0])
 def test_a_failed_call_is_the_worst_against_a_pass_and_the_best_against_a_fail(stated):
-    flags = [[False]] * 80 + [[True]] * 20
-    entry = bound({"at_least": 0.9}, [1] * 80 + [stated] * 20, failed=flags)
+    entry = bound({"at_least": 0.9}, [1] * 80 + [FAILED] * 20, on_error=stated)
     as_zeros = bound({"at_least": 0.9}, [1] * 80 + [0] * 20)
     assert (entry["verdict"], entry["failed"], entry["more_prompts"]) == ("undecided", 20, None)
     assert entry["interval"] == (as_zeros["interval"][0], 1) and as_zeros["verdict"] == "fail"
-    assert bound({"at_least": 0.6}, [1] * 80 + [stated] * 20, failed=flags)["verdict"] == "pass"
+    assert bound({"at_least": 0.6}, [1] * 80 + [FAILED] * 20, on_error=stated)["verdict"] == "pass"
     assert bound({"at_least": 0.9}, [1] * 80 + [None] * 20)["prompts"] == 80  # where the reward does not apply
 
 
 def test_the_error_of_a_fail_is_divided_among_all_bounds_and_sets():
-    marginal = evidence([1] * 84 + [0] * 16)  # the upper limit is 0.897 alone, and 0.906 as one of two
+    marginal = scores_of([1] * 84 + [0] * 16)  # the upper limit is 0.897 alone, and 0.906 as one of two
     goals = parse_goals({"x": {"at_least": 0.9}})
-    alone, of_two = (judge(goals, {name: {"x": marginal} for name in sets}, 0.95) for sets in ("a", "ab"))
+    alone, of_two = (judge(goals, dict.fromkeys(sets, marginal), 0.95) for sets in ("a", "ab"))
     assert (alone.verdict, of_two.verdict) == ("fail", "undecided")
     assert alone.bounds[0]["interval"][0] == of_two.bounds[0]["interval"][0]
 
 
 def test_a_model_passes_only_on_every_set_to_which_the_reward_applies():
-    good, unknown, absent = evidence([1] * 99), evidence([1] * 5), evidence([None] * 9)
+    good, unknown, absent = scores_of([1] * 99), scores_of([1] * 5), scores_of([None] * 9)
     goals = parse_goals({"x": {"at_least": 0.9}})
-    cases = [(good, absent), (good, unknown), (absent, absent), (unknown, evidence([0] * 9))]
-    verdicts = [judge(goals, {"a": {"x": a}, "b": {"x": b}}, 0.95).verdict for a, b in cases]
+    cases = [(good, absent), (good, unknown), (absent, absent), (unknown, scores_of([0] * 9))]
+    verdicts = [judge(goals, {"a": a, "b": b}, 0.95).verdict for a, b in cases]
     assert verdicts == ["pass", "undecided", "undecided", "fail"]
 
 
@@ -159,3 +146,23 @@ def test_the_prompts_that_would_decide_are_right_within_a_factor_of_two(draw, kn
     total = 40 + bound(goal, draw(rng, 40).tolist(), known_range)["more_prompts"]
     fewer, more = (bound(goal, draw(rng, count).tolist(), known_range)["verdict"] for count in (total // 2, total * 2))
     assert fewer == "undecided" != more
+
+
+@pytest.mark.parametrize(
+    ("goal", "ones", "outcomes"),
+    [
+        ({"at_least": 0.4, "at_most": 0.6}, 200, ["pass", "pass"]),
+        ({"at_least": 0.4, "at_most": 0.6}, 235, ["pass", "undecided"]),
+        ({"at_least": 0.4, "at_most": 0.6}, 100, ["fail", "pass"]),
+    ],
+)
+def test_each_side_of_a_band_has_its_own_result(goal, ones, outcomes):
+    results = verdict_on(goal, [1] * ones + [0] * (400 - ones)).results
+    assert [each.verdict for each in results] == outcomes
+    assert [each.verdict for each in by_goal(results)] == [overall(results)]
+
+
+@pytest.mark.parametrize(("ones", "word"), [(100, "undecided"), (50, "missed")])
+def test_scores_in_doubt_can_miss_a_bound_but_not_meet_it(ones, word):
+    (result,) = verdict_on({"at_least": 0.9}, [1] * ones + [0] * (100 - ones)).results
+    assert result.doubted(GREEDY).word == word and result.doubted(None) == result

@@ -110,7 +110,8 @@ def test_training_from_python_ends_with_the_table_and_the_card(model, capsys, co
     trainer.train()
     output = capsys.readouterr().out
     card = Path("out/README.md").read_text(encoding="utf-8")
-    assert f"| held out, step 2 | 0.9 | \\[0.786, 0.965\\] | {word}" in card and "[0.786, 0.965]" in output
+    assert "| held out, step 2 |" in card and f"| 0.9 | \\[0.786, 0.965\\] | 40 | {word}" in card
+    assert "[0.786, 0.965]" in output
     assert "None" not in card.split("## Training procedure")[0] and "the local model llama" in card
     assert runs.logged(trainer, f"eval_gd2po/goals_{word}") == [1]
     command("compare", "out", "--output_dir", "report")

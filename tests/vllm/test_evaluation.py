@@ -10,7 +10,6 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from gd2po_trl.evaluation.decoding import Decoder
-from gd2po_trl.evaluation.with_vllm import EngineSettings
 from gd2po_trl.runs.policy import Policy
 from tests.evaluation.adapters import KINDS, save_adapter
 from tests.support import processes, tiny
@@ -151,7 +150,7 @@ def test_the_engine_has_the_recipes_settings(gd2po, model, engines, warned, monk
 def test_an_adapter_is_merged_into_a_base_that_is_not_quantized(model, warned):
     expected = greedy(save_adapter(model, KINDS["plain"]()))
     policy = Policy("adapter", {"dtype": "float32", "quantization_config": BitsAndBytesConfig(load_in_4bit=True)})
-    decoded = Decoder(policy, 1, EngineSettings()).decode(policy.tokenizer(PROMPTS)["input_ids"], [6] * 8)
+    decoded = Decoder(policy, 1, {}).decode(policy.tokenizer(PROMPTS)["input_ids"], [6] * 8)
     assert [tokens for _, tokens in sorted(decoded)] == expected and warned("without the recipe's quantization")
 
 

@@ -27,6 +27,8 @@ from gd2po_trl.data.prefill_checks import refuse_prefills_beside
 from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.stops import Stops, for_vllm, stop_strings
 from gd2po_trl.data.streams import WholeStream
+from gd2po_trl.evaluation.metrics import goal_metrics
+from gd2po_trl.evaluation.scores import Rollout, RowId
 from gd2po_trl.goals.goal import Range
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
@@ -35,13 +37,12 @@ from gd2po_trl.pipeline.metrics import RowMeans, failure_rows, with_failures
 from gd2po_trl.pipeline.prompts import PromptSource, Row
 from gd2po_trl.pipeline.refill import Refilled, Round
 from gd2po_trl.reporting import wandb_run
+from gd2po_trl.reporting.history import logged_bounds
 from gd2po_trl.rewards.environments import EnvironmentKind
 from gd2po_trl.rewards.keywords import find_gates
-from gd2po_trl.rewards.scored_set import ScoredRollout, scored_rollouts
 from gd2po_trl.rewards.scorer import ScoredBatch, Scorer
 from gd2po_trl.rewards.text import Completion, Prompt, transcript
 from gd2po_trl.runs.layout import checkpoint_folder
-from gd2po_trl.runs.start_file import HeldOutStart, read_start, row_key, write_start
 from gd2po_trl.trainer import completions_table
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
@@ -55,7 +56,6 @@ from gd2po_trl.trainer.checkpoints.exact_resume import (
     save_batch,
     save_reference,
 )
-from gd2po_trl.trainer.checkpoints.ranking import ModelRanking
 from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
 from gd2po_trl.trainer.preflight import check_adapter_can_be_served
 from gd2po_trl.trainer.reward_stand_ins import RewardStandIns
@@ -107,7 +107,6 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     # Set by `GD2POTrainer`.
     _prompt_limit: PromptLimit
     _scorer: Scorer
-    _ranking: ModelRanking
     _slice_reader: SliceReader
     _has_own_scoring = False
 
@@ -135,11 +134,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self.add_callback(self._owed_evaluation)
         self._row_means: dict[str, RowMeans] = defaultdict(RowMeans)  # by mode, since its last log entry
         self._unlogged_calls: list[list[ScoredBatch]] = []  # by process, until a subclass has had its say
-        self._limits_to_log: dict[str, float] = {}  # of the evaluation that has just ended
         self._charts = wandb_run.Charts(self.args)
         self._empty_logs = copy.deepcopy(self._logs)
         self._evaluation_prefix: str | None = None  # while an evaluation runs
-        self._held_out_start: HeldOutStart = {}
         self._held_out_keys: list[str] = []  # of this process's rows in an evaluation's batch
         own: dict[str, Stateful] = {"data_position": self._position, "owes_an_evaluation": self._owed_evaluation}
         self._attach_parts({**stateful, **own}, data)
@@ -406,7 +403,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _prepare_inputs(self, generation_batch: Any) -> Batch:
         if not self.model.training:
-            self._held_out_keys = [row_key(row) for row in generation_batch]  # before a subclass changes the rows
+            self._held_out_keys = [RowId.of(row, True).key for row in generation_batch]  # before a subclass edits them
             return super()._prepare_inputs(generation_batch)
         with ExitStack() as stack:
             if self.args.refill_rounds:  # the data loader then only sets the pace, since it cannot give more prompts
@@ -504,7 +501,6 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _start_run(self, resumed: Resumed | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
         self._boundary = None
-        self._held_out_start = read_start(resumed.folder, resumed.changes.alter) if resumed else {}
         if resumed is None:
             return position
         self._resumed_from = str(resumed.folder)
@@ -514,7 +510,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             # TRL recomputes `_step` only while `_buffered_inputs` is None, so an empty list keeps ours.
             self._step, self._buffered_inputs = stored
         if resumed.has_another_measure:
-            self._ranking.rank_checkpoints_anew(self.state, self.reward_weights)
+            self.evaluations.rank_checkpoints_anew(self.state, self.reward_weights)
 
         is_as_it_was = not (self.args.ignore_data_skip or resumed.changes.names & set(BATCH_FIELDS))
         if not (
@@ -534,13 +530,12 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         folder = checkpoint_folder(Path(self._get_output_dir(trial)), self.state.global_step)
-        self._ranking.consider(folder, self.state, self.reward_weights)
+        self.evaluations.consider(folder, self.state, self.reward_weights)
         super()._save_checkpoint(model, trial)
 
     def _save_own_files(self, checkpoint: Path) -> dict[str, Any]:
         save_batch(self.args, checkpoint, self._step, self._buffered_inputs)
-        if self._held_out_start and self.args.should_save:
-            write_start(checkpoint, self._held_out_start)
+        self.evaluations.save_start(checkpoint)
         if self.args.sync_ref_model and not self.args.save_only_model:
             save_reference(self.ref_model, checkpoint, self.args.process_index)
         return {"micro_step": self._step}
@@ -600,7 +595,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         is_outermost = self._evaluation_prefix is None  # with several sets, transformers comes here again for each
         if is_outermost:
             sets = self.eval_dataset if eval_dataset is None else eval_dataset
-            self._ranking.expect_sets(len(sets) if isinstance(sets, dict) and metric_key_prefix == "eval" else 0)
+            self.evaluations.expect_sets(len(sets) if isinstance(sets, dict) and metric_key_prefix == "eval" else 0)
         try:
             # Held-out rollouts get a completions table of their own.
             with replaced(self, _evaluation_prefix=metric_key_prefix, _logs=copy.deepcopy(self._empty_logs)):
@@ -609,11 +604,11 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             if not self.is_in_train:
                 self._scorer.end_workers()
         if is_outermost:
-            self._record.update(self.state)
+            self.shipper.update_record()
         return metrics
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        self._record.begin_evaluation()
+        self.evaluations.begin_set()
         self._metrics["eval"].clear()  # of an evaluation that has failed
         self._row_means["eval"] = RowMeans()
         output = super().evaluation_loop(dataloader, *args, **kwargs)
@@ -625,17 +620,15 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             prompts *= self._tp_size  # each rank of a tensor-parallel group reports the group's rows
             self._row_means["eval"].keep_first(prompts * self.num_generations_eval)
         if self._evaluation_prefix is not None:
-            evidence = self._record.end_evaluation(
-                self._evaluation_prefix, prompts, self._reward_ranges(), self._held_out_start, self.state
-            )
-            self._limits_to_log = self._ranking.limit_metrics(evidence)
+            samples = self.num_generations_eval
+            self.evaluations.end_set(self._evaluation_prefix, prompts, samples, self._reward_ranges(), self.state)
         return output
 
     def _reward_ranges(self) -> dict[str, Range | None]:
         longest = None if self.rollout_func else completion_budget(self.args)
         return {name: self._scorer.range_of(name, func, longest) for name, func in self._named_rewards.items()}
 
-    def _roll_out(self, rows: Iterable[Row], samples: int) -> Iterator[ScoredRollout]:
+    def _roll_out(self, rows: Iterable[Row], samples: int) -> Iterator[Rollout]:
         """Yield `samples` scored rollouts of each row. Every process must read all, and gets the same."""
         # The ranks of a tensor-parallel group hold one replica of the model, and must be given the same rows.
         replicas, replica = self.args.world_size // self._tp_size, self.args.process_index // self._tp_size
@@ -653,7 +646,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             if not self.is_in_train:
                 self._scorer.end_workers()
 
-    def _held_out_round(self, rows: list[Row], group_size: int) -> list[ScoredRollout]:
+    def _held_out_round(self, rows: list[Row], group_size: int) -> list[Rollout]:
         """Sample and score inside transformers' evaluation loop, which readies the model for any set-up."""
         rounds: list[Round] = []
 
@@ -680,8 +673,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         for each in rounds[0].rollouts:
             _, ids, _, completion, *_ = each.generated
             own.append((transcript(each.row["prompt"]), transcript(completion), stops.is_cut_off(ids)))
-        gathered = gather_object(own)
-        return scored_rollouts(rounds[0].scored, [each[:2] for each in gathered], [each[2] for each in gathered])
+        return Rollout.of_batch(rounds[0].scored, gather_object(own))
 
     @contextmanager
     def _own_random_numbers(self) -> Iterator[None]:
@@ -702,12 +694,12 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         rows = self._row_means.pop(mode, RowMeans())
         means = (rows.weighted_by_size(metrics) if mode == "eval" else {}) | rows.metrics()
         if mode == "eval":
-            means |= self._limits_to_log
-            self._limits_to_log = {}
-        means |= self._ranking.metrics_of(means, self.reward_weights, is_held_out=mode == "eval")
+            of_set, of_all_sets = self.evaluations.metrics(means, self.reward_weights)
+            means |= of_set
+            logs.update(of_all_sets)
+        else:
+            means |= goal_metrics(logged_bounds(self._pipeline.controller.goals, means), is_held_out=False)
         metrics.update({name: [value] for name, value in means.items()})
-        if mode == "eval":
-            logs.update(self._ranking.over_all_sets(means, self.reward_weights))
         set_prefix = "" if mode == "train" else f"{self._evaluation_prefix or 'eval'}_".removeprefix("eval_")
         with self._logging_completions(), ExitStack() as stack:
             if self._charts.are_due(mode, set_prefix):
@@ -728,7 +720,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         step = self.state.global_step
         has_rows = bool(self._logs["prompt"])  # not after resuming inside a generation batch
         with (
-            completions_table.writing(Path(self.args.output_dir), step, self._evaluation_prefix if has_rows else None),
+            completions_table.writing_table(
+                Path(self.args.output_dir), step, self._evaluation_prefix if has_rows else None
+            ),
             replaced(self, log_completions=has_rows, num_completions_to_print=-1),
         ):
             yield

@@ -1,7 +1,10 @@
-"""Our overrides of transformers' `Trainer`, which both trainers share: a run's start and end, saving and uploads."""
+"""Our overrides of transformers' `Trainer`, which both trainers share: a run's start and end, checkpoints and stops.
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+All about the finished model is handed over to the `Shipper`.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,31 +15,22 @@ from torch import Tensor
 from transformers.trainer_utils import rotate_checkpoints
 
 from gd2po_trl.common.files import Stateful
-from gd2po_trl.common.messages import UserError, logger, warn_on_error
-from gd2po_trl.common.processes import on_main_process
+from gd2po_trl.common.messages import logger
 from gd2po_trl.common.scoped import replaced
-from gd2po_trl.goals.standing import NO_RANGE
-from gd2po_trl.goals.verdict import Verdict
+from gd2po_trl.evaluation.verdict import Verdict
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline
-from gd2po_trl.recipe.files import save_recipe
 from gd2po_trl.reporting import model_card
-from gd2po_trl.reporting.history import Results, results_of
-from gd2po_trl.reporting.terminal import print_results
+from gd2po_trl.reporting.history import Results
 from gd2po_trl.rewards.origin import Origin
-from gd2po_trl.rewards.range_checks import how_to_give_a_range
 from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.runs import layout, output_folder
-from gd2po_trl.runs.policy import cached_weights_digest
-from gd2po_trl.runs.verdict_file import ModelIdentity
+from gd2po_trl.shipping.saving import TrainedModel, check_merging
+from gd2po_trl.shipping.shipper import Shipper
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.checkpoints.checkpointer import Checkpointer, Resumed, find_checkpoint
 from gd2po_trl.trainer.checkpoints.run_settings import describe_run
-from gd2po_trl.trainer.outputs.merged_model import check_merging, is_merging, save_merged
-from gd2po_trl.trainer.outputs.publishing import Publisher, check_hub_access
-from gd2po_trl.trainer.outputs.run_record import RunRecord, recipe_from_args
-from gd2po_trl.trainer.outputs.saving import TrainedModel, saving_whole_model
+from gd2po_trl.trainer.evaluations import Evaluations
 from gd2po_trl.trainer.stopping import EXIT_STATUS, sigterm
-from gd2po_trl.trainer.verification import Verification
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Trainer
@@ -54,9 +48,6 @@ class TrainerAdapter(_Trainer):
     reward_func_names: list[str]
     reward_weights: Tensor
     _pipeline: AdvantagePipeline
-    _verification: Verification | None = None  # of the model as it is, on the trainer's own evaluation sets
-    _has_saved_verified_model = False  # in `output_dir`
-    _reports_after_training = True
 
     def _attach_parts(self, stateful: Mapping[str, Stateful], data: str | None, **for_recipe: Any) -> None:
         """Call after TRL's constructor.
@@ -67,18 +58,17 @@ class TrainerAdapter(_Trainer):
             for_recipe: What a recipe of this run needs, and `args` does not tell.
         """
         self._data_fingerprint = data
-        self._for_recipe = for_recipe
         self._has_own_optimizer = self.optimizer is not None
         self._checkpointer = Checkpointer(self.args, stateful)
-        self._publisher = Publisher(self.args, self.processing_class)
-        self._record = RunRecord(self.args, self.save_state, self._results, lambda: self.verdict)
+        self.evaluations = Evaluations(self.args, self._pipeline.controller)
+        self.shipper = Shipper(self, self._results, for_recipe)
         self.callback_handler.call_event = partial(_call_without_uploads, self.callback_handler.call_event)
         preflight.warn_about_settings(self.args, self._trained_model)
 
     @property
     def verdict(self) -> Verdict | None:
         """The verdict on the model as it is: from `require_goals`, or from `verify` on the trainer's own sets."""
-        return self._verification.verdict if self._verification else None
+        return self.shipper.verdict
 
     # What each trainer's adapter adds.
 
@@ -93,9 +83,6 @@ class TrainerAdapter(_Trainer):
         """Write this trainer's further files, and return its further entries for the manifest."""
         return {}
 
-    def _verify_own_sets(self) -> Verification:
-        raise NotImplementedError
-
     def _rewind_to_last_step(self) -> bool:
         """Undo what a failed step has changed, and return whether there is a finished step to save."""
         return self.state.global_step > 0
@@ -106,70 +93,16 @@ class TrainerAdapter(_Trainer):
         request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         preflight.check_something_trains(self.model)
         check_merging(self.args, self._trained_model)
-        self._set_verification(None)
+        self.shipper.set_report(None)
         with output_folder.claimed(Path(self.args.output_dir)), sigterm.listening():
             with self._around_training():
                 result = super().train(find_checkpoint(self.args, request, self._trained_model), *args, **kwargs)
-            if self._requires_goals:
-                self._save_and_verify()
-            self._record.finish(self.state)
-            if self._reports_after_training:
-                self._write_card_of_run()
-                self._print_results()
+            self.shipper.finish_run()
         return result
 
-    def _save_and_verify(self) -> None:
-        """The model and its log are saved first, so that a grader that fails now costs only the verdict."""
-        folder = Path(self.args.output_dir)
-        self.save_model(_internal_call=True)
-        with replaced(self._record, draws_curves=False):
-            self._record.finish(self.state)
-        try:
-            self._set_verification(self._verify_own_sets())
-        except Exception:
-            logger.warning(f"The model is saved in {folder}, without a verdict. gd2po verify can give it one.")
-            raise
-        self._write_verdict(folder)
-        self._has_saved_verified_model = True
-
-    def _set_verification(self, verification: Verification | None) -> None:
-        self._verification = verification
-        self._has_saved_verified_model = False
-
-    def _write_verdict(self, folder: Path) -> None:
-        """Write the verdict, if there is one, beside the model that has been saved in `folder`."""
-        if self._verification and self.args.should_save:
-            weights = folder / layout.ADAPTER if is_merging(self.args, self._trained_model) else folder
-            base = None
-            if is_peft_model(self._trained_model.model):
-                base = cached_weights_digest(self.model.config.name_or_path, self.args.model_init_kwargs or {})
-            with output_folder.writing(folder):
-                self._verification.write(folder, ModelIdentity(layout.weights_digest(weights), base))
-                if folder == Path(self.args.output_dir):
-                    self._verification.write_scores(folder, self._pipeline.controller.goals)
-
     def _results(self) -> Results:
-        results = results_of(self.args, self.state, self._pipeline.bound_watch.explain, self.is_in_train)
-        rangeless = {row.check.goal.reward for row in results.standings if row.standing.doubt == NO_RANGE}
-        advice = [how_to_give_a_range(name, func) for name, func in self._named_rewards.items() if name in rangeless]
-        return results._replace(remarks=results.remarks + advice)
-
-    @warn_on_error("The run's results were not printed")
-    def _print_results(self) -> None:
-        if not self.is_world_process_zero():
-            return
-        if self._verification:
-            self._verification.print()
-        else:
-            print_results(self._results())
-
-    @warn_on_error("The model card is missing or incomplete")
-    def _write_card_of_run(self) -> None:
-        """After training from Python. A README.md that a person has written stays."""
-        card = Path(self.args.output_dir, layout.MODEL_CARD)
-        if self.args.should_save and (not card.exists() or model_card.is_generated(card)):
-            self._save_recipe()
-            self.create_model_card()
+        explain = self._pipeline.bound_watch.explain
+        return self.evaluations.results(self.state, self.is_in_train, self._named_rewards, explain)
 
     def _init_training_state(
         self, max_steps: int, steps_per_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: Any
@@ -183,10 +116,9 @@ class TrainerAdapter(_Trainer):
         self._learning_rate_factor = resumed.changes.learning_rate_factor if resumed else 1.0
         if resumed and self.recipe is not None:
             self.recipe = {**self.recipe, **resumed.changes.kept}
+        self.evaluations.start_run(resumed and resumed.folder, self.state, resumed.changes.alter if resumed else bool)
         position = self._start_run(resumed, max_steps, guess)
-        self._record.start(type(self).__name__, self.model, self._checkpointer.settings)
-        if self.args.should_save and (self.recipe or self.args.log_completions):  # diagnose reads its goals and weights
-            self._save_recipe()
+        self.shipper.start_run(self._checkpointer.settings)
         if resumed and self.state.global_step >= max_steps:
             logger.info(f"Step {self.state.global_step} is the last one, so there is nothing left to train.")
             return epochs, 0  # or transformers would take one more step
@@ -202,11 +134,8 @@ class TrainerAdapter(_Trainer):
         owner: Any = getattr(self, "loop_cls", self)
         estimator = owner.compute_advantages
         model = self.model.config.name_or_path
-        return describe_run(self.args, model, self._data_fingerprint, estimator, self._origins, self.reward_weights)
-
-    @property
-    def _origins(self) -> dict[str, Origin]:
-        return {name: Origin.of(func) for name, func in self._named_rewards.items()}
+        origins = {name: Origin.of(func) for name, func in self._named_rewards.items()}
+        return describe_run(self.args, model, self._data_fingerprint, estimator, origins, self.reward_weights)
 
     @property
     def _named_rewards(self) -> dict[str, RewardFunc]:
@@ -292,60 +221,18 @@ class TrainerAdapter(_Trainer):
 
     @property
     def _trained_model(self) -> TrainedModel:
-        return TrainedModel(
-            model=self.accelerator.unwrap_model(self.model, keep_torch_compile=False),
-            wrapped=self.model_wrapped,
-            processor=self.processing_class,
-            uses_deepspeed=self.is_deepspeed_enabled,
-            fsdp_plugin=self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None,
-        )
+        return TrainedModel.of(self)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        folder = Path(output_dir or self.args.output_dir)
         if self._checkpointer.is_saving:
             super().save_model(output_dir, _internal_call)
-            return
-        trained = self._trained_model
-        weights = folder / layout.ADAPTER if is_merging(self.args, trained) else folder
-        with saving_whole_model(self.args, trained, weights):
-            super().save_model(str(weights), _internal_call=True)
-        if weights != folder:
-            on_main_process(partial(save_merged, self.args, trained, weights, folder))
-        self._write_verdict(folder)
-        if self.verdict and not _internal_call and folder == Path(self.args.output_dir):
-            self._write_card_of_run()
-        if not self.args.push_to_hub or _internal_call:
-            return
-        if obstacle := self._why_no_push():
-            logger.warning(f"The model is saved in {folder}, and not pushed: {obstacle}.")
         else:
-            self.push_to_hub("Model save")
+            write_weights = partial(super().save_model, _internal_call=True)
+            self.shipper.save(Path(output_dir or self.args.output_dir), write_weights, not _internal_call)
 
-    @property
-    def _requires_goals(self) -> bool:
-        return getattr(self.args, "require_goals", False)
-
-    def _why_no_push(self) -> str | None:
-        """The reason for which `require_goals` forbids a push now, if it does."""
-        if not self._requires_goals or (self.verdict and self.verdict.passed):
-            return None
-        lack = f"the verdict is {self.verdict.verdict.upper()}" if self.verdict else "this model has no verdict yet"
-        return f"require_goals is set, and {lack}"
-
-    @warn_on_error("The model card is missing or incomplete")  # TRL writes it before each checkpoint
     def create_model_card(self, model_name: str | None = None, *args: Any, **kwargs: Any) -> None:
-        if self.is_world_process_zero():
-            card = Path(self.args.output_dir) / layout.MODEL_CARD
-            card.unlink(missing_ok=True)  # or a failure would leave an earlier step's results for those of this model
-            model_name = model_name or (self.hub_model_id or card.absolute().parent.name).split("/")[-1]
-            super().create_model_card(model_name, *args, **kwargs)
-            model_card.mend_names(card, model_name, self.model.config.name_or_path)
-            weights = self.reward_weights.tolist()
-            model_card.add_method_section(card, self.args, self._origins, weights, self._results(), self.verdict)
-
-    def _save_recipe(self) -> None:
-        recipe = self.recipe or recipe_from_args(self.args, self.model.config.name_or_path) | self._for_recipe
-        save_recipe(recipe, Path(self.args.output_dir))
+        write = super().create_model_card
+        self.shipper.write_card(model_name, lambda name: write(name, *args, **kwargs), self._named_rewards)
 
     def push_to_hub(
         self,
@@ -356,58 +243,13 @@ class TrainerAdapter(_Trainer):
         private: bool | None = None,
         **card_options: Any,
     ) -> Any:
-        if (obstacle := self._why_no_push()) and self.is_in_train:  # an error would end the run
-            logger.warning(f"Nothing is pushed during training: {obstacle}.")
-            return None
-        if obstacle:
-            raise UserError(f"Nothing was pushed: {obstacle}.")
-        self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        self._finish_current_push()
-        if not self._has_saved_verified_model:
-            self.save_model(_internal_call=True)
-        if not self.is_world_process_zero():
-            return None
-        self.hub_model_id: str
-        if not self.hub_model_id or private or self.args.hub_private_repo:  # it may have become public meanwhile
-            self.hub_model_id = check_hub_access(self.args, token, private, self.hub_model_id)
-        self.create_model_card(**{"model_name": self.hub_model_id.split("/")[-1], **card_options})
-        self._save_recipe()
-        message = commit_message or "End of training"
-        return self._publisher.push_model(self.hub_model_id, self._trained_model, message, blocking, token, revision)
+        return self.shipper.push(commit_message or "End of training", blocking, token, revision, private, card_options)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self.is_world_process_zero() and self._publisher.takes_a_checkpoint and not self._requires_goals:
-            self.callback_handler.on_push_begin(self.args, self.state, self.control)
-            self._save_recipe()
-            folder = Path(checkpoint_folder)
-            self._publisher.push_checkpoint(self.hub_model_id, self._trained_model, folder, self.state.global_step)
+        self.shipper.push_checkpoint(Path(checkpoint_folder))
 
     def _finish_current_push(self) -> None:
-        self._publisher.wait()
-
-
-@contextmanager
-def results_afterwards(trainer: TrainerAdapter) -> Iterator[None]:
-    """Around training and saving, so that the model is safe even if the process dies while it plots or prints."""
-    try:
-        with replaced(trainer._record, draws_curves=False), replaced(trainer, _reports_after_training=False):
-            yield
-    finally:  # a failed upload must not hide them
-        trainer._record.update(trainer.state)
-        if trainer._record.has_finished:
-            trainer._print_results()
-
-
-def save_and_push(trainer: TrainerAdapter, dataset_name: str | None) -> bool:
-    """Save the model and its card, and push them where the config asks and allows that. Returns whether it has."""
-    obstacle = trainer._why_no_push()
-    if trainer.args.push_to_hub and not obstacle:
-        trainer.push_to_hub(dataset_name=dataset_name)  # saves first
-        return True
-    if not trainer._has_saved_verified_model:
-        trainer.save_model(_internal_call=True)
-    trainer.create_model_card(dataset_name=dataset_name)
-    return False
+        self.shipper.publisher.wait()
 
 
 def _resume_learning_rate(optimizer: Any, scheduler: Any, factor: float) -> None:

@@ -23,12 +23,12 @@ from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.scorer import distinct_names
 from gd2po_trl.rewards.text import RewardFunc
+from gd2po_trl.shipping.hub import check_hub_access
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.async_grpo import AsyncGRPOAdapter
 from gd2po_trl.trainer.asynchronous.reports import GroupLog, SamplesOnly
 from gd2po_trl.trainer.asynchronous.rollout_loop import GD2PORolloutLoop, rewards_for_the_loop
 from gd2po_trl.trainer.asynchronous.server import Server, with_adapter
-from gd2po_trl.trainer.outputs.publishing import check_hub_access
 from gd2po_trl.trainer.preflight import require_for_rewards, require_for_training
 
 

@@ -15,15 +15,15 @@ import torch
 from datasets import Dataset
 
 from gd2po_trl.advantages.estimator import AdvantageResult
+from gd2po_trl.common.files import writing
 from gd2po_trl.common.messages import logger
 from gd2po_trl.config import AsyncGD2POConfig
-from gd2po_trl.goals.checks import goal_metrics
+from gd2po_trl.evaluation.metrics import goal_metrics
 from gd2po_trl.pipeline.advantage_pipeline import Estimate
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.reporting import wandb_run
-from gd2po_trl.reporting.history import logged_sets
+from gd2po_trl.reporting.history import logged_bounds
 from gd2po_trl.rewards.scorer import ScoredBatch
-from gd2po_trl.runs import output_folder
 from gd2po_trl.runs.layout import completions_file
 from gd2po_trl.trainer.completions_table import print_rows
 
@@ -134,14 +134,14 @@ class GroupLog:
             names = dict.fromkeys(name for log in logs for name in log.columns)
             logged = {name: [value for log in logs for value in log.columns.get(name, gap)] for name in names}
             self._log_table(step, batch, result.advantages.tolist(), result.columns | logged)
-        return means | goal_metrics(pipeline.controller.goals, logged_sets(means).get("", {}))
+        return means | goal_metrics(logged_bounds(pipeline.controller.goals, means), is_held_out=False)
 
     def _log_table(self, step: int, batch: ScoredBatch, advantages: list[float], extra: dict[str, list[Any]]) -> None:
         texts = {name: extra.pop(name) for name in ("prompt", "completion")}
         named = dict(zip(batch.names, batch.rewards.T.tolist(), strict=True))
         table = {"step": [step] * len(advantages), **texts, **named, **extra, "advantage": advantages}
         path = completions_file(Path(self._args.output_dir), step)
-        with output_folder.writing(path.parent):
+        with writing(path.parent):
             path.parent.mkdir(exist_ok=True)
             pyarrow.parquet.write_table(Dataset.from_dict(table, on_mixed_types="use_json").data.table, path)
         if count := self._args.num_completions_to_print:

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 from accelerate.utils import is_peft_model, wait_for_everyone
 from transformers import TrainerState
 
-from gd2po_trl.common.files import Stateful
+from gd2po_trl.common.files import Stateful, writing
 from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import SharedConfig
 from gd2po_trl.reporting.wandb_run import WandbRun
 from gd2po_trl.runs import checkpoints, output_folder
+from gd2po_trl.shipping.saving import TrainedModel
 from gd2po_trl.trainer.checkpoints import run_settings
-from gd2po_trl.trainer.outputs.saving import TrainedModel
 
 
 class Resumed(NamedTuple):
@@ -78,7 +78,7 @@ class Checkpointer:
         should_save = self._args.should_save
         manifest: dict[str, Any] = {}
         try:
-            with output_folder.writing(folder), replaced(self, is_saving=True):
+            with writing(folder), replaced(self, is_saving=True):
                 if should_save:
                     checkpoints.mark_unfinished(folder)
                 wait_for_everyone()

@@ -22,6 +22,7 @@ from gd2po_trl.common.messages import logger
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.packing.batches import Batch, has_images
 from gd2po_trl.runs.layout import reference_file, rollouts_file
+from gd2po_trl.runs.migrations import has_lost_its_images
 from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
 from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
 
@@ -137,8 +138,7 @@ def load_batch(args: GD2POConfig, resumed: Resumed, step: int) -> tuple[int, lis
     file = rollouts_file(resumed.folder, args.process_index)
     fits = resumed.manifest and not (resumed.changes.names & _ROLLOUT_FIELDS or args.ignore_data_skip)
     stored = torch.load(file, args.device, weights_only=True) if fits and is_unfinished and file.is_file() else []
-    # Format 1 may hold the processor's output in place of the images, and TRL would train without them.
-    is_usable = not is_unfinished or (bool(stored) and "num_images" not in stored[0])
+    is_usable = not is_unfinished or (bool(stored) and not has_lost_its_images(stored[0]))
     if all(gather_object([is_usable])) and fits:
         return micro_step, _with_images(stored, _from_bytes)
     if is_unfinished:

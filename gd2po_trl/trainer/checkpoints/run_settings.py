@@ -98,11 +98,6 @@ def reconcile(
     args: SharedConfig, folder: Path, before: dict[str, Any], now: dict[str, Any], has_own_optimizer: bool
 ) -> Changes:
     """Tell of each setting that differs from the checkpoint's, and put those that cannot change back in `args`."""
-    if "rewards" in before:  # the first release wrote each reward's arguments after its source
-        before = before | {"rewards": [re.sub(r"\(\w+=.*\)$", "", reward) for reward in before["rewards"]]}
-    is_of_36e8b51 = "refill_rewards" not in before
-    if is_of_36e8b51 and before.get("target_keep_fraction") == 0.5:  # that release's default under a bound
-        before = before | {"target_keep_fraction": now["target_keep_fraction"]}
     changed = [name for name in now if name in before and before[name] != now[name]]
     stored = [] if checkpoints.is_model_only(folder) else [name for name in changed if name in _OPTIMIZER_FIELDS]
     # An optimizer of the user's own never had its rate from `args`.

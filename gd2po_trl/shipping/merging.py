@@ -1,7 +1,8 @@
-"""An adapter in a run's folder, in a checkpoint or on the Hub, with what its run has left beside it."""
+"""For `gd2po merge`: a stored adapter with what its run has left beside it, and the folder of the merged model."""
 
+import shutil
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,17 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
-from gd2po_trl.common.files import DamagedFile
+from gd2po_trl.common.files import DamagedFile, write_json, writing
 from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.common.pretrained import hub_options, loading
+from gd2po_trl.evaluation.limits import CONFIDENCE
+from gd2po_trl.evaluation.verdict import Verdict, read_verdict, write_verdict
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.standing import CONFIDENCE
-from gd2po_trl.goals.verdict import Verdict
 from gd2po_trl.recipe.files import SAVED_RECIPE
 from gd2po_trl.runs import layout
-from gd2po_trl.runs.merging import Unmergeable, check_base, merge
-from gd2po_trl.runs.policy import Policy
+from gd2po_trl.runs.migrations import read_current
+from gd2po_trl.runs.policy import ModelIdentity, Policy, Unmergeable, check_base, merge
 from gd2po_trl.runs.stored_settings import read_recipe_settings, read_settings, stored_goals
-from gd2po_trl.runs.verdict_file import ModelIdentity, read_verdict
 
 _BESIDE_AN_ADAPTER = (SAVED_RECIPE, layout.MODEL_CARD, layout.VERDICT)
 
@@ -61,7 +61,7 @@ class StoredAdapter:
         else:
             logger.info(f"{path} is about other weights, so it is left out.")
             return None, None
-        return replace(verdict, notes=[*verdict.notes, *notes]), model.base_weights
+        return verdict.with_notes(notes), model.base_weights
 
     @cached_property
     def _own_verdict(self) -> tuple[Verdict | None, ModelIdentity]:
@@ -136,3 +136,32 @@ def _downloaded(name: str, options: dict[str, Any]) -> Path:
     if config is None:
         raise UserError(f"{name} holds no adapter: it has no {layout.ADAPTER_CONFIG}.")
     return Path(config).parent
+
+
+def holds_merge_of(folder: Path, adapter: StoredAdapter) -> bool:
+    """Whether `folder` holds this adapter's merge, or the beginning of it, and no model that came later."""
+    if layout.list_checkpoints(folder) or layout.matching(folder, [layout.SETTINGS, layout.TRAINING_ARGS]):
+        return False
+    with suppress(DamagedFile):
+        mark = read_current(folder / layout.MERGED)
+        weights = layout.weights_digest(folder)
+        return mark.get("adapter", "") == adapter.policy.weights and weights in (None, mark.get("weights", weights))
+    return False
+
+
+def write_merged(folder: Path, model: PreTrainedModel, adapter: StoredAdapter, verdict: Verdict | None) -> list[Path]:
+    """Write the model with its tokenizer, recipe and verdict, and return those files."""
+    with writing(folder):
+        write_json(folder / layout.MERGED, {"adapter": adapter.policy.weights})
+        for path in layout.matching(folder, [*layout.WEIGHTS, layout.VERDICT]):
+            path.unlink()  # of the earlier merge, which may have had other shards or another verdict
+        model.save_pretrained(folder)
+        mark = {"adapter": adapter.policy.weights, "weights": layout.weights_digest(folder)}
+        write_json(folder / layout.MERGED, mark)
+        adapter.policy.processor.save_pretrained(folder)
+        if (adapter.run / SAVED_RECIPE).is_file():
+            shutil.copyfile(adapter.run / SAVED_RECIPE, folder / SAVED_RECIPE)
+        if verdict:
+            write_verdict(folder, verdict, adapter.policy.identity)
+    names = {*layout.MODEL_CONFIGS, SAVED_RECIPE, layout.VERDICT, *layout.tokenizer_files(adapter.policy.processor)}
+    return [*layout.weight_files(folder), *(folder / name for name in sorted(names) if (folder / name).is_file())]

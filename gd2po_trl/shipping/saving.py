@@ -1,21 +1,65 @@
-"""`merge_adapter`: saves the adapter merged into its base, and leaves the model that trains as it is."""
+"""Saves a trainer's model so that it loads: whole, with nothing stale beside it, and merged for `merge_adapter`."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate.utils import is_peft_model
 from peft import PeftModel
 from torch import nn
+from torch.distributed.fsdp import StateDictType
 
+from gd2po_trl.common.files import writing
 from gd2po_trl.common.messages import UserError, first_line, logger
 from gd2po_trl.common.pretrained import hub_options, load_config, unsharded
+from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import SharedConfig
-from gd2po_trl.runs import output_folder
-from gd2po_trl.runs.merging import Unmergeable, check_adapter, check_base, merge
-from gd2po_trl.runs.policy import Policy
-from gd2po_trl.trainer.outputs.saving import TrainedModel
+from gd2po_trl.runs import layout, output_folder
+from gd2po_trl.runs.policy import Policy, Unmergeable, check_adapter, check_base, merge
+
+
+class TrainedModel(NamedTuple):
+    """The model that a trainer trains, and how it is distributed."""
+
+    model: Any  # without the wrappers of accelerate and torch.compile
+    wrapped: Any  # with them
+    processor: Any
+    uses_deepspeed: bool
+    fsdp_plugin: Any  # accelerate's, or None without FSDP
+
+    @classmethod
+    def of(cls, trainer: Any) -> "TrainedModel":
+        return cls(
+            model=trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False),
+            wrapped=trainer.model_wrapped,
+            processor=trainer.processing_class,
+            uses_deepspeed=trainer.is_deepspeed_enabled,
+            fsdp_plugin=trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None,
+        )
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.uses_deepspeed or self.fsdp_plugin is not None
+
+
+@contextmanager
+def saving_whole_model(args: SharedConfig, trained: TrainedModel, folder: Path) -> Iterator[None]:
+    """Around transformers' `save_model`: gather sharded weights, and check that some were written."""
+    if args.should_save:
+        is_adapter = hasattr(trained.model, "peft_config")
+        output_folder.clear_other_kind(folder, trained.model.config.name_or_path, is_adapter)
+    with writing(folder), ExitStack() as stack:
+        # Sharded saving suits checkpoints. For the model itself, transformers would write no weights and say nothing.
+        if trained.fsdp_plugin is not None:
+            stack.enter_context(replaced(trained.fsdp_plugin, state_dict_type=StateDictType.FULL_STATE_DICT))
+        elif hasattr(trained.wrapped, "zero_gather_16bit_weights_on_model_save"):
+            stack.enter_context(replaced(trained.wrapped, zero_gather_16bit_weights_on_model_save=lambda: True))
+        yield
+    if args.should_save and not layout.weight_files(folder) and not any(folder.glob("*/adapter_model.*")):
+        raise UserError(f"No weights were written to {folder}: this distributed set-up cannot gather them.")
 
 
 def is_merging(args: SharedConfig, trained: TrainedModel) -> bool:
@@ -53,7 +97,7 @@ def save_merged(args: SharedConfig, trained: TrainedModel, adapter: Path, folder
                 model = merge(stored.load(for_merging=True))
             model.generation_config = live.generation_config
         output_folder.clear_other_kind(folder, live.config.name_or_path, is_adapter=False)
-        with output_folder.writing(folder):
+        with writing(folder):
             model.save_pretrained(folder)
             trained.processor.save_pretrained(folder)
     except (Unmergeable, ValueError) as error:

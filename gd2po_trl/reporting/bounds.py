@@ -1,0 +1,213 @@
+"""Bounds' results as one table and as sentences, for the terminal, the verdict's page and the model card alike."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+from datasets import Dataset, IterableDataset
+
+from gd2po_trl.common.files import digest
+from gd2po_trl.config import SharedConfig, completion_budget
+from gd2po_trl.data.slice_columns import read_slices
+from gd2po_trl.evaluation.scores import Scores
+from gd2po_trl.evaluation.verdict import (
+    CALLS_FAILED,
+    CANNOT_MISS,
+    NO_RANGE,
+    NO_START,
+    NO_VALUES,
+    BoundResult,
+    Verdict,
+    by_bound,
+)
+from gd2po_trl.evaluation.with_transformers import describe_decoding
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.misses import Miss
+from gd2po_trl.goals.slices import SliceReader
+from gd2po_trl.rewards.checks import TRAINING_DATA
+from gd2po_trl.rewards.range_checks import how_to_give_a_range
+
+Before = Mapping[tuple[str, str], float]  # the means before training, by set and reward
+Explain = Callable[[str, float], Miss]  # from a column's label, and the mean with which it is beyond its bound
+
+MOST_SHOWN = 8  # slices of one bound, in a table that people read
+CHOSE_THE_CHECKPOINT = (
+    "These prompts also chose the best checkpoint, so the verdict is too kind. Verify on others before you rely on it."
+)
+_MOST_NAMED = 5
+_MOST_EXPLAINED = 3  # slices of one bound
+_WITHOUT_EFFECT = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+_REMEDIES = {
+    NO_VALUES: "the reward applies to none of these prompts.",
+    NO_START: (
+        "the model before training was not sampled on all of these prompts with today's rewards and decoding, or got "
+        "no value. gd2po verify samples both models."
+    ),
+    CANNOT_MISS: "no value of the reward could miss this level, so it shows nothing. Tighten it.",
+}
+
+
+class BoundsTable(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    caption: str = ""
+
+
+def bounds_table(
+    results: Iterable[BoundResult],
+    place: str | None,
+    most: int = MOST_SHOWN,
+    verdict: Verdict | None = None,
+    before: Before | None = None,
+) -> BoundsTable:
+    """A row for each bound, or for its `most` worst slices and one for its others.
+
+    Args:
+        place: The heading under which each result's `set` is shown, if it is.
+        verdict: Has the table say PASS in place of "met", and adds a row for each reward without a bound.
+    """
+
+    def word(result: BoundResult) -> str:
+        return result.verdict.upper() if verdict else result.word
+
+    def mean_before(result: BoundResult) -> str:
+        if result.within or (result.slice is not None and result.start is None):
+            return ""
+        return result.target.show(
+            (before or {}).get((result.set, result.reward)) if result.start is None else result.start
+        )
+
+    rows = []
+    for slices in by_bound(results):
+        for each in slices[:most]:
+            failed = f"{each.failed:,}" if each.failed else f"{100 * each.failed_share:.3g}%"
+            prompts = f"{each.prompts:,}" * bool(each.prompts) + f" ({failed} failed)" * bool(each.failed_share)
+            figures = [each.target.show(each.mean), each.target.show_interval(each.interval), prompts.strip()]
+            standing = word(each) + f", {each.doubt}" * bool(each.doubt and not verdict)
+            rows.append([each.reward, each.set, each.bound, mean_before(each), *figures, standing])
+        if others := slices[most:]:
+            counts = ", ".join(f"{count:,} {name}" for name, count in Counter(map(word, others)).items())
+            rows.append([others[0].reward, others[0].set, more_slices(others[0].per, len(others)), *[""] * 4, counts])
+    if verdict:
+        has_its_row = {each.reward for each in verdict.results if not (each.per or each.within)}
+        for set_name, means in verdict.means.items():
+            for name in (name for name, mean in means.items() if name not in has_its_row and mean is not None):
+                earlier = Goal().show((before or {}).get((set_name, name)))
+                rows.append([name, set_name, "", earlier, Goal().show(means[name]), "", "", ""])
+    means_header = ["before", "after"] if before else [None, "mean"]
+    header = ["reward", place, "bound", *means_header, "interval", "prompts", "verdict" if verdict else "result"]
+    return BoundsTable([*filter(None, header)], [list(compress(row, header)) for row in rows])
+
+
+def more_slices(column: str | None, count: int) -> str:
+    """What stands for the slices that a table leaves out."""
+    return f"for {count:,} more value{'s' * (count > 1)} of {column}"
+
+
+def verdict_table(verdict: Verdict, before: Before | None = None, most: int = MOST_SHOWN) -> BoundsTable:
+    """The table of a verdict, with a caption on how it was sampled."""
+    has_sets = len(verdict.means) > 1
+    caption = f"Completions: {verdict.samples} a prompt, {verdict.decoding}."
+    shares = (f"{100 * share:.3g}%" + f" on {name}" * has_sets for name, share in verdict.cut_off.items())
+    caption += f" Cut off: {', '.join(shares)}." * bool(verdict.cut_off)
+    return bounds_table(verdict.results, "set" if has_sets else None, most, verdict, before)._replace(caption=caption)
+
+
+def name_of(verdict: Verdict, result: BoundResult, bound: str | None = None) -> str:
+    """A bound as people read it, with its set where there are several."""
+    return f"{result.reward} {bound or result.bound}" + f" on {result.set}" * (len(verdict.means) > 1)
+
+
+def statement(verdict: Verdict) -> str:
+    """The verdict as one sentence."""
+    outcome = verdict.verdict
+    names = [name_of(verdict, each) for each in verdict.results if each.verdict == outcome]
+    if outcome == "pass":  # a bound has then passed on all of its slices
+        names = [
+            name_of(verdict, first, first.per and f"{first.stated} ({len(others) + 1:,} held out)")
+            for first, *others in by_bound(verdict.results)
+        ]
+    names = list(dict.fromkeys(names))
+    bounds = " and ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    confidence = f"{100 * verdict.confidence:g}% confidence"
+    return {
+        "pass": f"PASS: with {confidence}, the model meets {bounds}.",
+        "fail": f"FAIL: with {confidence}, the model misses {bounds}.",
+        "undecided": f"UNDECIDED: these prompts do not show {bounds} with {confidence}, and do not refute it.",
+    }[outcome]
+
+
+def remarks(verdict: Verdict) -> list[str]:
+    """What would decide each undecided bound, and what the reader should know before relying on the verdict."""
+    shown = (result for slices in by_bound(verdict.results) for result in slices[:MOST_SHOWN])
+    undecided = (result for result in shown if result.doubt not in (None, NO_RANGE))  # a note has the range to add
+    return [*(f"{name_of(verdict, result)}: {_what_would_decide(result)}" for result in undecided), *verdict.notes]
+
+
+def _what_would_decide(result: BoundResult) -> str:
+    more = result.more_prompts
+    enough = f"about {more:,} more prompt{'s' * (more != 1)} would decide it." if more else ""
+    if result.doubt != CALLS_FAILED:
+        too_near = "the mean is so near the level that no likely number of prompts would decide it."
+        return _REMEDIES.get(result.doubt or "") or enough or too_near
+    failed = f"calls failed on {result.failed:,} of {result.prompts:,} prompts"
+    return f"{failed}, and count as the worst case. Mend the reward{f', or {enough}' if more else '.'}"
+
+
+def advice_on(results: Sequence[BoundResult], rewards: Mapping[str, Any], explain: Explain | None = None) -> list[str]:
+    """The reason for each mean that is beyond its bound, where training can `explain` it, and each range to add."""
+    beyond = by_bound(result for result in results if (result.gap or 0) > 0)
+    reasons = (
+        f"Why {result.reward} is not {result.bound}: {explain(result.label, result.mean)}"
+        for slices in beyond
+        for result in slices[:_MOST_EXPLAINED]
+        if explain and result.mean is not None
+    )
+    ranges = (how_to_give_a_range(each.reward, rewards[each.reward]) for each in results if each.doubt == NO_RANGE)
+    return list(dict.fromkeys([*reasons, *ranges]))
+
+
+def describe_sampling(args: SharedConfig) -> str:
+    """The settings of decoding for which a verdict holds."""
+    given = {name: getattr(args, name) for name in ("temperature", *_WITHOUT_EFFECT)} | (args.generation_kwargs or {})
+    parts = [describe_decoding(given["temperature"] if given.get("do_sample", True) else None)]
+    parts += [f"{name} {given[name]:g}" for name, plain in _WITHOUT_EFFECT.items() if given[name] not in (None, plain)]
+    if budget := completion_budget(args):
+        parts.append(f"at most {budget:,} tokens")
+    return ", ".join(parts)
+
+
+def caveats(
+    goals: Mapping[str, Goal], sets: Mapping[str, Scores], overlong: Mapping[str, int], training: object
+) -> Iterator[str]:
+    """Notes on the `overlong` rows that each set has lost, and on its overlap with the `training` data."""
+    has_prompts = isinstance(training, Dataset) and "prompt" in training.column_names
+    trained_on = {digest(prompt) for prompt in training["prompt"]} if has_prompts else set()  # type: ignore[index]
+    for name, scores in sets.items():
+        prompts = {row.identity for row in scores.rows}
+        if overlong.get(name):
+            yield f"{overlong[name]:,} rows of {name} are left out, since they are over max_prompt_length."
+        if shared := len(prompts & trained_on):
+            yield (
+                f"{shared:,} of the {len(prompts):,} prompts of {name} are in the training data, so they show "
+                "nothing about new ones."
+            )
+    reader = SliceReader(goals)
+    if isinstance(training, Dataset | IterableDataset) and len(reader.cells(next(iter(training)))) == len(
+        reader.columns
+    ):
+        yield from unseen_slices(read_slices(reader, training, TRAINING_DATA), [each.slices for each in sets.values()])
+
+
+def unseen_slices(
+    training: Mapping[str, Collection[str]], held_out: Sequence[Mapping[str, Collection[str]]]
+) -> Iterator[str]:
+    """A note for each column of which the training data has slices that no evaluation set has."""
+    for column, names in training.items():
+        if unseen := sorted(set(names).difference(*(each[column] for each in held_out))):
+            more = f" and {len(unseen) - _MOST_NAMED:,} more" * (len(unseen) > _MOST_NAMED)
+            yield (
+                f"No held-out prompt that is used has {column} {', '.join(map(repr, unseen[:_MOST_NAMED]))}{more}, "
+                "which the training data has. A verdict says nothing about such a slice."
+            )

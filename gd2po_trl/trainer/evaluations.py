@@ -1,0 +1,195 @@
+"""The evaluations of a run: their `Scores`, the bounds' metrics, the best checkpoint, and the closing results."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerState
+
+from gd2po_trl.common.messages import warn_on_error
+from gd2po_trl.common.processes import on_main_process
+from gd2po_trl.config import SharedConfig
+from gd2po_trl.evaluation.metrics import goal_metrics, goal_score
+from gd2po_trl.evaluation.scores import RowId, Scores, read_scores, read_set, write_scores
+from gd2po_trl.evaluation.verdict import EARLIER_MODEL, BoundResult, judge_set, with_unjudged_bounds
+from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.goal import Range
+from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, Explain, advice_on
+from gd2po_trl.reporting.history import Results, bounds_at_the_end, bounds_of_means, set_label
+from gd2po_trl.rewards.scorer import ScoredBatch
+from gd2po_trl.runs import layout
+from gd2po_trl.runs.stored_run import LoggedEvaluation, LoggedReward, logged_evaluations, logged_rewards
+
+
+class Evaluations:
+    """Keeps the scores of `start` and of each evaluation, which are the same on every process.
+
+    Where a method takes `weights`, they are those of the maximized rewards.
+    """
+
+    def __init__(self, args: SharedConfig, controller: GoalController) -> None:
+        self._args = args
+        self._controller = controller
+        self.start: dict[str, Scores] = {}  # by set, of the model before training
+        self.latest: list[BoundResult] = []  # of the set that was evaluated last
+        self._scores: dict[str, Scores] = {}  # by `LoggedEvaluation.scores_file`
+        self._folder: Path | None = None  # until training starts, output_dir may hold another run
+        self._awaits_logging = False
+        self.expect_sets(0)
+        self.begin_set()
+
+    def start_run(self, checkpoint: Path | None, state: TrainerState, is_outdated: Callable[[str], bool]) -> None:
+        """Begin afresh, or read what the run of `checkpoint` has stored. An outdated reward's start is left out."""
+
+        def read(checkpoint: Path) -> tuple[dict[str, Scores], dict[str, Scores]]:
+            scores = {}
+            for each in logged_evaluations(state.log_history):
+                with warn_on_error(f"Only the means of the evaluation at step {each.step} are known"):
+                    if stored := read_set(checkpoint.parent / each.scores_file):
+                        scores[each.scores_file] = stored
+            start = read_scores(checkpoint / layout.START)
+            return scores, {name: each.without_rewards(is_outdated) for name, each in start.items()}
+
+        self._folder = Path(self._args.output_dir)
+        self._scores, self.start = on_main_process(partial(read, checkpoint)) if checkpoint else ({}, {})
+
+    def save_start(self, checkpoint: Path) -> None:
+        if self.start and self._args.should_save:
+            write_scores(checkpoint / layout.START, self.start)
+
+    # One evaluation. transformers runs the loop, so that it also has TRL's loss and metrics.
+
+    def expect_sets(self, count: int) -> None:
+        """Announce an evaluation on `count` named sets."""
+        self._set_count = count
+        self._sets_so_far: list[tuple[Mapping[str, LoggedReward], list[BoundResult]]] = []
+
+    def begin_set(self) -> None:
+        self._rows: list[RowId] = []
+        self._batches: list[ScoredBatch] = []
+
+    def add_batch(self, rows: Iterable[RowId], scored: ScoredBatch) -> None:
+        """Add a batch of all processes, with each rollout's row."""
+        self._rows += rows
+        self._batches.append(scored)
+
+    def end_set(
+        self, prefix: str, prompts: int | None, samples: int, ranges: Mapping[str, Range | None], state: TrainerState
+    ) -> None:
+        """Store and judge the set's first `prompts`. After those come repeats, which fill the last batch."""
+        if not self._rows:
+            return
+        shape = (-1, samples, len(ranges))
+        batches = self._batches
+        slices = {column: [name for each in batches for name in each.slices[column]] for column in batches[0].slices}
+        scores = Scores(
+            self._rows[::samples][:prompts],
+            ranges,
+            torch.cat([each.rewards for each in batches]).view(shape)[:prompts].numpy(),
+            torch.cat([each.failures for each in batches]).view(shape)[:prompts].numpy(),
+            {column: [*map(str, names[::samples][:prompts])] for column, names in slices.items()},
+        ).with_start(self.start.values())
+        step = state.global_step
+        repeats = sum(entry.get("step") == step and f"{prefix}_runtime" in entry for entry in state.log_history)
+        self._scores[path := layout.scores_file(prefix, step, repeats + 1)] = scores
+        if self._folder and self._args.should_save:
+            with warn_on_error(f"The record of this run in {self._folder} is incomplete"):
+                write_scores(self._folder / path, {layout.set_name(prefix): scores})
+        self.latest = judge_set(self._controller.goals, prefix, scores, self._set_count)
+        self._awaits_logging = True
+
+    def metrics(self, means: Mapping[str, float], weights: Tensor) -> tuple[dict[str, float], dict[str, float]]:
+        """The bounds' metrics for the set whose `means` are being logged, and after the last set the score of all."""
+        if not self._awaits_logging:
+            return {}, {}
+        self._awaits_logging = False
+        self._sets_so_far.append((logged_rewards(means), self.latest))
+        goals = self._controller.goals
+        own = goal_metrics(self.latest, is_held_out=True)
+        own |= {"goals": self._score("goals", weights, self._sets_so_far[-1:])} if goals else {}
+        if len(self._sets_so_far) != self._set_count:
+            return own, {}
+        measure = "goals" if goals and self._measure != "reward" else "reward"
+        return own, {f"eval_{measure}": self._score(measure, weights, self._sets_so_far)}
+
+    # The best checkpoint.
+
+    def consider(self, checkpoint: Path, state: TrainerState, weights: Tensor) -> None:
+        """Let `checkpoint` become the best one, where the best score so far is of a step that was not saved.
+
+        transformers would compare it with that score. `best_metric` stays as it is, since early stopping goes by it.
+        """
+        if state.best_global_step not in (None, layout.best_step(state.best_model_checkpoint)):
+            rivals = [Path(state.best_model_checkpoint)] if state.best_model_checkpoint else []
+            if best := self._best_of([*rivals, checkpoint], state, weights):
+                state.best_model_checkpoint = str(best[0])
+
+    def rank_checkpoints_anew(self, state: TrainerState, weights: Tensor) -> None:
+        """Choose the best checkpoint again, where a resumed run has another measure than the one that chose it."""
+        best_before = state.best_model_checkpoint
+        folders = layout.list_checkpoints(Path(best_before).parent) if best_before else []
+        state.best_metric = None
+        if best := self._best_of(folders[::-1], state, weights):
+            folder, state.best_metric = best
+            state.best_model_checkpoint = str(folder)
+            state.best_global_step = layout.step_of(folder)
+
+    def _best_of(self, folders: Sequence[Path], state: TrainerState, weights: Tensor) -> tuple[Path, float] | None:
+        """The first of the best checkpoints and its score, among those whose step has been evaluated."""
+        key = f"eval_{self._measure}"
+        evaluations = logged_evaluations(state.log_history)
+        scores = {}
+        for folder in folders:
+            sets = {each.set: each for each in evaluations if each.step == layout.step_of(folder)}
+            if sets and self._measure in ("goals", "reward"):
+                judged = [(each.rewards, self._judge(each, len(sets))) for each in sets.values()]
+                scores[folder] = self._score(self._measure, weights, judged)
+            elif logged := [each.entry[key] for each in sets.values() if each.entry.get(key) is not None]:
+                scores[folder] = logged[-1]
+        return (max if self._args.greater_is_better else min)(scores.items(), key=lambda item: item[1], default=None)
+
+    @property
+    def _measure(self) -> str:
+        return str(self._args.metric_for_best_model).removeprefix("eval_")
+
+    def _score(
+        self, measure: str, weights: Tensor, sets: Sequence[tuple[Mapping[str, LoggedReward], list[BoundResult]]]
+    ) -> float:
+        """The weighted sum of the maximized rewards, with each schedule at its end, or the `goal_score` with that."""
+        controller = self._controller
+        by_name = dict(zip(controller.names, controller.maximized_weights(math.inf, weights).tolist(), strict=True))
+        total = fmean(sum(by_name.get(name, 0) * (each.mean or 0) for name, each in means.items()) for means, _ in sets)
+        results = [result for _, of_set in sets for result in of_set]
+        return goal_score(controller, results, total) if measure == "goals" else total
+
+    def _judge(self, evaluation: LoggedEvaluation, set_count: int) -> list[BoundResult]:
+        """Judge an earlier evaluation by today's goals. A checkpoint that was copied alone has only its means."""
+        goals = self._controller.goals
+        name = f"{set_label(evaluation.set)}, step {evaluation.step}"
+        scores = self._scores.get(evaluation.scores_file)
+        return judge_set(goals, name, scores, set_count) if scores else bounds_of_means(goals, name, evaluation.rewards)
+
+    def results(self, state: TrainerState, is_in_train: bool, rewards: Mapping[str, Any], explain: Explain) -> Results:
+        """How the model stands: on each set's last evaluation, and on the end of training for what no set has."""
+        has_kept_best = self._args.load_best_model_at_end and not is_in_train
+        best = layout.best_step(state.best_model_checkpoint) if has_kept_best else None
+        step = state.global_step if best is None else best
+        history = [entry for entry in state.log_history if entry["step"] <= step]
+        # An evaluation before training says nothing of the trained model.
+        sets = {each.set: each for each in logged_evaluations(history) if each.step > 0 or step == 0}
+        results = [
+            result.doubted(EARLIER_MODEL if each.step < step else None)
+            for each in sets.values()
+            for result in self._judge(each, len(sets))
+        ]
+        judged = {result.label for result in results}
+        goals = self._controller.goals
+        results += [result for result in bounds_at_the_end(goals, history, step) if result.label not in judged]
+        results = with_unjudged_bounds(goals, results, ["training"])
+        is_too_kind = best is not None and any(result.verdict == "pass" for result in results)
+        return Results(history, results, advice_on(results, rewards, explain) + [CHOSE_THE_CHECKPOINT] * is_too_kind)
