@@ -77,7 +77,6 @@ def train(
     case: Case,
     seed: int,
     folder: Path,
-    trainer_class: type[GD2POTrainer] = GD2POTrainer,
     source_of: Callable[[str], str] | None = None,
 ) -> tuple[GD2POTrainer, dict[str, float]]:
     """One run's trainer, and its means on fresh prompts."""
@@ -109,7 +108,7 @@ def train(
     prompts = dataset(prompt_splits(case.task, plan.HELD_OUT_PROMPTS)["train"])
     noise = random.Random(seed)
     rewards = [as_reward(score, noise) for score in case.task.rewards]
-    trainer = trainer_class(str(base_model(root, case.base)), rewards, args, prompts)
+    trainer = GD2POTrainer(str(base_model(root, case.base)), rewards, args, prompts)
     trainer.remove_callback(PrinterCallback)
     with redirect_stdout(io.StringIO()):  # the closing table
         trainer.train()

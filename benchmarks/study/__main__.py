@@ -1,4 +1,4 @@
-"""Runs the study of docs/study.md, or goes on with it: python -m benchmarks.study"""
+"""Runs the study of docs/measurements.md, or goes on with it: python -m benchmarks.study"""
 
 import argparse
 import multiprocessing

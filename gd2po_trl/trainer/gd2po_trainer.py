@@ -176,7 +176,7 @@ class GD2POTrainer(GRPOAdapter):
     def compute_advantages(
         self, rewards: Tensor, num_generations: int, reward_weights: Tensor, lengths: Tensor
     ) -> AdvantageResult | Tensor:
-        """The advantages of one generation batch. Override it to try another estimator; docs/development.md has DARA.
+        """The advantages of one generation batch. Override it to try another estimator; docs/method.md has DARA.
 
         Every process calls it with the whole batch, on the CPU, and must get the same result. All arguments but the
         first are passed by name.

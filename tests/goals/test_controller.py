@@ -178,7 +178,7 @@ def test_the_state_survives_json_and_the_docs_example_runs():
     first.update(batch([0, 0, 0], [1.1, 4, 6]))
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert second.weights().equal(first.weights()) and second.weights()[1] > 1
-    assert docs.run_example("goals.md", "GoalController")["weights"].tolist() == pytest.approx([1, -2.8], abs=0.05)
+    assert docs.run_example("method.md", "GoalController")["weights"].tolist() == pytest.approx([1, -2.8], abs=0.05)
 
 
 def test_gaps_and_the_ranking_of_models():

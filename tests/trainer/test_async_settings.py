@@ -194,7 +194,7 @@ def test_the_shipped_recipe_and_the_docs_start_the_server_that_it_needs(model):
     needed = Server(
         recipe.args, recipe.model.model_name_or_path, with_adapter(model, get_peft_config(recipe.model), recipe.args)
     )._advice.splitlines()[-1]
-    for path in (find_recipe("reasoning_async"), Path(processes.ROOT, "docs/async.md")):
+    for path in (find_recipe("reasoning_async"), Path(processes.ROOT, "docs/training.md")):
         text = re.sub(r"\\\n#?", "", path.read_text(encoding="utf-8"))
         (command,) = re.findall(r"VLLM_SERVER_DEV_MODE=1 .*vllm serve.*", text)
         assert sorted(shlex.split(command)) == sorted(shlex.split(needed))

@@ -20,7 +20,7 @@ GRPO = {"conflict_filter": "none", "multi_objective_aggregation": "sum_then_norm
 
 @pytest.fixture
 def dara():
-    return docs.run_example("development.md", "class DARATrainer")["DARATrainer"]
+    return docs.run_example("method.md", "class DARATrainer")["DARATrainer"]
 
 
 def test_dara_by_hand(model, dara):

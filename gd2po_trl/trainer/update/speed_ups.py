@@ -97,7 +97,7 @@ class SpeedUps:
         if verdict.problem and not unshareable and not overridden:
             refusal = (
                 f"this {setup.model.config.model_type} cannot be packed, since {verdict.problem}. A model of "
-                "a family that docs/performance.md has tests for brings it back"
+                "a family that docs/training.md has tests for brings it back"
             )
         share = self._allow("share_prompts", args.share_prompts, unshareable, refusal, overridden)
         generates = args.share_prompts and not unshareable and not args.use_vllm and not setup.has_rollout_func
