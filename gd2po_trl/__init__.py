@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from gd2po_trl.common.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from gd2po_trl.advantages import compute_advantages
+    from gd2po_trl.advantages.estimator import compute_advantages
     from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig
     from gd2po_trl.trainer import GD2POTrainer
     from gd2po_trl.trainer.asynchronous.async_trainer import AsyncGD2POTrainer

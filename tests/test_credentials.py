@@ -91,25 +91,15 @@ def test_ordinary_values_stay():
     assert redact({"args": args}) == {"args": args}
 
 
-def test_a_saved_run_has_no_secret_and_its_recipe_loads_where_there_is_none(gd2po, model):
-    def train(args, folder):
-        entries = ["my_rewards.py:letters", {"func": "my_rewards.py:small", "args": args}]
-        gd2po(
-            "train",
-            "--config",
-            processes.write_recipe(model, reward_funcs=entries, output_dir=folder, save_strategy="steps"),
-        )
-        return {path.name: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-    saved = train(
-        {"url": f"http://me:a/{SECRET}@host?x={SECRET}", "h": [f"Authorization: Bearer {SECRET}"], "x": "odd"}, "a"
-    )
+def test_a_saved_run_has_no_secret(gd2po, model):
+    args = {"url": f"http://me:a/{SECRET}@host?x={SECRET}", "h": [f"Authorization: Bearer {SECRET}"], "x": "odd"}
+    entries = ["my_rewards.py:letters", {"func": "my_rewards.py:small", "args": args}]
+    gd2po("train", "--config", processes.write_recipe(model, reward_funcs=entries, save_strategy="steps"))
+    saved = {path.name: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
     assert not [name for name, content in saved.items() if SECRET.encode() in content]
     assert [name for name, content in saved.items() if b"odd" in content and name.startswith(("README", "gd2po"))] == [
         "gd2po_recipe.yaml"
     ]
-    train(plain := {"answer_key": "gold", "pass_k": 8, "end_token": "</think>"}, "b")
-    assert load_recipe("b/gd2po_recipe.yaml", []).rewards.reward_funcs[1].args == plain
 
 
 @pytest.mark.parametrize(

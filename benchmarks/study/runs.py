@@ -19,7 +19,7 @@ from benchmarks.study import plan
 from benchmarks.study.base_models import pretrain, prompt_splits
 from benchmarks.study.tasks import TASKS, Score
 from gd2po_trl import GD2POConfig, GD2POTrainer, compute_advantages
-from gd2po_trl.advantages import batch_stage
+from gd2po_trl.advantages.estimator import batch_stage
 
 _RESULT = "result.json"
 

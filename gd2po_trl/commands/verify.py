@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     from gd2po_trl.goals.slices import SliceReader
     from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, caveats
     from gd2po_trl.reporting.verdict_report import VerdictReport
-    from gd2po_trl.rewards.range_checks import check_can_be_missed
+    from gd2po_trl.rewards.ranges import check_can_be_missed
     from gd2po_trl.runs.layout import START_EVALUATION, VERDICT, VERDICT_PAGE
     from gd2po_trl.runs.output_folder import claimed
 

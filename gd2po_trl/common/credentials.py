@@ -1,71 +1,62 @@
-"""Keeps credentials out of everything that is saved, uploaded, logged or printed."""
+"""Keeps credentials out of everything that is saved, uploaded, logged or printed.
+
+A credential is known by its field's name, by its shape, or by its value once `remember_secrets` has seen it.
+"""
 
 import re
 from typing import Any
 
 REDACTED = "<redacted>"
 
-_CREDENTIAL_WORDS = {"auth", "authorization", "bearer", "cookie", "dsn", "passphrase", "pat", "pwd"}
-_CREDENTIAL_ENDINGS = ("apikey", "secret", "secrets", "password", "passwd", "credential", "credentials")
-# Each of these is a credential, unless the word before it is one of `_PLAIN_KINDS`.
-_AMBIGUOUS_ENDING = re.compile(r"(?:^|(?P<kind>[a-z0-9]*)_)(?:keys?|pass|[a-z]*token)(?:_?\d+)?$")
-_PLAIN_KINDS = re.compile(
+# Fields, by their names in snake case.
+_SECRET_FIELD = re.compile(
+    r"(?<![a-z])(auth|authorization|bearer|cookie|dsn|passphrase|pat|pwd)(?![a-z])"
+    r"|(apikey|secrets?|password|passwd|credentials?)(?![a-z])|(api|access|auth|hub|hf)_(key|token)(_|$)"
+)
+_SECRET_VARIABLE = re.compile(r"((?<![a-z])(keys?|pass)|token)(?![a-z])")  # for a name in capitals
+_KEY_FIELD = re.compile(r"(?!keys$)(?:.*?_)??(?:(?P<of>[a-z0-9]*)_)?(keys?|pass|[a-z]*token)(_?\d+)?")
+_PLAIN_FIELD = re.compile(  # what a key or a token can be of, and be no secret: answer_key, eos_token
     r"(answer|solution|truth|gold|gt|reference|target|label|column|field|dict|json|sort|group|id|name|text|content|prompt|"
     r"question|input|output|completion|response|result|score|reward|metric|data|source|task|test|first|second|last|must|"
     r"bos|eos|pad|unk|sep|cls|mask|start|begin|end|stop|open|close|special|think|step|image|yes|no|good|bad|positive|"
     r"negative|true|false)s?"
 )
-_FREE_FORM = re.compile(r"args|env|\w+_kwargs")
-_NAMES_A_VERSION = re.compile(r"revision|commit|sha|hash|checksum", re.IGNORECASE)
+_FREE_FORM = re.compile(r"args|env|\w+_kwargs")  # the fields whose content is the user's own
+_LABEL = re.compile(r"--?[\w-]+|[A-Za-z]+([_-][A-Za-z]+)+|Authorization|Cookie")  # names the next item of a list
 
+# Shapes in text.
 _URL = re.compile(r"(?P<scheme>\b[a-zA-Z][\w+.-]{1,20}://)(?P<rest>\S*[^\s'\".,:;)\]}])")
-_KNOWN_SHAPES = re.compile(
+_TOKEN = re.compile(
     r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|xox[abp]-|wandb_v1_|AKIA|AIza)(?=[\w-]*[A-Z0-9])[\w-]{16,}"
     r"|(?<=\b[Bb]earer )(?=[\w.~+/=\\-]*[\d_A-Z.-]\w)[\w.~+/=\\-]{6,}"
 )
 _ASSIGNMENT = re.compile(r"(?<![\w-])(?P<name>[\w-]{1,80}+)=(?P<value>[^\s,;]+)")
-# The value runs to the end of the line or of the JSON entry.
 _HEADER = re.compile(r"""(?:^|["'])\s*(?P<name>[\w-]{1,80})["']?\s*:\s*(?=(?P<value>\S(?:(?!,\s*["']|\}).){0,80}))""")
-_LABEL = re.compile(r"--?[\w-]+|[A-Za-z]+([_-][A-Za-z]+)+|Authorization|Cookie")
-_RANDOM = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{24,}")
-_FLAG = re.compile(r"(?:^|\s)--(?P<name>[\w-]{1,80}) \S")
-_MIN_SECRET_LENGTH = 12  # a shorter one may be an ordinary word too
-_known_secrets: set[str] = set()
+_FLAG = re.compile(r"(?:^|\s)--([\w-]{1,80}) \S")
 
-# The exceptions for ordinary text. Each is a closed list, so that a value in doubt is still taken out.
-_PLACEHOLDER = re.compile(
-    r"val(ue)?s?\d?|true|false|none|null|your[_-]((api|access|hf)[_-])?(key|token|password)([_-]here)?"
+# Ordinary text of those shapes. Anything else is taken out, also where it is in doubt.
+_PLAIN_PAIR = re.compile(
+    r"([\w-]+=[\"'`<]*(value\d?|true|false|none|null|your_api_key|\.{3})"
+    rf"|(key|pass|token)==?[\"']?({_PLAIN_FIELD.pattern}|[a-z]|\d\d?|type|len|abs|lambda|str\.lower))[\"'`>).]*",
+    re.IGNORECASE,
 )
-_EVERYDAY_NAME = re.compile(r"(key|pass|token)s?_?\d?", re.IGNORECASE)  # prose and code use these for other things
-_EVERYDAY_VALUE = re.compile(
-    rf"{_PLAIN_KINDS.pattern}|[a-z]|\d\d?|fail|word|number|type|string|bool(ean)?|"
-    r"lambda|len|str|int|float|abs|min|max|sum|lower|get|count"
-)
-_FAIL_CLAUSE = re.compile(r"\bfail:", re.IGNORECASE)
 _PLAIN_QUERY = re.compile(r"((download|raw|dl|export|format|output)=(true|1|download|csv|tsv|jsonl?|parquet)(&|$))+")
-_MODEL_SIZE = re.compile(r"\d{1,3}[bBM]")
-_NAME_PART = re.compile(r"(?=.{1,15}$)([A-Z]*[a-z]*){1,3}\d{0,4}[a-zA-Z]?")
-_LETTERS_AND_DIGITS = re.compile(r"\b(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{8,}")
+_MODEL_NAME = re.compile(r"(hf|sk(?=.*-\d{1,3}[bBM]\b))([-_](?![^-_]{16})(?>([A-Z]*[a-z]*){1,3}\d{0,4}[a-zA-Z]?))+")
+_known_secrets: set[str] = set()
 
 
 def names_credential(name: object) -> bool:
     """Whether `name` is that of a credential, like `HF_TOKEN` or `X-Api-Key`, unlike `max_tokens` or `answer_key`."""
-    snake_case = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()).strip("_")
-    words = re.split(r"[^a-z]+", snake_case)
-    if words[-1] in ("env", "var", "variable", "file", "path", "column"):  # it says where a credential is
+    field = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()).strip("_")
+    if re.search(r"(?<![a-z])(env|var|variable|file|path|column)$", field):  # it says where a credential is
         return False
-    if any(word in _CREDENTIAL_WORDS or word.endswith(_CREDENTIAL_ENDINGS) for word in words):
+    if _SECRET_FIELD.search(field) or (str(name).isupper() and _SECRET_VARIABLE.search(field)):
         return True
-    if re.search(r"(api|access|auth|hub|hf)_(key|token)(_|$)", snake_case):
-        return True
-    if str(name).isupper():  # a variable of the environment
-        return any(word in ("key", "keys", "pass") or word.endswith("token") for word in words)
-    ending = _AMBIGUOUS_ENDING.search(snake_case)
-    return bool(ending and snake_case != "keys" and not _PLAIN_KINDS.fullmatch(ending["kind"] or ""))
+    return bool((key := _KEY_FIELD.fullmatch(field)) and not _PLAIN_FIELD.fullmatch(key["of"] or ""))
 
 
 def redact_urls(text: str) -> str:
-    """`text` with each URL's user, query and fragment taken out."""
+    """Return `text` with each URL's user, query and fragment taken out."""
     return _URL.sub(lambda url: url["scheme"] + _redact_after_scheme(url["rest"]), text) if "://" in text else text
 
 
@@ -82,34 +73,20 @@ def _redact_after_scheme(rest: str) -> str:
 
 
 def redact_text(text: str) -> str:
-    """Redact remembered secrets, and credentials recognizable by their form, from text such as a library's error."""
+    """Redact remembered secrets, and credentials of a known shape, from text such as a library's error."""
     for secret in sorted(_known_secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
-    text = _KNOWN_SHAPES.sub(lambda match: match[0] if _names_a_model(match[0]) else REDACTED, redact_urls(text))
-    return _ASSIGNMENT.sub(lambda match: f"{match['name']}={REDACTED}" if _gives_credential(match) else match[0], text)
+    text = _TOKEN.sub(lambda token: token[0] if _is_model_name(token[0]) else REDACTED, redact_urls(text))
+    return _ASSIGNMENT.sub(lambda pair: f"{pair['name']}={REDACTED}" if _is_secret_pair(pair) else pair[0], text)
 
 
-def _names_a_model(word: str) -> bool:
-    """Whether `word`, which begins like a token, is a name such as `hf_Qwen3-8B-Instruct` or `sk-Llama-3-8B-Instruct`.
-
-    The Hub's tokens are one long run of letters. A server's owner may make up any `sk-` key, so that needs a size too.
-    """
-    prefix, *parts = re.split(r"[-_]", word)
-    is_words = all(_NAME_PART.fullmatch(part) and not names_credential(part) for part in parts if part)
-    return is_words and (prefix == "hf" or (prefix == "sk" and any(map(_MODEL_SIZE.fullmatch, parts))))
+def _is_model_name(word: str) -> bool:
+    """Whether `word` only begins like a token, as `hf_Qwen3-8B-Instruct` does."""
+    return bool(_MODEL_NAME.fullmatch(word)) and not any(map(names_credential, re.split("[-_]", word)))
 
 
-def _gives_credential(pair: re.Match[str]) -> bool:
-    """Whether a name and its value in a text are a credential, unlike `key=value`, `key=len` or `"pass": true`."""
-    name, value = pair["name"], pair["value"]
-    is_placeholder = _PLACEHOLDER.fullmatch(value.lower().strip("\"'`<>{}[]().,:*!?")) or value.strip("\"'`") == "..."
-    return names_credential(name) and not (is_placeholder or _is_everyday(name, value))
-
-
-def _is_everyday(name: object, value: str) -> bool:
-    """Whether this is a pair such as `key=len)`, `key=str.lower` or `pass=no`: a common word for a common word."""
-    words = re.split(r"[._]", value.lower().lstrip("=\"'`<{[(").rstrip("\"'`>}]).,:?"))
-    return bool(_EVERYDAY_NAME.fullmatch(str(name))) and len(words) < 3 and all(map(_EVERYDAY_VALUE.fullmatch, words))
+def _is_secret_pair(pair: re.Match[str]) -> bool:
+    return names_credential(pair["name"]) and not _PLAIN_PAIR.fullmatch(f"{pair['name']}={pair['value']}")
 
 
 def remember_secrets(value: Any, name: object = "") -> None:
@@ -117,15 +94,15 @@ def remember_secrets(value: Any, name: object = "") -> None:
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             remember_secrets(item, "" if _is_users_label(name, item) else key)
-    elif isinstance(value, str) and len(value.strip()) >= _MIN_SECRET_LENGTH and _is_named_credential(name, value):
-        _known_secrets.add(value.strip())
+    elif isinstance(value, str) and len(value.strip()) >= 12 and _is_secret_field(name, value):
+        _known_secrets.add(value.strip())  # a shorter one may be an ordinary word too
 
 
 def redact(value: Any, name: object = "", free_form: bool = False) -> Any:
     """A copy of nested dicts and lists without their credentials, known by name or by form."""
     if name == "reward_goals":  # only numbers and the names of rewards, of which "pass" or "auth" may be one
         return value
-    if _is_named_credential(name, value):
+    if _is_secret_field(name, value):
         return REDACTED
     free_form = free_form or bool(_FREE_FORM.fullmatch(str(name)))
     if isinstance(value, dict):
@@ -140,9 +117,7 @@ def redact(value: Any, name: object = "", free_form: bool = False) -> Any:
         return type(value)(redact(item, label, free_form) for label, item in zip(["", *labels], value, strict=False))
     if type(value) is not str:
         return value
-    if free_form and _holds_credential(value, name):
-        return REDACTED
-    return redact_text(value)
+    return REDACTED if free_form and _holds_credential(value, name) else redact_text(value)
 
 
 def _is_users_label(mapping_name: object, item: object) -> bool:
@@ -151,26 +126,29 @@ def _is_users_label(mapping_name: object, item: object) -> bool:
     return mapping_name in ("eval_datasets", "environment_factory") or (mapping_name == "criteria" and is_sentence)
 
 
-def _is_named_credential(name: object, value: object) -> bool:
-    may_be_a_word = str(name).endswith("_token") and name != "hub_token"
-    is_markup = may_be_a_word and re.fullmatch(r"\s*(<[^<>]*>|\[/?[A-Z]+\]|\W*)\s*", str(value))
+def _is_secret_field(name: object, value: object) -> bool:
+    may_be_markup = str(name).endswith("_token") and name != "hub_token"
+    is_markup = may_be_markup and re.fullmatch(r"\s*(<[^<>]*>|\[/?[A-Z]+\]|\W*)\s*", str(value))
     is_count = type(value) is int and abs(value) < 1000
-    is_word = name == "key" and isinstance(value, str) and _is_everyday(name, value)  # as in {key: answer}
-    return not (isinstance(value, bool | float | None) or is_markup or is_count or is_word) and names_credential(name)
+    is_column = name == "key" and _PLAIN_FIELD.fullmatch(str(value))  # as in {key: answer}
+    return not (isinstance(value, bool | float | None) or is_markup or is_count or is_column) and names_credential(name)
 
 
 def _holds_credential(text: str, name: object) -> bool:
-    if any(names_credential(flag["name"]) for flag in _FLAG.finditer(text)):
-        return True
+    """Whether `text` has a credential's flag or header, or is one long random word that is no revision."""
     if any(names_credential(header["name"]) for header in _HEADER.finditer(text)):
-        # It may be a rubric's "Pass: … Fail: …", but only if nothing else in the text could be a secret.
         headers = [header for part in (text, *text.splitlines()) for header in _HEADER.finditer(part)]
-        if _FAIL_CLAUSE.search(text):
-            headers = [header for header in headers if header["name"].lower() != "pass"]
-        if any(map(_gives_credential, headers)) or _LETTERS_AND_DIGITS.search(text):
+        is_rubric = re.search(r"\bfail:", text, re.IGNORECASE)  # "Pass: … Fail: …"
+        headers = [header for header in headers if not (is_rubric and header["name"].lower() == "pass")]
+        if any(map(_is_secret_pair, headers)) or _has_random_word(text, 8):
             return True
-    is_one_word = re.fullmatch(r"\s*[\w.=+-]+\s*", text)
-    return bool(is_one_word and _RANDOM.search(text) and not _NAMES_A_VERSION.search(str(name)))
+    is_revision = re.search(r"revision|commit|sha|hash|checksum", str(name), re.IGNORECASE)
+    is_random = re.fullmatch(r"\s*[\w.=+-]+\s*", text) and _has_random_word(text, 24) and not is_revision
+    return bool(is_random) or any(map(names_credential, _FLAG.findall(text)))
+
+
+def _has_random_word(text: str, length: int) -> bool:
+    return any(not (word.isalpha() or word.isdigit()) for word in re.findall(rf"[a-zA-Z\d]{{{length},}}", text))
 
 
 def marked_texts(value: Any, path: str = "") -> dict[str, str]:
@@ -183,7 +161,7 @@ def marked_texts(value: Any, path: str = "") -> dict[str, str]:
 
 
 def redacted_places(value: Any) -> list[str]:
-    """The dotted paths in `value` at which `redact` takes something out. A user's own text may hold its mark too."""
+    """The dotted paths in `value` at which `redact` takes something out, without those that hold its mark already."""
     given = marked_texts(value)
     return [place for place, text in marked_texts(redact(value)).items() if given.get(place) != text]
 

@@ -16,7 +16,7 @@ def matching_columns(name: str, columns: Collection[str]) -> list[str]:
 
 
 def other_spellings(names: Iterable[str], columns: Collection[str]) -> dict[str, str]:
-    """For each of `names` that `columns` has in just one spelling, and another than its own, that spelling."""
+    """Map each of `names` that is not in `columns` to the one column that only spells it differently, if any."""
     matches = {name: matching_columns(name, columns) for name in names if name not in columns}
     return {name: found[0] for name, found in matches.items() if len(found) == 1}
 

@@ -7,7 +7,7 @@ import pydantic
 
 from gd2po_trl.common.credentials import redact
 from gd2po_trl.common.messages import UserError, excerpt, logger
-from gd2po_trl.rewards.importing import EQUIVALENTS
+from gd2po_trl.rewards.builtin.from_trl import EQUIVALENTS
 
 _GDPO = {"conflict_filter": "none", "advantage_normalization": "rollout"}
 _GRPO = {"conflict_filter": "none", "multi_objective_aggregation": "sum_then_normalize"}

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.rewards.importing import Imported, check_args, check_sources
-from gd2po_trl.rewards.judges.judge import Judge
-from gd2po_trl.rewards.models.reward_model import RewardModel
-from gd2po_trl.rewards.reward import Reward
+from gd2po_trl.rewards.judges import Judge
+from gd2po_trl.rewards.models import RewardModel
+from gd2po_trl.rewards.reward import Imported, Reward, check_args, check_sources
 from gd2po_trl.rewards.runner import CallOptions
 from gd2po_trl.rewards.text import RewardFunc
 

@@ -26,7 +26,7 @@ from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.misses import Miss
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.rewards.checks import TRAINING_DATA
-from gd2po_trl.rewards.range_checks import how_to_give_a_range
+from gd2po_trl.rewards.ranges import how_to_give_a_range
 
 Before = Mapping[tuple[str, str], float]  # the means before training, by set and reward
 Explain = Callable[[str, float], Miss]  # from a column's label, and the mean with which it is beyond its bound

@@ -4,9 +4,8 @@ import asyncio
 import inspect
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from datasets import Dataset, IterableDataset
@@ -18,33 +17,46 @@ from gd2po_trl.common.messages import UserError, excerpt, logger, suggest
 from gd2po_trl.config import SharedConfig
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import check_reward_names, parse_goals
+from gd2po_trl.rewards.builtin import built_in_name
 from gd2po_trl.rewards.builtin.from_trl import wrapped_if_trls
-from gd2po_trl.rewards.builtin.tool_calling import tool_correctness_reward, tool_format_reward, true_calls
-from gd2po_trl.rewards.importing import Imported
-from gd2po_trl.rewards.judges.judge import JudgeCall
-from gd2po_trl.rewards.keywords import respelled_columns
-from gd2po_trl.rewards.outputs import matching_rows
-from gd2po_trl.rewards.reward import Reward, RewardColumn
-from gd2po_trl.rewards.scorer import distinct_names
+from gd2po_trl.rewards.builtin.tool_calling import true_calls
+from gd2po_trl.rewards.judges import JudgeCall
+from gd2po_trl.rewards.models import RewardModel
+from gd2po_trl.rewards.reward import Imported, Reward, RewardColumn
+from gd2po_trl.rewards.runner import matching_rows, required_parameters
+from gd2po_trl.rewards.scorer import Gates, distinct_names
 from gd2po_trl.rewards.text import FROM_TRAINER, RewardFunc
 from gd2po_trl.rewards.verl import VerlReward, text_parameter
+
+_Data: TypeAlias = Dataset | IterableDataset
+_When = Mapping[str, Sequence[Any]]
 
 TRAINING_DATA = "training data"
 _STREAMED_ROWS_CHECKED = 100
 
 
 def collect_rewards(reward_funcs: object, args: SharedConfig, has_environment: bool) -> list[Any]:
-    """`reward_funcs` as a new list with one item for each reward, once each judge's server has answered."""
+    """Flatten `reward_funcs` into a new list with one item for each reward, and try each judge's server."""
     given = reward_funcs if isinstance(reward_funcs, list | tuple) else [] if reward_funcs is None else [reward_funcs]
     funcs = [column for entry in given for column in _columns(entry)]
     if not funcs and not has_environment:
         raise UserError("There is no reward: set reward_funcs.")
-    if not has_environment:  # whose rewards are known only once the trainer has built one
+    # An environment's rewards are known only once the trainer has built one, but they cannot mend too few weights.
+    if not has_environment or (args.reward_weights is not None and len(args.reward_weights) < len(funcs)):
         checked_weights(funcs, args)
-    elif args.reward_weights is not None and len(args.reward_weights) < len(funcs):
-        checked_weights(funcs, args)  # too few, whatever the environment adds
     _prepare_judges(funcs, args)
     return funcs
+
+
+def _columns(entry: object) -> list[Any]:
+    if isinstance(entry, Reward):
+        return list(entry.columns)
+    if isinstance(entry, str | torch.nn.Module):
+        return [entry]
+    if not callable(entry):
+        raise UserError(f"A reward must be a function, a Reward, a model or a model's name, not {excerpt(entry)}.")
+    is_bare_verl = not hasattr(entry, "__wrapped__") and text_parameter(entry)
+    return list(Reward(entry).columns) if is_bare_verl else [wrapped_if_trls(entry)]
 
 
 def _prepare_judges(funcs: Sequence[Any], args: SharedConfig) -> None:
@@ -55,9 +67,7 @@ def _prepare_judges(funcs: Sequence[Any], args: SharedConfig) -> None:
     retries = {}
     for func, name, weight in zip(funcs, names, weights, strict=False):
         if isinstance(func, RewardColumn) and isinstance(judge := func.runner.func, JudgeCall):
-            judge.refusal_scores.fit_to_run(
-                func.index, name, weight, [goal for goal in goals.values() if goal.reward == name]
-            )
+            judge.fit_to_run(func.index, name, weight, [goal for goal in goals.values() if goal.reward == name])
             retries[judge] = func.runner.options.retries
     with ThreadPoolExecutor(1) as thread:  # this one may have a running loop, as in a notebook
         for judge, count in retries.items():
@@ -65,7 +75,7 @@ def _prepare_judges(funcs: Sequence[Any], args: SharedConfig) -> None:
 
 
 def checked_weights(funcs: Sequence[Any], args: SharedConfig, of_environments: Sequence[Any] = ()) -> Tensor:
-    """The (M,) `reward_weights`, once they and the goals fit the rewards. An environment's rewards need no weights."""
+    """Check that weights and goals fit the rewards, and return the (M,) weights. An environment's default to 1."""
     names = names_of([*funcs, *of_environments])
     weights = args.reward_weights
     if of_environments and weights is not None and len(weights) == len(funcs):
@@ -89,17 +99,6 @@ def checked_weights(funcs: Sequence[Any], args: SharedConfig, of_environments: S
     return given.float()
 
 
-def _columns(entry: object) -> list[Any]:
-    if isinstance(entry, Reward):
-        return list(entry.columns)
-    if isinstance(entry, str | torch.nn.Module):
-        return [entry]
-    if not callable(entry):
-        raise UserError(f"A reward must be a function, a Reward, a model or a model's name, not {excerpt(entry)}.")
-    is_bare_verl = not hasattr(entry, "__wrapped__") and text_parameter(entry)
-    return list(Reward(entry).columns) if is_bare_verl else [wrapped_if_trls(entry)]
-
-
 def names_of(funcs: Sequence[Any]) -> list[str]:
     """The names that these rewards will have in a trainer."""
     return distinct_names([*map(_trls_name, funcs)])
@@ -112,128 +111,123 @@ def _trls_name(func: RewardFunc | str) -> str:
 
 
 def _largest_weight(goal: Goal | None, given: float) -> float:
+    """The weight that a reward can reach under its goal, where `reward_weights` has `given`."""
     if goal is None or (goal.is_maximized and not goal.schedule):
         return given if goal is None or goal.weight is None else goal.weight
     return max(map(abs, goal.schedule.values()), default=1.0)
 
 
-def _function_of(func: RewardFunc) -> RewardFunc:
-    """What is really called. A user's own wrapper stays on, since it may fill in or hide arguments."""
-    called = RewardColumn.of(func).runner.func
-    return called.__wrapped__ if isinstance(called, Imported) else called
+def find_gates(args: SharedConfig, names: Sequence[str], columns: Sequence[RewardColumn]) -> Gates:
+    """Find the judges and reward models that need not be called on rollouts which `only_if` gates out."""
+    goals = parse_goals(args.reward_goals)
+    runners = dict(zip(names, (column.runner for column in columns), strict=True))
+    # A bound is measured on every rollout, and refill looks at the values before the gates.
+    needed = {goal.reward for goal in goals.values() if goal.bounds} | {*(getattr(args, "refill_rewards", None) or ())}
+    gated = [name for name, goal in goals.items() if goal.only_if and name in runners and name not in needed]
+    candidates = {
+        runner: [name for name in names if runners[name] is runner]
+        for runner in (runners[name] for name in gated)
+        if isinstance(getattr(runner.func, "__wrapped__", runner.func), JudgeCall | RewardModel)
+    }
+    waiting = [runner for runner, own in candidates.items() if set(own) <= set(gated)]
+    gates = {}
+    for place, runner in enumerate(waiting):
+        # Only what is scored earlier can decide, so two judges never wait for each other.
+        known = {name for name in names if runners[name] not in waiting[place:]}
+        conditions = [_known_conditions(goals, name, known) for name in candidates[runner]]
+        if all(conditions):
+            gates[runner] = conditions
+    return gates
 
 
-def _signature(func: RewardFunc) -> inspect.Signature:
-    return inspect.signature(_function_of(func), follow_wrapped=False)
-
-
-def _required_arguments(func: RewardFunc) -> list[str]:
-    try:
-        parameters = _signature(func).parameters.values()
-    except (TypeError, ValueError):  # written in C
-        return []
-    return [p.name for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+def _known_conditions(goals: Mapping[str, Goal], name: str, known: set[str]) -> dict[str, float | None]:
+    """Collect a reward's `only_if` conditions on the `known` rewards, and those rewards' own conditions in turn."""
+    conditions: dict[str, float | None] = {}
+    for other, least in goals.get(name, Goal()).only_if.items():
+        conditions |= _known_conditions(goals, other, known) | ({other: least} if other in known else {})
+    return conditions
 
 
 def check_reward_columns(
-    funcs: Sequence[RewardFunc | str],
-    dataset: Dataset | IterableDataset,
-    columns: Sequence[str],
-    label: str,
-    columns_are_complete: bool = True,
+    funcs: Sequence[Any], dataset: _Data, columns: Sequence[str], label: str, columns_are_complete: bool = True
 ) -> None:
     """Refuse data whose `columns` do not fit the rewards' parameters. `label` names the data in a message."""
     for column in ("prompts", "completions"):
         if column in columns:
             raise UserError(f"The {label} has a column {column!r}, the name of a reward's own argument. Rename it.")
-    functions = [func for func in funcs if not isinstance(func, str | torch.nn.Module)]
-    for func in functions if columns_are_complete else []:
-        _check_takes_everything(func, [*FROM_TRAINER, *(set(columns) - {"prompt", "completion"})])
-        if not _applies(func, dataset, columns, label):
+    for func in funcs:
+        if isinstance(func, str | torch.nn.Module):
             continue
-        readable = [*columns, *_spellings(func, columns)]
-        for name in _required_columns(func, readable):
-            if name not in FROM_TRAINER and (name not in readable or name in ("prompt", "completion")):
-                raise UserError(
-                    f"Reward {get_callable_name(func)!r} takes {name!r}, which is neither one of {FROM_TRAINER} nor "
-                    f"a further column of the {label}. Its columns: {list(columns)}."
-                    + suggest(name, {*columns, *FROM_TRAINER} - {name})
-                )
-    for func in filter(_reads_tool_calls, functions):
-        if (truth := _spellings(func, columns).get("ground_truth", "ground_truth")) in columns:
-            _check_ground_truths(dataset, truth, _when(func, columns), label)
+        name, runner = get_callable_name(func), RewardColumn.of(func).runner
+        called = runner.func.__wrapped__ if isinstance(runner.func, Imported) else runner.func
+        spellings = runner.respelled_columns(columns)
+        when = {spellings.get(column, column): values for column, values in runner.options.when.items()}
+        if columns_are_complete:
+            _check_takes_everything(name, called, columns)
+            if not when or _applies(name, when, dataset, columns, label):
+                _check_parameters_are_filled(name, called, columns, spellings, label)
+        truth = spellings.get("ground_truth", "ground_truth")
+        if truth in columns and built_in_name(called) in ("tool_correctness_reward", "tool_format_reward"):
+            _check_ground_truths(dataset, truth, when, label)
 
 
-def _required_columns(func: RewardFunc, columns: Sequence[str]) -> list[str]:
-    called = _function_of(func)
-    if isinstance(called, VerlReward):
-        return called.required_columns(columns)
-    return [*_required_arguments(func), *(called.reads if isinstance(called, JudgeCall) else ())]
+def _check_takes_everything(name: str, func: RewardFunc, columns: Sequence[str]) -> None:
+    given = [*FROM_TRAINER, *(set(columns) - {"prompt", "completion"})]
+    try:
+        # A user's own wrapper is what counts, since it may fill in or hide arguments.
+        inspect.signature(func, follow_wrapped=False).bind_partial(**dict.fromkeys(given))
+    except ValueError:  # written in C
+        pass
+    except TypeError as error:
+        raise UserError(
+            f"Reward {name!r} {error}. A reward is called with keywords for the completions, every column of the data "
+            "and more, so add **kwargs to it."
+        ) from None
 
 
-def _spellings(func: RewardFunc, columns: Sequence[str]) -> dict[str, str]:
-    return respelled_columns(RewardColumn.of(func).runner, columns)
+def _check_parameters_are_filled(
+    name: str, func: RewardFunc, columns: Sequence[str], spellings: Mapping[str, str], label: str
+) -> None:
+    readable = [*columns, *spellings]
+    if isinstance(func, VerlReward):
+        required = func.required_columns(readable)
+    else:
+        required = func.reads if isinstance(func, JudgeCall) else required_parameters(func, follow_wrapped=False)
+    for each in required:
+        if each not in FROM_TRAINER and (each not in readable or each in ("prompt", "completion")):
+            raise UserError(
+                f"Reward {name!r} takes {each!r}, which is neither one of {FROM_TRAINER} nor a further column of the "
+                f"{label}. Its columns: {list(columns)}.{suggest(each, {*columns, *FROM_TRAINER} - {each})}"
+            )
 
 
-def _when(func: RewardFunc, columns: Sequence[str]) -> Mapping[str, Sequence[Any]]:
-    """The reward's `when`, with its columns as the data spells them."""
-    spellings = _spellings(func, columns)
-    return {spellings.get(name, name): values for name, values in RewardColumn.of(func).runner.options.when.items()}
-
-
-def _applies(func: RewardFunc, dataset: Dataset | IterableDataset, columns: Sequence[str], label: str) -> bool:
+def _applies(name: str, when: _When, dataset: _Data, columns: Sequence[str], label: str) -> bool:
     """Whether some row is known to match the reward's `when`. In the training data, one has to."""
-    if not (when := _when(func, columns)):
-        return True
-    cells, count = _cells(dataset, [name for name in when if name in columns])
+    cells, count = _cells(dataset, [column for column in when if column in columns])
     if (found := bool(matching_rows(when, cells, count))) or label != TRAINING_DATA:
         return found
-    if absent := [name for name in when if name not in columns]:
+    if absent := [column for column in when if column not in columns]:
         if not isinstance(dataset, Dataset) and dataset.column_names is None:  # a later row may have it
             return False
         raise UserError(
-            f"Reward {get_callable_name(func)!r} has a `when` on {absent[0]!r}, which is no column of the {label}. Its "
-            f"columns: {list(columns)}.{suggest(absent[0], columns)}"
+            f"Reward {name!r} has a `when` on {absent[0]!r}, which is no column of the {label}. Its columns: "
+            f"{list(columns)}.{suggest(absent[0], columns)}"
         )
     if count == getattr(dataset, "num_rows", None):
-        seen = {name: sorted(set(map(str, values)))[:20] for name, values in cells.items()}
-        logger.warning(
-            f"Reward {get_callable_name(func)!r} applies to no row: its `when` is {dict(when)}, and the {label} has "
-            f"{excerpt(seen, 400)}."
-        )
+        seen = excerpt({column: sorted(set(map(str, values)))[:20] for column, values in cells.items()}, 400)
+        logger.warning(f"Reward {name!r} applies to no row: its `when` is {dict(when)}, and the {label} has {seen}.")
     return False
 
 
-def _cells(dataset: Dataset | IterableDataset, names: list[str]) -> tuple[dict[str, list[Any]], int]:
-    """Whole columns, or their first rows where the data is made as it is read."""
+def _cells(dataset: _Data, names: list[str]) -> tuple[dict[str, list[Any]], int]:
+    """Return the columns `names` and their length: all rows, or the first ones of a stream or a transformed dataset."""
     if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
         return dataset.select_columns(names)[:] if names else {}, len(dataset)
     rows = list(islice(dataset, _STREAMED_ROWS_CHECKED))
     return {name: [row.get(name) for row in rows] for name in names}, len(rows)
 
 
-def _check_takes_everything(func: RewardFunc, given: Sequence[str]) -> None:
-    try:
-        _signature(func).bind_partial(**dict.fromkeys(given))
-    except ValueError:  # written in C
-        pass
-    except TypeError as error:
-        raise UserError(
-            f"Reward {get_callable_name(func)!r} {error}. A reward is called with keywords for the completions, "
-            "every column of the data and more, so add **kwargs to it."
-        ) from None
-
-
-def _reads_tool_calls(func: RewardFunc) -> bool:
-    func = _function_of(func)
-    while isinstance(func, partial):
-        func = func.func
-    return func is tool_correctness_reward or func is tool_format_reward
-
-
-def _check_ground_truths(
-    dataset: Dataset | IterableDataset, column: str, when: Mapping[str, Sequence[Any]], label: str
-) -> None:
+def _check_ground_truths(dataset: _Data, column: str, when: _When, label: str) -> None:
     cells, count = _cells(dataset, [name for name in dict.fromkeys([column, *when]) if name in next(iter(dataset))])
     for row in matching_rows(when, cells, count):
         try:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.config import SharedConfig
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.rewards.ranges import parse_ranges
+from gd2po_trl.rewards.options import parse_ranges
 from gd2po_trl.rewards.reward import Reward, RewardColumn
 
 
@@ -29,12 +29,12 @@ class EnvironmentKind(NamedTuple):
 
     @classmethod
     def of_factory(cls, name: str | None, factory: Callable[[], Any]) -> Self:
-        """A class is not called until an episode is needed, since an environment may be costly to make."""
+        """Describe a factory. A class is not called until an episode is needed, since that may be costly."""
         return cls(name, factory, factory, factory) if inspect.isclass(factory) else cls.of_instance(name, factory())
 
 
 class FinishedEpisode(NamedTuple):
-    """Stands for an environment whose reward the async trainer has already taken."""
+    """An environment's class and its reward, which the async trainer has taken at the end of an episode."""
 
     cls: type | None
     reward: Any
@@ -54,9 +54,8 @@ def environment_rewards(
     """
     scoring = {kind.cls: kind for kind in kinds if hasattr(kind.cls, "get_reward")}
     known = [*other_rewards, *(cls.__name__ for cls in scoring)]
-    expects_more = bool({goal.reward for goal in parse_goals(args.reward_goals).values()} - set(known)) or len(
-        args.reward_weights or ()
-    ) > len(known)
+    with_goals = {goal.reward for goal in parse_goals(args.reward_goals).values()}
+    expects_more = not with_goals <= set(known) or len(args.reward_weights or ()) > len(known)
     keys = {cls: _reward_names(kind, expects_more, dataset, run_coroutine) for cls, kind in scoring.items()}
     keyed = {cls: names for cls, names in keys.items() if names}
     shared = _columns(keyed, finished_column) if keyed else []
@@ -76,7 +75,7 @@ def _columns(names: Mapping[Any, list[str]], finished_column: str | None) -> lis
 
 
 def _declared_ranges(names: Mapping[Any, list[str]]) -> Any:
-    """The attribute `score_range` of the classes. A key that several share has a range only if they agree on it."""
+    """Read the classes' `score_range`. A key that several classes share has a range only if they agree on it."""
     declared = {cls: getattr(cls, "score_range", None) for cls in names}
     if len(declared) == 1:
         return next(iter(declared.values()))
@@ -90,7 +89,7 @@ def _declared_ranges(names: Mapping[Any, list[str]]) -> Any:
 def _reward_names(
     kind: EnvironmentKind, expects_more: bool, dataset: Iterable[dict[str, Any]], run_coroutine: Callable[[Any], Any]
 ) -> list[str]:
-    """The keys of `get_reward`'s dict, or none for a number. An episode is begun only where there is a sign of keys."""
+    """Find the keys of `get_reward`'s dict, by a trial episode if they are not declared. A number has none."""
     if declared := getattr(kind.example, "reward_names", None):
         return list(declared)
     returned = inspect.signature(kind.example.get_reward).return_annotation
@@ -116,7 +115,7 @@ def _reward_names(
 
 
 def _may_build_a_dict(method: Callable[..., Any]) -> bool:
-    """Spares an environment that plainly returns a number an extra episode, which may be slow or cost money."""
+    """Whether the source of `method` has a dict. If not, it needs no trial episode, which may be slow or cost money."""
     try:
         nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method))))
     except (OSError, TypeError, SyntaxError):  # its source is not to be had

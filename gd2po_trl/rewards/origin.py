@@ -34,7 +34,7 @@ class Origin:
 
 
 def _is_plain(value: object) -> bool:
-    """An object's repr may hold an address, which changes from run to run."""
+    """Whether `value` is JSON data. Another object's repr may hold an address, which changes from run to run."""
     if isinstance(value, dict | list):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str | int | float | None)

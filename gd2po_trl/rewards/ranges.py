@@ -1,89 +1,110 @@
-"""The range of a reward's values: declared by the user, or known for a built-in one. A verdict's limits rest on it."""
+"""Finds the range of a reward's values, which a verdict needs, and says how to give one to a reward that has none."""
 
+import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping
 from functools import partial
-from numbers import Real
 from typing import Any
 
-from gd2po_trl.common.messages import UserError, excerpt, suggest
-from gd2po_trl.goals.goal import ZERO_TO_ONE, LengthRange, Range
-from gd2po_trl.rewards.builtin.length import completion_length
-from gd2po_trl.rewards.builtin.tool_calling import think_length_reward, tool_correctness_reward, tool_format_reward
+import torch
 
-DeclaredRange = Sequence[float] | Mapping[str, Sequence[float]]
-
-_STATED = ("declared_range", "known_range")  # attributes
-_OURS = (
-    (tool_correctness_reward, (-3.0, 3.0)),
-    (tool_format_reward, ZERO_TO_ONE),
-    (think_length_reward, ZERO_TO_ONE),
-)
-_TRLS = {  # by the name of the function or class: its extreme values
-    "accuracy_reward": lambda _: ZERO_TO_ONE,
-    "reasoning_accuracy_reward": lambda _: ZERO_TO_ONE,
-    "think_format_reward": lambda _: ZERO_TO_ONE,
-    "_SoftOverlongPunishment": lambda _: (-1, 0),
-    "_RepetitionPenalty": lambda reward: (reward.max_penalty, 0),
-    "_CosineScaledReward": lambda reward: [value for name, value in vars(reward).items() if "_value_" in name],
-}
+from gd2po_trl.common.messages import UserError
+from gd2po_trl.goals.goal import Goal, LengthRange, Range, cannot_be_missed
+from gd2po_trl.rewards.builtin import built_in_range, completion_length
+from gd2po_trl.rewards.environments import EpisodeScores
+from gd2po_trl.rewards.models import RewardModel
+from gd2po_trl.rewards.origin import Origin
+from gd2po_trl.rewards.reward import Imported, RewardColumn
 
 
-def parse_ranges(declared: object, keys: Sequence[str] | None, option: str = "range") -> list[Range | None]:
-    """Read a reward's `range` or `clip`: one for each of its `keys`, or a single one."""
-    if not isinstance(declared, Mapping):
-        return [None if declared is None else _parse(declared, option)] * len(keys or [""])
-    for key in declared.keys() - set(keys or ()):
-        raise UserError(f"{option} names {excerpt(key)}, which is none of its `keys`.{suggest(key, keys or ())}")
-    return [_parse(declared[key], option) if key in declared else None for key in keys or [""]]
+def range_of(func: Any, longest_completion: float | None, default: Range | None = None) -> Range | None:
+    """The declared or known range of an item of `reward_funcs`, or else `default`.
 
-
-def _parse(ends: object, option: str) -> Range:
-    numbers = (
-        [end for end in ends if isinstance(end, Real)] if isinstance(ends, list | tuple) and len(ends) == 2 else []
-    )
-    if len(numbers) < 2 or not -1e38 < numbers[0] < numbers[1] < 1e38:  # type: ignore[operator]
-        raise UserError(
-            f"{option} must be two finite numbers, the lower one first, as in [0, 10]; not {excerpt(ends)}."
-        )
-    return float(numbers[0]), float(numbers[1])
-
-
-def range_of(func: Any, longest_completion: float | None) -> Range | None:
-    """The declared or known range of an item of `reward_funcs`, or None where it has neither."""
-    return with_score_on_error(func, _range_of_answers(func, longest_completion))
-
-
-def with_score_on_error(func: Any, ends: Range | None) -> Range | None:
-    """Widen `ends` to the score that `on_error` gives a failed call, since that score counts in the reward's mean."""
-    score = func.runner.failure_scores[func.index] if hasattr(func, "runner") else None
+    It is widened to the score that `on_error` gives a failed call, since that score counts in the reward's mean.
+    """
+    layers = list(unwrapped(func))
+    stated = next(filter(None, (getattr(each, "declared_range", None) for each in layers)), None)
+    ends = stated or built_in_range(layers[-1]) or default
+    if layers[-1] is completion_length and longest_completion:
+        shortest, longest = stated or (0.0, math.inf)
+        if shortest < longest_completion <= longest and math.isfinite(longest_completion):
+            ends = LengthRange(shortest, float(longest_completion))
+    score = func.failure_score if isinstance(func, RewardColumn) else None
     if ends is None or score is None or ends[0] <= score <= ends[1]:
         return ends
     return min(ends[0], score), max(ends[1], score)
 
 
-def _range_of_answers(func: Any, longest_completion: float | None) -> Range | None:
-    layers = list(unwrapped(func))
-    stated = next(filter(None, (getattr(each, name, None) for each in layers for name in _STATED)), None)
-    func = layers[-1]
-    if func is completion_length and longest_completion:
-        shortest, longest = stated or (0.0, math.inf)
-        if shortest < longest_completion <= longest and math.isfinite(longest_completion):
-            return LengthRange(shortest, float(longest_completion))
-    if known := stated or next((ends for ours, ends in _OURS if func is ours), None):
-        return known
-    is_trls = str(getattr(func, "__module__", "")).startswith("trl.rewards.") and not hasattr(func, "__wrapped__")
-    if is_trls and (extremes := _TRLS.get(type(func).__name__) or _TRLS.get(getattr(func, "__name__", ""))):
-        lowest, *_, highest = sorted(map(float, extremes(func)))
-        return (lowest, highest) if lowest < highest else None
-    return None
-
-
 def unwrapped(func: Any) -> Iterator[Any]:
-    """`func` and what lies inside it, through our own wrappers. A user's decorator may change the values."""
+    """Yield `func` and each function inside our own wrappers, but not inside a user's, which may change the values."""
     yield func
     if isinstance(func, partial):
         yield from unwrapped(func.func)
     inner = getattr(func, "__wrapped__", None) or getattr(func, "trls_reward", None)
     if inner and type(func).__module__.startswith("gd2po_trl."):
         yield from unwrapped(inner)
+
+
+def check_can_be_missed(goals: Mapping[str, Goal], ranges: Mapping[str, Range | None]) -> None:
+    """Refuse a bound that every value of its reward meets. It would steer nothing, and pass any model."""
+    for goal in goals.values():
+        if not (ends := ranges.get(goal.reward)):
+            continue
+        for bound in (bound for bound in goal.bounds if cannot_be_missed(bound, ends)):
+            stated = f"{goal.reward} {Goal((bound,)).describe()} cannot be missed"
+            if isinstance(ends, LengthRange) and bound.direction < 0:
+                raise UserError(
+                    f"{stated}: every reply is cut off at a length of {ends.longest:g}, so even a model that never "
+                    "stops would meet it. Raise max_completion_length above the level, and any max_new_tokens, or "
+                    "lower the level."
+                )
+            raise UserError(
+                f"{stated}, since the reward's values are from {ends[0]:g} to {ends[1]:g}. Move the level inside "
+                "that range, or take the bound out."
+            )
+
+
+def may_return_bool(func: Any) -> bool:
+    """Whether a reward could return `bool`, and so get a range at its first call. A model or a length cannot."""
+    return not (_is_a_model(func) or completion_length in unwrapped(func))
+
+
+def how_to_give_a_range(name: str, func: Any) -> str:
+    """The advice for a bounded reward without a range, which ends with the line to add."""
+    if ends := range_of(func, None):
+        return (
+            f"{name} has values outside its range of {ends[0]:g} to {ends[1]:g}, as a subclass's _calculate_rewards "
+            "may give it. Declare the range of the values that the subclass returns."
+        )
+    layers = list(unwrapped(func))
+    lack = f"{name} has no range, and without one no number of prompts can decide its bound."
+    if completion_length in layers:
+        return f"{lack} Set max_completion_length, or with a rollout_func: Reward(completion_length, range=(0, HIGH))"
+    source = func if isinstance(func, str) else str(Origin.of(func))
+    if _is_a_model(func):
+        return (
+            f"{lack} Clip its scores to those that matter. In a recipe: {{model: {_as_yaml(source)}, "
+            f"clip: [LOW, HIGH]}}, and in Python: Reward(RewardModel({json.dumps(source)}), clip=(LOW, HIGH))"
+        )
+    lack += " State the lowest and the highest value that it can ever take, such as 0 and 1"
+    keys = func.runner.keys if isinstance(func, RewardColumn) else None
+    key = keys[func.index] if keys else None
+    in_python = f"{{{json.dumps(key)}: (LOW, HIGH)}}" if key else "(LOW, HIGH)"
+    if any(isinstance(each, EpisodeScores) for each in layers):
+        return f"{lack}, in the environment's class: score_range = {in_python}"
+    is_imported = any(isinstance(each, Imported) for each in layers)
+    if key:
+        line = f"range: {{{_as_yaml(key)}: [LOW, HIGH]}}" if is_imported else f"range={in_python}"
+        return f"{lack}. Add this to its entry in reward_funcs, beside its keys: {line}"
+    if is_imported:
+        return f"{lack}, in its entry of reward_funcs: {{func: {_as_yaml(source)}, range: [LOW, HIGH]}}"
+    return f"{lack}, in reward_funcs: Reward({source if source.isidentifier() else 'FUNCTION'}, range={in_python})"
+
+
+def _is_a_model(func: Any) -> bool:
+    return any(isinstance(each, str | torch.nn.Module | RewardModel) for each in unwrapped(func))
+
+
+def _as_yaml(text: str) -> str:
+    return text if re.fullmatch(r"[\w./-]+(:\w+)?", text) else json.dumps(text, ensure_ascii=False)

@@ -1,26 +1,29 @@
-"""`Reward`: an entry of `reward_funcs`, in the words of a recipe."""
+"""`Reward`: an entry of `reward_funcs` with its options, and how its function is found and given its arguments."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from trl.trainer.utils import get_callable_name, is_async_callable
 
-from gd2po_trl.common.messages import UserError, excerpt
+import gd2po_trl.rewards
+from gd2po_trl.common import user_code
+from gd2po_trl.common.messages import RewardError, UserError, suggest
 from gd2po_trl.goals.goal import Range
-from gd2po_trl.rewards.builtin.from_trl import wrapped_if_trls
-from gd2po_trl.rewards.guard import Raised
-from gd2po_trl.rewards.importing import Imported, with_args
-from gd2po_trl.rewards.models.reward_model import RewardModel
+from gd2po_trl.rewards.builtin.from_trl import EQUIVALENTS, TRL_NAMES, open_r1_advice, trl_reward, wrapped_if_trls
+from gd2po_trl.rewards.models import RewardModel
+from gd2po_trl.rewards.options import DeclaredRange, OnError, check_options, naming, parse_ranges
 from gd2po_trl.rewards.origin import Origin
-from gd2po_trl.rewards.outputs import RewardLog
-from gd2po_trl.rewards.ranges import DeclaredRange, parse_ranges
-from gd2po_trl.rewards.runner import CallOptions, OnError, Results, Runner
-from gd2po_trl.rewards.text import RewardFunc, Scores
+from gd2po_trl.rewards.runner import CallOptions, Results, Runner, parameters_of, take_hooks, takes_any_keyword
+from gd2po_trl.rewards.text import RewardFunc, ScoreList
 from gd2po_trl.rewards.verl import VerlReward, text_parameter
+
+_OUR_NAMES = tuple(name for name in gd2po_trl.rewards.__all__ if name.islower())
+_BUILT_IN = _OUR_NAMES + TRL_NAMES
 
 
 class Reward:
@@ -59,25 +62,21 @@ class Reward:
         func = wrapped_if_trls(_resolved(func, dict(args or {})))
         label = name or get_callable_name(func)
         origin = Origin.of(func)
-        try:
-            options = CallOptions(_conditions(when), concurrency, timeout, retries, on_error)
-            if keys is not None and not (
-                isinstance(keys, list | tuple) and keys and all(isinstance(k, str) for k in keys)
-            ):
-                raise UserError(f"`keys` lists scores of a `func` by name, and is not {excerpt(keys)}.")
-            options.failure_scores(keys)
+        is_async = is_async_callable(func.__wrapped__ if isinstance(func, Imported) else func)
+        with naming(f"The reward {label!r}"):
+            check_options(keys=keys, when=when, concurrency=concurrency, timeout=timeout, retries=retries)
+            check_options(on_error=on_error)
+            if isinstance(on_error, Mapping) and (not keys or set(on_error) != set(keys)):
+                raise UserError(f"on_error must be one number, or map each of `keys` ({keys}), not {list(on_error)}.")
             ranges, clips = parse_ranges(range, keys), parse_ranges(clip, keys, "clip")
             if any(map(all, zip(ranges, clips, strict=True))):
                 raise UserError("`clip` is its range too, so give only one of `range` and `clip`.")
             if isinstance(func, RewardModel) and (concurrency or timeout):
                 raise UserError("a reward model runs in the trainer's own process, without concurrency or timeout.")
-        except UserError as error:
-            raise UserError(f"The reward {label!r}: {error}") from None
-
-        is_async = is_async_callable(func.__wrapped__ if isinstance(func, Imported) else func)
         if text_parameter(func):
             func = VerlReward(func, takes_all_scores=keys is not None, is_async=is_async)
-        runner = Runner(func, keys, options, is_async)
+        wanted = {str(key): [*x] if isinstance(x, list | tuple | set) else [x] for key, x in (when or {}).items()}
+        runner = Runner(func, keys, CallOptions(wanted, concurrency, timeout, retries, on_error), is_async)
         runner.clips = clips
         titles = [f"{name}_{key}" if name else key for key in keys] if keys else [label]
         column = AsyncRewardColumn if runner.is_async else RewardColumn
@@ -104,6 +103,7 @@ class RewardColumn:
     def __init__(self, runner: Runner, index: int, name: str, origin: Origin) -> None:
         self.runner = runner
         self.index = index  # among the runner's keys
+        self.failure_score = runner.failure_scores[index]
         self.origin = origin
         self.__name__ = name
         self.__wrapped__ = runner.func
@@ -116,11 +116,11 @@ class RewardColumn:
         return cls(Runner(func, None, CallOptions(), is_async_callable(func)), 0, "", Origin.of(func))
 
     def __call__(self, **kwargs: Any) -> Any:
-        with _raising_the_original():
-            return self._own_scores(self.runner.run(_without_hooks(kwargs)), kwargs)
+        hooks = take_hooks(kwargs)
+        return self._own_scores(self.runner.run(kwargs), hooks)
 
-    def _own_scores(self, results: Results, kwargs: dict[str, Any]) -> Scores:
-        results.log.send_to(RewardLog().hooks | kwargs)
+    def _own_scores(self, results: Results, hooks: dict[str, Any]) -> ScoreList:
+        results.log.send_to(hooks)
         return results.scores[self.index]
 
 
@@ -128,23 +128,24 @@ class AsyncRewardColumn(RewardColumn):
     """A column that TRL recognizes as async."""
 
     async def __call__(self, **kwargs: Any) -> Any:
-        with _raising_the_original():
-            return self._own_scores(await self.runner.run_async(_without_hooks(kwargs)), kwargs)
+        hooks = take_hooks(kwargs)
+        return self._own_scores(await self.runner.run_async(kwargs), hooks)
 
 
-@contextmanager
-def _raising_the_original() -> Iterator[None]:
-    """Give whoever calls a column directly the reward's own exception, where this process has it."""
-    try:
-        yield
-    except Raised as error:
-        if isinstance(original := error.__cause__, Exception):
-            raise original from original.__cause__
-        raise
+class Imported:
+    """A reward that is given by name. It pickles as that name, since another process could not find a closure."""
 
+    def __init__(self, source: str, args: dict[str, Any], folder: Path) -> None:
+        self.__wrapped__ = _build(source, args, folder)
+        self._given = (source, args, folder)
+        self.origin = Origin(source, args)
+        self.__name__ = get_callable_name(self.__wrapped__)
 
-def _without_hooks(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in kwargs.items() if name not in RewardLog().hooks}
+    def __call__(self, **kwargs: Any) -> Any:
+        return self.__wrapped__(**kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Imported, self._given
 
 
 def _resolved(func: object, args: dict[str, Any]) -> RewardFunc:
@@ -153,13 +154,63 @@ def _resolved(func: object, args: dict[str, Any]) -> RewardFunc:
     if isinstance(func, Reward | torch.nn.Module) or not callable(func):
         advice = "Give these options to it directly." if isinstance(func, Reward) else "For a model, take RewardModel."
         raise UserError(f"Reward takes a function or its name, not a {type(func).__name__}. {advice}")
-    return with_args(func, args, get_callable_name(func)) if args or isinstance(func, type) else func
+    return _with_args(func, args, get_callable_name(func)) if args or isinstance(func, type) else func
 
 
-def _conditions(when: object) -> dict[str, list[Any]]:
-    if not isinstance(when, Mapping | None):
-        raise UserError(f"when must map columns to values, as in {{data_source: [math]}}; not {excerpt(when)}.")
-    return {
-        str(name): list(values) if isinstance(values, list | tuple | set) else [values]
-        for name, values in (when or {}).items()
-    }
+def _build(source: str, args: dict[str, Any], folder: Path) -> RewardFunc:
+    check_sources([source])
+    if source in _OUR_NAMES:
+        found = getattr(gd2po_trl.rewards, source)
+    elif user_code.is_reference(source):
+        found = user_code.find(source, folder, "reward")
+    else:
+        found, args = trl_reward(source, args)
+    return wrapped_if_trls(_with_args(found, args, source))
+
+
+def _with_args(found: Any, args: dict[str, Any], source: str) -> Any:
+    """Bind `args` to a reward function. A class or a builder is called with them instead, to make the reward."""
+    takes_any = takes_any_keyword(found)
+    check_args(found, args, source, is_strict=source in _BUILT_IN or not takes_any)
+    if source == "think_length_reward":
+        found([], **args)  # refuses a bad target now, not at the first step
+    takes_completions = takes_any or {"completions", "completion_ids"} & parameters_of(found).keys()
+    if (takes_completions or text_parameter(partial(found, **args))) and not inspect.isclass(found):
+        return partial(found, **args) if args else found
+    try:
+        inspect.signature(found).bind(**args)
+    except TypeError as error:
+        raise UserError(
+            f"The reward {source!r} takes no `completions`, so it is taken to build a reward from its args: {error}. "
+            "If it scores one completion, call the parameter for that text `solution_str`."
+        ) from None
+    try:
+        built = found(**args)
+    except Exception as error:
+        raise RewardError(f"Building the reward {source!r} raised {type(error).__name__}: {error}") from error
+    if not callable(built):
+        raise UserError(f"The reward {source!r} takes no `completions`, and returns no function that does.")
+    return built
+
+
+def check_args(func: Any, args: dict[str, Any], source: str, is_strict: bool) -> None:
+    """Refuse an argument that `func` does not name, which its **kwargs would swallow."""
+    named = [name for name, each in parameters_of(func).items() if each.kind is not each.VAR_KEYWORD]
+    known = [name for name in named if name not in ("completions", "completion_ids", "model")]
+    for key in args:
+        if key not in known and is_strict:
+            raise UserError(f"The reward {source!r} has no argument {key!r}.{suggest(key, known)} It has {known}.")
+
+
+def check_sources(sources: Iterable[str]) -> None:
+    """Refuse reward names that are neither built in nor a path to a function, all of them in one message."""
+    unknown = [
+        f"Unknown reward {source!r}.{open_r1_advice(source) or suggest(source, _BUILT_IN)}"
+        for source in sources
+        if source not in (*_BUILT_IN, *EQUIVALENTS) and not user_code.is_reference(source)
+    ]
+    if unknown:
+        raise UserError(
+            f"{' '.join(unknown)} Give a built-in ({', '.join(_BUILT_IN)}), package.module.function, or "
+            "file.py:function."
+        )

@@ -1,38 +1,27 @@
-"""The one way to call a reward: on some rows, many at once, within a time, again, or with failures let pass."""
+"""`Runner`: calls one reward function on a batch, with its options, and reads the scores and logs that it returns."""
 
 import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
-import tenacity
-
-from gd2po_trl.common.messages import UserError, excerpt
+from gd2po_trl.common.messages import UserError, excerpt, suggest
+from gd2po_trl.common.rows import other_spellings, prefill_of
 from gd2po_trl.goals.goal import Range
-from gd2po_trl.rewards.guard import GivenUp, Raised, RewardGuard, watching_ctrl_c
-from gd2po_trl.rewards.outputs import (
-    FLOAT32_MAX,
-    BadOutput,
-    Outcome,
-    RewardLog,
-    as_plain_data,
-    for_rows,
-    matching_rows,
-    metrics_of,
-    read_scores,
-)
-from gd2po_trl.rewards.text import RewardFunc, Scores
-from gd2po_trl.rewards.verl import noting_row
-from gd2po_trl.rewards.workers.pool import Host, Worker, WorkerDied, allow_files_for, marker, timed_out
+from gd2po_trl.rewards import failures
+from gd2po_trl.rewards.builtin import tool_calling
+from gd2po_trl.rewards.failures import BadOutput, RewardGuard, Tally, WorkerDied, retrying
+from gd2po_trl.rewards.options import OnError, for_each_key
+from gd2po_trl.rewards.text import FROM_TRAINER, ReplyDecoder, RewardFunc, ScoreList, encodable
+from gd2po_trl.rewards.workers import Host, Worker, allow_files_for
 
-Calls = list[tuple[list[int], Outcome | Exception]]  # each call's rows, and how it ended
-OnError = str | float | Mapping[str, float]
-
-MOST_AT_ONCE = 1024
-_CLEAN_UP_SECONDS = 1.0  # for an async call that has been cancelled
+_FLOAT32_MAX = 3.4e38
+_WRITTEN_TEXTS = "written_texts"  # a keyword only for our own wrappers, which name it
 
 
 @dataclass(frozen=True)
@@ -45,65 +34,46 @@ class CallOptions:
     retries: int = 0
     on_error: OnError = "raise"
 
-    def __post_init__(self) -> None:
-        has_timeout = (
-            isinstance(self.timeout, int | float) and not isinstance(self.timeout, bool) and 0 < self.timeout < math.inf
-        )
-        stated_scores = self.on_error.values() if isinstance(self.on_error, Mapping) else [self.on_error]
-        checks = {
-            "concurrency": (
-                self.concurrency is None or (type(self.concurrency) is int and 0 < self.concurrency <= MOST_AT_ONCE),
-                f"a whole number from 1 to {MOST_AT_ONCE}",
-            ),
-            "timeout": (self.timeout is None or has_timeout, "a number of seconds above 0"),
-            "retries": (type(self.retries) is int and self.retries >= 0, "a whole number of 0 or more"),
-            "on_error": (
-                self.on_error in ("raise", "missing") or all(map(_is_score, stated_scores)),
-                "'raise' or 'missing', a finite number, or such a number for each of `keys`",
-            ),
-        }
-        for name, (is_valid, allowed) in checks.items():
-            if not is_valid:
-                raise UserError(f"{name} must be {allowed}, not {excerpt(getattr(self, name))}.")
 
-    def failure_scores(self, keys: Sequence[str] | None) -> Scores:
-        """What a failed call scores: one value for each of `keys`, or a single one. None is missing."""
-        if not isinstance(self.on_error, Mapping):
-            return [None if isinstance(self.on_error, str) else float(self.on_error)] * len(keys or [""])
-        if not keys:
-            raise UserError("on_error is a mapping, but the reward has no `keys`. Give one number.")
-        if set(self.on_error) != set(keys):
-            raise UserError(f"on_error must give a score for each of {list(keys)}, not for {list(self.on_error)}.")
-        return [float(self.on_error[key]) for key in keys]
+@dataclass
+class RewardLog:
+    """What rewards have logged through TRL's keywords `log_extra` and `log_metric`."""
+
+    columns: dict[str, list[Any]] = field(default_factory=dict)  # for the completions table
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+
+    @property
+    def hooks(self) -> dict[str, Any]:
+        """The keywords `log_extra` and `log_metric`, as functions that write to this log."""
+
+        def log_extra(column: str, values: Iterable[Any]) -> None:
+            self.columns.setdefault(encodable(column), []).extend(map(encodable, values))
+
+        def log_metric(name: str, value: float) -> None:
+            self.metrics.append((encodable(name), value))
+
+        return {"log_extra": log_extra, "log_metric": log_metric}
+
+    def send_to(self, hooks: Mapping[str, Any]) -> None:
+        """Replay this log into a caller's `log_extra` and `log_metric`."""
+        for column in self.columns.items():
+            hooks["log_extra"](*column)
+        for metric in self.metrics:
+            hooks["log_metric"](*metric)
 
 
-def _is_score(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= FLOAT32_MAX
-
-
-def _clipped(scores: Scores, ends: Range | None) -> Scores:
-    if ends is None:
-        return scores
-    return [score if score is None or math.isnan(score) else min(max(score, ends[0]), ends[1]) for score in scores]
-
-
-class Tally(NamedTuple):
-    """How many rollouts a reward was asked about, for how many it failed, and the last cause."""
-
-    asked: int = 0
-    failed: int = 0
-    cause: str = ""
-    failure_score: float | None = None  # what `on_error` has given those rollouts
+def take_hooks(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Remove a caller's `log_extra` and `log_metric` from `keywords`, and return them for `RewardLog.send_to`."""
+    return {name: keywords.pop(name, unread) for name, unread in RewardLog().hooks.items()}
 
 
 class Results(NamedTuple):
-    """What a reward has made of one batch."""
+    """What a reward has returned and logged, for one call or for a whole batch."""
 
-    scores: list[Scores]  # one list for each key, or a single one
+    scores: list[ScoreList]  # one list for each key, or a single one
     log: RewardLog
-    tally: Tally
-    failed_rows: Sequence[int] = ()  # those whose scores are missing because their call has failed
-    rows_scored_on_error: Sequence[int] = ()  # those whose call has failed, with the score that `on_error` states
+    tally: Tally = Tally()
+    failed_rows: Sequence[int] = ()  # their scores come from `on_error`
 
 
 class Runner:
@@ -113,48 +83,71 @@ class Runner:
     """
 
     def __init__(self, func: RewardFunc, keys: Sequence[str] | None, options: CallOptions, func_is_async: bool) -> None:
-        self.clips: Sequence[Range | None] = [None] * len(keys or [""])  # one for each key
         self.func = func
         self.keys = keys
         self.options = options
-        self.failure_scores = options.failure_scores(keys)
+        stated = for_each_key("on_error", options.on_error, keys)
+        self.failure_scores = [None if isinstance(score, str) else float(score) for score in stated]
+        self.clips: Sequence[Range | None] = [None] * len(stated)
         self._is_pooled = not func_is_async and bool(options.concurrency or options.timeout)
         self.is_async = func_is_async or self._is_pooled
         self._host: Host | None = None
         self._workers: list[Worker] = []  # only in the host, one for each slot
 
+    def keywords(self, given: dict[str, Any], opening: str, decoder: ReplyDecoder) -> dict[str, Any]:
+        """Add what the function needs to TRL's keywords. `opening` is what the chat template writes of a new reply."""
+        added = {name: given[column] for name, column in self.respelled_columns(given).items()}
+        if isinstance(given["prompts"][0], str):
+            return added | given
+        openings = [opening if (prefill := prefill_of(prompt)) is None else prefill for prompt in given["prompts"]]
+        if any(openings) and takes_any_keyword(self.func):
+            added["reply_opening"] = openings
+        texts = map(decoder.decode, given["completion_ids"])
+        if decoder.is_needed and _WRITTEN_TEXTS in parameters_of(self.func):
+            added[_WRITTEN_TEXTS] = list(texts)
+        # Parsing changes the layout and the values that these rewards grade. With tools, the calls have the chat
+        # template's own format, which they can read only from the parsed messages.
+        elif decoder.is_needed and not decoder.has_tools and _is_tool_calling_reward(self.func):
+            given = given | {"completions": [[{"role": "assistant", "content": text}] for text in texts]}
+        return added | given
+
+    def respelled_columns(self, columns: Collection[str]) -> dict[str, str]:
+        """Map each name that the reward reads to its column, where `columns` spells it differently."""
+        # A parameter with a default of its own is an option, which a column of a like name must not replace.
+        optional = [name for name, each in parameters_of(self.func).items() if each.default is None]
+        names = [*self.options.when, *required_parameters(self.func), *optional, *getattr(self.func, "reads", ())]
+        return other_spellings(set(names) - {*FROM_TRAINER, _WRITTEN_TEXTS, "prompt", "completion"}, columns)
+
     def run(self, kwargs: dict[str, Any], skipped: Container[int] = ()) -> Results:
         """Call a plain function on this thread, once for all the rows that its `when` selects, but the `skipped`."""
 
-        def attempt() -> Outcome:
-            with marker.marking(), watching_ctrl_c():
-                return self._call_plain(for_rows(kwargs, rows), rows)
+        @failures.watching_ctrl_c()
+        def attempt() -> Results:
+            return self._call_plain(_for_rows(kwargs, rows), rows)
 
-        if not (rows := self._rows(kwargs, skipped)):
-            return self._results(kwargs, [])
-        outcome: Outcome | Exception
+        rows = self._rows(kwargs, skipped)
         try:
-            outcome = tenacity.Retrying(**self._retrying)(attempt) if self.options.retries else attempt()
+            calls = [(rows, retrying(self.options.retries, attempt)())] if rows else []
         except Exception as error:
-            outcome = self._tolerated(error)
-        return self._results(kwargs, [(rows, outcome)])
+            calls = [(rows, self._failed(error, rows))]
+        return self._joined(kwargs, calls)
 
     async def run_async(self, kwargs: dict[str, Any], skipped: Container[int] = ()) -> Results:
         """Call an async function on this loop, or a plain one in worker processes."""
         rows = self._rows(kwargs, skipped)
         if not (self._is_pooled and rows):
-            return self._results(kwargs, await self._call_all(kwargs, rows))
+            return await self._call_all(kwargs, rows)
         sent = dict(kwargs)
-        if "environments" not in inspect.signature(self.func).parameters:
+        if "environments" not in parameters_of(self.func):
             sent.pop("environments", None)  # they rarely pickle
         if state := copy.copy(sent.get("trainer_state")):
             state.log_history = state.log_history[-1:]  # or all of it travels with every call
             sent["trainer_state"] = state
         host = self._host = self._host or Host(self._call_in_host)
         try:
-            return self._results(kwargs, await host.call(sent, rows))
+            return await host.call(sent, rows)
         except WorkerDied as error:  # the host itself, and all calls with it
-            return self._results(kwargs, [(rows, self._tolerated(error))])
+            return self._joined(kwargs, [(rows, self._failed(error, rows))])
 
     def start_workers(self) -> None:
         """Fork the process that holds the workers, if this reward has any. No other thread may be at work."""
@@ -174,120 +167,203 @@ class Runner:
         rows = matching_rows(self.options.when, kwargs, len(kwargs["completions"]))
         return [row for row in rows if row not in skipped]
 
-    def _call_in_host(self, kwargs: dict[str, Any], rows: list[int]) -> Calls:
+    def _call_in_host(self, kwargs: dict[str, Any], rows: list[int]) -> Results:
         if not self._workers:
             self._workers = [Worker(self._call_in_worker) for _ in range(self.options.concurrency or 1)]
             allow_files_for(len(self._workers))
         return asyncio.run(self._call_all(kwargs, rows))
 
-    async def _call_all(self, kwargs: dict[str, Any], rows: list[int]) -> Calls:
+    async def _call_all(self, kwargs: dict[str, Any], rows: list[int]) -> Results:
+        """Make one call for all `rows`, or with `concurrency` one for each, in so many slots."""
         slots: asyncio.Queue[int] = asyncio.Queue()
         for slot in range(self.options.concurrency or 1):
             slots.put_nowait(slot)
         parts = [[row] for row in rows] if self.options.concurrency or not rows else [rows]
         # A judge tells which calls are the same, and those are made once.
         identify = getattr(self.func, "identify_call", None)
-        names = [identify(**for_rows(kwargs, part)) if identify else index for index, part in enumerate(parts)]
-        distinct: dict[Hashable, list[int]] = dict(zip(reversed(names), reversed(parts), strict=True))
-        tasks = {name: asyncio.create_task(self._call(kwargs, distinct[name], slots)) for name in dict.fromkeys(names)}
+        names = [identify(**_for_rows(kwargs, part)) if identify else part[0] for part in parts]
+        tasks: dict[object, asyncio.Task[Results]] = {}
+        for name, part in zip(names, parts, strict=True):
+            tasks[name] = tasks.get(name) or asyncio.create_task(self._call(kwargs, part, slots))
         try:
             await asyncio.gather(*tasks.values())
         finally:
             for task in tasks.values():
                 task.cancel()
-        return [(part, tasks[name].result()) for part, name in zip(parts, names, strict=True)]
+        return self._joined(kwargs, [(part, tasks[name].result()) for part, name in zip(parts, names, strict=True)])
 
-    async def _call(self, kwargs: dict[str, Any], rows: list[int], slots: asyncio.Queue[int]) -> Outcome | Exception:
+    async def _call(self, kwargs: dict[str, Any], rows: list[int], slots: asyncio.Queue[int]) -> Results:
         slot = await slots.get()
+        attempt = retrying(self.options.retries, self._workers[slot].call if self._is_pooled else self._call_async)
         try:
-            with noting_row(rows[0] if self.options.concurrency else None):
-                return await tenacity.AsyncRetrying(**self._retrying)(self._attempt, for_rows(kwargs, rows), rows, slot)
+            with failures.noting_row(rows[0] if self.options.concurrency else None):
+                return await attempt(_for_rows(kwargs, rows), rows, timeout=self.options.timeout)
         except Exception as error:
-            return self._tolerated(error)
+            return self._failed(error, rows)
         finally:
             slots.put_nowait(slot)
 
-    async def _attempt(self, kwargs: dict[str, Any], rows: list[int], slot: int) -> Outcome:
-        if self._is_pooled:
-            return await self._workers[slot].call(kwargs, rows, timeout=self.options.timeout)
-        # In a task of its own, a reward that cancels itself or ignores its cancellation cannot do so to the batch.
-        task = asyncio.create_task(self._call_async(kwargs, rows))
-        try:
-            await asyncio.wait([task], timeout=self.options.timeout)
-        finally:
-            is_late = task.cancel()
-        if is_late:
-            await asyncio.wait([task], timeout=_CLEAN_UP_SECONDS)
-            raise timed_out(self.options.timeout)
-        with RewardGuard():
-            outcome = task.result()
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def _call_plain(self, kwargs: dict[str, Any], rows: list[int]) -> Outcome:
+    def _call_plain(self, kwargs: dict[str, Any], rows: list[int]) -> Results:
         log = RewardLog()
         with RewardGuard():
-            return self._checked(self.func(**kwargs | log.hooks), log, rows)
+            return self._read(self.func(**kwargs | log.hooks), log, rows)
 
-    def _call_in_worker(self, kwargs: dict[str, Any], rows: list[int]) -> Outcome:
-        outcome = self._call_plain(kwargs, rows)
+    def _call_in_worker(self, kwargs: dict[str, Any], rows: list[int]) -> Results:
+        results = self._call_plain(kwargs, rows)
         with RewardGuard():
-            outcome.log.columns = as_plain_data(outcome.log.columns)
-            outcome.log.metrics = [(name, float(value)) for name, value in outcome.log.metrics]  # of no subclass
-        return outcome
+            results.log.columns = _as_plain_data(results.log.columns)
+        return results
 
-    async def _call_async(self, kwargs: dict[str, Any], rows: list[int]) -> Outcome | Exception:
-        """Return an error and do not raise it, since nobody collects it from a call that has timed out."""
-        log = RewardLog()
-        try:
-            with marker.marking(), RewardGuard():
-                return self._checked(await self.func(**kwargs | log.hooks), log, rows)
-        except Exception as error:
-            return error
+    async def _call_async(self, kwargs: dict[str, Any], rows: list[int], timeout: float | None) -> Results:
+        async def call() -> Results:
+            log = RewardLog()
+            with RewardGuard():
+                return self._read(await self.func(**kwargs | log.hooks), log, rows)
 
-    @property
-    def _retrying(self) -> dict[str, Any]:
-        return {
-            "stop": tenacity.stop_after_attempt(1 + self.options.retries),
-            "wait": tenacity.wait_exponential(0.25, max=8),
-            "retry": tenacity.retry_if_exception(lambda e: isinstance(e, Exception) and not isinstance(e, GivenUp)),
-            "reraise": True,
-        }
+        task = await failures.finished_within(timeout, call())
+        with RewardGuard():  # for a reward that has cancelled itself
+            return task.result()
 
-    def _checked(self, output: Any, log: RewardLog, rows: list[int]) -> Outcome:
-        """Read the output within the attempt, so that a score or metric that is no number is a failure of its call."""
-        scores = [*map(_clipped, read_scores(output, self.keys, rows), self.clips)]
-        log.metrics = [(str(name), value if isinstance(value, float) else float(value)) for name, value in log.metrics]
-        return Outcome(scores, log)
+    def _read(self, output: Any, log: RewardLog, rows: list[int]) -> Results:
+        """Convert a call's output and metrics to numbers. That is part of the call, so a bad value can be retried."""
+        log.metrics = [(str(name), float(value)) for name, value in log.metrics]
+        columns = zip(_score_columns(output, self.keys, len(rows)), self.clips, strict=True)
+        scores = [[_as_score(*each, clip) for each in zip(column, rows, strict=True)] for column, clip in columns]
+        return Results(scores, log, Tally(len(rows)))
 
-    def _tolerated(self, error: Exception) -> Exception:
+    def _failed(self, error: Exception, rows: list[int]) -> Results:
+        """Apply `on_error` to a call that has failed."""
         if self.options.on_error == "raise":
             raise error
-        return error
+        scores = [[score] * len(rows) for score in self.failure_scores]
+        return Results(scores, RewardLog(), Tally(len(rows), len(rows), str(failures.as_failure(error))))
 
-    def _results(self, kwargs: dict[str, Any], calls: Calls) -> Results:
-        """Put the calls together. A row that none of them has filled gets None, as a score and in a logged column."""
+    def _joined(self, kwargs: dict[str, Any], calls: list[tuple[list[int], Results]]) -> Results:
+        """Put the calls' results in their rows of the batch. Other rows get None, as a score and in a logged column."""
         count = len(kwargs["completions"])
-        scores: list[Scores] = [[None] * count for _ in self.keys or [""]]
+        scores: list[ScoreList] = [[None] * count for _ in self.failure_scores]
         log = RewardLog()
-        failed: list[int] = []
-        cause = ""
-        for rows, outcome in calls:
-            if isinstance(outcome, Exception):
-                failed += rows
-                is_ours = isinstance(outcome, Raised | WorkerDied | GivenUp | BadOutput | UserError)
-                cause = str(outcome) if is_ours else f"{type(outcome).__name__}: {outcome}"
-                for whole, score in zip(scores, self.failure_scores, strict=True):
-                    for row in rows:
-                        whole[row] = score
-                continue
-            logged = [log.columns.setdefault(name, [None] * count) for name in outcome.log.columns]
-            for whole, part in zip([*scores, *logged], [*outcome.output, *outcome.log.columns.values()], strict=True):
+        seen = set()
+        by_rollout = getattr(self.func, "metrics_by_rollout", ())  # other metrics count a shared call only once
+        for rows, call in calls:
+            logged = [log.columns.setdefault(name, [None] * count) for name in call.log.columns]
+            for whole, part in zip([*scores, *logged], [*call.scores, *call.log.columns.values()], strict=True):
                 for row, value in zip(rows, part, strict=False):
                     whole[row] = value
-        log.metrics = metrics_of((outcome for _, outcome in calls), getattr(self.func, "metrics_by_rollout", ()))
-        tally = Tally(sum(len(rows) for rows, _ in calls), len(failed), cause)
-        if self.options.on_error == "missing":
-            return Results(scores, log, tally, failed_rows=failed)
-        return Results(scores, log, tally, rows_scored_on_error=failed)
+            log.metrics += [each for each in call.log.metrics if id(call) not in seen or each[0] in by_rollout]
+            seen.add(id(call))
+        failed_rows = [row for rows, call in calls if call.tally.failed for row in rows]
+        return Results(scores, log, sum((call.tally for _, call in calls), Tally()), failed_rows)
+
+
+def parameters_of(func: RewardFunc, follow_wrapped: bool = True) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(func, follow_wrapped=follow_wrapped).parameters
+    except ValueError:  # written in C
+        return {}
+
+
+def required_parameters(func: RewardFunc, follow_wrapped: bool = True) -> list[str]:
+    """The names of the parameters without a default that a keyword can fill."""
+    parameters = parameters_of(func, follow_wrapped).values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
+def takes_any_keyword(func: RewardFunc) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters_of(func).values())
+
+
+def matching_rows(when: Mapping[str, Sequence[Any]], columns: Mapping[str, Any], count: int) -> list[int]:
+    """The rows, of `count`, that satisfy `when`. Values also match by their text, since a CSV file has only text."""
+    rows = list(range(count))
+    for name, wanted in when.items():
+        cells = columns.get(name) or [None] * count
+        texts = {str(value).lower() if isinstance(value, bool) else str(value) for value in wanted}
+        is_flag = any(isinstance(value, bool) for value in wanted)
+        spelled = [str(cell).lower() if is_flag else str(cell) for cell in cells]
+        rows = [row for row in rows if cells[row] in wanted or (cells[row] is not None and spelled[row] in texts)]
+    return rows
+
+
+def _for_rows(kwargs: dict[str, Any], rows: Sequence[int]) -> dict[str, Any]:
+    """A batch's keywords, cut down to `rows`. For the whole batch they are the very same lists, as in TRL."""
+    if len(rows) == len(kwargs["completions"]):
+        return kwargs
+    return {name: [value[row] for row in rows] if isinstance(value, list) else value for name, value in kwargs.items()}
+
+
+def _is_tool_calling_reward(func: RewardFunc) -> bool:
+    func = inspect.unwrap(func)
+    return getattr(func.func if isinstance(func, partial) else func, "__module__", None) == tool_calling.__name__
+
+
+def _score_columns(output: Any, keys: Sequence[str] | None, count: int) -> list[list[Any]]:
+    """Arrange the `output` of a call on `count` rollouts as one list for each of `keys`, or as a single list."""
+    if not keys:
+        return [_as_list(output, count)]
+    has_columns = isinstance(output, tuple) and all(isinstance(x, list) or getattr(x, "ndim", 0) for x in output)
+    if has_columns or isinstance(output, Mapping):
+        return [_as_list(pick(output, key, keys), count) for key in keys]
+    by_rollout = _as_list(output, count)
+    return [[pick(scores, key, keys) for scores in by_rollout] for key in keys]
+
+
+def is_list(output: Any) -> bool:
+    """Whether `output` holds one result a rollout, as a list, an array or a generator does."""
+    is_one_value = isinstance(output, str | bytes | Mapping | set) or getattr(output, "ndim", 1) == 0
+    return isinstance(output, Iterable) and not is_one_value
+
+
+def pick(scores: Any, key: str, keys: Sequence[str]) -> Any:
+    """Take the score `key` from a dict by its name, or from a tuple by its place in `keys`."""
+    if scores is None:
+        return None
+    if isinstance(scores, tuple | list) and len(scores) >= len(keys):
+        return scores[keys.index(key)]
+    if not isinstance(scores, Mapping):
+        raise UserError(
+            f"`keys` needs a dict of scores or a tuple of {len(keys)}, but the function gave {excerpt(scores)}."
+        )
+    if key not in scores:
+        found = [str(name) for name in scores]
+        raise UserError(f"its scores have no {key!r}, only {found}.{suggest(key, found)} `keys` chooses among them.")
+    return scores[key]
+
+
+def _as_list(output: Any, count: int) -> list[Any]:
+    advice = f"It must return a list of {count}: one number or None for each completion."
+    if not is_list(output):
+        raise BadOutput(excerpt(output), advice)
+    values = list(islice(output, count + 1))  # a generator may have no end
+    if len(values) != count:
+        known = len(values) if len(values) < count else f"over {count}"
+        raise BadOutput(f"{len(output) if isinstance(output, Sized) else known} values", advice)
+    return values
+
+
+def _as_score(value: Any, row: int, clip: Range | None) -> float | None:
+    advice = "A reward is a finite number, or None where it does not apply"
+    try:
+        if isinstance(value, str | bytes):
+            raise TypeError
+        score = None if value is None else float(value)
+        if isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool"):
+            score = bool(score)  # its type gives the reward a range
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        if isinstance(value, Mapping):
+            advice += " (several need `keys`, or an environment's reward_names)"
+        raise BadOutput(excerpt(value), f"{advice}.", row) from None
+    if abs(score or 0) > _FLOAT32_MAX:
+        raise BadOutput("an infinite value (in float32)", f"{advice}.", row)
+    return score if clip is None or score is None or math.isnan(score) else min(max(score, clip[0]), clip[1])
+
+
+def _as_plain_data(value: Any) -> Any:
+    """Convert a logged value to Python's own types, which any process can unpickle. Other objects become text."""
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _as_plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_plain_data(item) for item in value]
+    return _as_plain_data(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -3,9 +3,9 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Self
 
@@ -20,14 +20,14 @@ from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.goals.columns import conditions_hold
 from gd2po_trl.goals.goal import ZERO_TO_ONE, Range, is_in_range
 from gd2po_trl.goals.slices import Slices
-from gd2po_trl.rewards.failures import FailureWatch, explained, for_another_process
-from gd2po_trl.rewards.guard import guard_loop
-from gd2po_trl.rewards.keywords import Gates, keywords_for
-from gd2po_trl.rewards.outputs import BadOutput, RewardLog
-from gd2po_trl.rewards.ranges import range_of, with_score_on_error
+from gd2po_trl.rewards.failures import BadOutput, FailureWatch, Tally, explained, for_another_process, guard_loop
+from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.reward import RewardColumn
-from gd2po_trl.rewards.runner import Results, Runner, Tally
-from gd2po_trl.rewards.text import ReplyDecoder, RewardFunc, Rollouts, Scores
+from gd2po_trl.rewards.runner import Results, RewardLog, Runner, take_hooks
+from gd2po_trl.rewards.text import ReplyDecoder, RewardFunc, Rollouts, ScoreList
+
+# By runner, its rewards' `only_if` conditions. It is called on a rollout that meets all those of any one mapping.
+Gates = Mapping[Runner, Sequence[Mapping[str, float | None]]]
 
 TABLE_COLUMNS = ("step", "prompt", "completion", "advantage", "kept", "snr", "group")
 
@@ -109,28 +109,21 @@ class Scorer:
         self.use(funcs, distinct_names([get_callable_name(func) for func in funcs]))
 
     def use(self, funcs: Sequence[RewardFunc], names: Sequence[str]) -> None:
-        """Score with these rewards from now on: a callback may swap a trainer's."""
+        """Replace the rewards, as when a callback has changed a trainer's `reward_funcs`."""
         self.columns = [RewardColumn.of(func) for func in funcs]
         self.names = list(names)
 
     def score(self, rollouts: Rollouts, when: str, state: TrainerState, is_training: bool = False) -> ScoredBatch:
         """Call each reward once on `rollouts`. `when` is for messages, such as "step 3"."""
-        scoring = self.start(rollouts, when, state)
+        scoring = Scoring(self, rollouts, when, state)
         try:
             return scoring.finish(is_training)
         finally:
             scoring.cancel()
 
-    def start(self, rollouts: Rollouts, when: str, state: TrainerState, first_row: int = 0) -> "Scoring":
-        """Begin a batch whose scores the caller takes one by one. This process has its rows from `first_row` on."""
-        self.has_failed = False
-        self.start_workers()
-        return Scoring(self, rollouts, when, state, first_row)
-
     def range_of(self, name: str, func: Any, longest_completion: float | None) -> Range | None:
         """A reward's declared or known range, or 0 to 1 if it has returned nothing but `bool`."""
-        by_type = ZERO_TO_ONE if self.returns_bool.get(name) else None
-        return range_of(func, longest_completion) or with_score_on_error(func, by_type)
+        return range_of(func, longest_completion, default=ZERO_TO_ONE if self.returns_bool.get(name) else None)
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -153,145 +146,189 @@ class Scorer:
 class Scoring:
     """One batch while it is being scored. The async rewards start at once, and a plain one when it is asked for.
 
-    A gated reward waits for those that its conditions name.
-
-    An error is held back until `finish`, or the other processes would wait for this one forever.
+    A reward with `only_if` waits for those that its conditions name. An error is held back until `finish`, or the
+    other processes would wait for this one forever. This process has the batch's rows from `first_row` on.
     """
 
-    def __init__(self, scorer: Scorer, rollouts: Rollouts, when: str, state: TrainerState, first_row: int) -> None:
+    def __init__(self, scorer: Scorer, rollouts: Rollouts, when: str, state: TrainerState, first_row: int = 0) -> None:
+        scorer.has_failed = False
+        scorer.start_workers()
         self.rollouts = rollouts
         self._scorer = scorer
+        self._columns = dict(zip(scorer.names, scorer.columns, strict=True))
+        self._gates = scorer.gates
         self._when = when
         self._first_row = first_row
         self._keywords: dict[str, Any] = {**rollouts.as_keywords(), "trainer_state": state}
         self._errors: list[Exception] = []
-        self._results: dict[Runner, Results] = {}
-        self._gates = scorer.gates
         self._futures: dict[Runner, Future[Results]] = {column.runner: Future() for column in scorer.columns}
         for runner in [*(each for each in self._futures if each not in self._gates), *self._gates]:  # conditions first
             if runner.is_async:
                 self._futures[runner] = asyncio.run_coroutine_threadsafe(self._run_async(runner), scorer.loop)
 
-    def scores(self, index: int) -> Scores:
-        """The scores of the reward at `index`, for which this waits if it is async."""
-        column = self._scorer.columns[index]
-        if (runner := column.runner) not in self._results:
-            for condition in self._conditions(runner).values():
+    def scores(self, column: RewardColumn) -> ScoreList:
+        """Return one reward's scores: call it now if it is plain, and wait for it if it is async."""
+        if not (future := self._futures[column.runner]).done():
+            for condition in self._conditions(column.runner).values():
                 self.scores(condition)
-            if not runner.is_async:
-                self._futures[runner].set_result(self._run(runner))
-            self._results[runner] = self._futures[runner].result()
-        return self._results[runner].scores[column.index]
+            if not column.runner.is_async:
+                future.set_result(self._run(column.runner))
+        return future.result().scores[column.index]
 
-    async def scores_async(self, index: int) -> Scores:
+    async def scores_async(self, column: RewardColumn) -> ScoreList:
         """`scores` of an async reward, for a caller on an event loop."""
-        await asyncio.wrap_future(self._futures[self._scorer.columns[index].runner])
-        return self.scores(index)
+        return (await asyncio.wrap_future(self._futures[column.runner])).scores[column.index]
 
     def finish(self, is_training: bool) -> ScoredBatch:
-        """This process's batch, or the first error of any process. All of them have to call."""
+        """Return this process's batch, or raise the first error of any process. All of them have to call."""
         scorer = self._scorer
-        places = range(len(scorer.columns))
-        for index in sorted(places, key=lambda index: scorer.columns[index].runner.is_async):
-            self._check_range(index)
-        if scorer.is_stopping() and any(results.tally.failed for results in self._results.values()):
+        plain_first = sorted(self._columns, key=lambda name: self._columns[name].runner.is_async)
+        answers = {name: self._checked_answers(name) for name in plain_first}
+        results = {name: self._futures[column.runner].result() for name, column in self._columns.items()}
+        if scorer.is_stopping() and any(each.failed_rows for each in results.values()):
             # The signal may have ended a reward's own processes, and the policy must not learn from that.
             self._errors.append(RewardError(f"A reward's call failed at {self._when}, after SIGTERM."))
-        scorer.has_failed = True  # unless neither of the next two steps raises
-        reports = gather_object([([*map(for_another_process, self._errors[:1])], self._which_are_bool())])
-        if errors := self._errors or [error for of_process, _ in reports for error in of_process]:
-            raise errors[0]
-        for name, is_bool in (item for _, types in reports for item in types.items()):
-            scorer.returns_bool[name] = is_bool and scorer.returns_bool.get(name, True)
-        tallies = {
-            name: self._results[column.runner].tally._replace(failure_score=column.runner.failure_scores[column.index])
-            for name, column in zip(scorer.names, scorer.columns, strict=True)
-            if column.runner.options.on_error != "raise"
-        }
-        failed = scorer.failures.observe(tallies, self._when, is_training)
+        is_bool = {name: all(isinstance(score, bool) for score in each) for name, each in answers.items() if each}
+        scorer.has_failed = True  # unless the next step returns
+        failed = self._share_with_processes(is_bool, {name: each.tally for name, each in results.items()}, is_training)
         scorer.has_failed = False
 
         log = RewardLog()
-        for results in self._results.values():
-            log.columns |= results.log.columns
-            log.metrics += results.log.metrics
-        columns = [[torch.nan if score is None else score for score in self.scores(index)] for index in places]
+        for runner in dict.fromkeys(self._columns[name].runner for name in plain_first):
+            log.columns |= self._futures[runner].result().log.columns
+            log.metrics += self._futures[runner].result().log.metrics
         lengths = torch.tensor([len(ids) for ids in self.rollouts.completion_ids])
-        rewards = torch.tensor(columns, dtype=torch.float32).view(-1, len(lengths)).T  # rounded as TRL rounds them
         sources = self.rollouts.columns.get("data_source") or [None] * len(lengths)
-        named = {name: self._results[column.runner] for name, column in zip(scorer.names, scorer.columns, strict=True)}
-        failed_rows = {name: list(results.failed_rows) for name, results in named.items()}
-        stated = {name: list(results.rows_scored_on_error) for name, results in named.items()}
-        return ScoredBatch(
-            scorer.names, rewards.double(), lengths, sources, failed, log, failed_rows, rows_scored_on_error=stated
-        )
-
-    def _answers(self, index: int) -> dict[int, float]:
-        """By row, the scores that the reward at `index` has itself returned, without those that `on_error` states."""
-        scores = enumerate(self.scores(index))
-        stated = set(self._results[self._scorer.columns[index].runner].rows_scored_on_error)
-        return {row: score for row, score in scores if not (score is None or math.isnan(score) or row in stated)}
-
-    def _which_are_bool(self) -> dict[str, bool]:
-        answers = {name: self._answers(index).values() for index, name in enumerate(self._scorer.names)}
-        return {name: all(isinstance(score, bool) for score in scores) for name, scores in answers.items() if scores}
-
-    def _check_range(self, index: int) -> None:
-        """Wait for the scores of the reward at `index`, and hold back an error if one is outside its declared range."""
-        answers = self._answers(index)
-        if self._errors or not (ends := self._scorer.columns[index].declared_range):
-            return
-        for row, score in answers.items():
-            if not is_in_range(score, ends):
-                advice = f"Its declared range is [{ends[0]:g}, {ends[1]:g}]: mend the reward, widen that, or use clip."
-                self._hold_back(BadOutput(f"{score:.7g}", advice, row), self._scorer.names[index])
-                return
+        rewards = self._matrix(scorer.columns).float().double()  # rounded as TRL rounds them
+        batch = ScoredBatch(scorer.names, rewards, lengths, sources, failed, log)
+        for name, column in self._columns.items():
+            rows, is_missing = list(results[name].failed_rows), column.runner.options.on_error == "missing"
+            batch.failed_rows[name], batch.rows_scored_on_error[name] = (rows, []) if is_missing else ([], rows)
+        return batch
 
     def cancel(self) -> None:
         """End the async rewards that are still running, as after Ctrl-C."""
         for future in self._futures.values():
             future.cancel()
 
+    def _checked_answers(self, name: str) -> list[float]:
+        """Return the scores that a reward has itself given, and hold back an error if one is outside its range."""
+        column = self._columns[name]
+        scores = enumerate(self.scores(column))
+        failed = set(self._futures[column.runner].result().failed_rows)
+        answers = {row: score for row, score in scores if not (score is None or math.isnan(score) or row in failed)}
+        for row, score in answers.items():
+            if (ends := column.declared_range) and not self._errors and not is_in_range(score, ends):
+                advice = f"Its declared range is [{ends[0]:g}, {ends[1]:g}]: mend the reward, widen that, or use clip."
+                self._hold_back(BadOutput(f"{score:.7g}", advice, row), name)
+        return list(answers.values())
+
+    def _share_with_processes(
+        self, is_bool: dict[str, bool], tallies: dict[str, Tally], is_training: bool
+    ) -> dict[str, float]:
+        """Raise any process's error, or else count all their answers and return each reward's failed share."""
+        scorer = self._scorer
+        reports = gather_object([([*map(for_another_process, self._errors[:1])], is_bool, tallies)])
+        if errors := self._errors or [error for of_process, _, _ in reports for error in of_process]:
+            raise errors[0]
+        for name, flag in (item for _, flags, _ in reports for item in flags.items()):
+            scorer.returns_bool[name] = flag and scorer.returns_bool.get(name, True)
+        shares = {}
+        for name, column in self._columns.items():
+            total = sum((of_process[name] for _, _, of_process in reports), Tally())
+            if total.asked and column.runner.options.on_error != "raise":
+                shares[name] = total.failed / total.asked
+                scorer.failures.observe(name, total, column.failure_score, self._when, is_training)
+        return shares
+
     def _run(self, runner: Runner) -> Results:
         try:
-            return runner.run(self._keywords_for(runner), self._gated_out(runner))
+            return runner.run(*self._arguments(runner))
         except Exception as error:
             return self._stand_in_results(error, runner)
 
     async def _run_async(self, runner: Runner) -> Results:
         try:
             for condition in self._conditions(runner).values():
-                await asyncio.wrap_future(self._futures[self._scorer.columns[condition].runner])
-            return await runner.run_async(self._keywords_for(runner), self._gated_out(runner))
+                await self.scores_async(condition)
+            return await runner.run_async(*self._arguments(runner))
         except Exception as error:
             return self._stand_in_results(error, runner)
 
-    def _conditions(self, runner: Runner) -> dict[str, int]:
-        """The index of each reward that decides on which rows `runner` is called."""
-        return {name: self._scorer.names.index(name) for only_if in self._gates.get(runner, ()) for name in only_if}
+    def _conditions(self, runner: Runner) -> dict[str, RewardColumn]:
+        """The rewards that decide on which rows `runner` is called, by name."""
+        return {name: self._columns[name] for only_if in self._gates.get(runner, ()) for name in only_if}
 
-    def _gated_out(self, runner: Runner) -> set[int]:
-        """The rows on which `runner` is not called. Its conditions must have been scored."""
+    def _arguments(self, runner: Runner) -> tuple[dict[str, Any], set[int]]:
+        """The keywords for `runner`, and the rows that its conditions gate out. Those must have been scored."""
+        keywords = runner.keywords(self._keywords, self._scorer.opening, self._scorer.decoder)
         if not (conditions := self._conditions(runner)):
-            return set()
-        columns = (self._scorer.columns[index] for index in conditions.values())
-        scores = [self._futures[column.runner].result().scores[column.index] for column in columns]
-        values = torch.from_numpy(np.array(scores, dtype=float)).T
-        is_needed = torch.stack([conditions_hold(each, list(conditions), values) for each in self._gates[runner]]).any(
-            0
-        )
-        return set((~is_needed).nonzero()[:, 0].tolist())
+            return keywords, set()
+        values = self._matrix(conditions.values())
+        holds = torch.stack([conditions_hold(each, list(conditions), values) for each in self._gates[runner]])
+        return keywords, set((~holds.any(0)).nonzero()[:, 0].tolist())
 
-    def _keywords_for(self, runner: Runner) -> dict[str, Any]:
-        return keywords_for(runner, self._keywords, self._scorer.opening, self._scorer.decoder)
+    def _matrix(self, columns: Iterable[RewardColumn]) -> Tensor:
+        """(N, len(columns)) scores in float64, with NaN for a missing one."""
+        scores = np.array([*map(self.scores, columns)], dtype=float)
+        return torch.from_numpy(scores).view(-1, len(self.rollouts.completion_ids)).T
 
     def _hold_back(self, error: Exception, name: str) -> None:
         self._errors.append(explained(error, name, self._when, self.rollouts.prompts, self._first_row))
 
     def _stand_in_results(self, error: Exception, runner: Runner) -> Results:
-        self._hold_back(error, self._scorer.names[[column.runner for column in self._scorer.columns].index(runner)])
-        zeros: Scores = [0.0] * len(self.rollouts.prompts)
-        return Results([zeros] * len(runner.keys or [None]), RewardLog(), Tally())
+        self._hold_back(error, next(name for name, column in self._columns.items() if column.runner is runner))
+        return Results([[0.0] * len(self.rollouts.prompts) for _ in runner.failure_scores], RewardLog())
+
+
+class RewardStandIns:
+    """Functions for TRL's `_calculate_rewards` to call in place of the scorer's rewards, during one batch.
+
+    TRL's method thus stays in charge of the keywords, of bare reward models, of profiling and of gathering.
+    """
+
+    def __init__(self, scorer: Scorer, when: str, first_row: int) -> None:
+        self._scorer = scorer
+        self._when = when
+        self._first_row = first_row
+        self._scorings: list[tuple[Scoring, Mapping[str, Any]]] = []  # each with TRL's hooks for logging
+        scorer.start_workers()  # on this thread, and before any other is at work
+
+    def function(self, index: int) -> RewardFunc:
+        """The stand-in for the scorer's reward at `index`."""
+        column = self._scorer.columns[index]
+
+        def scores(**keywords: Any) -> ScoreList:
+            return self._scoring(**keywords).scores(column)
+
+        async def scores_async(**keywords: Any) -> ScoreList:
+            return await self._scoring(**keywords).scores_async(column)
+
+        return scores_async if column.runner.is_async else scores
+
+    def finish(self, is_training: bool) -> list[ScoredBatch]:
+        """Raise the first error of any process, hand TRL what the rewards have logged, and return what was scored."""
+        batches = []
+        for scoring, hooks in self._scorings:
+            scored = scoring.finish(is_training)
+            scored.log.send_to(hooks)
+            batches.append(replace(scored, log=RewardLog()))
+        return batches
+
+    def close(self) -> None:
+        for scoring, _ in self._scorings:
+            scoring.cancel()
+
+    def _scoring(self, prompts: Any, completions: Any, completion_ids: Any, trainer_state: Any, **more: Any) -> Scoring:
+        """Start all rewards on `completions` at the first call with that list.
+
+        TRL has one list a batch. A mixin that comes between us and TRL may have it score several.
+        """
+        if not self._scorings or self._scorings[-1][0].rollouts.completions is not completions:
+            hooks = take_hooks(more)
+            rollouts = Rollouts(prompts, completions, completion_ids, more)
+            self._scorings.append((Scoring(self._scorer, rollouts, self._when, trainer_state, self._first_row), hooks))
+        return self._scorings[-1][0]
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

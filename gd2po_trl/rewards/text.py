@@ -12,7 +12,7 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 Completion = str | list[Message]
 RewardFunc = Callable[..., Any]  # keywords in, one score a completion out; may be async
-Scores = list[float | None]  # one a rollout; None is a missing reward
+ScoreList = list[float | None]  # one a rollout; None is a missing reward
 
 FROM_TRAINER = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
@@ -30,17 +30,13 @@ class Rollouts:
     def of_rows(
         cls, rows: Sequence[Mapping[str, Any]], completions: Sequence[Completion], completion_ids: Sequence[list[int]]
     ) -> Self:
-        """From each rollout's row of the data, which has its "prompt"."""
+        """Build the rollouts from each one's row of the data, which has its "prompt"."""
         columns = {name: [row[name] for row in rows] for name in rows[0] if name not in ("prompt", "completion")}
         return cls([row["prompt"] for row in rows], list(completions), list(completion_ids), columns)
 
-    def as_keywords(self) -> dict[str, list[Any]]:
+    def as_keywords(self) -> dict[str, Any]:
         """The keywords that describe these rollouts to a reward."""
-        own: dict[str, Any] = {
-            "prompts": self.prompts,
-            "completions": self.completions,
-            "completion_ids": self.completion_ids,
-        }
+        own = {"prompts": self.prompts, "completions": self.completions, "completion_ids": self.completion_ids}
         return {**self.columns, **own}
 
 
@@ -68,7 +64,7 @@ def transcript(messages: Any) -> str:
 
 
 def _turn_text(turn: dict[str, Any]) -> str:
-    """Puts back the blocks that TRL takes out of the content when the tokenizer has a response template."""
+    """The text of a turn, with the thought and the tool calls that TRL has parsed out of its content."""
     parts = []
     if (thought := turn.get("reasoning_content", turn.get("thinking"))) is not None:
         parts.append(f"<think>{thought}</think>")
@@ -120,7 +116,7 @@ class ReplyDecoder:
 
 
 def from_the_opened_thought(texts: Sequence[str], keywords: Mapping[str, Any]) -> list[str]:
-    """Each of `texts` from its `<think>` on, where the template or the prompt wrote that tag for the model."""
+    """Put the start of the thought before each of `texts`, where the template or the prompt has opened `<think>`."""
     openings = keywords.get("reply_opening") or [""] * len(texts)
     prompts = keywords.get("prompts") or [None] * len(texts)
     replies = []
@@ -139,3 +135,14 @@ def with_prefill_in_the_reply(prompt: Prompt, completion: Completion) -> tuple[P
     # Where TRL parses replies, it begins at the start of the turn.
     has_prefill = first.keys() & {"reasoning_content", "thinking"} or content.lstrip().startswith(prefill.strip())
     return prompt[:-1], [first if has_prefill else {**first, "content": prefill + content}, *others]
+
+
+def encodable(value: Any) -> Any:
+    """Escape each half of a surrogate pair in the text within `value`, since no file or table can store one."""
+    if isinstance(value, str):
+        return str.encode(value, errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {encodable(key): encodable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(encodable, value))
+    return value

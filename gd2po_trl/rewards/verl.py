@@ -1,14 +1,13 @@
 """Gives verl's kinds of `compute_score` TRL's signature."""
 
 import asyncio
-import inspect
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from gd2po_trl.rewards.outputs import is_list, pick, takes_any_keyword
+from gd2po_trl.rewards.failures import noting_row
+from gd2po_trl.rewards.runner import is_list, parameters_of, pick, required_parameters, takes_any_keyword
 from gd2po_trl.rewards.text import FROM_TRAINER, Completion, RewardFunc, completion_text
 
 _VERLS_TEXTS = ("solution_str", "predict_str", "solution_strs")
@@ -20,10 +19,7 @@ _PLURAL_COLUMNS = tuple(f"{name}s" for name in _COLUMNS)
 
 def text_parameter(func: RewardFunc) -> str | None:
     """The parameter through which `func` takes a completion's text, if it has one of verl's signatures."""
-    try:
-        parameters = inspect.signature(func).parameters
-    except ValueError:  # written in C
-        return None
+    parameters = parameters_of(func)
     if "completions" in parameters:
         return None
     if named := next((name for name in _VERLS_TEXTS if name in parameters), None):
@@ -42,25 +38,19 @@ def text_parameter(func: RewardFunc) -> str | None:
 
 def _own_parameters(func: RewardFunc) -> list[str]:
     """The required parameters of `func` that are not named after one of verl's columns."""
-    return [
-        name
-        for name, each in inspect.signature(func).parameters.items()
-        if each.default is each.empty
-        and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-        and name not in _COLUMNS + _PLURAL_COLUMNS
-    ]
+    return [name for name in required_parameters(func) if name not in _COLUMNS + _PLURAL_COLUMNS]
 
 
 @dataclass
 class VerlReward:
-    """A verl function as a TRL reward. Of a dict it takes "score" and of a tuple the first, or all of either."""
+    """Calls a verl function as a TRL reward. Without `keys`, its score is a dict's "score" or a tuple's first item."""
 
     compute_score: RewardFunc
     takes_all_scores: bool
     is_async: bool
 
     def __post_init__(self) -> None:
-        parameters = inspect.signature(self.compute_score).parameters
+        parameters = parameters_of(self.compute_score)
         self._text = str(text_parameter(self.compute_score))
         self._is_batched = self._text == "solution_strs" or (
             self._text not in _VERLS_TEXTS and "ground_truths" in parameters
@@ -77,7 +67,7 @@ class VerlReward:
         self.reads = [*self._verls.values(), *self._others, *(["ground_truth"] if self._truth_by_position else [])]
 
     def required_columns(self, columns: Collection[str]) -> list[str]:
-        """The columns that the data must have, given that it has `columns`.
+        """The names of the columns that the function needs, in data that has `columns`.
 
         With verl's own name for the text, verl's three columns may be missing: its signature lists them in any case.
         """
@@ -96,40 +86,28 @@ class VerlReward:
         lists = {self._text: written_texts or [*map(completion_text, completions)]}
         lists |= {name: columns.get(column, [None] * len(completions)) for name, column in self._verls.items()}
         lists |= {name: columns[self._column_for(name, columns)] for name in self._others}
-        if self._is_batched:
-            output = self.compute_score(**lists)
-            return self._await_batch(output) if self.is_async else self._each_chosen(output)
-        rows = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
-        return self._score_together(rows) if self.is_async else [self._score(row, rows) for row in range(len(rows))]
+        rows = (dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True))
+        calls = [lists] if self._is_batched else list(rows)
+        if self.is_async:
+            return self._call_together(calls)
+        outputs = []
+        for row, arguments in enumerate(calls):
+            with noting_row(row if len(calls) > 1 else None):
+                outputs.append(self.compute_score(**arguments))
+        return self._scores(outputs)
 
-    def _score(self, row: int, rows: list[dict[str, Any]]) -> Any:
-        with noting_row(row if len(rows) > 1 else None):
-            return self._chosen(self.compute_score(**rows[row]))
+    async def _call_together(self, calls: Sequence[dict[str, Any]]) -> Any:
+        async def call(row: int) -> Any:
+            with noting_row(row if len(calls) > 1 else None):
+                return await self.compute_score(**calls[row])
 
-    async def _score_together(self, rows: list[dict[str, Any]]) -> list[Any]:
-        async def score(row: int) -> Any:
-            with noting_row(row if len(rows) > 1 else None):
-                return self._chosen(await self.compute_score(**rows[row]))
+        return self._scores(await asyncio.gather(*map(call, range(len(calls)))))
 
-        return await asyncio.gather(*map(score, range(len(rows))))
-
-    async def _await_batch(self, output: Any) -> Any:
-        return self._each_chosen(await output)
-
-    def _each_chosen(self, output: Any) -> Any:
-        return [*map(self._chosen, output)] if is_list(output) else output
+    def _scores(self, outputs: list[Any]) -> Any:
+        """Turn the outputs of the calls into one score for each rollout, or all of its scores."""
+        results = outputs[0] if self._is_batched else outputs
+        return [*map(self._chosen, results)] if is_list(results) else results
 
     def _chosen(self, result: Any) -> Any:
         has_several = isinstance(result, Mapping | tuple | list) and not self.takes_all_scores
         return pick(result, "score", ["score"]) if has_several else result
-
-
-@contextmanager
-def noting_row(row: int | None) -> Iterator[None]:
-    """Add the row of the batch to any error that is raised in the block."""
-    try:
-        yield
-    except Exception as error:
-        if row is not None:
-            error.add_note(f"for row {row} of this process's batch")
-        raise

@@ -18,9 +18,9 @@ from gd2po_trl.evaluation.verdict import CANNOT_MISS, Verdict, check_request, ju
 from gd2po_trl.goals.goal import ZERO_TO_ONE, Goal, Range, needs_a_range
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader, describe_slice, slice_name
-from gd2po_trl.rewards.outputs import matching_rows
-from gd2po_trl.rewards.range_checks import how_to_give_a_range
+from gd2po_trl.rewards.ranges import how_to_give_a_range
 from gd2po_trl.rewards.reward import RewardColumn
+from gd2po_trl.rewards.runner import matching_rows
 from gd2po_trl.runs.layout import UNNAMED_SET
 
 

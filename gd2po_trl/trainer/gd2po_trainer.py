@@ -40,8 +40,7 @@ from gd2po_trl.reporting.history import means_before_training
 from gd2po_trl.reporting.verdict_report import VerdictReport, check_holds_only_a_verdict
 from gd2po_trl.rewards.checks import TRAINING_DATA, checked_weights, collect_rewards, names_of
 from gd2po_trl.rewards.environments import environment_rewards
-from gd2po_trl.rewards.range_checks import check_can_be_missed, may_return_bool
-from gd2po_trl.rewards.ranges import range_of
+from gd2po_trl.rewards.ranges import check_can_be_missed, may_return_bool, range_of
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.scorer import ScoredBatch, Scorer, distinct_names
 from gd2po_trl.rewards.text import ReplyDecoder, RewardFunc

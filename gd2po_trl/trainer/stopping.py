@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from gd2po_trl.rewards.workers.pool import marker
-
 EXIT_STATUS = 128 + signal.SIGTERM
 # A scheduler signals every process of a job, and the launcher among them then passes it on again.
 _ECHO_SECONDS = 1.0
@@ -58,7 +56,6 @@ class _Listener:
             )
         elif time.monotonic() - self._received_at > _ECHO_SECONDS:
             os.write(_STDERR, b"\nSIGTERM again: exiting without saving.\n")
-            marker.kill_marked()
             os._exit(EXIT_STATUS)
 
     def _restore(self) -> None:

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from gd2po_trl import compute_advantages
-from gd2po_trl.advantages import batch_stage
-from gd2po_trl.advantages.estimator import group_stage
+from gd2po_trl.advantages.estimator import batch_stage, group_stage
 from gd2po_trl.advantages.options import EstimatorOptions
 
 NAN = math.nan

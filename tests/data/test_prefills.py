@@ -11,7 +11,7 @@ from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.data.prefill_checks import checked_for_prefills, refuse_prefills_beside
 from gd2po_trl.data.prompt_length import LengthCheck, render_prompts
-from gd2po_trl.rewards.models.inputs import InputFormat
+from gd2po_trl.rewards.models import InputFormat
 from tests.support import processes, runs, tiny
 from tests.support.replies import QUESTION, parsing_tokenizer, prefilled, score_replies
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from gd2po_trl import compute_advantages
-from gd2po_trl.advantages import GoalController
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.columns import RunningScales
+from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.goal import Bound
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.multiplier import margin_for, room_for_range

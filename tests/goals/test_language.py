@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from gd2po_trl.advantages import GoalController
 from gd2po_trl.common.messages import UserError
+from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import MOST_SLICES, SliceReader, slice_name
 from gd2po_trl.recipe.values import edit_goals, split_goal_flags, warn_of_dropped_entries

@@ -158,6 +158,7 @@ def test_which_runs_go_on_and_one_that_is_gone_does_not_stop_training(monkeypatc
 
 def test_a_disabled_run_is_not_stored_and_a_branch_gets_a_run_of_its_own(model, monkeypatch):
     with wandb.init(mode="disabled") as run:
+        assert run.project == "dummy"
         runs.train(model, report_to="wandb", save_strategy="steps")
         manifest = json.loads((path := Path("out/checkpoint-1/gd2po_checkpoint.json")).read_text())
         assert manifest["wandb"] is None

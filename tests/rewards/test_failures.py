@@ -1,6 +1,7 @@
 """Rewards that fail, or that teach nothing."""
 
 import math
+from pathlib import Path
 
 import numpy
 import pytest
@@ -9,44 +10,38 @@ from transformers import TrainerCallback
 
 from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.pipeline.reward_watch import PATIENCE
+from gd2po_trl.rewards import Reward
 from gd2po_trl.rewards.scorer import distinct_names
-from tests.support import runs
+from tests.support import processes, runs
 from tests.support.runs import AGREEING, OPPOSED
+from tests.support.scoring import score
 
 pytestmark = pytest.mark.slow
 
 ONE_GROUP = {"gradient_accumulation_steps": 1}
 
 
-def at_step_two(output):
-    def judge(trainer_state, **_):
-        return output if trainer_state.global_step else [0, 1, 2, 3]
-
-    return judge
-
-
 @pytest.mark.parametrize(
     ("output", "message"),
     [
-        ([0, 1, math.inf, 1], "an infinite value .* at step 2, for row 2 .*prompt 1"),
+        ([0, 1, math.inf, 1], "an infinite value .* at step 1, for row 2 .*prompt 'p'"),
         ([0, 1, 0, 1e300], "an infinite value .* row 3"),
-        ([0, "1", 0, 1], "'1' at step 2, for row 1"),
-        ([{"a": 1}] * 4, "{'a': 1} at step 2, for row 0"),
-        ([0, 1], "2 values at step 2. It must return a list of 4"),
-        (None, "None at step 2"),
+        ([0, "1", 0, 1], "'1' at step 1, for row 1"),
+        ([{"a": 1}] * 4, "{'a': 1} at step 1, for row 0"),
+        ([0, 1], "2 values at step 1. It must return a list of 4"),
+        (None, "None at step 1"),
         (torch.tensor(1.0), "tensor"),
-        ("good", "'good' at step 2"),
+        ("good", "'good' at step 1"),
     ],
 )
-def test_bad_output_names_the_reward_and_the_step(model, output, message):
+def test_bad_output_names_the_reward_and_the_step(output, message):
     with pytest.raises(UserError, match=f"Reward 'judge' returned {message}"):
-        runs.train(model, rewards=[runs.first, at_step_two(output)], max_steps=2, **ONE_GROUP)
+        score(Reward(lambda **_: output, "judge"), "abcd")
 
 
 @pytest.mark.parametrize("output", [torch.tensor([1, 0, 0, 1]), numpy.array([1, 0, 0, 1]), (True, False, 0, 1.0)])
-def test_other_sequences_of_numbers_are_fine(model, output):
-    trainer = runs.train(model, rewards=[at_step_two(output)], max_steps=2, **ONE_GROUP)
-    assert list(trainer._logs["rewards"]["judge"]) == [1, 0, 0, 1]
+def test_other_sequences_of_numbers_are_fine(output):
+    assert score(Reward(lambda **_: output, "judge"), "abcd") == {"judge": [1, 0, 0, 1]}
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -60,6 +55,14 @@ def test_an_exception_keeps_its_cause(model, is_async):
     with pytest.raises(RewardError, match="judge' raised KeyError at step 1: 'lost'") as caught:
         runs.train(model, rewards=[async_judge if is_async else judge])
     assert isinstance(caught.value.__cause__, KeyError)
+
+
+def test_no_report_is_made_of_a_reward_that_never_answered(gd2po, model):
+    Path("dead.py").write_text("def dead(**_):\n    raise ConnectionError('no route')\n")
+    entries = ["my_rewards.py:letters", {"func": "dead.py:dead", "on_error": "missing"}]
+    recipe = processes.write_recipe(model, reward_funcs=entries)
+    error = gd2po("diagnose", "--config", recipe, "--output_dir", "report", fails=True)
+    assert "'dead' has failed for all 32 rollouts. The cause: ConnectionError: no route" in error
 
 
 def test_idle_rewards_get_one_warning_each(model, warned):

@@ -112,10 +112,15 @@ def test_answers_as_models_wrap_them(judge, server, answer):
     ],
     ids=lambda value: str(value)[:15],
 )
-def test_a_bad_answer_is_tried_again_and_then_missing(judge, server, warned, bad):
-    rewards, server.script = judge(retries=1), [bad, GOOD, bad, bad, GOOD]
-    assert [score(rewards, ["a"])["judge_clear"] for _ in range(2)] == [[0.7], [None]]
-    assert len(server.requests) == 4 and len(warned("'judge_clear' failed for 1 of 1 rollouts")) == 1
+def test_a_bad_answer_is_missing(judge, server, warned, bad):
+    rewards, server.script = judge(retries=0), [bad, GOOD]
+    assert score(rewards, ["a"]) == {"judge_clear": [None]} and warned("'judge_clear' failed for 1 of 1 rollouts")
+
+
+@pytest.mark.parametrize(("bad", "expected"), [(500, 0.7), ("no verdict", 0.7), (400, None)])
+def test_a_failure_that_may_pass_is_tried_again(judge, server, bad, expected):
+    rewards, server.script = judge(retries=1), [bad, GOOD]
+    assert score(rewards, ["a"]) == {"judge_clear": [expected]}
 
 
 def test_it_waits_as_long_as_a_busy_server_asks_and_not_for_a_slow_one(judge, server):

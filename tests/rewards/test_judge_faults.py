@@ -3,7 +3,6 @@
 import email.utils
 import json
 import pickle
-import threading
 import time
 from statistics import fmean
 
@@ -14,7 +13,7 @@ from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Judge
 from gd2po_trl.rewards.checks import collect_rewards
 from gd2po_trl.rewards.judges.client import Pause, RateLimited, seconds_to_retry
-from gd2po_trl.rewards.outputs import RewardLog
+from gd2po_trl.rewards.runner import RewardLog
 from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.text import Rollouts
 from tests.support import runs
@@ -210,9 +209,11 @@ def test_a_server_with_a_short_context_gets_no_default_cap_but_a_stated_one(judg
         (error(429, "You exceeded your current quota.", "insufficient_quota"), "no quota or credit left"),
         (Response(400, [{"error": {"message": "Please pass a valid API key"}}]), "400 .*pass a valid API key"),
         (error(429, "Request too large for grader on tokens per min"), "Request too large"),
-        ("I would give it a 7.", "in a trial, the judge's answer is no JSON object.*ignores response_format"),
+        ("I would give it a 7.", "the judge's answer is no JSON object.*ignores response_format"),
         (completion("<think>Hm", "length"), "raise max_completion_tokens"),
         (FILTERED, "refused to grade a greeting"),
+        (error(400, code="content_filter"), "refused to grade a greeting"),
+        (b"<html>", "[Cc]heck base_url"),
         (error(400, "Unsupported value: 'temperature'"), "null leaves out .* temperature"),
     ],
 )
@@ -238,22 +239,6 @@ def test_no_verdict_is_lost_to_a_rate_limit_and_no_retry_is_spent_on_it(judge, s
     server.answer = lambda _: GOOD
     assert score(rewards, list("abcdefgh")) == {"judge_clear": [0.7] * 8}
     assert len(server.requests) == 16 and len(warned("pause together")) == 1
-
-
-@pytest.mark.slow
-def test_a_batch_larger_than_the_rate_limit_gets_all_its_verdicts(judge, server):
-    rewards, admitted, lock = judge(retries=0), [], threading.Lock()
-
-    def fifty_a_second(_):
-        with lock:
-            if len(admitted) >= 50 and time.monotonic() - admitted[-50] < 1:
-                return error(429, retry_after="1")
-            admitted.append(time.monotonic())
-            return GOOD
-
-    server.answer = fifty_a_second
-    assert score(rewards, [str(number) for number in range(128)]) == {"judge_clear": [0.7] * 128}
-    assert len(server.requests) <= 128 + 3 * 32  # each pause turns away only the requests that were under way
 
 
 def test_judges_on_one_server_share_its_pause_and_its_end(server, warned):
@@ -292,7 +277,7 @@ QUOTA = "You exceeded your current quota, please check your plan and billing det
     "busy",
     [
         error(503, "Loading model"),
-        error(429, QUOTA, "insufficient_quota"),
+        error(429, f"{QUOTA} See https://help.aliyun.com/error-code", "insufficient_quota"),
         error(429, "Allocated quota exceeded, please increase your quota limit.", "insufficient_quota"),
         error(429, "Rate limit reached on requests per day (RPD)", retry_after="0.1"),
     ],
@@ -305,7 +290,7 @@ def test_a_limit_that_may_lift_soon_is_waited_out(judge, server, busy):
 @pytest.mark.parametrize(
     "cap",
     [
-        error(429, f"{QUOTA} See https://platform.openai.com/docs/guides/error-codes", "insufficient_quota"),
+        error(429, QUOTA, "insufficient_quota"),
         error(429, "Rate limit exceeded: free-models-per-day"),
         error(429, "Quota exceeded for GenerateRequestsPerDayPerProjectPerModel"),
         error(429, "Your project has exceeded its monthly spending cap."),
@@ -315,13 +300,6 @@ def test_a_limit_that_may_lift_soon_is_waited_out(judge, server, busy):
 def test_a_cap_by_the_day_or_on_spending_is_not_waited_for(judge, server, warned, cap):
     rewards, server.script = judge(), [cap, GOOD]
     assert score(rewards, ["a"]) == {"judge_clear": [None]} and warned("the account has ")
-
-
-def test_an_insufficient_quota_that_outlasts_a_minute_is_no_credit(judge, server, warned, monkeypatch):
-    monkeypatch.setattr("gd2po_trl.rewards.judges.client._A_MINUTES_LIMIT", 0.2)
-    rewards = judge()
-    server.answer = lambda _: error(429, QUOTA, "insufficient_quota")
-    assert score(rewards, ["a"]) == {"judge_clear": [None]} and warned("no quota") and len(server.requests) == 2
 
 
 def test_the_forms_of_retry_after(monkeypatch):

@@ -25,9 +25,8 @@ from gd2po_trl.commands.startup import load_recipe
 from gd2po_trl.common.messages import RewardError
 from gd2po_trl.recipe.reward_entries import load_rewards
 from gd2po_trl.rewards import Reward
-from gd2po_trl.rewards.failures import PATIENCE
+from gd2po_trl.rewards.failures import PATIENCE, Raised
 from gd2po_trl.rewards.text import Rollouts
-from tests.support import processes
 from tests.support.scoring import score, scorer
 from tests.support.survivors import survivors
 
@@ -236,9 +235,10 @@ def test_the_error_shows_the_graders_traceback(kind, options):
     assert "return ANYWHERE[kind][0]()" in "".join(traceback.format_exception(caught.value.__cause__))
 
 
-def test_a_direct_caller_gets_the_rewards_own_exception():
-    with pytest.raises(KeyError, match="lost"):
+def test_a_direct_caller_gets_the_rewards_own_exception_as_the_cause():
+    with pytest.raises(Raised, match="KeyError: 'lost'") as caught:
         Reward(lambda **_: {}["lost"]).columns[0](completions=["a"])
+    assert isinstance(caught.value.__cause__, KeyError)
 
 
 def test_scores_and_logs_that_do_not_pickle_come_back_as_plain_data():
@@ -311,35 +311,6 @@ class _Bystander(subprocess.Popen):
     def close(self):
         self.kill()
         self.wait()
-
-
-LEAVING = """
-import subprocess
-from gd2po_trl.rewards import Reward
-from gd2po_trl.rewards.text import Rollouts
-from tests.support.scoring import scorer
-
-DAEMON = "sleep 100 >/dev/null 2>&1 & "
-
-def plain(**_):
-    return [subprocess.run(DAEMON + "touch $!", shell=True, start_new_session=True).returncode]
-
-async def waiting(**_):
-    return plain()
-
-rewards = scorer(plain, waiting, Reward(plain, "pooled", timeout=60))
-rewards.score(Rollouts.of_rows([{"prompt": "p"}], ["a"], [[1]]), "step 1", None)
-subprocess.run(DAEMON + "echo $! > bystander", shell=True)
-"""
-
-
-@pytest.mark.timeout(600)
-def test_what_rewards_have_started_ends_with_the_trainers_process_and_nothing_else_does():
-    processes.run("-c", LEAVING)
-    bystander = psutil.Process(int(Path("bystander").read_text()))
-    assert bystander.status() != psutil.STATUS_ZOMBIE
-    bystander.kill()
-    assert len(list(Path().glob("[0-9]*"))) == 3 and survivors(psutil.Process().children(True)) == []
 
 
 def two_scores(completions, **_):

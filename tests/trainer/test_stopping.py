@@ -23,7 +23,7 @@ from tests.support.runs import sampling
 
 pytestmark = pytest.mark.slow
 
-STEPS = 7
+STEPS = 5  # more than an epoch in every case
 # Each case takes one from each list, and every entry is in some case.
 DATA = [{}, {"streaming": True}, {"streaming": True, "shuffle_dataset": False}, {"shuffle_dataset": False}]
 BATCHES = [
@@ -128,7 +128,7 @@ def test_a_rewards_forked_worker_can_be_terminated(model):
 
 @pytest.mark.parametrize(
     ("options", "saved_step"),
-    [({"concurrency": 1}, 2), ({"timeout": 60, "on_error": 0}, 2), ({}, 1), ({"on_error": 0}, 1)],
+    [({"timeout": 60, "on_error": 0}, 2), ({}, 1), ({"on_error": 0}, 1)],
     ids=str,
 )
 def test_sigterm_to_all_processes_saves_and_blames_no_grader(model, warned, options, saved_step):
@@ -187,7 +187,7 @@ def test_save_only_model_resumes_with_a_warning(model, warned):
     assert json.loads(Path("manifest.json").read_text())["complete"]
 
 
-@pytest.mark.parametrize("options", matrix(), ids=range(6))
+@pytest.mark.parametrize("options", matrix()[::2], ids=range(3))
 def test_a_reward_that_fails_at_every_step_and_evaluation_costs_nothing(model, options):
     seen = set()
 

@@ -9,7 +9,7 @@ from trl.chat_template_utils import qwen3_chat_template
 
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Reward, RewardModel, completion_length
-from gd2po_trl.rewards.range_checks import how_to_give_a_range
+from gd2po_trl.rewards.ranges import how_to_give_a_range
 from tests.support import classifiers, runs
 from tests.support.verdicts import read, write_recipe
 from tests.verdict.test_trainer import make

@@ -1,27 +1,61 @@
-"""Wraps the rewards of `trl.rewards` that read text, so that they grade ordinary data rightly.
+"""TRL's rewards: their names in a recipe, open-r1's names for them, and wrappers that make them read ordinary data.
 
-Each of them reads only the content of a completion's first message, and the gold answer only as marked LaTeX.
+Unwrapped, each reads only the content of a completion's first message, and the gold answer only as marked LaTeX.
 """
 
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
 from decimal import Decimal
-from functools import partial
+from operator import add
 from typing import Any
 
+import trl.rewards
 from trl.trainer.utils import get_callable_name
 
+from gd2po_trl.common.messages import UserError, suggest
+from gd2po_trl.rewards.builtin import built_in_name
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.rewards.text import (
     Completion,
     RewardFunc,
-    Scores,
+    ScoreList,
     completion_text,
     content_text,
     from_the_opened_thought,
 )
+
+TRL_NAMES = (
+    "accuracy_reward",
+    "reasoning_accuracy_reward",
+    "think_format_reward",
+    "get_soft_overlong_punishment",
+    "get_repetition_penalty_reward",
+    "get_cosine_scaled_reward",
+)
+# What TRL's own script passes.
+_DEFAULT_ARGS = {"get_soft_overlong_punishment": {"max_completion_len": 1280, "soft_punish_cache": 256}}
+_COSINE = {"max_len": 1000, "min_value_wrong": 0.0, "max_value_wrong": -0.5}
+_COSINE |= {"min_value_correct": 0.5, "max_value_correct": 1.0}
+# By open-r1's name: TRL's reward for the same purpose, and by key of open-r1's script, TRL's parameter and the default.
+EQUIVALENTS: dict[str, tuple[str, dict[str, tuple[str, float]]]] = {
+    "accuracy": ("accuracy_reward", {}),
+    "cosine": ("get_cosine_scaled_reward", {f"cosine_{key}": (key, value) for key, value in _COSINE.items()}),
+    "repetition_penalty": (
+        "get_repetition_penalty_reward",
+        {"repetition_n_grams": ("ngram_size", 3), "repetition_max_penalty": ("max_penalty", -1.0)},
+    ),
+    "soft_overlong_punishment": (
+        "get_soft_overlong_punishment",
+        {"max_completion_len": ("max_completion_len", 16384), "soft_punish_cache": ("soft_punish_cache", 4096)},
+    ),
+}
+# open-r1's other rewards, each with the nearest built-in if there is one.
+_WITHOUT_EQUIVALENT = {
+    **dict.fromkeys(["format", "tag_count"], "think_format_reward, which asks for <think> and not for <answer>"),
+    "length": "get_cosine_scaled_reward, which also favours the shorter of two right answers",
+    **dict.fromkeys(["reasoning_steps", "code", "binary_code", "code_format", "ioi_code", "cf_code"]),
+}
 
 # LaTeX's delimiters, the marks of a final answer, and Python's power, which is no LaTeX.
 _IS_MARKED = re.compile(r"(?<!\\)\$|\\boxed|\\fbox|(?<!\\)\\[(\[]|####|\*\*")
@@ -46,20 +80,46 @@ _EXPONENT = re.compile("⁻?[⁰¹²³⁴-⁹]+")
 _WORD = re.compile(r"((?<!\S)(?:[A-Z][a-z]+|[a-z]{3,}|is)[.,:]?(?!\S)(?![^{]*\})|[^\W\x00-\x7f]{2,}(?![^{]*\}))")
 
 
+def trl_reward(name: str, args: dict[str, Any]) -> tuple[RewardFunc, dict[str, Any]]:
+    """Look up a reward by TRL's name or open-r1's, and return it with all the arguments that TRL's function takes."""
+    if name not in EQUIVALENTS:
+        return getattr(trl.rewards, name), _DEFAULT_ARGS.get(name, {}) | args
+    built_in, arguments = EQUIVALENTS[name]
+    for key in args.keys() - arguments.keys():
+        raise UserError(f"open-r1's reward {name!r} has no argument {key!r}.{suggest(key, arguments)}")
+    return trl_reward(built_in, {parameter: args.get(key, default) for key, (parameter, default) in arguments.items()})
+
+
+def open_r1_advice(name: str) -> str:
+    """A sentence on what to do about one of open-r1's rewards that has no equivalent. Empty for any other name."""
+    if name not in _WITHOUT_EQUIVALENT:
+        return ""
+    nearest = f"take {_WITHOUT_EQUIVALENT[name]}, or " if _WITHOUT_EQUIVALENT[name] else ""
+    return f" It is open-r1's, whose package does not work with this TRL: {nearest}copy its function into a file."
+
+
+def wrapped_if_trls(func: RewardFunc) -> RewardFunc:
+    """Wrap `func` if it is one of TRL's rewards that read text, and otherwise return it as it is."""
+    name = "" if isinstance(func, _Wrapper) else built_in_name(func)
+    if name in ("accuracy_reward", "reasoning_accuracy_reward", "cosine_scaled_reward"):
+        return AccuracyWrapper(func)
+    return _FormatWrapper(func) if name == "think_format_reward" else func
+
+
 class _Wrapper:
+    """Gives one of TRL's rewards each text as the single message that it expects."""
+
     def __init__(self, func: RewardFunc) -> None:
         self.trls_reward = func
         self.origin = Origin.of(func)
         self.__name__ = get_callable_name(func)
 
-    def _score(self, texts: list[str], **keywords: Any) -> Scores:
+    def _score(self, texts: list[str], **keywords: Any) -> ScoreList:
         return self.trls_reward(completions=[[{"role": "assistant", "content": text}] for text in texts], **keywords)
 
 
-class _ThinkFormat(_Wrapper):
-    def __call__(
-        self, completions: Sequence[Completion], written_texts: list[str] | None = None, **kwargs: Any
-    ) -> Scores:
+class _FormatWrapper(_Wrapper):
+    def __call__(self, completions: list[Completion], written_texts: list[str] | None = None, **kwargs: Any) -> Any:
         return self._score(from_the_opened_thought(written_texts or [*map(completion_text, completions)], kwargs))
 
 
@@ -67,43 +127,17 @@ class AccuracyWrapper(_Wrapper):
     """Wraps a reward that compares an answer with the gold one, by math-verify."""
 
     def __call__(
-        self,
-        completions: Sequence[Completion],
-        solution: Sequence[Any],
-        written_texts: list[str] | None = None,
-        **kwargs: Any,
-    ) -> Scores:
+        self, completions: list[Completion], solution: list[Any], written_texts: list[str] | None = None, **kwargs: Any
+    ) -> ScoreList:
+        openings = kwargs.get("reply_opening") or [""] * len(solution)
+        if self.__name__ == "reasoning_accuracy_reward":  # it looks for the end of the thought in the whole reply
+            texts = [*map(add, openings, written_texts or map(completion_text, completions))]
+        else:  # the last turn follows any tool calls. A reply that TRL has parsed has its opening already
+            turns = map(_last_content, completions)
+            texts = list(turns if written_texts else map(add, openings, turns))
         golds = [*map(readable_gold, solution)]
-        texts = self._texts(completions, written_texts, kwargs.get("reply_opening") or [""] * len(golds))
         scores = self._score(texts, solution=[gold or "" for gold in golds], **kwargs)
         return [score if gold else None for score, gold in zip(scores, golds, strict=True)]
-
-    def _texts(self, completions: Sequence[Completion], written: list[str] | None, openings: list[str]) -> list[str]:
-        """Each reply's last turn, which follows any tool calls. A reply that TRL has parsed has its opening already."""
-        answers = [*map(_last_content, completions)]
-        return answers if written else _joined(openings, answers)
-
-
-class _ReasoningAccuracy(AccuracyWrapper):
-    def _texts(self, completions: Sequence[Completion], written: list[str] | None, openings: list[str]) -> list[str]:
-        """Each whole reply, since TRL looks for the end of the thought in it."""
-        return _joined(openings, written or [*map(completion_text, completions)])
-
-
-_WRAPPERS: dict[str, type[_ThinkFormat | AccuracyWrapper]] = {
-    "accuracy_reward": AccuracyWrapper,
-    "cosine_scaled_reward": AccuracyWrapper,
-    "reasoning_accuracy_reward": _ReasoningAccuracy,
-    "think_format_reward": _ThinkFormat,
-}
-
-
-def wrapped_if_trls(func: RewardFunc) -> RewardFunc:
-    """The wrapper of `func` if that is one of TRL's rewards that read text, and otherwise `func` itself."""
-    inner = func.func if isinstance(func, partial) else func
-    is_trls = str(getattr(inner, "__module__", "")).startswith("trl.rewards.") and not hasattr(inner, "__wrapped__")
-    wrapper = _WRAPPERS.get(get_callable_name(inner)) if is_trls else None
-    return wrapper(func) if wrapper else func
 
 
 def _last_content(completion: Completion) -> str:
@@ -111,10 +145,6 @@ def _last_content(completion: Completion) -> str:
         return completion
     turns = [turn for turn in completion if turn.get("role", "assistant") == "assistant"]
     return content_text(turns[-1].get("content")) if turns else ""
-
-
-def _joined(openings: list[str], texts: list[str]) -> list[str]:
-    return [opening + text for opening, text in zip(openings, texts, strict=True)]
 
 
 def readable_gold(gold: object) -> str | None:

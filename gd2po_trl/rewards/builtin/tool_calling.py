@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from gd2po_trl.common.messages import UserError, excerpt
-from gd2po_trl.rewards.text import Completion, Scores, completion_text, from_the_opened_thought
+from gd2po_trl.rewards.text import Completion, ScoreList, completion_text, from_the_opened_thought
 
 Call = dict[str, Any]
 
@@ -19,7 +19,7 @@ _BEST, _WORST = 3.0, -3.0
 
 def tool_correctness_reward(
     completions: Sequence[Completion], ground_truth: Sequence[str | None], **kwargs: Any
-) -> Scores:
+) -> ScoreList:
     """Score from −3 to 3 how well the tool calls' names, parameter names and values match those of `ground_truth`.
 
     0 where the ground truth has no call, and None for a row without a ground truth.
@@ -27,7 +27,9 @@ def tool_correctness_reward(
     return _score_each(_correctness, _replies(completions, kwargs), ground_truth)
 
 
-def tool_format_reward(completions: Sequence[Completion], ground_truth: Sequence[str | None], **kwargs: Any) -> Scores:
+def tool_format_reward(
+    completions: Sequence[Completion], ground_truth: Sequence[str | None], **kwargs: Any
+) -> ScoreList:
     """Score 1 for a think block followed by exactly the blocks that `ground_truth` has, and 0 otherwise."""
     return _score_each(_format, _replies(completions, kwargs), ground_truth)
 
@@ -86,7 +88,9 @@ def _replies(completions: Sequence[Completion], columns: dict[str, Any]) -> list
     return from_the_opened_thought([*map(completion_text, completions)], columns)
 
 
-def _score_each(score: Callable[[str, str], float], replies: list[str], ground_truth: Sequence[str | None]) -> Scores:
+def _score_each(
+    score: Callable[[str, str], float], replies: list[str], ground_truth: Sequence[str | None]
+) -> ScoreList:
     return [
         None if truth is None else score(text.strip(), truth) for text, truth in zip(replies, ground_truth, strict=True)
     ]

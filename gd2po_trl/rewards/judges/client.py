@@ -13,9 +13,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from gd2po_trl.common.credentials import remember_secrets
-from gd2po_trl.common.messages import excerpt, logger
+from gd2po_trl.common.messages import UserError, excerpt, logger
 from gd2po_trl.common.pretrained import clean_token
-from gd2po_trl.rewards.guard import GivenUp
+from gd2po_trl.rewards.failures import GivenUp
 from gd2po_trl.rewards.judges.grading import Refusal
 
 MAX_COMPLETION_TOKENS = 4096
@@ -30,24 +30,41 @@ _FILTERED = re.compile(
     re.IGNORECASE,
 )
 _NEVER_A_REFUSAL = (401, 402, 404, 429)  # these are about the key, the account or the model
-_NO_CREDIT = re.compile(r"credit_balance_exhausted|credit balance is too low|insufficient[ _]balance", re.IGNORECASE)
-_CAPPED = re.compile(r"per[ _-]?(day|month)|daily|monthly|spend(ing)?[ _](limit|cap)|budget", re.IGNORECASE)
-_ALIBABA = re.compile(r"aliyun|alibabacloud|Allocated quota")
+_QUOTA_USED_UP = re.compile(
+    r"insufficient[ _](quota|balance)|credit[ _]balance|per[ _-]?(day|month)|daily|monthly|spend(ing)?[ _](limit|cap)"
+    r"|budget",
+    re.IGNORECASE,
+)
+_ALIBABA = re.compile(r"aliyun|alibabacloud|Allocated quota")  # where `insufficient_quota` is a minute's tokens
 _NEVER_FITS = "Request too large"  # OpenAI's 429 for one request with more tokens than a minute allows
+CHECK_SERVER = "Check base_url, and that the server is up."
+# For a server that turns away its first request, by the status.
+_ADVICE = {
+    **dict.fromkeys([401, 403], "Put its key in {api_key_env}."),
+    404: "Check the model's name, and that base_url ends in /v1 or the like.",
+    **dict.fromkeys(
+        [400, 422],
+        "In `request`, null leaves out a field that it does not take: temperature, response_format or "
+        "max_completion_tokens, which max_tokens also replaces.",
+    ),
+}
 
 
-class RateLimited(GivenUp):
+class Unavailable(UserError):
+    """A server is slow, busy or broken for now."""
+
+
+class RateLimited(Unavailable, GivenUp):
     """A server's rate limit lasts longer than the judge may wait."""
 
 
 @dataclass
 class Pause:
-    """The time, on the monotonic clock, for which one server is sent no requests."""
+    """A server's rate-limit pause, during which it is sent no requests. Times are on the monotonic clock."""
 
     until: float = -math.inf
     busy_since: float | None = None  # the first rate limit since the server last answered
     cause: str = ""
-    has_answered: bool = False
 
     def extend(self, now: float, retry_after: float, max_wait: float, cause: str) -> None:
         """Pause for as long as the server asks, and longer the longer it has been busy."""
@@ -83,12 +100,13 @@ class JudgeClient:
     request: dict[str, Any]
     _clients: dict[asyncio.AbstractEventLoop, Any] = field(default_factory=dict)  # a client is bound to its loop
     _pause: Pause | None = None
+    _has_answered: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_clients": {}, "_pause": None}  # and so without the key
 
     async def complete(self, fields: dict[str, Any]) -> Any:
-        """Request a chat completion, again after each rate limit. Raises `Refusal`, `GivenUp` or the client's error."""
+        """Request a chat completion, again after each rate limit. Any other failure is a `UserError`."""
         import openai
 
         client = self._client()
@@ -114,9 +132,13 @@ class JudgeClient:
                     self._drop_default_cap(error)
                 else:
                     self._pause_or_raise(error, pause)
+            except (openai.APITimeoutError, TimeoutError) as error:
+                raise Unavailable(describe(error)) from None
+            except openai.OpenAIError as error:
+                raise UserError(f"{describe(error)}. {CHECK_SERVER}") from None
             else:
                 pause.busy_since = None
-                pause.has_answered = True
+                self._has_answered = True
                 return response
 
     async def disconnect(self) -> None:
@@ -124,7 +146,7 @@ class JudgeClient:
             await client.close()
 
     def _drop_default_cap(self, error: Exception) -> None:
-        """A cap that the user never asked for must not shut out a server, such as vLLM with a shorter context."""
+        """Stop sending the default token cap to a server that refuses it, as vLLM does with a shorter context."""
         if not self.request.keys() & _CAPS:  # or a request beside this one has done so
             self.request["max_completion_tokens"] = None
             logger.warning(
@@ -133,19 +155,19 @@ class JudgeClient:
             )
 
     def _pause_or_raise(self, error: Any, pause: Pause) -> None:
-        status = error.status_code
-        said = _server_said(error)
+        """Extend the server's pause after a rate limit, and raise for any other error status."""
+        status, said = error.status_code, _server_said(error)
         if status == 451 or (status not in _NEVER_A_REFUSAL and _FILTERED.search(said)):
-            raise Refusal(describe(error))
+            raise Refusal(describe(error)) from None
         retry_after = seconds_to_retry(error.response.headers)
-        is_capped = status in (402, 403, 429) and _CAPPED.search(said) and not 0 < retry_after <= _A_MINUTES_LIMIT
-        if is_capped or _NO_CREDIT.search(said) or ("insufficient_quota" in said and not _may_lift(said, pause)):
-            cause = "has reached a daily, monthly or spending cap" if is_capped else "has no quota or credit left"
-            raise GivenUp(f"the account {cause}. {describe(error)}")
-        if status == 429 and _NEVER_FITS in said:
-            raise GivenUp(describe(error))
+        lifts_soon = 0 < retry_after <= _A_MINUTES_LIMIT or _ALIBABA.search(said)
+        if status in (402, 403, 429) and _QUOTA_USED_UP.search(said) and not lifts_soon:
+            raise GivenUp(f"the account has no quota or credit left. {describe(error)}") from None
+        if _NEVER_FITS in said or (status < 500 and status not in (408, 409, 429)):
+            advice = "" if self._has_answered else _ADVICE.get(status, "").format(api_key_env=self.api_key_env)
+            raise GivenUp(f"{describe(error)}. {advice}".rstrip()) from None
         if status not in (429, 503, 529):  # 529 is Anthropic's "overloaded"
-            raise error
+            raise Unavailable(describe(error)) from None
         if not pause.cause:
             logger.warning(
                 f"The server of the judge {self.model!r} is busy or at its rate limit. Requests to it now pause "
@@ -167,14 +189,8 @@ class JudgeClient:
         return self._clients[loop]
 
 
-def _may_lift(said: str, pause: Pause) -> bool:
-    """Whether an `insufficient_quota` is worth a wait. OpenAI means no credit by it, and Alibaba a minute's tokens."""
-    is_early = pause.busy_since is None or time.monotonic() - pause.busy_since < _A_MINUTES_LIMIT
-    return bool(_ALIBABA.search(said)) or (pause.has_answered and is_early and "openai.com" not in said)
-
-
 def _raise_error_in_body(response: Any, http_response: Any) -> None:
-    """A gateway that has already sent the status 200 puts its provider's error, with that one's status, in the body."""
+    """Raise the error that a gateway has put into the body of a 200, as if its `code` had been the status."""
     import openai
 
     error = getattr(response, "error", None)
@@ -193,12 +209,6 @@ def seconds_to_retry(headers: Mapping[str, str]) -> float:
     with suppress(KeyError, ValueError, OverflowError):
         return max(email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(), 0)
     return 0
-
-
-def is_passing(error: Exception) -> bool:
-    """Whether an error of the client may be gone at the next try, as the client itself judges it."""
-    status = getattr(error, "status_code", None)
-    return status is None or status in (408, 409) or status >= 500
 
 
 def describe(error: Exception) -> str:

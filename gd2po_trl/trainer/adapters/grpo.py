@@ -38,9 +38,9 @@ from gd2po_trl.pipeline.prompts import PromptSource, Row
 from gd2po_trl.pipeline.refill import Refilled, Round
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.reporting.history import logged_bounds
+from gd2po_trl.rewards.checks import find_gates
 from gd2po_trl.rewards.environments import EnvironmentKind
-from gd2po_trl.rewards.keywords import find_gates
-from gd2po_trl.rewards.scorer import ScoredBatch, Scorer
+from gd2po_trl.rewards.scorer import RewardStandIns, ScoredBatch, Scorer
 from gd2po_trl.rewards.text import Completion, Prompt, transcript
 from gd2po_trl.runs.layout import checkpoint_folder
 from gd2po_trl.trainer import completions_table
@@ -58,7 +58,6 @@ from gd2po_trl.trainer.checkpoints.exact_resume import (
 )
 from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
 from gd2po_trl.trainer.preflight import check_adapter_can_be_served
-from gd2po_trl.trainer.reward_stand_ins import RewardStandIns
 from gd2po_trl.trainer.update.passes import Passes
 from gd2po_trl.trainer.update.speed_ups import (
     SpeedUps,

@@ -18,8 +18,7 @@ from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.rewards.failures import FailureWatch
-from gd2po_trl.rewards.range_checks import check_can_be_missed
-from gd2po_trl.rewards.ranges import range_of
+from gd2po_trl.rewards.ranges import check_can_be_missed, range_of
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.scorer import distinct_names
 from gd2po_trl.rewards.text import RewardFunc

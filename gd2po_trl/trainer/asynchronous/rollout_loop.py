@@ -30,13 +30,12 @@ from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.pipeline.metrics import failure_rows
 from gd2po_trl.pipeline.prompts import Row, choose_start_rows
 from gd2po_trl.pipeline.window import Window
-from gd2po_trl.rewards.checks import checked_weights, collect_rewards
+from gd2po_trl.rewards.checks import checked_weights, collect_rewards, find_gates
 from gd2po_trl.rewards.environments import EnvironmentKind, FinishedEpisode, environment_rewards
-from gd2po_trl.rewards.keywords import find_gates
-from gd2po_trl.rewards.models.reward_model import RewardModel
+from gd2po_trl.rewards.models import RewardModel
 from gd2po_trl.rewards.origin import Origin
-from gd2po_trl.rewards.outputs import RewardLog
 from gd2po_trl.rewards.reward import Reward
+from gd2po_trl.rewards.runner import RewardLog
 from gd2po_trl.rewards.scorer import ScoredBatch, Scorer
 from gd2po_trl.rewards.text import ReplyDecoder, RewardFunc, Rollouts
 from gd2po_trl.trainer.adapters.async_grpo import RolloutLoopAdapter
