@@ -9,8 +9,8 @@ from pathlib import Path
 import datasets
 
 from gd2po_trl import GD2POConfig
-from gd2po_trl.data.prompt_length import PromptLimit
 from gd2po_trl.data.splits import DataSettings, load_splits
+from gd2po_trl.data.tokens import PromptLimit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = 500_000

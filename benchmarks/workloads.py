@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import Any
 
 from gd2po_trl.data.prompt_formats import PromptOptions
-from gd2po_trl.data.prompt_length import tokenize_prompts
-from gd2po_trl.data.sources import Source, load_source
+from gd2po_trl.data.splits import Source, load_source
+from gd2po_trl.data.tokens import tokenize_prompts
 
 _ORDINARY_TOKENS = range(100, 20_000)
 

@@ -6,7 +6,9 @@ import os
 from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields, replace
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any, Self
+from numbers import Integral
+from types import NoneType
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 import torch
 from trl import AsyncGRPOConfig, GRPOConfig
@@ -33,22 +35,26 @@ _CHOICES = {
     "scale_rewards": ("group", "batch", "none", True, False),
     "vllm_mode": ("colocate", "server"),
 }
-_POSITIVE_COUNTS = (
-    "max_prompt_length",
-    "max_completion_length",
-    "num_generations",
-    "num_generations_eval",
-    "num_iterations",
-    "generation_batch_size",
-    "steps_per_generation",
-    "gradient_accumulation_steps",
-    "per_device_train_batch_size",
-    "per_device_eval_batch_size",
-    "token_budget",
-    "window_groups",
-    "weight_sync_steps",
-    "max_concurrent_rollouts",
-)
+# The settings that take a whole number, each with its least value.
+_COUNTS = {
+    "max_prompt_length": 1,
+    "max_completion_length": 1,
+    "num_generations": 1,
+    "num_generations_eval": 1,
+    "num_iterations": 1,
+    "generation_batch_size": 1,
+    "steps_per_generation": 1,
+    "gradient_accumulation_steps": 1,
+    "per_device_train_batch_size": 1,
+    "per_device_eval_batch_size": 1,
+    "token_budget": 1,
+    "window_groups": 1,
+    "weight_sync_steps": 1,
+    "max_concurrent_rollouts": 1,
+    "refill_rounds": 0,
+    "max_staleness": 0,
+    "start_prompts": FEWEST_PROMPTS,
+}
 
 
 def option(default: Any, description: str) -> Any:
@@ -94,6 +100,7 @@ class SharedConfig(_TrlConfig):
     )
 
     _belongs_to_a_trainer = False
+    # Without annotations, so that they are not fields. `_uploads` holds the token of a copy whose push is switched off.
     _uploads = None  # type: tuple[str | None] | None
     _redacted_places = ()  # type: tuple[str, ...]
 
@@ -170,17 +177,13 @@ class SharedConfig(_TrlConfig):
             estimator_options(self)
         except ValueError as error:
             raise UserError(str(error)) from None
-        for name, choices in _CHOICES.items():
-            if hasattr(self, name) and getattr(self, name) not in choices:
-                raise UserError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
-        for name in _POSITIVE_COUNTS:
-            value = getattr(self, name, None)
-            if value is not None and (isinstance(value, str | float) or value < 1):
-                raise UserError(f"{name} must be a whole number of 1 or more, not {value!r}.")
-        if type(self.start_prompts) is not int or self.start_prompts < FEWEST_PROMPTS:
-            raise UserError(
-                f"start_prompts must be a whole number of {FEWEST_PROMPTS} or more, not {self.start_prompts!r}."
-            )
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name, None)
+            if name in _CHOICES and value not in _CHOICES[name]:
+                raise UserError(f"{name} must be one of {_CHOICES[name]}, not {value!r}.")
+            is_checked = name in _COUNTS and not (value is None and NoneType in get_args(setting.type))
+            if is_checked and (not isinstance(value, Integral) or isinstance(value, bool) or value < _COUNTS[name]):
+                raise UserError(f"{name} must be a whole number of {_COUNTS[name]} or more, not {value!r}.")
         if not self.temperature > 0:
             raise UserError(f"temperature must be above 0, not {self.temperature}: a group needs varied rollouts.")
         if is_plain_grpo(self) and self.conflict_filter != "none":
@@ -285,8 +288,6 @@ class GD2POConfig(SharedConfig, GRPOConfig):
     def __post_init__(self) -> None:
         if isinstance(self.refill_rewards, str):
             self.refill_rewards = [self.refill_rewards]
-        if type(self.refill_rounds) is not int or self.refill_rounds < 0:
-            raise UserError(f"refill_rounds must be a whole number of 0 or more, not {self.refill_rounds!r}.")
         super().__post_init__()
 
 
@@ -313,8 +314,6 @@ class AsyncGD2POConfig(SharedConfig, AsyncGRPOConfig):
                 f"{name} = {getattr(self, name)!r} cannot work with the async trainer, which does not evaluate. "
                 "Run gd2po eval rewards on its checkpoints."
             )
-        if type(self.max_staleness) is not int or self.max_staleness < 0:
-            raise UserError(f"max_staleness must be a whole number of 0 or more, not {self.max_staleness!r}.")
         if self.overlong_prompts == "truncate_left":
             raise UserError("overlong_prompts = 'truncate_left' cannot work with the async trainer. Use 'drop'.")
         if "attn_implementation" in (self.model_init_kwargs or {}):

@@ -6,7 +6,7 @@ from pathlib import Path
 from gd2po_trl.commands.startup import make_output_dir
 from gd2po_trl.common.messages import UserError, printable
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.recipe.dialect import parse_yaml
+from gd2po_trl.recipe.files import parse_yaml
 
 
 def run(options: argparse.Namespace) -> None:

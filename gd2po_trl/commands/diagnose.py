@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
 from gd2po_trl.common.messages import UserError, logger, printable
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.recipe.dialect import format_yaml, parse_yaml
+from gd2po_trl.recipe.files import format_yaml, parse_yaml
 
 if TYPE_CHECKING:
-    from gd2po_trl.diagnosis.outlook import HeldOut
+    from gd2po_trl.diagnosis.feasibility import HeldOut
     from gd2po_trl.recipe.settings import Recipe
     from gd2po_trl.runs.stored_run import LoggedRollouts
 
@@ -48,11 +48,17 @@ def run(options: argparse.Namespace) -> None:
     )
 
     # Only now, so that torch and matplotlib take the memory that the table's cells have left.
-    from gd2po_trl.diagnosis.findings import describe_input, findings, starting_goals
-    from gd2po_trl.diagnosis.outlook import outlook
+    from gd2po_trl.diagnosis.feasibility import outlook
+    from gd2po_trl.diagnosis.findings import (
+        conflict_charts,
+        describe_input,
+        findings,
+        reach_charts,
+        starting_goals,
+        worst_conflicts,
+    )
     from gd2po_trl.diagnosis.rollout_table import unscored_shares
-    from gd2po_trl.diagnosis.simulation import simulate
-    from gd2po_trl.diagnosis.summary import conflict_charts, reach_charts, summarize, worst_conflicts
+    from gd2po_trl.diagnosis.simulation import simulate, summarize
     from gd2po_trl.reporting.pages import write_report
     from gd2po_trl.reporting.text_tables import print_table
 
@@ -93,9 +99,9 @@ def _sample(recipe: "Recipe", path: Path, num_prompts: int) -> tuple["LoggedRoll
     """Write rollouts of the recipe's model to `path`, and count the prompts that could decide its bounds."""
     from gd2po_trl.commands.wiring import backend_for
     from gd2po_trl.common.files import write_text
-    from gd2po_trl.data.slice_columns import read_slices
+    from gd2po_trl.data.preprocessing import read_slices
     from gd2po_trl.data.splits import load_splits
-    from gd2po_trl.diagnosis.outlook import HeldOut
+    from gd2po_trl.diagnosis.feasibility import HeldOut
     from gd2po_trl.evaluation.decoding import policy_of
     from gd2po_trl.evaluation.sampling import label_of_set, sample
     from gd2po_trl.evaluation.with_transformers import Sampling

@@ -10,7 +10,7 @@ from gd2po_trl.commands.startup import cpu_has_fast_bfloat16, hide_bars_in_logs,
 from gd2po_trl.common.files import digest
 from gd2po_trl.common.messages import logger
 from gd2po_trl.common.pretrained import context_length
-from gd2po_trl.data.prompt_length import opening_of_replies, tokenize_prompts
+from gd2po_trl.data.tokens import opening_of_replies, tokenize_prompts
 from gd2po_trl.evaluation import api_bank
 from gd2po_trl.evaluation.decoding import Decoder, Request
 from gd2po_trl.evaluation.folder import describe_origin, write_results

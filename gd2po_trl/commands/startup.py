@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from gd2po_trl.common.credentials import redact_command_line, remember_secrets
 from gd2po_trl.common.messages import UserError, logger
-from gd2po_trl.recipe.dialect import parse_yaml
-from gd2po_trl.recipe.files import apply_environment, find_recipe, read_recipe_file
+from gd2po_trl.recipe.files import apply_environment, find_recipe, parse_yaml, read_recipe_file
 from gd2po_trl.recipe.older_keys import OLDER_KEYS, REWARD_KEYS, translate
 from gd2po_trl.recipe.values import split_flags
 

@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
     recipe = load_evaluation_recipe(options, "A verdict samples as training did. For greedy decoding, give --top_k 1.")
 
     from gd2po_trl.commands.wiring import backend_for
-    from gd2po_trl.data.slice_columns import read_slices
+    from gd2po_trl.data.preprocessing import read_slices
     from gd2po_trl.data.splits import load_splits
     from gd2po_trl.evaluation.decoding import policy_of
     from gd2po_trl.evaluation.folder import Evaluation, has_chosen_the_checkpoint, has_decoded

@@ -21,8 +21,7 @@ from gd2po_trl.evaluation.decoding import DecodingBackend, trainer_state_of
 from gd2po_trl.evaluation.sampling import Backend
 from gd2po_trl.evaluation.scores import Key
 from gd2po_trl.evaluation.with_transformers import Sampling
-from gd2po_trl.recipe.reward_entries import RewardEntry, load_rewards
-from gd2po_trl.recipe.settings import Recipe
+from gd2po_trl.recipe.settings import Recipe, RewardEntry, load_rewards
 from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.runs.policy import Policy
 from gd2po_trl.trainer import GD2POTrainer

@@ -1,20 +1,32 @@
-"""Builds and changes data sets so that their values read back exactly: by a user's function, or by whole columns."""
+"""Operations on data sets and streams: building them with exact values, changing their columns, and reading them."""
 
 import json
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, TypeAlias
 
 import pyarrow
+import torch
 from datasets import Dataset, DatasetInfo, Features, IterableDataset, Json, Value, concatenate_datasets
 from datasets.features.features import register_feature
 
-from gd2po_trl.common.messages import RewardError, UserError, excerpt, logger
+from gd2po_trl.common.messages import RewardError, UserError, logger
 from gd2po_trl.common.rows import other_spellings
+from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.multiplier import HeldOutPrompts
+from gd2po_trl.goals.slices import MOST_SLICES, SliceReader
 
 Data: TypeAlias = Dataset | IterableDataset
+Row: TypeAlias = dict[str, Any]
+RowChange: TypeAlias = Callable[[Row], Mapping[str, Any] | None]
+Places: TypeAlias = Sequence[str] | None  # where each row is in its file, such as "line 7"
+
 _DROPPED = "gd2po_dropped"
+_ROWS_AT_ONCE = 10_000
+_STREAMED_ROWS = 2 * MOST_SLICES  # enough to find a column of ids
 
 
 @dataclass
@@ -55,10 +67,8 @@ def dataset_from_columns(columns: dict[str, list[Any]], source: str) -> Dataset:
 
 
 def _exact_array(values: list[Any]) -> pyarrow.Array | None:
-    if not _is_uniform(values):
-        return None
     try:
-        return pyarrow.array(values)
+        return pyarrow.array(values) if _is_uniform(values) else None
     except (pyarrow.ArrowException, OverflowError, UnicodeError):
         return None
 
@@ -76,7 +86,7 @@ def _is_uniform(values: list[Any]) -> bool:
 
 
 def with_columns(dataset: Dataset, columns: dict[str, list[Any]], source: str) -> Dataset:
-    """`dataset` with `columns` added or replaced, and their values kept exactly."""
+    """Add or replace `columns` in `dataset`, keeping their values exactly."""
     if not columns:
         return dataset
     added = dataset_from_columns(columns, source)
@@ -84,74 +94,70 @@ def with_columns(dataset: Dataset, columns: dict[str, list[Any]], source: str) -
     return concatenate_datasets([added, dataset.select_columns(others)], axis=1) if others else added
 
 
-def row_place(places: Sequence[str] | None, index: int) -> str:
-    """Where row `index` is in its file, for an error message: "line 7", or else "row 7"."""
-    return places[index] if places else f"row {index + 1}"
+def change_rows(
+    dataset: Data, change: RowChange, source: str, places: Places, reads: Sequence[str] | None = None
+) -> tuple[Data, Places]:
+    """Merge into each row the columns that `change` returns, or drop the row where it returns None.
 
-
-def preprocessed(
-    dataset: Data, preprocess: Callable[[dict[str, Any]], Any], source: str, places: Sequence[str] | None
-) -> tuple[Data, Sequence[str] | None]:
-    """Apply the user's `preprocess` to each row: merge in the columns that it returns, or drop the row on None.
-
-    Returns the new data set, and each remaining row's place in its file (None for a stream).
+    `reads` names the columns that `change` needs, so that others, such as images, are not decoded. An error gets the
+    row's place in `source`. Returns the new data set, and the places of its rows.
     """
 
-    def changes(row: dict[str, Any], index: int) -> Mapping[str, Any] | None:
-        place = f"{source}, {row_place(places, index)}"
+    def place_of(index: int) -> str:
+        return places[index] if places else f"row {index + 1}"
+
+    def changes(row: Row, index: int) -> Mapping[str, Any] | None:
         try:
-            result = preprocess(dict(row))
-        except Exception as error:
-            raise RewardError(f"{place}: preprocess raised {type(error).__name__}: {error}") from error
-        if not isinstance(result, Mapping | None):
-            raise UserError(f"{place}: preprocess must return a dict of columns, or None; not {excerpt(result)}.")
-        return result
+            return change(dict(row))
+        except (UserError, RewardError) as error:
+            raise type(error)(f"{source}, {place_of(index)}: {error}") from error.__cause__
 
     if isinstance(dataset, IterableDataset):
         marked = dataset.map(
             lambda row, index: {_DROPPED: (new := changes(row, index)) is None, **(new or {})}, with_indices=True
         )
         return marked.filter(lambda row: not row[_DROPPED]).remove_columns(_DROPPED), None
-    kept = {index: new for index, row in enumerate(dataset) if (new := changes(row, index)) is not None}
-    if not kept:
-        raise UserError(f"preprocess returned None for every row of {source}. It has to return the new columns.")
+    rows = rows_of(dataset.select_columns(reads)) if reads else dataset
+    kept = {index: new for index, row in enumerate(rows) if (new := changes(row, index)) is not None}
     if len(kept) < len(dataset):
         logger.info(f"preprocess has dropped {len(dataset) - len(kept):,} of the {len(dataset):,} rows of {source}.")
-        dataset = dataset.select(kept)
-    names = dict.fromkeys(name for new in kept.values() for name in new)
-    before = {name: dataset[name][:] if name in dataset.column_names else [None] * len(kept) for name in names}
-    columns = {
-        name: [new.get(name, old) for new, old in zip(kept.values(), before[name], strict=True)] for name in names
-    }
-    return with_columns(dataset, columns, source), [row_place(places, index) for index in kept]
+        dataset, places = dataset.select(kept), [*map(place_of, kept)]
+    columns = {}
+    for name in dict.fromkeys(name for new in kept.values() for name in new):
+        before = dataset[name][:] if name in dataset.column_names else [None] * len(kept)
+        columns[name] = [new.get(name, old) for new, old in zip(kept.values(), before, strict=True)]
+    return with_columns(dataset, columns, source), places
+
+
+def column_names(dataset: Data) -> list[str]:
+    """The names of the columns. A stream that does not declare them shows them in its first row."""
+    return dataset.column_names or list(next(iter(dataset), {}))
 
 
 def with_constants(dataset: Data, values: Mapping[str, str | None]) -> Data:
-    """`dataset` with a column for each of `values`, which holds that value in every row."""
+    """Add a constant column to `dataset` for each of `values`."""
     if not values:
         return dataset
     if isinstance(dataset, Dataset):
         return with_columns(dataset, {name: [value] * len(dataset) for name, value in values.items()}, "the data")
-    added = {name: Value("string") for name in values}
-    features = dataset.features and type(dataset.features)({**dataset.features, **added})
+    features = dataset.features and Features({**dataset.features, **{name: Value("string") for name in values}})
     return dataset.map(lambda _: dict(values), features=features)
 
 
 def with_spellings(dataset: Data, names: Iterable[str]) -> Data:
-    """`dataset` with a copy, under each of `names`, of the column that spells that name differently."""
-    copies = other_spellings(names, dataset.column_names or list(next(iter(dataset), {})))
-    if not copies:
+    """Copy a column such as `Ground Truth` under the spelling that `names` asks for, such as `ground_truth`."""
+    if not (copies := other_spellings(names, column_names(dataset))):
         return dataset
     if isinstance(dataset, Dataset):
         added = [dataset.select_columns(column).rename_column(column, name) for name, column in copies.items()]
         return concatenate_datasets([dataset, *added], axis=1)
     known = dataset.features
-    features = known and type(known)({**known, **{name: known[column] for name, column in copies.items()}})
+    features = known and Features({**known, **{name: known[column] for name, column in copies.items()}})
     return dataset.map(lambda row: {name: row.get(column) for name, column in copies.items()}, features=features)
 
 
 def with_gaps_of(training: Any, dataset: Any) -> Any:
-    """Give `dataset` the optional columns of `training` that it lacks: from its own spelling, or as None.
+    """Give an evaluation set the optional columns of `training` that it lacks: from its own spelling, or as None.
 
     A column is optional if some training rows have None in it, as happens in a mixture of sources.
     """
@@ -165,4 +171,56 @@ def with_gaps_of(training: Any, dataset: Any) -> Any:
         missing = [name for name in missing if training.data.column(name).null_count]
     respelled = other_spellings(missing, list(first_row or ()))
     gaps = dict.fromkeys(name for name in missing if name not in respelled)
-    return with_constants(with_spellings(dataset, respelled) if respelled else dataset, gaps)
+    return with_constants(with_spellings(dataset, respelled), gaps)
+
+
+def rows_of(dataset: Dataset) -> Iterator[Row]:
+    """Iterate over the rows of `dataset` in batches, which is several times faster than its own iterator."""
+    for batch in dataset.iter(_ROWS_AT_ONCE):
+        for cells in zip(*batch.values(), strict=True):
+            yield dict(zip(batch, cells, strict=True))
+
+
+def read_slices(reader: SliceReader, rows: Iterable[Mapping[str, Any]], label: str) -> dict[str, list[str]]:
+    """Return each row's slice, for each column that a goal's `per` names. Of a stream, only the start is read."""
+    if not reader.columns:
+        return {}
+    columns = list(next(iter(rows)))
+    reader.check_columns(columns, label)
+    if isinstance(rows, IterableDataset):
+        rows = islice(rows, _STREAMED_ROWS)
+    elif isinstance(rows, Dataset) and rows.format["type"] != "custom":
+        rows = rows_of(rows.select_columns(list(reader.spellings(columns).values())).with_format(None))
+    return reader.read(rows, label)
+
+
+def count_prompts(goals: Mapping[str, Goal], sets: Iterable[object]) -> HeldOutPrompts:
+    """Count the prompts of the smallest of `sets`, and of each slice where it is smallest. Streams are left out."""
+    smallest: dict[tuple[str | None, str | None], int] = {}
+    for dataset in (each for each in sets if isinstance(each, Dataset)):
+        slices = read_slices(SliceReader(goals), dataset, "evaluation data")
+        counts = Counter((column, name) for column, names in slices.items() for name in names)
+        for place, count in [((None, None), len(dataset)), *counts.items()]:
+            smallest[place] = min(count, smallest.get(place, count))
+    return smallest
+
+
+class WholeStream(torch.utils.data.IterableDataset):
+    """A stream that every process reads in full, so that accelerate gives each its slice of every batch.
+
+    Of a `datasets` stream with several shards, accelerate would give each process its own shards. But TRL has already
+    repeated each prompt for its group, so groups would mix prompts, and the processes would end at different batches.
+    """
+
+    def __init__(self, stream: IterableDataset) -> None:
+        self._stream = stream
+        self.rows_read = 0  # in the latest pass, without the repeats that accelerate adds to fill its last batch
+
+    def __iter__(self) -> Iterator[Row]:
+        self.rows_read = 0
+        for row in self._stream:
+            self.rows_read += 1
+            yield row
+
+    def set_epoch(self, epoch: int) -> None:
+        self._stream.set_epoch(epoch)

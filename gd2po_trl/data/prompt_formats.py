@@ -1,27 +1,30 @@
-"""Turns the common layouts of prompt data into TRL's, which has a `prompt` column."""
+"""Turns rows into TRL's layout, which has a `prompt` column: by the user's `preprocess`, and from common layouts."""
 
 import ast
 import json
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from datasets import IterableDataset
 
-from gd2po_trl.common.messages import UserError, excerpt, suggest
+from gd2po_trl.common.messages import RewardError, UserError, excerpt, suggest
 from gd2po_trl.common.rows import matching_columns
-from gd2po_trl.data.preprocessing import Data, row_place, with_columns
+from gd2po_trl.config import option
+from gd2po_trl.data.preprocessing import Data, Places, Row, RowChange, change_rows, column_names
 
-Row = dict[str, Any]
 Messages = list[dict[str, Any]]
+Layout = Callable[[Row], Row]  # from a row to the columns that it adds or replaces
+FindColumn = Callable[[str], str | None]  # from a name to the column that spells it, if there is one
 
 PROMPT_SOURCES = ("prompt", "instruction", "question", "chosen", "messages", "conversations")
 _TURN = re.compile(r"\n\n(Human|Assistant):")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
 _ONE_NUMBER = re.compile(r"[^\d,(\[{]*[1-9]\d{0,2}(,\d{3})+(\.\d+)?[^\d,]*")  # perhaps with a sign or a unit
-_BATCH_ROWS = 8192
+_LOOKS_LIKE_A_MAPPING = re.compile(r"""\s*\{\s*["'}]""")
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 # A quoted text, which stays as it is, or one of the things that numpy adds to Python's own spelling.
 _NUMPY_SPELLING = re.compile(
@@ -29,114 +32,108 @@ _NUMPY_SPELLING = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class PromptOptions:
-    """The recipe's settings for turning a source's rows into prompts."""
+    """The recipe keys that turn a source's rows into prompts."""
 
-    column: str | None = None
-    as_chat: bool = False
-    system_prompt: str | None = None
-    preprocess: str | None = None
-    folder: Path = Path()  # where the file of `preprocess` is looked for, after the working directory
-
-
-@dataclass(frozen=True)
-class _Layout:
-    reads: list[str]
-    convert: Callable[[Row], Row]  # to the columns that it adds or replaces
+    prompt_column: str | None = option(None, "The column that holds the prompts.")
+    chat_prompts: bool = option(False, "Make a user message of each plain prompt, so that the chat template applies.")
+    system_prompt: str | None = option(None, "Added to each prompt that has none.")
+    preprocess: str | None = option(None, "file.py:function, from a row to its new columns, or to None to drop it.")
+    folder: Path = field(default=Path(), init=False)  # of the recipe, where the file of `preprocess` may be
 
 
-def to_prompt_layout(dataset: Data, options: PromptOptions, source: str, places: Sequence[str] | None = None) -> Data:
-    """Give `dataset` TRL's `prompt` column, and `ground_truth` where its layout has one. Other columns stay."""
-    first = next(iter(dataset), None)
-    columns = list(dataset.column_names or first or [])
-    if first is None:
-        raise UserError(f"{source} has no rows. Its columns: {columns}.")
-    layout = _detect_layout(columns, options, source)
+def apply_preprocess(dataset: Data, preprocess: RowChange, source: str, places: Places) -> tuple[Data, Places]:
+    """Apply the user's `preprocess` to each row. Returns the new data set, and the places of its rows."""
 
-    def convert(row: Row, index: int) -> Row:
+    def checked(row: Row) -> Mapping[str, Any] | None:
         try:
-            converted = layout.convert(row)
-            return {**converted, "prompt": _checked_prompt(converted["prompt"], options)}
-        except UserError as error:
-            raise UserError(f"{source}, {row_place(places, index)}: {error}") from None
+            result = preprocess(row)
+        except Exception as error:
+            raise RewardError(f"preprocess raised {type(error).__name__}: {error}") from error
+        if not isinstance(result, Mapping | None):
+            raise UserError(f"preprocess must return a dict of columns, or None; not {excerpt(result)}.")
+        return result
 
-    if isinstance(dataset, IterableDataset):
-        return dataset.map(convert, with_indices=True)
-    originals = [
-        dict(zip(batch, values, strict=True))
-        for batch in dataset.select_columns(list(dict.fromkeys(layout.reads))).iter(_BATCH_ROWS)
-        for values in zip(*batch.values(), strict=True)
-    ]
-    rows = [convert(row, index) for index, row in enumerate(originals)]
-    is_plain = [isinstance(row["prompt"], str) for row in rows]
-    if len(set(is_plain)) > 1:
-        index = is_plain.index(not is_plain[0])
-        raise UserError(
-            f"{source}, {row_place(places, index)}: some prompts are plain text and some are "
-            "messages. Set chat_prompts to true to make a user message of each plain one."
-        )
-    changed = {
-        name: [row[name] for row in rows]
-        for name in rows[0]
-        if any(new[name] is not old.get(name) for new, old in zip(rows, originals, strict=True))
-    }
-    return with_columns(dataset, changed, source)
+    dataset, places = change_rows(dataset, checked, source, places)
+    if places == []:
+        raise UserError(f"preprocess returned None for every row of {source}. It has to return the new columns.")
+    return dataset, places
 
 
-def _detect_layout(columns: list[str], options: PromptOptions, source: str) -> _Layout:
+def to_prompt_layout(dataset: Data, options: PromptOptions, source: str, places: Places = None) -> Data:
+    """Give `dataset` TRL's `prompt` column, and `ground_truth` where its layout has one. Other columns stay."""
+    columns = column_names(dataset)
+    if next(iter(dataset), None) is None:
+        raise UserError(f"{source} has no rows. Its columns: {columns}.")
+    needed: set[str] = set()
+    kinds: set[type] = set()  # of the prompts so far
+
     def find(name: str) -> str | None:
         matches = matching_columns(name, columns)
         if len(matches) > 1:
             raise UserError(f"{source} has the columns {matches}, any of which could be {name!r}. Rename them.")
+        needed.update(matches)
         return matches[0] if matches else None
 
-    prompt = _prompt_layout(find, options.column)
-    if prompt is None:
-        wanted = options.column or "prompt"
+    if (prompt_of := _prompt_layout(find, options.prompt_column)) is None:
+        wanted = options.prompt_column or "prompt"
         raise UserError(
             f"{source} has no {wanted!r} column. Its columns: {columns}.{suggest(wanted, columns)} "
             "prompt_column names the one that holds the prompts."
         )
-    if truth := find("ground_truth") or find("reward_model.ground_truth"):
-        return _Layout([*prompt.reads, truth], lambda row: {**prompt.convert(row), "ground_truth": row[truth]})
-    if verl := find("reward_model"):
-        extra = list(filter(None, [find("extra_info")]))
+    truth_of = _truth_layout(find)
 
-        def convert(row: Row) -> Row:
-            mappings = {name: _parse_mapping(row[name], name) for name in (verl, *extra)}
-            truth = mappings[verl].get("ground_truth") if isinstance(mappings[verl], dict) else None
-            return {**prompt.convert(row), **mappings, "ground_truth": truth}
+    def convert(row: Row) -> Row:
+        new = prompt_of(row) | truth_of(row)
+        new["prompt"] = _checked_prompt(new["prompt"], options)
+        kinds.add(type(new["prompt"]))
+        if len(kinds) > 1:
+            raise UserError("some prompts are plain text and some are messages. Set chat_prompts to true.")
+        if isinstance(dataset, IterableDataset):
+            return new
+        return {name: value for name, value in new.items() if value is not row.get(name)}  # spares a table's copy
 
-        return _Layout([*prompt.reads, verl, *extra], convert)
-    return prompt
+    return change_rows(dataset, convert, source, places, reads=sorted(needed))[0]
 
 
-def _prompt_layout(find: Callable[[str], str | None], chosen_column: str | None) -> _Layout | None:
+def _prompt_layout(find: FindColumn, chosen_column: str | None) -> Layout | None:
+    """Choose how a row gets its `prompt`, by the first known layout that fits the columns."""
     if column := find(chosen_column or "prompt"):
         is_pku = find("response_0") and find("response_1")
-        return _Layout([column], lambda row: {"prompt": _as_chat(row[column]) if is_pku else row[column]})
+        return lambda row: {"prompt": _as_chat(row[column]) if is_pku else row[column]}
     if chosen_column:
         return None
     if instruction := find("instruction"):  # Alpaca
         extra = find("input")
-        reads = [instruction, extra] if extra else [instruction]
-        return _Layout(reads, lambda row: {"prompt": _alpaca(row[instruction], row.get(extra) if extra else None)})
+        return lambda row: {"prompt": _alpaca(row[instruction], row.get(extra) if extra else None)}
     if (question := find("question")) and (answer := find("answer")):  # GSM8K
         names = ["ground_truth"] if find("solution") else ["ground_truth", "solution"]
-        return _Layout(
-            [question, answer],
-            lambda row: {"prompt": _as_chat(row[question]), **dict.fromkeys(names, _final_answer(row[answer]))},
-        )
+        return lambda row: {"prompt": _as_chat(row[question]), **dict.fromkeys(names, _final_answer(row[answer]))}
     if dialogue := find("chosen") or find("messages"):  # HH-RLHF, or a whole conversation
-        return _Layout([dialogue], lambda row: {"prompt": _without_last_reply(row[dialogue])})
+        return lambda row: {"prompt": _without_last_reply(row[dialogue])}
     if turns := find("conversations"):  # ShareGPT
-        return _Layout([turns], lambda row: {"prompt": _without_last_reply(_from_sharegpt(row[turns]))})
+        return lambda row: {"prompt": _without_last_reply(_from_sharegpt(row[turns]))}
     return None
 
 
+def _truth_layout(find: FindColumn) -> Layout:
+    """Choose how a row gets its `ground_truth`: from a column of that name or from verl's `reward_model`."""
+    if truth := find("ground_truth") or find("reward_model.ground_truth"):
+        return lambda row: {"ground_truth": row[truth]}
+    if not (verl := find("reward_model")):
+        return lambda _: {}
+    names = list(filter(None, [verl, find("extra_info")]))
+
+    def from_verl(row: Row) -> Row:
+        cells = {name: _parsed(row[name], _LOOKS_LIKE_A_MAPPING, name) for name in names}
+        return cells | {"ground_truth": cells[verl].get("ground_truth") if isinstance(cells[verl], dict) else None}
+
+    return from_verl
+
+
 def _as_chat(prompt: Any) -> Any:
-    prompt = _parse_messages(prompt)
+    prompt = _parsed(prompt)
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and prompt.strip() else prompt
 
 
@@ -159,12 +156,12 @@ def _from_sharegpt(turns: Any) -> Any:
             return turn
         return {"role": _SHAREGPT_ROLES.get(turn["from"].lower(), turn["from"].lower()), "content": turn.get("value")}
 
-    turns = _parse_messages(turns)
+    turns = _parsed(turns)
     return [message(turn) for turn in turns] if isinstance(turns, list) else turns
 
 
 def _without_last_reply(dialogue: Any) -> Any:
-    dialogue = _parse_messages(dialogue)
+    dialogue = _parsed(dialogue)
     if isinstance(dialogue, str):
         before, *parts = _TURN.split("\n\n" + dialogue.lstrip())
         if before.strip() or not parts:
@@ -181,17 +178,8 @@ def _without_last_reply(dialogue: Any) -> Any:
     return dialogue[:-1] if ends_in_reply and dialogue[-1].get("role") == "assistant" else dialogue
 
 
-def _parse_mapping(cell: Any, name: str) -> Any:
-    return parse_cell(cell, name) if isinstance(cell, str) and re.match(r"""\s*\{\s*["'}]""", cell) else cell
-
-
-def _parse_messages(prompt: Any) -> Any:
-    is_serialized = isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt)
-    return parse_cell(prompt, "the prompt") if is_serialized else prompt
-
-
 def _checked_prompt(prompt: Any, options: PromptOptions) -> str | Messages:
-    prompt = _as_chat(prompt) if options.as_chat or options.system_prompt else _parse_messages(prompt)
+    prompt = _as_chat(prompt) if options.chat_prompts or options.system_prompt else _parsed(prompt)
     if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
         raise UserError("the prompt is empty.")
     if isinstance(prompt, str):
@@ -208,14 +196,14 @@ def _checked_prompt(prompt: Any, options: PromptOptions) -> str | Messages:
     return prompt
 
 
-def parse_cell(text: str, what: str) -> Any:
-    """Parse a cell that holds JSON or a printed Python value. `what` names the cell in the error."""
+def _parsed(cell: Any, start: re.Pattern[str] = _LOOKS_LIKE_MESSAGES, what: str = "the prompt") -> Any:
+    """Parse a cell as JSON or as a printed Python value, if it is text that begins with `start`."""
+    if not isinstance(cell, str) or not start.match(cell):
+        return cell
     for parse in (json.loads, _parse_printed):
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    raise UserError(f"{what} begins like JSON but is not valid JSON: {excerpt(text)}.")
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell.strip())
+    raise UserError(f"{what} begins like JSON but is not valid JSON: {excerpt(cell)}.")
 
 
 def _parse_printed(text: str) -> Any:

@@ -1,18 +1,19 @@
-"""Runs the conflict filter on logged rollouts, so that the report and each of its suggestions are computed alike."""
+"""Simulates the conflict filter on logged rollouts, and computes from it the statistics that the trainer logs."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gd2po_trl.advantages.conflict_stats import ConflictStats, conflict_stats, filter_uneven_groups
+from gd2po_trl.advantages import conflict_stats as conflicts
 from gd2po_trl.advantages.estimator import AdvantageResult, check_weights, highest_threshold
 from gd2po_trl.advantages.options import DEFAULTS
+from gd2po_trl.common.files import without_nan
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.diagnosis.rollout_table import RolloutTable
 from gd2po_trl.goals.columns import goal_table
@@ -22,6 +23,10 @@ from gd2po_trl.goals.language import keep_fraction_under, parse_goals
 from gd2po_trl.goals.slices import FURTHER, label_of, rows_by_slice
 from gd2po_trl.runs.stored_run import Entry, LoggedRollouts
 
+Summary = dict[str, Any]  # the content of summary.json
+
+_THRESHOLDS = [step / 20 for step in range(21)]
+_TREND_POINTS = 200
 _FIRST_BATCH = 4096  # the most rollouts from which the weights of sliced goals are taken
 _PARTS = 10  # into which a run's steps are cut to find a reward's peak
 
@@ -34,7 +39,7 @@ class Simulation:
     rows: Tensor  # (N,) in the table
     rewards: Tensor  # (N, M) ungated
     groups: Tensor  # (N,) numbered from 0
-    steps: Tensor | None  # (N,)
+    steps: Tensor  # (N,)
     weights: list[float]
     goals: Mapping[str, Any]
     snr_threshold: float  # the highest; `target_keep_fraction` lowers it
@@ -52,25 +57,33 @@ class Simulation:
     def result(self) -> AdvantageResult:
         """The advantages and the kept rollouts, after the goals' gates and the conflict filter."""
         gated = GoalController(self.goals, self.names).gate(self.rewards) if self.goals else self.rewards
-        result = filter_uneven_groups(gated, self.groups, self.weights, self.conflict_filter, self.snr_threshold)
+        apply_filter = partial(conflicts.filter_uneven_groups, gated, self.groups, self.weights, self.conflict_filter)
+        result = apply_filter(self.snr_threshold)
         target = keep_fraction_under(parse_goals(self.goals), self.conflict_filter, self.target_keep_fraction)
         if target is None or self.conflict_filter != "snr":
             return result
         threshold = highest_threshold(result.signals, result.snr[result.conflict], target, self.snr_threshold)
         del result  # a million rollouts take 80 MB
-        return filter_uneven_groups(gated, self.groups, self.weights, "snr", threshold)
+        return apply_filter(threshold)
 
     @cached_property
-    def stats(self) -> ConflictStats:
-        return conflict_stats(self.result, self.groups)
+    def stats(self) -> conflicts.ConflictStats:
+        return conflicts.conflict_stats(self.result, self.groups)
 
     @cached_property
+    def distinct_steps(self) -> Tensor:
+        """The steps that occur, in order. A table without steps has only step 0."""
+        return self.steps[~self.steps.isnan()].unique()
+
+    @property
     def latest_from(self) -> float:
-        """The step at which the last quarter of the steps begins, or minus infinity where there are none."""
-        if self.steps is None or self.steps.isnan().all():
-            return -math.inf
-        first, last = (extreme(self.steps[~self.steps.isnan()]) for extreme in (torch.min, torch.max))
+        """The first of the latest steps, which are the last quarter of all."""
+        first, last = self.distinct_steps[[0, -1]]
         return float(last - (last - first) / 4)
+
+    @cached_property
+    def is_latest(self) -> Tensor:
+        return self.steps >= self.latest_from
 
     @cached_property
     def latest(self) -> Tensor:
@@ -78,45 +91,39 @@ class Simulation:
         return self.rewards[self.is_latest]
 
     @cached_property
-    def is_latest(self) -> Tensor:
-        if self.steps is None or self.steps.isnan().all():
-            return torch.ones(len(self.rows), dtype=torch.bool)
-        return self.steps >= self.latest_from
+    def latest_groups(self) -> np.ndarray:
+        return self.groups[self.is_latest].numpy()
 
     def rows_by_slice(self, column: str | None, among: Tensor) -> dict[str | None, np.ndarray]:
-        """Each slice's places among the rollouts that the mask `among` picks. Without a column, all are one slice."""
+        """Group the rollouts in the mask `among` by slice, as indices among them. No column means one slice."""
         if column is None:
             return {None: np.arange(int(among.sum()))}
         return {name: np.array(rows) for name, rows in rows_by_slice(self.slices[column][among.numpy()]).items()}
 
     def start_of(self, goal: Goal, slice_: str | None) -> float | None:
         """A goal's start: the one that the run has logged, or else the mean of the first tenth of the steps."""
-        if not goal.needs_start:
-            return None
-        return self._starts[goal.reward, goal.per].get(slice_)
+        return self._starts.get((goal.reward, goal.per, slice_)) if goal.needs_start else None
 
     @cached_property
-    def _starts(self) -> dict[tuple[str, str | None], dict[str | None, float]]:
-        is_first = torch.ones(len(self.rows), dtype=torch.bool)
-        if self.steps is not None and len(steps := self.steps[~self.steps.isnan()]):
-            is_first = self.steps <= steps.min() + (steps.max() - steps.min()) / _PARTS
+    def _starts(self) -> dict[tuple[str, str | None, str | None], float]:
+        first, last = self.distinct_steps[[0, -1]]
+        is_first = self.steps <= first + (last - first) / _PARTS
         logged = {key: value for entry in self.history for key, value in entry.items() if key.endswith("/start")}
-        starts: dict[tuple[str, str | None], dict[str | None, float]] = {}
+        starts = {}
         for name, goal in ((name, goal) for name, goal in parse_goals(self.goals).items() if goal.needs_start):
             values = self.rewards[is_first, self.names.index(goal.reward)]
-            means = {
-                each: float(values[rows].nanmean()) for each, rows in self.rows_by_slice(goal.per, is_first).items()
-            }
-            slices = {None} if goal.per is None else set(self.slices[goal.per])
-            keys = {each: f"{FURTHER}{label_of(name, each)}/start" for each in slices}
-            means |= {each: logged[key] for each, key in keys.items() if key in logged}
-            starts[goal.reward, goal.per] = {each: mean for each, mean in means.items() if not math.isnan(mean)}
+            slices = self.rows_by_slice(goal.per, is_first)
+            means = {each: float(values[rows].nanmean()) for each, rows in slices.items()}
+            for each in [None] if goal.per is None else set(self.slices[goal.per]):
+                start = logged.get(f"{FURTHER}{label_of(name, each)}/start", means.get(each, math.nan))
+                if not math.isnan(start):
+                    starts[goal.reward, goal.per, each] = start
         return starts
 
     def peak_before_a_fall(self, name: str) -> Tensor | None:
-        """The rewards of the tenth of the steps in which `name` was best, where it has clearly fallen since."""
+        """Return the rewards of the best tenth of the steps for reward `name`, or None unless it has since fallen."""
         index = self.names.index(name)
-        if self.steps is None or len(distinct := self.steps[~self.steps.isnan()].unique()) < _PARTS:
+        if len(distinct := self.distinct_steps) < _PARTS:
             return None
         sign = math.copysign(1, self.weights[index])
         part = torch.searchsorted(distinct, self.steps) * _PARTS // len(distinct)
@@ -139,9 +146,8 @@ class Simulation:
         slices = {column: names[rows.numpy()].tolist() for column, names in self.slices.items()}
         table = goal_table(controller.goals, self.names, self.rewards[rows], slices, simulation.start_of, 0)
         controller.move(table, 0, weights, 0)
-        return replace(
-            simulation, weights=table.weights_by_reward(controller.column_weights(table, 0, weights)).tolist()
-        )
+        moved = table.weights_by_reward(controller.column_weights(table, 0, weights))
+        return replace(self, goals=goals, weights=moved.tolist())
 
 
 def simulate(
@@ -174,13 +180,14 @@ def simulate(
             check_weights(torch.tensor(weights), len(names))
     except ValueError as error:
         raise UserError(f"{error} The rewards are {names}.") from None
+    steps = torch.from_numpy(table.steps)[rows]
     thresholds = (given_threshold, source.settings.get("snr_threshold"), DEFAULTS.snr_threshold)
     simulation = Simulation(
         names=names,
         rows=rows,
         rewards=torch.from_numpy(table.rewards)[rows],
         groups=groups[rows].unique(return_inverse=True)[1],
-        steps=None if table.steps is None else torch.from_numpy(table.steps)[rows],
+        steps=steps.nan_to_num() if steps.isnan().all() else steps,
         weights=weights,
         goals=goals,
         snr_threshold=next(threshold for threshold in thresholds if threshold is not None),
@@ -193,3 +200,64 @@ def simulate(
     if given_goals is None and source.logged_weights.keys() >= {*names}:
         return replace(simulation, weights=[source.logged_weights[name] for name in names])
     return simulation.with_goals(goals)
+
+
+def summarize(table: RolloutTable, simulation: Simulation) -> Summary:
+    """Compute the conflict statistics of `summary.json`, under the SNR filter and the hard one."""
+    result = simulation.result
+    if not result.scored.any():
+        raise UserError(f"No row has a value for any of the rewards {table.reward_names} whose weight is not 0.")
+    stats = {"hard": replace(simulation, conflict_filter="hard").stats, "snr": simulation.stats}
+    chance = conflicts.conflicts_by_chance(result, simulation.groups)
+    sizes = torch.bincount(simulation.groups)
+    kept = conflicts.keep_fraction_by_threshold(result, torch.tensor(_THRESHOLDS, dtype=torch.float64))
+
+    def by_reward(values: Tensor) -> dict[str, Any]:
+        entries = without_nan(values.tolist()) if values.dim() == 1 else map(by_reward, values)
+        return dict(zip(table.reward_names, entries, strict=True))
+
+    def varying_share(column: Tensor) -> Tensor:
+        return (torch.bincount(simulation.groups, weights=column.abs()) > 0).double().mean()
+
+    return {
+        "rewards": table.reward_names,
+        "reward_weights": simulation.weights,
+        "reward_goals": simulation.goals,
+        "reward_means": by_reward(simulation.rewards.nanmean(0)),
+        "reward_rollouts": dict(zip(table.reward_names, (~simulation.rewards.isnan()).sum(0).tolist(), strict=True)),
+        "group_by": table.group_columns,
+        "rollouts": len(simulation.rows),
+        "groups": len(sizes),
+        "group_size": {"min": int(sizes.min()), "max": int(sizes.max())},
+        "rollouts_alone_in_their_group": len(table.groups) - len(simulation.rows),
+        "rollouts_without_a_reward": int((~result.scored).sum()),
+        "snr_threshold": result.snr_threshold,
+        "conflict_rate": stats["snr"].conflict_rate,
+        "conflict_snr": without_nan([stats["snr"].conflict_snr])[0],
+        "keep_fraction": {name: each.keep_fraction for name, each in stats.items()},
+        "flat_group_fraction": stats["snr"].flat_group_fraction,
+        "pair_conflict_rate": by_reward(stats["snr"].pair_conflict_rate),
+        "by_chance": {
+            "conflict_rate": chance.conflict_rate,
+            "pair_conflict_rate": by_reward(chance.pair_conflict_rate),
+            "pair_error": by_reward(chance.pair_error),
+        },
+        "signal_kept": {name: by_reward(each.signal_kept) for name, each in stats.items()},
+        "varies_in_groups": by_reward(torch.stack([varying_share(column) for column in result.reward_advantages.T])),
+        "snr_histogram": [int(count) for count in stats["snr"].snr_histogram],
+        "keep_by_threshold": {"threshold": _THRESHOLDS, "keep_fraction": kept.tolist()},
+        "trend": _trend(simulation.steps, result),
+    }
+
+
+def _trend(steps: Tensor, result: AdvantageResult) -> dict[str, list[float]] | None:
+    counted = result.scored & ~steps.isnan()
+    distinct, place = steps[counted].unique(return_inverse=True)
+    if len(distinct) < 2:
+        return None
+    bins = place * min(len(distinct), _TREND_POINTS) // len(distinct)
+    series = {"step": steps, "conflict_rate": result.conflict, "keep_fraction": result.keep, "flat": result.flat}
+    return {
+        name: (torch.bincount(bins, weights=values[counted].double()) / torch.bincount(bins)).tolist()
+        for name, values in series.items()
+    }

@@ -18,8 +18,7 @@ from gd2po_trl.common.pretrained import hub_options
 from gd2po_trl.common.processes import with_progress
 from gd2po_trl.config import completion_budget
 from gd2po_trl.data.preprocessing import Data
-from gd2po_trl.data.prompt_length import PromptLimit, tokenize_prompts
-from gd2po_trl.data.stops import Stops, stop_strings
+from gd2po_trl.data.tokens import PromptLimit, Stops, stop_strings, tokenize_prompts
 from gd2po_trl.evaluation.sampling import Draw, Record, Row, Store, label_of_set
 from gd2po_trl.evaluation.scores import Key, Rollout
 from gd2po_trl.evaluation.with_transformers import Sampling, decode_with_transformers
@@ -130,7 +129,7 @@ class DecodingBackend:
         self._decoder = Decoder(policy, batch_size, vllm, sampling, is_chat=False)
         self._budget = completion_budget(args) or _TOKENS_WITHOUT_A_LIMIT
         self._state = trainer_state_of(policy, recipe)
-        self._limit = PromptLimit.for_config(policy.config, policy.tokenizer, args)
+        self._limit = PromptLimit.for_model(policy.config, policy.tokenizer, args)
         self._scorer = Scorer(self._funcs, self._limit.opening_of_replies, decoder=ReplyDecoder(policy.tokenizer))
         self.rewards = dict(zip(self._scorer.names, self._funcs, strict=True))
 

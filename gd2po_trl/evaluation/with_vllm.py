@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 
 from gd2po_trl.common.messages import UserError, first_line, logger, safe_cause
 from gd2po_trl.common.pretrained import context_length
-from gd2po_trl.data.stops import for_vllm
+from gd2po_trl.data.tokens import for_vllm
 from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.runs.policy import Policy, Unmergeable, check_base, merge

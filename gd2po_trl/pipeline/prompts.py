@@ -10,8 +10,7 @@ from datasets import Dataset, IterableDataset
 
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.config import GD2POConfig
-from gd2po_trl.data.preprocessing import Data
-from gd2po_trl.data.slice_columns import read_slices
+from gd2po_trl.data.preprocessing import Data, read_slices
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.slices import SliceReader, rows_by_slice
 from gd2po_trl.goals.start import FEWEST_PROMPTS

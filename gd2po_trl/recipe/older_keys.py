@@ -1,12 +1,11 @@
 """Translates the keys of open-r1's and NVlabs' recipes, and of older releases of TRL and transformers."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import pydantic
+from typing import Any
 
 from gd2po_trl.common.credentials import redact
 from gd2po_trl.common.messages import UserError, excerpt, logger
+from gd2po_trl.recipe.values import validated
 from gd2po_trl.rewards.builtin.from_trl import EQUIVALENTS
 
 _GDPO = {"conflict_filter": "none", "advantage_normalization": "rollout"}
@@ -40,6 +39,17 @@ _IGNORED = {
     "TRL sets vLLM up by itself": ("vllm_device", "vllm_dtype", "vllm_enable_prefix_caching", "vllm_enforce_eager"),
     "the data is prepared in one process": ("dataset_num_proc", "preprocessing_num_workers"),
     "TRL no longer has it": ("use_liger_loss", "gradient_checkpointing_use_reentrant"),
+    "TRL's own GRPO script does not read it": ("ignore_bias_buffers",),
+    "open-r1's code rewards do not work with this TRL": (
+        "code_language",
+        "code_provider",
+        "code_eval_test_batch_size",
+        "code_eval_scoring_mode",
+        "parallel_code_exec_per_proc",
+        "e2b_router_url",
+        "morph_router_url",
+        "ioi_provider",
+    ),
     "transformers no longer has it": (
         "save_safetensors",
         "group_by_length",
@@ -96,104 +106,57 @@ def translate(values: dict[str, Any]) -> dict[str, Any]:
     """Replace the older keys in `values` with today's, and log one notice of the changes."""
     result = {key: value for key, value in values.items() if key not in OLDER_KEYS}
     notes = []
-    for key in (key for key in values if key in OLDER_KEYS):
+    for key, given in values.items():
         if key in _WHY_IGNORED:
             notes.append(f"{key} as nothing, since {_WHY_IGNORED[key]}")
-            continue
-        if values[key] is None:
-            new = {}
+        elif key in OLDER_KEYS and given is None:
+            notes.append(f"{key} as nothing")
         elif key in _VARIABLES:
-            environment = result.get("env") or {}
-            if isinstance(environment, dict):  # anything else gets its own error
-                result["env"] = {_VARIABLES[key]: getattr(values[key], "spelling", values[key]), **environment}
+            if isinstance(environment := result.get("env") or {}, dict):  # anything else gets its own error
+                result["env"] = {_VARIABLES[key]: getattr(given, "spelling", given), **environment}
             notes.append(f"{key} as env.{_VARIABLES[key]}")
-            continue
-        else:
-            new = {_RENAMED[key]: values[key]} if key in _RENAMED else _TRANSLATED[key](values[key])
-        shown = {name: f"{name}: {value}" for name, value in redact(new).items()}
-        for name, value in new.items():
-            if result.setdefault(name, value) != value:
-                present = excerpt(redact(result[name], name))
-                raise UserError(f"{key} stands for {shown[name]}, but {name} is {present}. Remove one of them.")
-        notes.append(f"{key} as {', '.join(shown.values()) or 'nothing'}")
+        elif key in OLDER_KEYS:
+            new = {_RENAMED[key]: given} if key in _RENAMED else _TRANSLATED[key](given)
+            shown = {name: f"{name}: {value}" for name, value in redact(new).items()}
+            for name, value in new.items():
+                if result.setdefault(name, value) != value:
+                    present = excerpt(redact(result[name], name))
+                    raise UserError(f"{key} stands for {shown[name]}, but {name} is {present}. Remove one of them.")
+            notes.append(f"{key} as {', '.join(shown.values()) or 'nothing'}")
     if notes:
         logger.info(f"Older keys are read in today's words: {'; '.join(notes)}.")
     return result
 
 
-class _RewardKey(NamedTuple):
-    kind: type
-    rewards: tuple[str, ...]  # by open-r1's names. Those take the key as it is
-    factory: str | None = None  # a function of TRL's, and of open-r1's, that builds such a reward
-    parameter: str | None = None  # the factory's name for the key
-
-
-_CODE = ("code", "binary_code")
+# By key of open-r1's script: its reward's name there, the TRL factory of that reward, its parameter, and its default.
 REWARD_KEYS = {
-    **{
-        key: _RewardKey(type(default), (name,), built_in, parameter)
-        for name, (built_in, arguments) in EQUIVALENTS.items()
-        for key, (parameter, default) in arguments.items()
-    },
-    "code_language": _RewardKey(str, ("code_format",)),
-    "code_provider": _RewardKey(str, _CODE),
-    "parallel_code_exec_per_proc": _RewardKey(int, _CODE),
-    "e2b_router_url": _RewardKey(str, _CODE),
-    "morph_router_url": _RewardKey(str, _CODE),
-    "ioi_provider": _RewardKey(str, ("ioi_code",)),
-    "code_eval_test_batch_size": _RewardKey(int, ("ioi_code", "cf_code")),
-    "code_eval_scoring_mode": _RewardKey(str, ("cf_code",)),
+    key: (reward, factory, parameter, default)
+    for reward, (factory, arguments) in EQUIVALENTS.items()
+    for key, (parameter, default) in arguments.items()
 }
-_DESCRIPTIONS: dict[type, str] = {int: "a whole number", float: "a number", str: "text"}
 
 
 def with_reward_args(values: dict[str, Any]) -> dict[str, Any]:
-    """Move each of the `REWARD_KEYS` in `values` into the `args` of its rewards, and log one notice."""
+    """Move each of the `REWARD_KEYS` in `values` into the `args` of its reward, and log one notice."""
     result = {key: value for key, value in values.items() if key not in REWARD_KEYS}
     given = result.get("reward_funcs")
     entries: list[Any] = list(given) if isinstance(given, list) else [given]
-    notes = []
+    notes = {}
     for key in (key for key in values if key in REWARD_KEYS and values[key] is not None):
-        value = _typed(key, values[key])
-        arguments = {place: name for place, entry in enumerate(entries) if (name := _argument_for(key, entry))}
-        for place, argument in arguments.items():
-            entries[place] = _with_argument(entries[place], argument, value, key)
-            result["reward_funcs"] = entries
-            notes.append(f"{key} as {argument} of {entries[place]['func']}")
-        if not arguments:
-            reward = REWARD_KEYS[key].rewards[0]
-            if key == "max_completion_len" and "max_completion_length" not in values:
-                raise UserError(f"{key} is for the reward {reward!r}. Did you mean 'max_completion_length'?")
-            notes.append(f"{key} as nothing, since there is no reward {reward!r}")
+        reward, factory, parameter, default = REWARD_KEYS[key]
+        value = validated(key, type(default), getattr(values[key], "number", values[key]))
+        for place, entry in enumerate(each if isinstance(each, dict) else {"func": each} for each in entries):
+            func, args = str(entry.get("func")), entry.get("args") or {}
+            if (func == reward or func.replace(":", ".").rpartition(".")[2] == factory) and isinstance(args, dict):
+                name = key if func == reward else parameter
+                if args.get(name, value) != value:
+                    raise UserError(f"{key} stands for {name} of {func!r}, which is {excerpt(args[name])} there.")
+                entries[place] = {**entry, "args": {**args, name: value}}
+                result["reward_funcs"] = entries
+                notes[key] = f"{key} as {name} of {func}"
+        if key == "max_completion_len" and key not in notes and "max_completion_length" not in values:
+            raise UserError(f"{key} is for the reward {reward!r}. Did you mean 'max_completion_length'?")
+        notes.setdefault(key, f"{key} as nothing, since there is no reward {reward!r}")
     if notes:
-        logger.info(f"open-r1's keys are read as rewards' args: {'; '.join(notes)}.")
+        logger.info(f"open-r1's keys are read as rewards' args: {'; '.join(notes.values())}.")
     return result
-
-
-def _typed(key: str, value: Any) -> Any:
-    kind = REWARD_KEYS[key].kind
-    try:
-        return pydantic.TypeAdapter(kind).validate_python(getattr(value, "number", value))
-    except pydantic.ValidationError:
-        raise UserError(f"{key} must be {_DESCRIPTIONS[kind]}, not {excerpt(redact(value, key))}.") from None
-
-
-def _argument_for(key: str, entry: Any) -> str | None:
-    """The name under which the reward of `entry` takes `key`. None where the key is not for that reward."""
-    func = str(entry.get("func") if isinstance(entry, dict) else entry)
-    _, rewards, factory, parameter = REWARD_KEYS[key]
-    if func in rewards:
-        return key
-    return parameter if func.replace(":", ".").rpartition(".")[2] == factory else None
-
-
-def _with_argument(entry: Any, argument: str, value: Any, key: str) -> dict[str, Any]:
-    entry = entry if isinstance(entry, dict) else {"func": entry}
-    if not isinstance(args := entry.get("args") or {}, dict):
-        return entry  # which gets its own error
-    if args.get(argument, value) != value:
-        raise UserError(
-            f"{key} stands for {argument} in the args of {entry['func']!r}, which is {excerpt(args[argument])} there. "
-            "Remove one of them."
-        )
-    return {**entry, "args": {**args, argument: value}}

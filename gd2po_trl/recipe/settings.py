@@ -1,7 +1,8 @@
-"""A recipe: the YAML file and the command line, checked and sorted into what each part of a run takes."""
+"""Checks a recipe's values and flags, sorts them into what each part of a run takes, and builds its rewards."""
 
 import copy
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,37 @@ from typing import Any
 from trl import ModelConfig
 
 from gd2po_trl.common.credentials import marked_texts
-from gd2po_trl.common.messages import UserError, first_line, logger, safe_cause
+from gd2po_trl.common.messages import UserError, first_line, safe_cause
 from gd2po_trl.common.optional_packages import install_advice
 from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, option, own_fields
 from gd2po_trl.data.splits import DataSettings
 from gd2po_trl.recipe.files import NOT_REDACTED
 from gd2po_trl.recipe.older_keys import REWARD_KEYS, with_reward_args
-from gd2po_trl.recipe.reward_entries import RewardEntry
-from gd2po_trl.recipe.values import (
-    describe_unknown,
-    edit_goals,
-    from_words,
-    split_goal_flags,
-    typed,
-    warn_of_dropped_entries,
-)
+from gd2po_trl.recipe.values import GOALS, apply_flags, describe_unknown, typed
+from gd2po_trl.rewards.judges import Judge
+from gd2po_trl.rewards.models import RewardModel
+from gd2po_trl.rewards.reward import Imported, Reward, check_args, check_sources
+from gd2po_trl.rewards.runner import CallOptions
+from gd2po_trl.rewards.text import RewardFunc
+
+
+@dataclass
+class RewardEntry:
+    """One mapping in a recipe's `reward_funcs`."""
+
+    name: str | None = None
+    func: str | None = None
+    model: str | None = None
+    args: dict[str, Any] | None = None
+    keys: list[str] | None = None
+    judge: str | None = None
+    when: dict[str, Any] | None = None
+    concurrency: int | None = None
+    timeout: float | None = None
+    retries: int | None = None
+    on_error: Any = None  # `Reward` checks it: a declared type would turn `true` into a score
+    range: Any = None
+    clip: Any = None
 
 
 @dataclass
@@ -38,20 +55,14 @@ class RewardSettings:
 
 @dataclass
 class AgentSettings:
-    """How the model is prompted, and what it can act on."""
+    """The recipe keys that choose the trainer, the chat template, and the model's tools or environments."""
 
+    trainer: str = option("sync", "'sync', or 'async', which trains while a vLLM server generates.")
     chat_template: str | None = option(None, "A Jinja template, in place of the tokenizer's.")
     tools: list[str] | None = option(None, "Functions that the model may call, as file.py:name.")  # noqa: RUF009
     environment_factory: str | dict[str, str] | None = option(  # noqa: RUF009
         None, "file.py:Class, or several by the names in the data's `environment` column."
     )
-
-
-@dataclass
-class TrainerChoice:
-    """The recipe key that picks the ordinary or the async trainer."""
-
-    trainer: str = option("sync", "'sync', or 'async', which trains while a vLLM server generates.")
 
 
 def _fields_of(*parts: Any) -> dict[str, dataclasses.Field[Any]]:
@@ -60,10 +71,9 @@ def _fields_of(*parts: Any) -> dict[str, dataclasses.Field[Any]]:
 
 _CONFIGS = {"sync": GD2POConfig, "async": AsyncGD2POConfig}
 _PARTS = (ModelConfig, DataSettings, RewardSettings, AgentSettings)
-_FIELDS = _fields_of(AsyncGD2POConfig, GD2POConfig, *_PARTS, TrainerChoice)
+_FIELDS = _fields_of(AsyncGD2POConfig, GD2POConfig, *_PARTS)
 _SAMPLING = ("num_generations", "max_completion_length")  # their defaults differ between the two configs
 _IMPLIED_BY_ASYNC = {"use_vllm": True, "vllm_mode": "server"}
-_UNUSED_TRL_KEY = "ignore_bias_buffers"  # valid in TRL's own script, which does not read it either
 
 
 @dataclass
@@ -100,29 +110,20 @@ def build_recipe(
     values = dict(from_file)
     environment = values.pop("env", None)
     own_marks = values.pop(NOT_REDACTED, None)
-    flags, goal_flags = split_goal_flags(flags)
-    switched_off = [
-        key for key, words in flags.items() if key not in _FIELDS and key.removeprefix("no_") in _FIELDS and not words
-    ]
-    flags = {
-        **{key.removeprefix("no_"): ["false"] for key in switched_off},
-        **{k: w for k, w in flags.items() if k not in switched_off},
-    }
-    unknown = describe_unknown(values, [*_FIELDS, *REWARD_KEYS, "env", _UNUSED_TRL_KEY], f"in {path}")
-    if unknown := unknown + describe_unknown(flags, _FIELDS, "on the command line"):
+    for key in [*flags]:  # --no_key is --key false
+        if key not in _FIELDS and key.removeprefix("no_") in _FIELDS and not flags[key]:
+            del flags[key]
+            flags.setdefault(key.removeprefix("no_"), ["false"])
+    unknown = describe_unknown(values, [*_FIELDS, *REWARD_KEYS, "env"], f"in {path}")
+    plain_flags = [flag for flag in flags if not flag.startswith(f"{GOALS}.")]
+    if unknown := unknown + describe_unknown(plain_flags, _FIELDS, "on the command line"):
         raise UserError("\n".join(unknown))
-    marked = marked_texts({key: value for key, value in values.items() if key not in flags})
-    values |= {key: from_words(_FIELDS[key], words) for key, words in flags.items()}
-    if goal_flags:
-        values["reward_goals"] = edit_goals(values.get("reward_goals"), goal_flags)
-    warn_of_dropped_entries(from_file, values, flags, goal_flags)
-    values = with_reward_args(values)
-    if values.pop(_UNUSED_TRL_KEY, False):
-        logger.warning(f"{_UNUSED_TRL_KEY} is ignored, as in TRL's own GRPO script.")
-    if place := next((place for place in marked if not isinstance(own_marks, list) or place not in own_marks), None):
-        raise UserError(
-            f"{place} was taken out of this recipe when it was saved, as it may hold a credential. Put it back in."
-        )
+    for place in marked_texts({key: value for key, value in values.items() if key not in flags}):
+        if not isinstance(own_marks, list) or place not in own_marks:
+            raise UserError(
+                f"{place} was taken out of this recipe when it was saved, as it may hold a credential. Put it back in."
+            )
+    values = with_reward_args(apply_flags(values, flags, _FIELDS))
 
     checked = {key: typed(_FIELDS[key], value) for key, value in values.items()}
     config = _choose_config(checked, trains)
@@ -146,7 +147,7 @@ def _choose_config(values: dict[str, Any], trains: bool) -> Any:
         raise UserError(f"trainer must be one of {tuple(_CONFIGS)}, not {name!r}.")
     if name == "async" and not trains:
         return GD2POConfig
-    known = _fields_of(_CONFIGS[name], *_PARTS, TrainerChoice).keys()
+    known = _fields_of(_CONFIGS[name], *_PARTS).keys()
     refused = ["load_in_4bit", "load_in_8bit", "attn_implementation"] if name == "async" else []
     unsupported = [
         key
@@ -161,6 +162,7 @@ def _choose_config(values: dict[str, Any], trains: bool) -> Any:
 
 
 def _has_entries(value: Any) -> bool:
+    """Whether `value` holds a `Source` or a `RewardEntry`, which a saved recipe needs as the mapping that it was."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
     return any(map(dataclasses.is_dataclass, items))
 
@@ -178,10 +180,44 @@ def _build(part: Any, values: dict[str, Any]) -> Any:
 
 def describe_settings() -> str:
     """The `--help` text for the recipe keys that this package adds or extends."""
-    recipe_fields = _fields_of(RewardSettings, AgentSettings, DataSettings, TrainerChoice).values()
+    recipe_fields = _fields_of(RewardSettings, AgentSettings, DataSettings).values()
     lines = []
     for field in (*recipe_fields, *own_fields(), _FIELDS["window_groups"]):
         if "help" in field.metadata:
             default = "" if field.default in (None, dataclasses.MISSING) else f" (default: {field.default})"
             lines.append(f"  --{field.name}{default}\n      {field.metadata['help']}")
     return "\n".join(lines)
+
+
+def load_rewards(
+    entries: Sequence[str | RewardEntry] | None, first: RewardEntry | None, folder: Path
+) -> list[RewardFunc]:
+    """Build a recipe's rewards: one for each entry, or for each of its `keys` or criteria."""
+    given = [RewardEntry(func=entry) if isinstance(entry, str) else entry for entry in entries or []]
+    check_sources(entry.func for entry in given if entry.func)
+    return [column for entry in filter(None, [first, *given]) for column in _load_reward(entry, folder).columns]
+
+
+def _load_reward(entry: RewardEntry, folder: Path) -> Reward:
+    sources = [source for source in (entry.func, entry.model, entry.judge) if source is not None]
+    label = entry.name or next(iter(sources), "")
+    args = entry.args or {}
+    if len(sources) != 1:
+        raise UserError(f"The reward {label!r} needs either `func` or `model` or `judge`, and only one of them.")
+    if entry.keys is not None and entry.func is None:
+        raise UserError(f"The reward {label!r}: `keys` lists scores of a `func`.")
+    names = [*(field.name for field in dataclasses.fields(CallOptions)), "range", "clip"]
+    options = {name: value for name in names if (value := getattr(entry, name)) is not None}
+    if entry.judge is not None:
+        if entry.range is not None or entry.clip is not None:
+            raise UserError(f"The judge {label!r} takes no `range` or `clip`: its scores are from 0 to 1.")
+        if "api_key" in args:
+            raise UserError(
+                f"The judge {label!r} takes its key from the variable that api_key_env names, not from args."
+            )
+        check_args(Judge, args, entry.judge, is_strict=True)
+        return Judge(entry.judge, **{"criteria": None, "name": entry.name or "judge", **args, **options})
+    if entry.model is not None:
+        check_args(RewardModel, args, entry.model, is_strict=True)
+        return Reward(RewardModel(entry.model, **{"name": entry.name, **args}), entry.name, **options)
+    return Reward(Imported(sources[0], args, folder.resolve()), entry.name, keys=entry.keys, **options)

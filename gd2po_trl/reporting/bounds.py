@@ -9,7 +9,7 @@ from datasets import Dataset, IterableDataset
 
 from gd2po_trl.common.files import digest
 from gd2po_trl.config import SharedConfig, completion_budget
-from gd2po_trl.data.slice_columns import read_slices
+from gd2po_trl.data.preprocessing import read_slices
 from gd2po_trl.evaluation.scores import Scores
 from gd2po_trl.evaluation.verdict import (
     CALLS_FAILED,

@@ -21,9 +21,8 @@ from gd2po_trl.common.messages import UserError, excerpt
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import GD2POConfig, completion_budget, is_plain_grpo
-from gd2po_trl.data.preprocessing import Data, with_gaps_of
-from gd2po_trl.data.prompt_length import Processor, PromptLimit
-from gd2po_trl.data.slice_columns import count_prompts
+from gd2po_trl.data.preprocessing import Data, count_prompts, with_gaps_of
+from gd2po_trl.data.tokens import Processor, PromptLimit
 from gd2po_trl.evaluation.limits import CONFIDENCE
 from gd2po_trl.evaluation.sampling import TrainerBackend, label_of_set, sample
 from gd2po_trl.evaluation.scores import Key, RowId

@@ -18,9 +18,8 @@ from gd2po_trl.common.files import digest
 from gd2po_trl.common.messages import UserError, announce, logger
 from gd2po_trl.common.optional_packages import require
 from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, SharedConfig, is_plain_grpo
-from gd2po_trl.data.preprocessing import Data, with_gaps_of
-from gd2po_trl.data.prompt_length import PromptLimit
-from gd2po_trl.data.slice_columns import read_slices
+from gd2po_trl.data.preprocessing import Data, read_slices, with_gaps_of
+from gd2po_trl.data.tokens import PromptLimit
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.reporting.bounds import unseen_slices

@@ -11,7 +11,8 @@ from tests.support import processes
 pytestmark = pytest.mark.slow
 
 
-def test_accelerate_launch_trains_prints_little_and_saves_an_adapter(model):
+@pytest.mark.draws_curves
+def test_it_trains_prints_little_and_saves_an_adapter(gd2po, model, caplog):
     recipe = processes.write_recipe(
         model,
         use_peft=True,
@@ -23,7 +24,8 @@ def test_accelerate_launch_trains_prints_little_and_saves_an_adapter(model):
         bf16=None,
         reward_funcs=["my_rewards.letters", {"name": "[bold]x\x1b", "func": "my_rewards.py:small"}],
     )
-    output = processes.launch("single", processes.ROOT / "train.py", "--config", recipe, "--max_steps", 3, processes=1)
+    output = gd2po("train", "--config", recipe, "--max_steps", 3)
+    assert caplog.text.count("Estimator: GD²PO-SNR") == 1  # although the recipe names none
     assert (
         len(re.findall(r"step \d/3  letters +[\d.]+  \[bold\]x\\x1b +-[\d.]+  conflict +\d+%  kept +\d+%", output)) == 3
     )

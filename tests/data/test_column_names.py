@@ -6,8 +6,7 @@ import pytest
 from datasets import Dataset
 
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.data.sources import Source
-from gd2po_trl.data.splits import DataSettings, load_splits
+from gd2po_trl.data.splits import DataSettings, Source, load_splits
 from gd2po_trl.rewards import Judge, Reward
 from gd2po_trl.rewards.checks import TRAINING_DATA, check_reward_columns
 from tests.support.judge_server import MODEL, material

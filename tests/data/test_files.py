@@ -9,7 +9,7 @@ import pytest
 
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.data.prompt_formats import PromptOptions
-from gd2po_trl.data.sources import Source, load_source
+from gd2po_trl.data.splits import Source, load_source
 
 ROWS = [{"prompt": "Café, or tea?", "answer": "007"}, {"prompt": 'Say "hi"\ntwice; please', "answer": "1.50"}]
 CSV = 'prompt,answer\n"Café, or tea?",007\n"Say ""hi""\ntwice; please",1.50\n'
@@ -88,9 +88,9 @@ def test_other_columns_keep_their_values_and_types():
         ("a.csv", CSV + "one\n", "line 5: 1 cells"),
         ("a.csv", CSV + '"open,3\nmore,4\n', "line 5: unexpected end of data"),
         ("a.csv", CSV + ",3\n", "line 5: the prompt is empty"),
-        ("a.csv", CSV.encode() + b"\xff,3\n", "line 5: this is not valid text"),
-        ("a.csv", CSV.encode("utf-16")[:-1], "is not text"),
-        ("a.csv", b"PK\x03\x04 a workbook", "is not text"),
+        ("a.csv", CSV.encode() + b"\x81,3\n", "is not text"),
+        ("a.csv", CSV.encode("utf-16")[:-1], "line 2"),
+        ("a.csv", b"PK\x03\x04" + bytes(range(256)), "is not text"),
         ("a.jsonl", JSONL + '{"prompt": \n', "line 3: not valid JSON"),
         ("a.jsonl", JSONL + "[" * 100_000, "line 3: JSON nested too deeply"),
         ("a.jsonl", JSONL + "3\n", "line 3: a row must be a JSON object"),
@@ -136,8 +136,8 @@ def user(text):
             {"prompt": CHAT, "ground_truth": "1200", "solution": "1200"},
         ),
         ({"messages": [*CHAT, {"role": "assistant", "content": "b"}]}, {}, {"prompt": CHAT}),
-        ({"task": "hi", "question": "no"}, {"column": "task"}, {"prompt": "hi"}),
-        ({"prompt": "hi"}, {"as_chat": True}, {"prompt": CHAT}),
+        ({"task": "hi", "question": "no"}, {"prompt_column": "task"}, {"prompt": "hi"}),
+        ({"prompt": "hi"}, {"chat_prompts": True}, {"prompt": CHAT}),
         (
             {"prompt": "hi"},
             {"system_prompt": "Be brief."},
@@ -152,14 +152,16 @@ def test_layouts(row, options, expected):
     assert {key: value for key, value in streamed.items() if value is not None} == row | expected
 
 
-@pytest.mark.parametrize("text", ["Ã©Ã¨ stays mojibake", "%$#@!\x1b" * 99, "<meta charset=cp1252> é", "\ufffd 中文"])
+@pytest.mark.parametrize(
+    "text", ["Ã©Ã¨ stays mojibake", "%$#@!\x1b" * 99, "<meta charset=cp1252> é", "\ufffd 中文", "∑∫√∞≈≠" * 9]
+)
 def test_utf8_is_utf8_however_it_looks_and_another_encoding_is_named(warned, text):
     assert load("a.jsonl", json.dumps({"prompt": text}, ensure_ascii=False)) == [{"prompt": text}] and warned() == []
     assert load("b.csv", "prompt\nplain\n“é” €".encode("cp1252"))[1] == {"prompt": "“é” €"}
-    assert warned() == ["b.csv is not UTF-8 (see line 3), so it is read as Windows-1252."]
+    assert warned() == warned("b.csv is not UTF-8, so it is read as Windows-1252.") != []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 def test_a_long_file_whose_only_special_character_comes_late(warned, encoding):
     assert load("a.csv", ("prompt\n" + "plain text\n" * 999 + "é").encode(encoding))[-1] == {"prompt": "é"}
-    assert len(warned("see line 1001")) == len(warned()) == (encoding == "cp1252")
+    assert len(warned("Windows-1252")) == len(warned()) == (encoding == "cp1252")

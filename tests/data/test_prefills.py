@@ -9,8 +9,7 @@ from trl.chat_template_utils import qwen3_chat_template
 
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.data.prefill_checks import checked_for_prefills, refuse_prefills_beside
-from gd2po_trl.data.prompt_length import LengthCheck, render_prompts
+from gd2po_trl.data.tokens import PromptLimit, checked_for_prefills, refuse_prefills_beside, render_prompts
 from gd2po_trl.rewards.models import InputFormat
 from tests.support import processes, runs, tiny
 from tests.support.replies import QUESTION, parsing_tokenizer, prefilled, score_replies
@@ -24,7 +23,7 @@ def test_an_unfinished_turn_stays_open_and_is_measured_so():
     assert render_prompts(tokenizer, PROMPTS) == [f"{NEW_TURN}Well, ", NEW_TURN]
     assert render_prompts(tokenizer, PROMPTS[:1]) == [f"{NEW_TURN}Well, "]
     limit = len(tokenizer.encode(NEW_TURN))
-    assert LengthCheck(tokenizer, {}, limit).misfits(Dataset.from_dict({"prompt": PROMPTS}), "data") == {0: limit + 6}
+    assert PromptLimit(tokenizer, limit).misfits(Dataset.from_dict({"prompt": PROMPTS}), "data") == {0: limit + 6}
 
 
 def test_qwen3s_template_writes_an_empty_thought_first():

@@ -6,9 +6,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.data.quickstart import tool_call_rows
-from gd2po_trl.data.sources import Source
-from gd2po_trl.data.splits import DataSettings, load_splits
+from gd2po_trl.data.splits import DataSettings, Source, load_splits, tool_call_rows
 from gd2po_trl.rewards import tool_correctness_reward, tool_format_reward
 from tests.support import hub_server
 

@@ -3,8 +3,8 @@ import random
 import pytest
 from datasets import Dataset
 
-from gd2po_trl.data import prompt_length
-from gd2po_trl.data.prompt_length import LengthCheck
+from gd2po_trl.data import tokens
+from gd2po_trl.data.tokens import PromptLimit
 from tests.support import tiny
 
 
@@ -25,19 +25,17 @@ def test_misfits_are_those_of_tokenizing_each_prompt(is_chat):
     options = {"add_generation_prompt": True, "return_dict": False}
     lengths = [len(tokenizer.apply_chat_template(p, **options) if is_chat else tokenizer.encode(p)) for p in given]
     expected = {row: length for row, length in enumerate(lengths) if not 0 < length <= 70}
-    assert LengthCheck(tokenizer, {}, 70).misfits(Dataset.from_dict({"prompt": given}), "data") == expected != {}
+    assert PromptLimit(tokenizer, 70).misfits(Dataset.from_dict({"prompt": given}), "data") == expected != {}
 
 
 def test_the_same_prompts_are_measured_once(monkeypatch, capsys):
-    rendered, render = [], prompt_length.render_prompts
-    monkeypatch.setattr(prompt_length, "render_prompts", lambda t, p: rendered.append(len(p)) or render(t, p))
+    rendered, render = [], tokens.render_prompts
+    monkeypatch.setattr(tokens, "render_prompts", lambda t, p: rendered.append(len(p)) or render(t, p))
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
 
     def measure(given, tokenizer=None, limit=70):
         rendered.clear()
-        return LengthCheck(tokenizer or tiny.tokenizer(), {}, limit).misfits(
-            Dataset.from_dict({"prompt": given}), "data"
-        )
+        return PromptLimit(tokenizer or tiny.tokenizer(), limit).misfits(Dataset.from_dict({"prompt": given}), "data")
 
     given = prompts(is_chat=True)
     first = measure(given)

@@ -8,8 +8,7 @@ import pandas
 import pytest
 
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.data.sources import Source
-from gd2po_trl.data.splits import DataSettings, load_splits
+from gd2po_trl.data.splits import DataSettings, Source, load_splits
 from tests.support import processes
 
 

@@ -4,6 +4,13 @@ from pathlib import Path
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def _charts_only_where_asked_for(request, monkeypatch):
+    """Rendering them takes longer than all the rest of a report."""
+    if not request.node.get_closest_marker("draws_curves"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
 @pytest.fixture
 def diagnose(gd2po):
     def run(source, *flags, content=None, fails=False):

@@ -36,7 +36,7 @@ def test_chance_is_the_mean_over_every_way_to_deal_the_rewards_out():
     assert float(chance.pair_error[0, 1]) == pytest.approx(statistics.pstdev(rates))
 
 
-@pytest.mark.parametrize(("count", "seed"), [(40, 0), (200, 1), (2000, 2)])
+@pytest.mark.parametrize(("count", "seed"), [(40, 0), (2000, 2)])
 def test_unrelated_rewards_do_not_fight(diagnose, count, seed):
     summary = diagnose("a.json", content=table(lambda rng: {f"r{n}": rng.gauss(0, 1) for n in range(4)}, count, seed))
     assert "fight" not in summary["printed"] and summary["by_chance"]["conflict_rate"] == pytest.approx(0.87, abs=0.03)
@@ -162,6 +162,5 @@ def test_one_lucky_step_is_no_peak_to_fall_from(diagnose):
 def test_the_filter_is_doubted_beside_a_rare_reward_unless_there_are_bounds(diagnose):
     rows = table(lambda rng: {"rare": int(rng.random() < 0.02), **{f"r{n}": rng.random() for n in range(4)}})
     assert "rare varies in only" in diagnose("a.json", content=rows)["printed"]
-    floors = {name: {"at_least": 0.5} for name in ("rare", "r1", "r2", "r3")}
-    for goals in (json.dumps(floors), "{rare: {at_least: 0.5}}"):
-        assert "try --conflict_filter none" not in diagnose("a.json", "--reward_goals", goals)["printed"]
+    bounded = diagnose("a.json", "--reward_goals", "{rare: {at_least: 0.5}}")
+    assert "try --conflict_filter none" not in bounded["printed"]

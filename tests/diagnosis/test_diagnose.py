@@ -86,6 +86,7 @@ def test_mistakes(diagnose, content, flags, message):
     assert message in diagnose("a.csv", *flags, content=content, fails=True)
 
 
+@pytest.mark.draws_curves
 def test_text_stays_text_and_the_page_fetches_nothing(diagnose):
     attack = "</pre><script>alert(1)</script>[bold]\x1b[31m$x^$"
     table = TABLE.assign(prompt=TABLE.prompt + attack, completion=attack).rename(columns={"brief": attack})
@@ -145,7 +146,7 @@ def test_verls_dumps_and_words_for_true_and_false(diagnose):
     assert (summary["rewards"], summary["group_by"], summary["groups"]) == (["acc", "format"], ["step", "input"], 2)
     assert read_rollouts([faults / "rollouts_yes_no.csv"], None, None, None).rewards[:, 0].tolist() == [1, 0, 0, 1]
     content = TABLE.assign(verdict=["fine", "poor"] * 5).to_csv(index=False)
-    assert "verdict holds words, so it is no reward" in diagnose("a.csv", content=content)["printed"]
+    assert "Not taken as rewards: verdict." in diagnose("a.csv", content=content)["printed"]
 
 
 def test_held_out_rollouts_are_kept_apart_from_training_ones(diagnose, model):
@@ -160,7 +161,8 @@ def test_held_out_rollouts_are_kept_apart_from_training_ones(diagnose, model):
         "eval_c_00002": 4,
     }
     assert list(tables["eval_c_00002"]["first"]) == [1] * 4 and len(tables) == 9
-    assert (diagnose("out")["rollouts"], diagnose("out")["conflict_rate"]) == (32, 0)
+    summary = diagnose("out")
+    assert (summary["rollouts"], summary["conflict_rate"]) == (32, 0)
 
 
 def test_a_file_that_plain_trl_has_overwritten_with_an_evaluation_is_left_out(diagnose, model):

@@ -7,7 +7,7 @@ from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import MOST_SLICES, SliceReader, slice_name
-from gd2po_trl.recipe.values import edit_goals, split_goal_flags, warn_of_dropped_entries
+from gd2po_trl.recipe.values import apply_flags
 
 GOALS = {
     "correct": [{}, {"at_least": "start - 0.02", "per": "source"}],
@@ -125,8 +125,8 @@ def test_rows_without_a_slice_and_columns_of_ids_are_refused():
 
 
 def edited(**flags):
-    _, edits = split_goal_flags({f"reward_goals.{name}": [word] for name, word in flags.items()})
-    return edit_goals(GOALS, edits), edits
+    given = {f"reward_goals.{name}": [word] for name, word in flags.items()}
+    return apply_flags({"reward_goals": GOALS}, given, {})["reward_goals"]
 
 
 @pytest.mark.parametrize(
@@ -141,9 +141,8 @@ def edited(**flags):
     ],
 )
 def test_a_flag_changes_one_entry(flag, word, expected, warned):
-    goals, edits = edited(**{flag: word})
+    goals = edited(**{flag: word})
     assert goals == {**GOALS, flag.split(".")[0]: expected} != GOALS
-    warn_of_dropped_entries({"reward_goals": GOALS}, {"reward_goals": goals}, [], edits)
     assert not warned()
 
 
@@ -152,6 +151,5 @@ def test_a_flag_that_fits_two_entries_is_refused_and_a_dropped_entry_is_named(wa
         edited(**{"tokens.at_most": "5"})
     with pytest.raises(UserError, match="count from 1 to 2"):
         edited(**{"tokens.0.at_most": "5"})
-    goals, edits = edited(tokens="[{at_most: 5}]")
-    warn_of_dropped_entries({"reward_goals": GOALS}, {"reward_goals": goals}, [], edits)
+    edited(tokens="[{at_most: 5}]")
     assert warned("tokens.at_most: 1000; tokens.share: 0.99")

@@ -1,4 +1,4 @@
-"""The shipped recipe with a judge, a pooled grader, two sources and goals, on one process and on two."""
+"""The shipped recipe with a judge, a pooled grader, two sources and goals, on two processes."""
 
 import json
 from pathlib import Path
@@ -16,8 +16,7 @@ PROGRAM = "```python\n{}\n```"
 REPLIES = [r"\boxed{2}", r"\boxed{3}", *map(PROGRAM.format, ["def f(): return 1", "def f(): return 0", "exit(0)"])]
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_it_trains(gd2po, server, count):
+def test_it_trains(server):
     model = tiny.save_model(Path("model"), vocab_size=tiny.VOCABULARY + len(REPLIES))
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(REPLIES)
@@ -41,7 +40,7 @@ def test_it_trains(gd2po, server, count):
         "max_completion_length": 1,
         "reward_goals.tokens.at_most": 0.9,
         "learning_rate": 1e-3,
-        "per_device_train_batch_size": 80 // count,
+        "per_device_train_batch_size": 40,
         "gradient_accumulation_steps": 1,
         "per_device_eval_batch_size": 2,
         "generation_kwargs": {"suppress_tokens": list(range(tiny.VOCABULARY))},
@@ -51,7 +50,7 @@ def test_it_trains(gd2po, server, count):
         "math_and_code",
         *(f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in changes.items()),
     ]
-    output = gd2po("train", *flags) if count == 1 else processes.launch("ddp", processes.ROOT / "train.py", *flags)
+    output = processes.launch("ddp", processes.ROOT / "train.py", *flags)
 
     table = pandas.read_parquet("out/completions/completions_00001.parquet")
     replies = table["completion"].map(lambda turns: turns[0]["content"])

@@ -8,7 +8,7 @@ import pytest
 from gd2po_trl.commands.startup import load_recipe
 from gd2po_trl.commands.wiring import build_rewards
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.data.sources import Source
+from gd2po_trl.data.splits import Source
 from gd2po_trl.recipe.older_keys import OLDER_KEYS, REWARD_KEYS
 from gd2po_trl.recipe.settings import _FIELDS
 

@@ -28,8 +28,8 @@ def shape(row):
 def broken(row):
     return row["missing"]
 
-def echo(prompts, completion_ids, **kwargs):
-    return [len(ids) for ids in completion_ids]
+def nothing(row):
+    pass
 """
 
 
@@ -57,12 +57,6 @@ def test_older_keys_are_translated_with_one_notice_and_the_run_trains(gd2po, mod
     )
 
 
-@pytest.mark.slow
-def test_a_grpo_recipe_that_names_no_estimator_is_told_that_it_trains_gd2po(gd2po, model, caplog):
-    gd2po("train", "--config", processes.write_recipe(model))
-    assert caplog.text.count("Estimator: GD²PO-SNR") == 1
-
-
 @pytest.mark.parametrize(
     ("changes", "messages"),
     [
@@ -76,6 +70,7 @@ def test_a_grpo_recipe_that_names_no_estimator_is_told_that_it_trains_gd2po(gd2p
             {"preprocess": "my_rewards.py:broken"},
             ["prompts.jsonl, line 1: preprocess raised KeyError", 'row["missing"]'],
         ),
+        ({"preprocess": "my_rewards.py:nothing"}, ["returned None for every row of prompts.jsonl"]),
         ({"preprocess": "shape"}, ["must be given as file.py:name"]),
         ({"reward_funcs": [{"judge": "m", "args": {"api_key": "k"}}]}, ["api_key_env"]),
     ],

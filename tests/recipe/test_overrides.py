@@ -67,3 +67,9 @@ def test_mistakes(flags, message):
 def test_any_replaced_mapping_names_what_it_drops(warned):
     assert load("--chat_template_kwargs", "{effort: low}").args.chat_template_kwargs == {"effort": "low"}
     assert warned() == ["--chat_template_kwargs replaces the recipe's whole mapping, and so drops enable_thinking."]
+
+
+def test_entries_keep_their_numbers_after_a_removal_and_an_alias_is_not_changed():
+    Path("r.yaml").write_text("model_name_or_path: m\nreward_goals: {a: [{at_least: 1}, &x {at_most: 9}], b: *x}")
+    recipe = load_recipe("r.yaml", ["--reward_goals.a.1", "null", "--reward_goals.a.2.at_most", "5"])
+    assert recipe.args.reward_goals == {"a": [{"at_most": 5}], "b": {"at_most": 9}}

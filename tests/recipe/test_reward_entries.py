@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import TrainerState
 
 from gd2po_trl.common.messages import RewardError, UserError
-from gd2po_trl.recipe.reward_entries import RewardEntry, load_rewards
+from gd2po_trl.recipe.settings import RewardEntry, load_rewards
 from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.text import Rollouts
 from tests.support import classifiers, processes, runs

@@ -10,7 +10,7 @@ from trl.scripts.grpo import GRPOScriptArguments
 from gd2po_trl.commands.startup import load_recipe
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.recipe.files import SAVED_RECIPE, save_recipe
-from gd2po_trl.recipe.reward_entries import RewardEntry
+from gd2po_trl.recipe.settings import RewardEntry
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28))
 
@@ -32,6 +32,15 @@ def test_yaml_as_people_write_it():
     assert (args.resume_from_checkpoint, args.scale_rewards, args.report_to) == (True, "none", [])
     assert recipe.model.lora_target_modules == "all-linear"
     assert recipe.rewards.reward_funcs == ["a", RewardEntry(func="b", args={"x": 0.1, "day": "2026-01-02"})]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_recipe_as_windows_saves_it(encoding):
+    text = "model_name_or_path: m\nrun_name: Zoë\nreward_funcs:\n- func: f\n  clip: [-2.5, 10]\n"
+    Path("r.yaml").write_text(text + "datasets: [{path: a, fraction: .8}]", encoding=encoding, newline="\r\n")
+    recipe = load_recipe("r.yaml", [])
+    assert (recipe.args.run_name, recipe.data.datasets[0].fraction) == ("Zoë", 0.8)
+    assert recipe.rewards.reward_funcs == [RewardEntry(func="f", clip=[-2.5, 10])]
 
 
 def test_the_command_line_wins():

@@ -1,4 +1,4 @@
-"""Every shipped recipe runs, with only its models, data, sizes and vLLM overridden. Two have files of their own."""
+"""Every shipped recipe runs, with only its models, data, sizes and vLLM overridden."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from gd2po_trl import GD2POConfig
 from gd2po_trl.commands.startup import load_recipe
-from gd2po_trl.data.quickstart import tool_call_rows
+from gd2po_trl.data.splits import tool_call_rows
 from gd2po_trl.recipe.files import find_recipe, read_recipe_file, shipped_recipes
 from tests.support import classifiers, processes, tiny
 
@@ -19,12 +19,9 @@ pytestmark = pytest.mark.slow
 
 PAPERS = ["tool_calling/two_rewards", "tool_calling/three_rewards", "safety/paper"]
 SIZES = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "max_completion_length": 8, "max_steps": 1}
-METHODS = {
-    "snr": [],
-    "hard": ["--conflict_filter", "hard"],
-    "gdpo": ["--conflict_filter", "none"],
-    "grpo": ["--conflict_filter", "none", "--multi_objective_aggregation", "sum_then_normalize"],
-}
+PLAIN_GRPO = ["--conflict_filter", "none", "--multi_objective_aggregation", "sum_then_normalize"]
+# These have tests of their own, or differ from another recipe in one key, as a test below shows.
+COVERED = ["math_and_code", "mixture", "reasoning_async", "safety/small"]
 
 
 @pytest.fixture(scope="module")
@@ -81,17 +78,12 @@ def small_overrides(name, model):
     return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()]
 
 
-@pytest.mark.parametrize(
-    ("name", "method"),
-    [
-        *((name, "snr") for name in shipped_recipes() if name not in ("math_and_code", "mixture", "reasoning_async")),
-        *((PAPERS[0], m) for m in ("hard", "gdpo", "grpo")),
-    ],
-)
-def test_runs_a_step(gd2po, model, warned, name, method):
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if name not in COVERED])
+def test_runs_a_step(gd2po, model, warned, name):
+    method = PLAIN_GRPO if name == PAPERS[0] else []  # the paper's baseline
     has_ceiling = "tokens" in read_recipe_file(find_recipe(name)).get("reward_goals", {})
     ceiling = ["--reward_goals.tokens.at_most", 7] * has_ceiling  # under these runs' max_completion_length
-    gd2po("train", "--config", name, *small_overrides(name, model), *METHODS[method], *ceiling)
+    gd2po("train", "--config", name, *small_overrides(name, model), *method, *ceiling)
     history = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
     keys = {key for entry in history for key in entry}
     rewards = [entry["name"] for entry in read_recipe_file(find_recipe(name))["reward_funcs"]]

@@ -14,7 +14,7 @@ import gd2po_trl.rewards
 import gd2po_trl.trainer
 from gd2po_trl.commands.main import build_parser, main
 from gd2po_trl.config import own_fields
-from gd2po_trl.data.sources import Source
+from gd2po_trl.data.splits import Source
 from gd2po_trl.recipe import settings
 from gd2po_trl.recipe.files import shipped_recipes
 

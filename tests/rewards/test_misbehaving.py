@@ -23,7 +23,7 @@ from transformers import TrainerState
 
 from gd2po_trl.commands.startup import load_recipe
 from gd2po_trl.common.messages import RewardError
-from gd2po_trl.recipe.reward_entries import load_rewards
+from gd2po_trl.recipe.settings import load_rewards
 from gd2po_trl.rewards import Reward
 from gd2po_trl.rewards.failures import PATIENCE, Raised
 from gd2po_trl.rewards.text import Rollouts

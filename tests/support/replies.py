@@ -5,7 +5,7 @@ import math
 from transformers import TrainerState
 from trl.chat_template_utils import add_response_schema, parse_response, qwen3_chat_template
 
-from gd2po_trl.data.prompt_length import opening_of_replies, tokenize_prompts
+from gd2po_trl.data.tokens import opening_of_replies, tokenize_prompts
 from gd2po_trl.rewards.checks import collect_rewards
 from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.text import ReplyDecoder, Rollouts

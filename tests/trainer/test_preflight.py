@@ -7,7 +7,7 @@ from trl import GRPOConfig
 
 from gd2po_trl import GD2POConfig, GD2POTrainer
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.data.prompt_length import PromptLimit
+from gd2po_trl.data.tokens import PromptLimit
 from gd2po_trl.rewards import tool_correctness_reward
 from tests.support import runs, tiny
 

@@ -12,7 +12,7 @@ from tokenizers.processors import TemplateProcessing
 
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.common.scoped import replaced
-from gd2po_trl.data.prompt_length import LengthCheck, tokenize_prompts
+from gd2po_trl.data.tokens import PromptLimit, tokenize_prompts
 from tests.support import processes, runs, tiny
 
 pytestmark = pytest.mark.slow
@@ -71,7 +71,7 @@ def test_each_plain_prompt_begins_with_one_bos_token(model, order):
     expected = [[tiny.START, *tokenizer.convert_tokens_to_ids(["a", "b"])]] * 2
     trainer = runs.make(model, trainer_options={"processing_class": tokenizer})
     assert trainer._tokenize_prompts(prompts)[0] == tokenize_prompts(tokenizer, prompts) == expected
-    assert LengthCheck(tokenizer, {}, 2).misfits(Dataset.from_dict({"prompt": prompts}), "data") == {0: 3, 1: 3}
+    assert PromptLimit(tokenizer, 2).misfits(Dataset.from_dict({"prompt": prompts}), "data") == {0: 3, 1: 3}
 
 
 def draws():

@@ -23,10 +23,8 @@ from gd2po_trl.common.messages import RewardError, UserError, excerpt
 from gd2po_trl.common.rows import continuing_prefills, has_prefill
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import completion_budget
-from gd2po_trl.data.prefill_checks import refuse_prefills_beside
-from gd2po_trl.data.prompt_length import PromptLimit
-from gd2po_trl.data.stops import Stops, for_vllm, stop_strings
-from gd2po_trl.data.streams import WholeStream
+from gd2po_trl.data.preprocessing import WholeStream
+from gd2po_trl.data.tokens import PromptLimit, Stops, for_vllm, refuse_prefills_beside, stop_strings
 from gd2po_trl.evaluation.metrics import goal_metrics
 from gd2po_trl.evaluation.scores import Rollout, RowId
 from gd2po_trl.goals.goal import Range

@@ -12,9 +12,8 @@ from gd2po_trl.common.files import Stateful
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.config import AsyncGD2POConfig
-from gd2po_trl.data.prefill_checks import checked_for_prefills
 from gd2po_trl.data.preprocessing import Data
-from gd2po_trl.data.prompt_length import PromptLimit
+from gd2po_trl.data.tokens import PromptLimit, checked_for_prefills
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.pipeline.window import Window
 from gd2po_trl.rewards.failures import FailureWatch

@@ -6,6 +6,10 @@ from pathlib import Path
 import pandas
 import pytest
 
+from gd2po_trl.diagnosis.feasibility import HeldOut, outlook
+from gd2po_trl.diagnosis.rollout_table import read_rollouts
+from gd2po_trl.diagnosis.simulation import simulate
+from gd2po_trl.runs.stored_run import LoggedRollouts
 from tests.support import verdicts
 
 NEVER = "needs behaviour that these samples never show"
@@ -30,9 +34,10 @@ def diagnose(gd2po):
     return run
 
 
+@pytest.mark.draws_curves
 def test_the_main_reward_against_a_level_by_hand(diagnose):
-    output, outlook = diagnose({"tokens": {"at_most": "start * 0.75"}})
-    (entry,), (curve,) = outlook["bounds"], outlook["curves"]
+    output, content = diagnose({"tokens": {"at_most": "start * 0.75"}})
+    (entry,), (curve,) = content["bounds"], content["curves"]
     assert [entry[key] for key in ("level", "mean", "signal", "best", "reach")] == [15, 20, 1, 10, "within reach"]
     assert curve["best"] == pytest.approx([min((level - 10) / 20, 1) for level in curve["levels"]], abs=1e-6)
     assert min(curve["levels"]) == pytest.approx(10, abs=1e-3) and max(curve["levels"]) > 30 and 15 in curve["levels"]
@@ -41,17 +46,17 @@ def test_the_main_reward_against_a_level_by_hand(diagnose):
 
 
 def test_levels_that_are_within_reach_only_by_themselves_are_named(diagnose):
-    output, outlook = diagnose(
+    output, content = diagnose(
         {"tokens": {"at_most": 10, "share": 0.6}, "format": {"at_least": 0.5}, "safe": {"at_least": 0.1}}
     )
-    assert {entry["reach"] for entry in outlook["bounds"]} == {"within reach"} and outlook["together"] == NEVER
-    assert sorted(outlook["rivals"]) == ["format ≥ 0.5", "tokens ≤ 10 for 60%"] and "impossible" not in output
+    assert {entry["reach"] for entry in content["bounds"]} == {"within reach"} and content["together"] == NEVER
+    assert sorted(content["rivals"]) == ["format ≥ 0.5", "tokens ≤ 10 for 60%"] and "impossible" not in output
 
 
 def test_a_slice_without_a_signal_is_found_behind_its_mean(diagnose):
     assert diagnose({"safe": {"at_least": 0.6}})[1]["together"] == "within reach"
-    output, outlook = diagnose({"safe": {"at_least": 0.6, "per": "source"}})
-    assert [(each["slice"], each["signal"], each["reach"]) for each in outlook["bounds"]] == [
+    output, content = diagnose({"safe": {"at_least": 0.6, "per": "source"}})
+    assert [(each["slice"], each["signal"], each["reach"]) for each in content["bounds"]] == [
         ("hard", 0, NEVER),
         ("easy", 1, "within reach"),
     ]
@@ -60,15 +65,21 @@ def test_a_slice_without_a_signal_is_found_behind_its_mean(diagnose):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("level", "passes_from", "finding"),
-    [(0.7, 34 / 40, "large enough"), (0.95, None, "with 40 prompts where a flawless model needs 59")],
-)
-def test_the_evaluation_set_is_held_against_what_a_pass_takes(gd2po, model, level, passes_from, finding):
-    recipe = verdicts.write_recipe(model, {"sound": {"at_least": level}})
+def test_the_evaluation_set_is_held_against_what_a_pass_takes(gd2po, model):
+    recipe = verdicts.write_recipe(model, {"sound": {"at_least": 0.7}})
     output = gd2po("diagnose", "--config", recipe, "--output_dir", "report")
     (entry,) = verdicts.read("report/summary.json")["outlook"]["bounds"]
-    assert (entry["held_out"], entry["passes_from"]) == (40, passes_from) and finding in output
+    assert (entry["held_out"], entry["passes_from"]) == (40, 34 / 40) and "large enough" in output
+
+
+def test_only_the_held_out_prompts_to_which_a_reward_applies_are_counted():
+    pandas.DataFrame(ROWS).to_csv(path := Path("rollouts.csv"), index=False)
+    goals = {"format": {"at_least": 0.95}}
+    simulation = simulate(read_rollouts([path], None, None, None), LoggedRollouts([path]), None, goals, None)
+    prompts = {"large": {"format": {None: 500}}, "small": {"format": {None: 104}}, "other": {"format": {}}}
+    found = outlook(simulation, HeldOut(prompts, {"format": 0.51}, {"format": (0, 1)}, {}))
+    assert "with 53 prompts where a flawless model needs 59" in found.findings[-1]
+    assert found.rows[0][-2:] == ["53", "too few"]
 
 
 def test_a_slice_that_the_latest_rollouts_lack_is_named(gd2po):
