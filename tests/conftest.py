@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -19,6 +20,13 @@ torch.set_num_threads(1)  # tiny models gain nothing from more, and the tests ru
 def model(tmp_path_factory):
     """The folder of a tiny Llama."""
     return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_garbage_collector_the_libraries():
+    """Each `train()` runs a full collection, and scanning the imported libraries would be half of a tiny run's time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

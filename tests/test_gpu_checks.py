@@ -6,7 +6,7 @@ import torch
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu import parts
 from benchmarks.gpu.setup import Size
-from gd2po_trl.packing import attention_kernels
+from gd2po_trl.packing import attention
 from tests.support import processes, ragged_kernel
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="run make test-gpu itself")]
@@ -34,6 +34,6 @@ def test_the_gradients_pass_on_the_gpus_path_and_fail_where_it_is_wrong(monkeypa
 
     with ragged_kernel.standing_in():
         assert first_results() == ["PASS", "PASS"]
-        blocks = attention_kernels.RaggedKernel.blocks  # the check at start-up has passed by now
-        monkeypatch.setattr(attention_kernels.RaggedKernel, "blocks", lambda *given: blocks(*given)[:1])
+        blocks = attention.RaggedKernel.blocks  # the check at start-up has passed by now
+        monkeypatch.setattr(attention.RaggedKernel, "blocks", lambda *given: blocks(*given)[:1])
         assert first_results() == ["PASS", "FAIL"]

@@ -80,9 +80,8 @@ def filter_uneven_groups(
     joined: dict[str, Tensor] = {}
     for size, of_size in zip(distinct_sizes.tolist(), order.split(counts.tolist()), strict=True):
         for rows in of_size.split(size * (_ROLLOUTS_AT_ONCE // size + 1)):
-            for name, values in (
-                group_stage(rewards[rows].double(), size, reward_weights, options).per_rollout().items()
-            ):
+            part = group_stage(rewards[rows].double(), size, reward_weights, options)
+            for name, values in part.per_rollout().items():
                 if name not in joined:
                     joined[name] = values.new_empty(len(groups), *values.shape[1:])
                 joined[name][rows] = values

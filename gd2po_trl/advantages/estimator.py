@@ -1,7 +1,7 @@
 """The estimators: GD²PO's five steps, which `compute_advantages` composes, and plain GRPO (arXiv 2402.03300)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -35,84 +35,10 @@ class AdvantageResult:
         """The fields that have one row for each rollout, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
-
-def group_stage(
-    rewards: Tensor, num_generations: int, weights: Tensor, options: EstimatorOptions, scales: Tensor | None = None
-) -> AdvantageResult:
-    """Normalize, filter and reweight each group: a = κ · δ · Σ s, from (N, M) rewards and (M,) weights in float64."""
-
-    def group_sum(per_rollout: Tensor) -> Tensor:
-        return per_rollout.view(-1, num_generations).sum(1).repeat_interleave(num_generations)
-
-    reward_advantages = normalize_within_groups(rewards, num_generations, scales)  # (N, M)
-    signals = reward_advantages * weights  # (N, M)
-    total, magnitude = signals.sum(1), signals.abs().sum(1)
-    conflict = (signals > 0).any(1) & (signals < 0).any(1)
-    snr = total.abs() / (magnitude + _SNR_EPSILON)
-    scored = (~rewards.isnan() & (weights != 0)).any(1)
-    flat = group_sum(magnitude) == 0
-
-    keep = scored & ~flat if options.drop_flat_groups else scored
-    threshold = options.snr_threshold
-    if options.target_keep_fraction is not None:  # the only step that looks beyond a group
-        threshold = highest_threshold(signals, snr[conflict], options.target_keep_fraction, threshold)
-    if options.conflict_filter != "none":
-        keep = keep & ~(conflict & (snr < threshold) if options.conflict_filter == "snr" else conflict)
-
-    kept_share = group_sum(keep.double()) / group_sum(scored.double()).clamp(min=1)
-    query_weights = kept_share if options.query_reweighting else torch.ones_like(kept_share)
-    return AdvantageResult(
-        advantages=torch.where(keep, query_weights * total, 0.0),
-        keep=keep,
-        snr=snr,
-        query_weights=query_weights,
-        reward_advantages=reward_advantages,
-        signals=signals,
-        conflict=conflict,
-        scored=scored,
-        flat=flat,
-        snr_threshold=threshold,
-    )
-
-
-def normalize_within_groups(rewards: Tensor, num_generations: int, scales: Tensor | None = None) -> Tensor:
-    """Standardize each reward within its group: (r − mean) / (sample std + 1e-6).
-
-    Missing values are left out of the mean and std. They get 0, as does a deviation that is only rounding noise.
-    A reward whose entry in the (M,) `scales` is not 0 is divided by that instead.
-    """
-    deviations, is_noise, count = _deviations(rewards, num_generations)
-    divisors = (deviations.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt() + _STD_EPSILON
-    if scales is not None:
-        divisors = torch.where(scales > 0, scales, divisors)
-    return (deviations / divisors).masked_fill(is_noise, 0.0).reshape(rewards.shape)
-
-
-def centre_within_groups(rewards: Tensor, num_generations: int) -> Tensor:
-    """Each reward minus its group's mean, with 0 for a missing value and for rounding noise."""
-    deviations, is_noise, _ = _deviations(rewards, num_generations)
-    return deviations.masked_fill(is_noise, 0.0).reshape(rewards.shape)
-
-
-def _deviations(rewards: Tensor, num_generations: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The (P, G, M) deviations from the groups' means, which of them are noise, and the (P, 1, M) counts of values."""
-    grouped = rewards.reshape(-1, num_generations, rewards.size(1))  # (P, G, M)
-    present = ~grouped.isnan()
-    values = grouped.nan_to_num(0.0)
-    count = present.sum(1, keepdim=True)
-    deviations = (values - values.sum(1, keepdim=True) / count.clamp(min=1)) * present
-    # Otherwise a constant reward such as 0.3 would get a tiny signed advantage and "conflict" with the others.
-    is_noise = deviations.abs() <= _FLOAT32_RESOLUTION * values.abs().amax(1, keepdim=True)
-    return deviations, is_noise, count
-
-
-def highest_threshold(signals: Tensor, conflict_snr: Tensor, target: float, ceiling: float) -> float:
-    """The highest τ up to `ceiling` that keeps the share `target` of the rollouts with a signal in (N, M) `signals`."""
-    with_signal = int((signals != 0).any(1).sum())  # the others could fill the target alone, and leave no gradient
-    needed = math.ceil(target * with_signal - 1e-9) - (with_signal - len(conflict_snr))
-    if needed <= 0:
-        return ceiling
-    return min(ceiling, float(conflict_snr.kthvalue(len(conflict_snr) - needed + 1).values))
+    def map(self, change: Callable[[Tensor], Tensor]) -> "AdvantageResult":
+        """A copy with `change` applied to each of those fields."""
+        changed = {name: change(values) for name, values in self.per_rollout().items()}
+        return AdvantageResult(**changed, snr_threshold=self.snr_threshold)
 
 
 def compute_advantages(
@@ -179,39 +105,46 @@ def compute_advantages(
     result = replace(groups, advantages=batch_stage(groups.advantages, groups.keep, lengths, advantage_normalization))
 
     dtype = torch.float64 if rewards.dtype == torch.float64 else torch.float32
-    returned = {
-        name: (tensor.to(dtype) if tensor.is_floating_point() else tensor).to(rewards.device)
-        for name, tensor in result.per_rollout().items()
-    }
-    return AdvantageResult(**returned, snr_threshold=result.snr_threshold)
+    return result.map(lambda each: (each.to(dtype) if each.is_floating_point() else each).to(rewards.device))
 
 
-def check_weights(weights: Tensor, num_rewards: int) -> None:
-    """Raise `ValueError` unless there is one finite weight for each reward, and not all of them are 0."""
-    if weights.dim() != 1:
-        raise ValueError(f"The reward weights must be a flat list, not of the shape {tuple(weights.shape)}.")
-    if len(weights) != num_rewards:
-        raise ValueError(f"There are {num_rewards} rewards and {weights.numel()} weights: give one weight a reward.")
-    if not weights.isfinite().all() or not weights.any():
-        raise ValueError(f"The reward weights must be finite numbers, at least one not 0; got {weights.tolist()}.")
+def group_stage(
+    rewards: Tensor, num_generations: int, weights: Tensor, options: EstimatorOptions, scales: Tensor | None = None
+) -> AdvantageResult:
+    """Normalize, filter and reweight each group: a = κ · δ · Σ s, from (N, M) rewards and (M,) weights in float64."""
 
+    def group_sum(per_rollout: Tensor) -> Tensor:
+        return per_rollout.view(-1, num_generations).sum(1).repeat_interleave(num_generations)
 
-def _check_rewards(rewards: Tensor, num_generations: int) -> None:
-    if rewards.dim() != 2 or rewards.size(1) == 0:
-        raise ValueError(f"rewards must have the shape (rollouts, rewards), not {tuple(rewards.shape)}.")
-    if num_generations < 1 or len(rewards) % num_generations:
-        raise ValueError(f"{len(rewards)} rollouts do not divide into groups of num_generations = {num_generations}.")
-    if rewards.isinf().any():
-        rollout, reward = rewards.isinf().nonzero()[0].tolist()
-        raise ValueError(f"Reward {reward} is infinite for rollout {rollout}. Use NaN for a missing reward.")
+    reward_advantages = normalize_within_groups(rewards, num_generations, scales)  # (N, M)
+    signals = reward_advantages * weights  # (N, M)
+    total, magnitude = signals.sum(1), signals.abs().sum(1)
+    conflict = (signals > 0).any(1) & (signals < 0).any(1)
+    snr = total.abs() / (magnitude + _SNR_EPSILON)
+    scored = (~rewards.isnan() & (weights != 0)).any(1)
+    flat = group_sum(magnitude) == 0
 
+    keep = scored & ~flat if options.drop_flat_groups else scored
+    threshold = options.snr_threshold
+    if options.target_keep_fraction is not None:  # the only step that looks beyond a group
+        threshold = highest_threshold(signals, snr[conflict], options.target_keep_fraction, threshold)
+    if options.conflict_filter != "none":
+        keep = keep & ~(conflict & (snr < threshold) if options.conflict_filter == "snr" else conflict)
 
-def _vector(values: Tensor | Sequence[float] | None, size: int, device: torch.device) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach().to(device).double()
-    if values is None:
-        return torch.ones(size, dtype=torch.float64, device=device)
-    return torch.tensor(values, dtype=torch.float64, device=device)
+    kept_share = group_sum(keep.double()) / group_sum(scored.double()).clamp(min=1)
+    query_weights = kept_share if options.query_reweighting else torch.ones_like(kept_share)
+    return AdvantageResult(
+        advantages=torch.where(keep, query_weights * total, 0.0),
+        keep=keep,
+        snr=snr,
+        query_weights=query_weights,
+        reward_advantages=reward_advantages,
+        signals=signals,
+        conflict=conflict,
+        scored=scored,
+        flat=flat,
+        snr_threshold=threshold,
+    )
 
 
 def batch_stage(
@@ -241,6 +174,46 @@ def batch_stage(
     return torch.where(keep, centered / ((counts * centered.square()).sum() / (total - 1) + _BATCH_EPSILON).sqrt(), 0.0)
 
 
+def normalize_within_groups(rewards: Tensor, num_generations: int, scales: Tensor | None = None) -> Tensor:
+    """Standardize each reward within its group: (r − mean) / (sample std + 1e-6).
+
+    Missing values are left out of the mean and std. They get 0, as does a deviation that is only rounding noise.
+    A reward whose entry in the (M,) `scales` is not 0 is divided by that instead.
+    """
+    deviations, is_noise, count = _deviations(rewards, num_generations)
+    divisors = (deviations.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt() + _STD_EPSILON
+    if scales is not None:
+        divisors = torch.where(scales > 0, scales, divisors)
+    return (deviations / divisors).masked_fill(is_noise, 0.0).reshape(rewards.shape)
+
+
+def centre_within_groups(rewards: Tensor, num_generations: int) -> Tensor:
+    """Each reward minus its group's mean, with 0 for a missing value and for rounding noise."""
+    deviations, is_noise, _ = _deviations(rewards, num_generations)
+    return deviations.masked_fill(is_noise, 0.0).reshape(rewards.shape)
+
+
+def _deviations(rewards: Tensor, num_generations: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The (P, G, M) deviations from the groups' means, which of them are noise, and the (P, 1, M) counts of values."""
+    grouped = rewards.reshape(-1, num_generations, rewards.size(1))  # (P, G, M)
+    present = ~grouped.isnan()
+    values = grouped.nan_to_num(0.0)
+    count = present.sum(1, keepdim=True)
+    deviations = (values - values.sum(1, keepdim=True) / count.clamp(min=1)) * present
+    # Otherwise a constant reward such as 0.3 would get a tiny signed advantage and "conflict" with the others.
+    is_noise = deviations.abs() <= _FLOAT32_RESOLUTION * values.abs().amax(1, keepdim=True)
+    return deviations, is_noise, count
+
+
+def highest_threshold(signals: Tensor, conflict_snr: Tensor, target: float, ceiling: float) -> float:
+    """The highest τ up to `ceiling` that keeps the share `target` of the rollouts with a signal in (N, M) `signals`."""
+    with_signal = int((signals != 0).any(1).sum())  # the others could fill the target alone, and leave no gradient
+    needed = math.ceil(target * with_signal - 1e-9) - (with_signal - len(conflict_snr))
+    if needed <= 0:
+        return ceiling
+    return min(ceiling, float(conflict_snr.kthvalue(len(conflict_snr) - needed + 1).values))
+
+
 def weighted_totals(rewards: Tensor, weights: Tensor) -> Tensor:
     """(N,) each rollout's Σ w·r over the rewards that it has, and NaN where it has none."""
     return (rewards * weights).nansum(1).masked_fill(rewards.isnan().all(1), torch.nan)
@@ -256,9 +229,8 @@ def grpo_advantages(rewards: Tensor, num_generations: int, weights: Tensor, scal
     groups = totals.view(-1, num_generations)  # (P, G)
     deviations = groups - groups.nanmean(1, keepdim=True)
     if scale_rewards != "none":
-        deviations = deviations / (
-            _nanstd(groups if scale_rewards == "group" else totals[None])[:, None] + _GRPO_EPSILON
-        )
+        stds = _nanstd(groups if scale_rewards == "group" else totals[None])
+        deviations = deviations / (stds[:, None] + _GRPO_EPSILON)
     return deviations.flatten().nan_to_num(0.0)
 
 
@@ -280,3 +252,31 @@ def _nanstd(rows: Tensor) -> Tensor:
     """The sample standard deviation of the values that each row has, and 0 for fewer than two."""
     squares = (rows - rows.nanmean(1, keepdim=True)).square().nansum(1)
     return (squares / ((~rows.isnan()).sum(1) - 1).clamp(min=1)).sqrt()
+
+
+def check_weights(weights: Tensor, num_rewards: int) -> None:
+    """Raise `ValueError` unless there is one finite weight for each reward, and not all of them are 0."""
+    if weights.dim() != 1:
+        raise ValueError(f"The reward weights must be a flat list, not of the shape {tuple(weights.shape)}.")
+    if len(weights) != num_rewards:
+        raise ValueError(f"There are {num_rewards} rewards and {weights.numel()} weights: give one weight a reward.")
+    if not weights.isfinite().all() or not weights.any():
+        raise ValueError(f"The reward weights must be finite numbers, at least one not 0; got {weights.tolist()}.")
+
+
+def _check_rewards(rewards: Tensor, num_generations: int) -> None:
+    if rewards.dim() != 2 or rewards.size(1) == 0:
+        raise ValueError(f"rewards must have the shape (rollouts, rewards), not {tuple(rewards.shape)}.")
+    if num_generations < 1 or len(rewards) % num_generations:
+        raise ValueError(f"{len(rewards)} rollouts do not divide into groups of num_generations = {num_generations}.")
+    if rewards.isinf().any():
+        rollout, reward = rewards.isinf().nonzero()[0].tolist()
+        raise ValueError(f"Reward {reward} is infinite for rollout {rollout}. Use NaN for a missing reward.")
+
+
+def _vector(values: Tensor | Sequence[float] | None, size: int, device: torch.device) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().to(device).double()
+    if values is None:
+        return torch.ones(size, dtype=torch.float64, device=device)
+    return torch.tensor(values, dtype=torch.float64, device=device)

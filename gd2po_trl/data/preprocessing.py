@@ -15,8 +15,8 @@ from datasets.features.features import register_feature
 
 from gd2po_trl.common.messages import RewardError, UserError, logger
 from gd2po_trl.common.rows import other_spellings
+from gd2po_trl.goals.controller import HeldOutPrompts
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.goals.multiplier import HeldOutPrompts
 from gd2po_trl.goals.slices import MOST_SLICES, SliceReader
 
 Data: TypeAlias = Dataset | IterableDataset

@@ -2,8 +2,6 @@
 
 The first M columns are the rewards. Each further goal adds one for each of its slices in the batch, which is missing
 outside that slice. The column of a share is 1 where a rollout is within the levels and 0 elsewhere.
-
-A group's z-scores forget sizes: one token too many counts as much as a hundred. A bound is on the mean, so sizes count.
 """
 
 import math
@@ -17,24 +15,24 @@ from torch import Tensor
 from gd2po_trl.advantages.estimator import AdvantageResult, centre_within_groups
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import further_goals
-from gd2po_trl.goals.slices import Slices, label_of, rows_by_slice
+from gd2po_trl.goals.slices import Slices, label_of, split_rows
 
 StartOf = Callable[[Goal, str | None], float | None]  # from a goal and a slice
 
 _FULL_BATCH = 64  # rollouts of a slice
-_MEMORY = 0.8  # short, so that a reward keeps its voice while the model becomes sure of itself
+_MEMORY = 0.8  # short, so that a reward keeps its influence while its spread shrinks
 _FLOOR = 0.25  # of the first scale, or what is left of a reward that has been learnt would be blown up
 
 
 class Column(NamedTuple):
-    """One reward, or one further goal on one slice."""
+    """What one column of a `GoalTable` holds: a reward, or a further goal on one slice."""
 
     name: str  # of its goal
     goal: Goal
     slice: str | None = None
     start: float | None = None
-    size: float = 1.0  # the share of its reward's values in this batch that are in its slice
-    pace: float = 1.0  # those values as a share of a full batch
+    data_share: float = 1.0  # the share of its reward's values in this batch that are in its slice
+    batch_fill: float = 1.0  # those values as a share of a full batch, which is this one or 64 rollouts
 
     @property
     def label(self) -> str:
@@ -48,7 +46,7 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class GoalTable:
-    """A batch of N rollouts as K columns."""
+    """The values of N rollouts in K columns: first the M rewards, and then each further goal on each slice."""
 
     columns: list[Column]
     values: Tensor  # (N, K) by which the bounds are measured
@@ -60,7 +58,7 @@ class GoalTable:
         return [column.label for column in self.columns]
 
     def weights_by_reward(self, weights: Tensor) -> Tensor:
-        """From the (K,) weights, the (M,) mean weight that each reward has in a rollout to which it applies."""
+        """Add the (K,) weights of the columns up to each reward's (M,) mean weight, over the rollouts that have it."""
         present = (~self.values.isnan()).sum(0).double()
         totals = weights[: self.rewards].clone()
         for index, owner in enumerate(self._owners[self.rewards :], self.rewards):
@@ -70,7 +68,7 @@ class GoalTable:
         return totals
 
     def by_reward(self, result: AdvantageResult) -> AdvantageResult:
-        """`result` with the signals of each reward's columns added up, as the metrics of conflicts count them."""
+        """Add up the signals of each reward's columns in `result`, since the metrics of conflicts go by reward."""
         if not self.rewards < len(self.columns) == result.signals.size(1):  # a subclass may have joined some
             return result
         zeros = result.signals.new_zeros(len(result.signals), self.rewards)
@@ -94,15 +92,14 @@ def goal_table(
         of_reward = rewards[:, names.index(goal.reward)]
         is_present = ~of_reward.isnan()
         is_open = conditions_hold(goal.only_if, names, gated_rewards)
-        parts = rows_by_slice(slices[goal.per]).items() if goal.per else [(None, slice(None))]
-        for slice_, rows in parts:
+        for slice_, rows in split_rows(slices, goal.per, len(rewards)).items():
             start = start_of(goal, slice_)
             if not (count := int(is_present[rows].sum())) or (goal.needs_start and start is None):
                 continue
             column = torch.full_like(of_reward, torch.nan)
             column[rows] = is_within(goal.given(start).at(step), of_reward[rows]) if goal.share else of_reward[rows]
-            size = count / int(is_present.sum())
-            columns.append(Column(name, goal, slice_, start, size, pace=min(max(size, count / _FULL_BATCH), 1.0)))
+            share = count / int(is_present.sum())
+            columns.append(Column(name, goal, slice_, start, share, min(max(share, count / _FULL_BATCH), 1.0)))
             values.append(column[:, None])
             gated.append(column.masked_fill(~is_open, torch.nan)[:, None])
     return GoalTable(columns, torch.cat(values, 1), torch.cat(gated, 1), len(names))
@@ -140,33 +137,33 @@ class _Scale:
 
 
 class RunningScales:
-    """Follows the standard deviation within groups of each bounded column, by its label, over the training batches."""
+    """Follows the standard deviation within groups of each bounded column, by its label, over the training batches.
+
+    A bound is on the mean, so sizes count. By a group's own z-scores, one token too many counts as much as a hundred.
+    """
 
     def __init__(self, is_bounded: Callable[[str], object]) -> None:
         self._is_bounded = is_bounded
         self._scales: dict[str, _Scale] = {}
 
-    def update(
-        self, names: Sequence[str], rewards: Tensor, group_size: int, paces: Sequence[float] | None = None
-    ) -> None:
-        """Take in one training batch of (N, M) gated columns. `paces` are theirs, as in `Column`."""
-        squares = centre_within_groups(rewards, group_size).square().sum(0)  # (M,)
-        present = (~rewards.isnan()).view(-1, group_size, len(names)).sum(1)  # (P, M)
+    def update(self, table: GoalTable, group_size: int) -> None:
+        """Take in one training batch."""
+        squares = centre_within_groups(table.gated, group_size).square().sum(0)  # (K,)
+        present = (~table.gated.isnan()).view(-1, group_size, len(table.columns)).sum(1)  # (P, K)
         degrees_of_freedom = (present - 1).clamp(min=0).sum(0)
-        columns = zip(names, squares.tolist(), degrees_of_freedom.tolist(), paces or [1.0] * len(names), strict=True)
-        for name, total, count, pace in columns:
-            if count and self._is_bounded(name):
-                scale = self._scales.setdefault(name, _Scale())
+        for column, total, count in zip(table.columns, squares.tolist(), degrees_of_freedom.tolist(), strict=True):
+            if count and column.goal.bounds:
+                scale = self._scales.setdefault(column.label, _Scale())
                 scale.batches += 1
-                scale.variance += max((1 - _MEMORY) * pace, 1 / scale.batches) * (total / count - scale.variance)
+                rate = max((1 - _MEMORY) * column.batch_fill, 1 / scale.batches)
+                scale.variance += rate * (total / count - scale.variance)
                 scale.first = scale.first or math.sqrt(scale.variance)
 
     def of(self, names: Sequence[str]) -> Tensor:
         """The (M,) scales, with 0 for a reward that has no bound, or has not yet varied within a group."""
         scales = (self._scales.get(name, _Scale()) for name in names)
-        return torch.tensor(
-            [max(math.sqrt(each.variance), _FLOOR * each.first) for each in scales], dtype=torch.float64
-        )
+        floored = [max(math.sqrt(each.variance), _FLOOR * each.first) for each in scales]
+        return torch.tensor(floored, dtype=torch.float64)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: asdict(scale) for name, scale in self._scales.items()}

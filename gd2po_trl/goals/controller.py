@@ -1,8 +1,23 @@
-"""`GoalController`: turns goals into weights, with one Lagrange multiplier for each bound on each slice."""
+"""`GoalController`: turns goals into weights, with one Lagrange multiplier for each bound on each slice.
+
+A proportional-integral rule moves each multiplier, towards an aim that lies a margin inside the level.
+After Stooke et al. (arXiv 2007.03964) and Constrained GRPO (arXiv 2602.05863). For a batch of n values, the level c,
+d = +1 for at_least and −1 for at_most, and a run of T batches of which the share f is done:
+
+    spread     = √(running mean of (r − c)² over the earlier batches)
+    gap        = d · (c − mean) / spread + margin
+    far(x)     = max(x − 0.3, 0)
+    integral   = clip(integral + 24 / T · (0.25 + 0.75 f) · (gap − 0.8 far(lasting gap)), 0, 50)
+    multiplier = clip(integral + (1 + 4 f) · recent gap + 4 (1 − f) · far(recent gap), 0, 50)
+
+The recent gap is a running mean over at least 32 rollouts, and the lasting gap one over about 7 batches. A slice
+follows the same rule, on the batches that have it, with a recent gap over as many rollouts as a full batch has.
+Inside its aim, its gaps count only by its share of a full batch. Outside, they add up faster, 2.5 times at most.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -10,13 +25,35 @@ from torch import Tensor
 
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.columns import Column, GoalTable, gate, goal_table
-from gd2po_trl.goals.goal import Bound, scheduled
+from gd2po_trl.goals.goal import ZERO_TO_ONE, Bound, Range, scheduled
 from gd2po_trl.goals.language import check_reward_names, further_goals, parse_goals
-from gd2po_trl.goals.multiplier import CAP, BoundState, Margins, room_among_slices, room_for_noise
 from gd2po_trl.goals.slices import Slices
 from gd2po_trl.goals.start import Starts
 
+# The prompts of the smallest evaluation set, by a column of the data and its slice; (None, None) for whole sets.
+HeldOutPrompts = Mapping[tuple[str | None, str | None], int]
+
 _STORED_AS = {"integral": "held", "multiplier": "pull"}  # the keys of format 1
+
+# The rule.
+_MAX_MULTIPLIER = 50.0
+_MEMORY = 0.95
+_INTEGRAL_GAIN = 24.0  # for a whole run
+_RECENT_ROLLOUTS = 32
+_LASTING_MEMORY = 0.85
+_MAX_SLICE_GAIN = 2.5
+_FAR = 0.3  # spreads
+_WIDEST_RECENT_GAP = 3.0
+_WIDEST_GAP = 20.0  # so wide that one rare event in a small batch counts in full
+_SHORTEST_RUN, _ASSUMED_RUN, _LONGEST_RUN = 40, 120, 2000  # batches
+
+# The margin.
+_ONE_SIDED_95 = 1.65
+_FEWEST_PROMPTS, _ASSUMED_PROMPTS = 30, 500
+_UNSEEN_WORST_VALUES = 3.0  # −ln 0.05
+_CONSTANT_RATE_MARGIN = 0.075  # spreads
+_SLICE_MARGIN = 0.15  # spreads
+_NOISE_MARGIN = 0.35  # standard errors of a batch's mean
 
 
 class GoalController:
@@ -37,7 +74,11 @@ class GoalController:
         self.goals = parse_goals(reward_goals)
         self.names = names
         check_reward_names(self.goals, names)
-        self.margins = Margins(fixed=margin)
+        self._fixed_margin = margin
+        # What a trainer knows of its run, from which the margins follow.
+        self.held_out_prompts: HeldOutPrompts = {}
+        self.ranges: Mapping[str, Range | None] = {}  # by reward
+        self.has_constant_rate = False
         self.starts = Starts(self.goals)
         self.bound_states: dict[tuple[str, str], BoundState] = {}  # by a column's label, and "at_least" or "at_most"
 
@@ -79,17 +120,16 @@ class GoalController:
         bounded |= {label for label, _ in self.bound_states} | {each.label for each in table.columns if each.slice}
         for column, values in zip(table.columns, table.values.double().T, strict=True):
             values = values[~values.isnan()]
-            for bound in column.target.at(step).bounds if len(values) > 1 else ():
+            for final in column.target.bounds if len(values) > 1 else ():
+                bound = final.at(step)
                 state = self.bound_states.setdefault((column.label, bound.key), self._state_of(column, bound, unit))
-                margin = self.margins.in_spreads(column)
-                if sum(label.startswith(f"{column.name}/") for label in bounded) > 1:
-                    margin += room_among_slices(margin)
-                margin += self.starts.error(column.goal, column.slice)
-                margin += room_for_noise(len(values) / column.pace, len(bounded))
-                room = self._room(column, bound, step)
-                inside = min(self.margins.for_range(column, bound.key), room / 2)
+                prompts = self.held_out_prompts.get((column.goal.per, column.slice))
+                ends = ZERO_TO_ONE if column.goal.share else self.ranges.get(column.goal.reward)
+                half_band = self._half_band(column, bound, step)
+                inside = min(range_margin(final, ends, prompts), half_band / 2)
                 aim = Bound(bound.direction, bound.level + bound.direction * inside)
-                state.update(aim, values, margin, room - inside, step, max_steps, column.pace)
+                margin = self._margin(column, prompts, len(values), bounded)
+                state.update(aim, values, margin, half_band - inside, step, max_steps, column.batch_fill)
 
     def column_weights(self, table: GoalTable, step: int, reward_weights: Tensor | None) -> Tensor:
         """The current (K,) weights of the table's columns."""
@@ -132,12 +172,25 @@ class GoalController:
                 return Column(name, goal, slice_, self.starts.of(goal, slice_))
         return None
 
-    def has_bound(self, label: str, key: str) -> bool:
+    def bound_called(self, label: str, key: str) -> Bound | None:
+        """The "at_least" or "at_most" bound of the column with this label, if these goals have it."""
         column = self.column_called(label)
-        return column is not None and any(bound.key == key for bound in column.target.bounds)
+        return next((bound for bound in column.target.bounds if bound.key == key), None) if column else None
 
-    def _room(self, column: Column, bound: Bound, step: int) -> float:
-        """Half the way to the nearest level on the other side of the same mean, which the aim must not pass."""
+    def _margin(self, column: Column, prompts: int | None, rollouts: int, bounded_labels: set[str]) -> float:
+        """By how many spreads to aim inside a level of `column`, of which the batch has so many `rollouts`."""
+        margin = self._fixed_margin
+        if margin is None:
+            margin = margin_for(prompts, self.has_constant_rate, column.data_share)
+        # The worst of several slices decides. A rare one has enough of a margin already.
+        if sum(label.startswith(f"{column.name}/") for label in bounded_labels) > 1:
+            margin += min(_SLICE_MARGIN, max(margin_for(_FEWEST_PROMPTS) - margin, 0.0))
+        margin += self.starts.error(column.goal, column.slice)
+        # A batch's noise makes the model swing, and every bound must hold.
+        return margin + _NOISE_MARGIN * math.sqrt(min(len(bounded_labels), 9) / (rollouts / column.batch_fill))
+
+    def _half_band(self, column: Column, bound: Bound, step: int) -> float:
+        """Half the distance from `bound` to the nearest opposite bound on its mean. The aim must not pass that."""
         own = column.goal
         alike = (goal for goal in self.goals.values() if (goal.reward, goal.per) == (own.reward, own.per))
         bounds = (
@@ -149,9 +202,9 @@ class GoalController:
         opposite = (other for other in bounds if other.direction != bound.direction and not other.factor)
         return min((abs(other.level - bound.level) / 2 for other in opposite), default=math.inf)
 
-    def _state_of(self, column: Column, bound: Bound, unit: float) -> BoundState:
+    def _state_of(self, column: Column, bound: Bound, unit: float) -> "BoundState":
         weight = column.goal.weight
-        first = 0.0 if weight is None else min(abs(weight) / unit, CAP)
+        first = 0.0 if weight is None else min(abs(weight) / unit, _MAX_MULTIPLIER)
         return self.bound_states.get((column.label, bound.key)) or BoundState(integral=first, multiplier=first)
 
     def state_dict(self) -> list[dict[str, Any]]:
@@ -162,14 +215,118 @@ class GoalController:
         ]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
-        """Take up the state of those bounds that these goals have too, whatever their levels were."""
+        """Load the state of each stored bound that these goals still have, even if its level has changed."""
         fields = {_STORED_AS.get(key, key): key for key in BoundState.__dataclass_fields__}
         self.bound_states = {
             (stored["reward"], stored["bound"]): BoundState(**{fields[k]: v for k, v in stored.items() if k in fields})
             for stored in state
-            if self.has_bound(stored["reward"], stored["bound"])
+            if self.bound_called(stored["reward"], stored["bound"])
         }
 
 
 def _unit(maximized_weights: Tensor) -> float:
+    """The weight that a multiplier of 1 stands for."""
     return float(maximized_weights.abs().max()) or 1.0
+
+
+@dataclass
+class BoundState:
+    """One bound's multiplier and running statistics. None depends on the level, so a resumed run may change that."""
+
+    integral: float
+    multiplier: float  # the size of the reward's weight
+    scale: float | None = None  # the reward's first spread, so that gaps compare across rewards and over a run
+    batches: int = 0
+    first_step: int = 0
+    mean: float = 0.0  # running
+    variance: float = 0.0  # running
+    recent_gap: float = 0.0
+    lasting_gap: float = 0.0
+
+    def update(
+        self, bound: Bound, values: Tensor, margin: float, max_margin: float, step: int, max_steps: int, fill: float
+    ) -> None:
+        """Take one step of the rule, from the bounded reward's values in one batch.
+
+        Args:
+            margin: In spreads.
+            max_margin: The most that the aim may lie inside the level, in the reward's units.
+            max_steps: Of the run, or 0 where that is not known.
+            fill: The share of a full batch that `values` are. One prompt of a rare slice must not swing its weight.
+        """
+        mean = float(values.mean())
+        variance = float((values - values[0]).var(correction=0))  # exactly 0 for equal values
+        shortfall = bound.gap(mean)
+        self.scale = self.scale or float(values.std()) or abs(shortfall) or 1.0
+        if not self.batches:
+            self.first_step = step
+        # A batch's own spread would bias its gap: one without a rare event has none.
+        earlier_spread = math.hypot(math.sqrt(self.variance), bound.gap(self.mean)) if self.batches else 0.0
+        own_spread = math.hypot(math.sqrt(variance), shortfall)
+        gap = 0.0  # where every value is at the level, as under at_least: 1, no model could do better
+        if own_spread:
+            spread = earlier_spread or own_spread
+            gap = shortfall / spread + min(margin, max_margin / spread)
+
+        run_length, progress = self._place_in_the_run(step, max_steps)
+        self.batches += 1
+        self._remember(mean, variance)
+        # The rare event itself must not raise its own weight much, or its cost would be driven to 0.
+        rate = min(max(len(values) / _RECENT_ROLLOUTS, 1 / self.batches), fill)
+        self.recent_gap += rate * (_clip(gap, -_WIDEST_RECENT_GAP, _WIDEST_RECENT_GAP) - self.recent_gap)
+        self.lasting_gap += max(1 - _LASTING_MEMORY, 1 / self.batches) * (self.recent_gap - self.lasting_gap)
+        # A model takes a while to come from far away. Adding all of that gap up would make it overshoot.
+        added = _clip(gap, -_WIDEST_GAP, _WIDEST_GAP) - 0.8 * max(self.lasting_gap - _FAR, 0)
+        # A small slice is often inside its level by luck. If its weight let go, it would fall back too late to mend.
+        added, recent = (value * (fill if value < 0 else 1) for value in (added, self.recent_gap))
+        # It also has little say in the update, so its weight has further to rise.
+        added *= min(1 / fill, _MAX_SLICE_GAIN) if added > 0 else 1
+        # Both gains start low, so that the model explores and learns its main skill before the bounds pull hard.
+        integral_gain = _INTEGRAL_GAIN / run_length * (0.25 + 0.75 * progress)
+        self.integral = _clip(self.integral + integral_gain * added, 0, _MAX_MULTIPLIER)
+        # A bound that is far away pulls hard at once, or the model may settle on answers that all miss it.
+        pull = (1 + 4 * progress) * recent + 4 * (1 - progress) * max(recent - _FAR, 0)
+        self.multiplier = _clip(self.integral + pull, 0, _MAX_MULTIPLIER)
+
+    def _remember(self, mean: float, variance: float) -> None:
+        rate = max(1 - _MEMORY, 1 / self.batches)
+        change = mean - self.mean
+        self.mean += rate * change
+        self.variance = (1 - rate) * (self.variance + rate * change**2) + rate * variance
+
+    def _place_in_the_run(self, step: int, max_steps: int) -> tuple[float, float]:
+        """The run's length in batches, and the share of it that is done."""
+        if max_steps <= 0:
+            return _ASSUMED_RUN, min(self.batches / _ASSUMED_RUN, 1)
+        batches_a_step = self.batches / (step - self.first_step) if step > self.first_step else 1
+        length = _clip(max_steps * batches_a_step, _SHORTEST_RUN, _LONGEST_RUN)
+        return length, min(step * batches_a_step / length, 1)
+
+
+def _clip(value: float, lowest: float, highest: float) -> float:
+    return float(min(max(value, lowest), highest))
+
+
+def margin_for(held_out_prompts: int | None = None, has_constant_rate: bool = False, share: float = 1.0) -> float:
+    """By how many spreads to aim inside a level, so that this many held-out prompts can show that it is met.
+
+    A set that is too small to show anything counts as none. A larger one than is assumed takes nothing off, since the
+    model's own swings need that much. They last to the end where the learning rate does not fall. A slice that
+    has this `share` of the data is assumed to have that share of the prompts, and swings as much more.
+    """
+    assumed = max(_ASSUMED_PROMPTS * share, _FEWEST_PROMPTS)
+    is_usable = held_out_prompts is not None and held_out_prompts >= _FEWEST_PROMPTS
+    prompts = min(held_out_prompts or 0, assumed) if is_usable else assumed
+    return _ONE_SIDED_95 / math.sqrt(prompts) + _CONSTANT_RATE_MARGIN * has_constant_rate
+
+
+def range_margin(bound: Bound, known_range: Range | None, held_out_prompts: int | None) -> float:
+    """How much further inside to aim, in the reward's units, where a verdict's limits will rest on its range.
+
+    Those allow for about three worst values that the prompts have not shown. A rare cost must not be driven to 0
+    for that, so this takes at most a quarter of the way to the best value.
+    """
+    if not known_range or held_out_prompts is None or held_out_prompts < _FEWEST_PROMPTS:
+        return 0.0
+    worst, best = known_range[:: bound.direction]
+    return max(min(_UNSEEN_WORST_VALUES * bound.gap(worst) / held_out_prompts, -bound.gap(best) / 4), 0.0)

@@ -48,7 +48,7 @@ def check_reward_names(goals: Mapping[str, Goal], names: Sequence[str]) -> None:
 
 
 def further_goals(goals: Mapping[str, Goal]) -> dict[str, Goal]:
-    """The goals that do not go under their reward's own name. Each has a bound."""
+    """The goals with a name of their own: those with `per`, `share` or `start`, and a list's other bounds."""
     return {name: goal for name, goal in goals.items() if name != goal.reward}
 
 
@@ -73,7 +73,7 @@ def check_no_contradiction(where: str, goals: Sequence[Goal]) -> None:
 
 
 def _named(reward: str, entries: list[Goal], taken: set[str]) -> dict[str, Goal]:
-    """A reward's entries by name. A name leaves the levels out, so that a resumed run may change those."""
+    """Name each entry of a reward. A name leaves the levels out, so that a resumed run may change those."""
     candidates = [goal for goal in entries if not goal.bounds] or [goal for goal in entries if goal.is_plain]
     if candidates:
         own = candidates[0]
@@ -153,7 +153,7 @@ def _parse_bound(direction: int, given: object, where: str) -> Bound:
 
 
 def _parse_level(given: object, where: str) -> tuple[float, float]:
-    """A level as a number and the factor of `start` that is added to it. Text is matched, and never evaluated."""
+    """Parse a level into (a, b), where it is a + b * start. Text is matched, and never evaluated."""
     if not isinstance(given, str):
         return _number(given, where), 0.0
     text = " ".join(given[:_LONGEST_LEVEL].lower().translate(_TYPESET_SIGNS).split())

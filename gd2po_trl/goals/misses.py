@@ -1,5 +1,6 @@
 """Follows each bound over the training batches, tells why it is missed, and warns once of each reason."""
 
+import bisect
 import math
 from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations_with_replacement
@@ -40,6 +41,146 @@ class Miss(NamedTuple):
         return f"{self.reason}. {self.advice}"
 
 
+@dataclass
+class Watch:
+    """The base of the classes that watch training, and warn once of each subject. Its fields are its stored state."""
+
+    said: list[Any] = field(default_factory=list, init=False)  # the subjects so far, in sorted order
+
+    def warn_once(self, subject: Any, warning: str) -> None:
+        if subject not in self.said:
+            bisect.insort(self.said, subject)
+            logger.warning(warning)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class BoundWatch(Watch):
+    """Warns of a bound that will not be met by the end of the run, and says why."""
+
+    def __init__(self, controller: GoalController) -> None:
+        super().__init__()
+        self._controller = controller
+        self._progress: dict[tuple[str, str], BoundProgress] = {}  # by label and "at_least" or "at_most"
+        self._covariances: dict[tuple[str, str], float] = {}  # running, within groups, of two bounded columns
+
+    def observe(self, table: GoalTable, group_size: int, step: int, max_steps: int) -> None:
+        """Take note of one training batch, after the controller has been updated from it."""
+        places = sorted((column.label, index) for index, column in enumerate(table.columns) if column.goal.bounds)
+        deviations = centre_within_groups(table.gated, group_size)  # (N, K)
+        products = (deviations.T @ deviations / len(deviations)).tolist()
+        is_present = (~table.values.isnan()).double()
+        overlaps = (is_present.T @ is_present).tolist()  # two slices of one column have none
+        for (label, row), (other, place) in combinations_with_replacement(places, 2):
+            if overlaps[row][place]:
+                before = self._covariances.get((label, other), 0.0)
+                self._covariances[label, other] = _COVARIANCE_MEMORY * before + products[row][place]
+        for index, column in enumerate(table.columns):
+            groups = table.values[:, index].view(-1, group_size)
+            for bound in column.target.bounds if overlaps[index][index] > 1 else ():
+                progress = self._progress.setdefault((column.label, bound.key), BoundProgress())
+                progress.add(bound, groups, deviations[:, index].view(-1, group_size).any(1), step)
+                self._warn_if_due(column, bound, progress, max_steps)
+
+    def running_means(self) -> dict[str, float]:
+        """By label, each bounded column's mean over the last ten or so training batches that had it."""
+        return {label: progress.running_mean for (label, _), progress in self._progress.items()}
+
+    def explain(self, label: str, mean: float) -> Miss:
+        """Tell why the column `label` misses its bound, given that it has been measured at `mean`."""
+        column = self._controller.column_called(label)
+        assert column is not None
+        if column.slice is not None and label not in self.running_means():
+            return Miss("training has not measured it", "No batch has had this slice. Train longer, or on more of it.")
+        return self._explain(label, max(column.target.bounds, key=lambda bound: bound.gap(mean)))
+
+    def _multiplier(self, label: str, key: str) -> float:
+        state = self._controller.bound_states.get((label, key))
+        return state.multiplier if state else 0.0
+
+    def _explain(self, label: str, bound: Bound) -> Miss:
+        progress = self._progress.get((label, bound.key), BoundProgress())
+        miss = progress.explain(bound, self._multiplier(label, bound.key), self._rival_of(label, bound))
+        if progress.best_value is not None and bound.gap(progress.best_value) == 0:
+            note = "No rollout has done better than the level, so a single worse one misses it: leave a little room."
+            return miss._replace(advice=f"{miss.advice} {note}")
+        return miss
+
+    def _rival_of(self, label: str, bound: Bound) -> "Rival | None":
+        """Find the bound with a high multiplier whose advantages are the most opposed to those of this one."""
+        rivals = [
+            (bound.direction * rival.direction * self._correlation(label, other), column, rival)
+            for (other, key), state in self._controller.bound_states.items()
+            if other != label and state.multiplier >= HIGH_MULTIPLIER
+            if (column := self._controller.column_called(other))
+            if (rival := self._controller.bound_called(other, key))
+        ]
+        if not (opposed := [each for each in rivals if each[0] <= _OPPOSED]):
+            return None
+        _, column, rival = min(opposed, key=lambda each: each[0])
+        trend = self._progress.get((column.label, rival.key), BoundProgress()).trend(rival)
+        return Rival(_describe(column, rival), is_stuck=trend is not None and not trend.clear_speed)
+
+    def _correlation(self, name: str, other: str) -> float:
+        variances = self._covariances.get((name, name), 0.0) * self._covariances.get((other, other), 0.0)
+        covariance = self._covariances.get((min(name, other), max(name, other)), 0.0)
+        return covariance / math.sqrt(variances) if variances else 0.0
+
+    def _warn_if_due(self, column: Column, bound: Bound, progress: "BoundProgress", max_steps: int) -> None:
+        steps_done = progress.step + 1
+        steps_left = max(max_steps - steps_done, 0)
+        patience = PATIENCE if 2 * progress.steps_missed >= steps_left else LONG_PATIENCE
+        is_on_schedule = bool(bound.schedule) and steps_done < bound.schedule[-1][0]
+        if progress.missed_for < patience or is_on_schedule:
+            return
+        trend = progress.trend(bound)
+        if trend is None or trend.could_arrive_in(steps_left):
+            return
+        miss = self._explain(column.label, bound)
+        subject = [_describe(column._replace(slice=None, start=None), bound), miss.reason]  # once for all its slices
+        # The multiplier goes on rising, and may yet do what it has not done so far.
+        is_low = self._multiplier(column.label, bound.key) < 2 * HIGH_MULTIPLIER
+        is_premature = (miss.reason == "still moving" and 2 * steps_left > max_steps) or (
+            miss.reason == "out of reach" and is_low and 4 * steps_left > max_steps
+        )
+        if miss.reason.startswith(_WORTH_A_WARNING) and not is_premature:
+            self.warn_once(
+                subject,
+                f"The bound {_describe(column, bound)} will not be met as things are, at a running mean of "
+                f"{progress.running_mean:.4g}: {miss}",
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "progress": [[*key, asdict(progress)] for key, progress in self._progress.items()],
+            "covariances": [[*pair, value] for pair, value in self._covariances.items()],
+            "said": list(self.said),
+            "shares": self._shares(),
+        }
+
+    def _shares(self) -> dict[str, str]:
+        """Return each share goal's thresholds, so that resuming can detect a change."""
+        return {name: str(goal.bounds) for name, goal in self._controller.goals.items() if goal.share}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        moved = {name for name, levels in self._shares().items() if state.get("shares", {}).get(name) != levels}
+        self._progress = {
+            (name, key): BoundProgress(**progress)
+            for name, key, progress in state["progress"]
+            if self._controller.bound_called(name, key)  # a resumed run may have other goals
+            if not ((column := self._controller.column_called(name)) and column.name in moved)
+        }
+        self._covariances = {(name, other): value for name, other, value in state["covariances"]}
+        self.said = list(state["said"])
+
+
+def _describe(column: Column, bound: Bound) -> str:
+    goal = column.goal
+    side = goal if goal.share else replace(goal, bounds=tuple(each for each in goal.bounds if each.key == bound.key))
+    return f"{goal.reward!r} {side.describe_bounds(column.start)}{describe_slice(goal, column.slice)}"
+
+
 class Rival(NamedTuple):
     """Another bound that pulls hard in the opposite direction."""
 
@@ -54,12 +195,9 @@ class Trend(NamedTuple):
     gap_error: float
     speed: float  # by which the gap falls in a step
     speed_error: float
+    clear_speed: float  # the speed where the fall is beyond the noise, and otherwise 0
     noise: float  # of one batch's mean about the line
     is_clear_miss: bool  # the mean gap is beyond that noise
-
-    @property
-    def is_falling(self) -> bool:
-        return self.speed > _ERRORS * self.speed_error
 
     def could_arrive_in(self, steps: float) -> bool:
         return self.gap - _ERRORS * self.gap_error <= max(self.speed + _ERRORS * self.speed_error, 0) * steps
@@ -67,7 +205,7 @@ class Trend(NamedTuple):
 
 @dataclass
 class BoundProgress:
-    """What training has shown of one bound. A miss lasts for as long as the running mean is beyond the level."""
+    """One bound's running statistics in training. A miss lasts while the running mean is beyond the level."""
 
     batches: int = 0
     running_mean: float = 0.0
@@ -123,11 +261,16 @@ class BoundProgress:
         return self.step + 1 - self.points[0][1] / self.points[0][0] if self.points else 0.0
 
     def trend(self, bound: Bound) -> Trend | None:
-        """The trend of the later half of a miss that has lasted, and is clear of the noise. Otherwise None."""
+        """Fit a line to the later half of the present miss. None if that is too short, or within the noise."""
         if self.missed_for < FEWEST_BATCHES:
             return None
         later = self._fit(bound, self.points[len(self.points) // 2 :])
-        return later if later.is_clear_miss else None
+        if not later.is_clear_miss:
+            return None
+        if later.clear_speed:
+            return later
+        whole = self._fit(bound, self.points)  # a falling learning rate can hide the later half's trend in the noise
+        return later._replace(clear_speed=whole.clear_speed) if later.speed > whole.speed / 5 else later
 
     def _fit(self, bound: Bound, points: list[list[float]]) -> Trend:
         counts, steps, means = np.array(points, dtype=float).T
@@ -139,36 +282,19 @@ class BoundProgress:
         slope = counts @ ((steps - middle) * gaps) / span
         noise = math.sqrt(counts @ (gaps - mean_gap - slope * (steps - middle)) ** 2 / (len(counts) - 2))
         ahead = self.step - middle
+        speed_error = noise / math.sqrt(span)
         return Trend(
             gap=float(mean_gap + slope * ahead),
             gap_error=noise * math.sqrt(1 / counts.sum() + ahead**2 / span),
             speed=float(-slope),
-            speed_error=noise / math.sqrt(span),
+            speed_error=speed_error,
+            clear_speed=float(-slope) if -slope > _ERRORS * speed_error else 0.0,
             noise=noise,
             is_clear_miss=mean_gap > _ERRORS * noise / math.sqrt(counts.sum()),
         )
 
-    def _speed(self, bound: Bound, later: Trend) -> float:
-        """By how much the gap falls in a step, or 0 where it has no clear trend."""
-        if later.is_falling:
-            return later.speed
-        whole = self._fit(bound, self.points)  # a falling learning rate can hide the later half's trend in the noise
-        return whole.speed if whole.is_falling and later.speed > whole.speed / 5 else 0.0
-
-    def is_stuck(self, bound: Bound) -> bool:
-        """Whether the bound is clearly missed, and comes no nearer."""
-        trend = self.trend(bound)
-        return trend is not None and not self._speed(bound, trend)
-
     def explain(self, bound: Bound, multiplier: float, rival: Rival | None) -> Miss:
         """Tell why the bound is missed, given that it is."""
-        miss = self._reason(bound, multiplier, rival)
-        if self.best_value is not None and bound.gap(self.best_value) == 0:
-            note = "No rollout has done better than the level, so a single worse one misses it: leave a little room."
-            return miss._replace(advice=f"{miss.advice} {note}")
-        return miss
-
-    def _reason(self, bound: Bound, multiplier: float, rival: Rival | None) -> Miss:
         if self.batches < FEWEST_BATCHES:
             batches = "1 generation batch has" if self.batches == 1 else f"{self.batches} generation batches have"
             return Miss("too early to tell", f"Only {batches} measured it. Train longer.")
@@ -177,16 +303,16 @@ class BoundProgress:
         trend = self.trend(bound)
         if trend is None:
             return self._unsettled(bound)
-        speed = self._speed(bound, trend)
-        is_fighting = rival is not None and multiplier >= HIGH_MULTIPLIER
-        is_at_the_rivals_cost = is_fighting and rival is not None and rival.is_stuck
+        speed = trend.clear_speed
+        rival = rival if multiplier >= HIGH_MULTIPLIER else None
+        is_at_the_rivals_cost = rival is not None and rival.is_stuck
         if speed and trend.gap < _SLOWEST * (self.step + 1) * speed and not is_at_the_rivals_cost:
             steps = float(f"{max(trend.gap / speed, FEWEST_BATCHES):.2g}")
             return Miss(
                 "still moving",
                 f"At its present pace it needs about {steps:.0f} more steps. Train longer, or raise the learning rate.",
             )
-        if rival and is_fighting:
+        if rival:
             return Miss(
                 f"it fights {rival.name}",
                 "Both have a high weight, and they pull the same rollouts in opposite directions. Loosen one of them.",
@@ -194,9 +320,7 @@ class BoundProgress:
         # A model that always gives the best value there is has no signal either, and nothing left to learn.
         is_beyond_all = self.has_varied and self.best_value is not None and bound.gap(self.best_value) > 0
         if self.flat_shortfall >= _MOSTLY_FLAT * self.shortfall > 0 and not is_beyond_all:
-            earlier = (
-                " It used to vary, so a lower learning rate may keep the model exploring." if self.has_varied else ""
-            )
+            earlier = " It used to vary, so a lower learning rate may keep the model exploring." * self.has_varied
             return Miss(
                 "no signal",
                 "The reward does not vary within the groups that miss the level, so no weight can teach it. Raise "
@@ -232,123 +356,3 @@ class BoundProgress:
             f"The running mean in training was {self.running_mean:.4g}, and shows no clear cause. Train longer or on "
             "larger batches. A learning rate that falls to 0 helps the model to settle.",
         )
-
-
-class BoundWatch:
-    """Warns of a bound that will not be met by the end of the run, and says why."""
-
-    def __init__(self, controller: GoalController) -> None:
-        self._controller = controller
-        self._progress: dict[tuple[str, str], BoundProgress] = {}  # by label and "at_least" or "at_most"
-        self._covariances: dict[tuple[str, str], float] = {}  # running, within groups, of two bounded columns
-        self._said: set[tuple[str, str]] = set()  # a bound and a reason
-
-    def observe(self, table: GoalTable, group_size: int, step: int, max_steps: int) -> None:
-        """Take note of one training batch, after the controller has been updated from it."""
-        places = sorted((column.label, index) for index, column in enumerate(table.columns) if column.goal.bounds)
-        deviations = centre_within_groups(table.gated, group_size)  # (N, K)
-        products = (deviations.T @ deviations / len(deviations)).tolist()
-        is_present = (~table.values.isnan()).double()
-        overlaps = (is_present.T @ is_present).tolist()  # two slices of one column have none
-        for (label, row), (other, place) in combinations_with_replacement(places, 2):
-            if overlaps[row][place]:
-                before = self._covariances.get((label, other), 0.0)
-                self._covariances[label, other] = _COVARIANCE_MEMORY * before + products[row][place]
-        for index, column in enumerate(table.columns):
-            groups = table.values[:, index].view(-1, group_size)
-            for bound in column.target.bounds if overlaps[index][index] > 1 else ():
-                progress = self._progress.setdefault((column.label, bound.key), BoundProgress())
-                progress.add(bound, groups, deviations[:, index].view(-1, group_size).any(1), step)
-                self._warn_if_due(column, bound, progress, max_steps)
-
-    def running_means(self) -> dict[str, float]:
-        """By label, each bounded column's mean over the last ten or so training batches that had it."""
-        return {label: progress.running_mean for (label, _), progress in self._progress.items()}
-
-    def explain(self, label: str, mean: float) -> Miss:
-        """Tell why the column `label` misses its bound, given that it has been measured at `mean`."""
-        column = self._controller.column_called(label)
-        assert column is not None
-        if column.slice is not None and label not in self.running_means():
-            return Miss("training has not measured it", "No batch has had this slice. Train longer, or on more of it.")
-        return self._explain(label, max(column.target.bounds, key=lambda bound: bound.gap(mean)))
-
-    def _multiplier(self, label: str, bound: Bound) -> float:
-        state = self._controller.bound_states.get((label, bound.key))
-        return state.multiplier if state else 0.0
-
-    def _explain(self, label: str, bound: Bound) -> Miss:
-        progress = self._progress.get((label, bound.key), BoundProgress())
-        states = self._controller.bound_states.items()
-        rivals = [
-            (bound.direction * rival.direction * self._correlation(label, other), column, rival)
-            for (other, key), state in states
-            if other != label and state.multiplier >= HIGH_MULTIPLIER
-            if (column := self._controller.column_called(other))
-            for rival in column.target.bounds
-            if rival.key == key
-        ]
-        strongest = None
-        if opposed := [each for each in rivals if each[0] <= _OPPOSED]:
-            _, column, rival = min(opposed, key=lambda each: each[0])
-            is_stuck = self._progress.get((column.label, rival.key), BoundProgress()).is_stuck(rival)
-            strongest = Rival(_describe(column, rival), is_stuck)
-        return progress.explain(bound, self._multiplier(label, bound), strongest)
-
-    def _correlation(self, name: str, other: str) -> float:
-        variances = self._covariances.get((name, name), 0.0) * self._covariances.get((other, other), 0.0)
-        covariance = self._covariances.get((min(name, other), max(name, other)), 0.0)
-        return covariance / math.sqrt(variances) if variances else 0.0
-
-    def _warn_if_due(self, column: Column, bound: Bound, progress: BoundProgress, max_steps: int) -> None:
-        steps_done = progress.step + 1
-        steps_left = max(max_steps - steps_done, 0)
-        patience = PATIENCE if 2 * progress.steps_missed >= steps_left else LONG_PATIENCE
-        is_on_schedule = bool(bound.schedule) and steps_done < bound.schedule[-1][0]
-        if progress.missed_for < patience or is_on_schedule:
-            return
-        trend = progress.trend(bound)
-        if trend is None or trend.could_arrive_in(steps_left):
-            return
-        miss = self._explain(column.label, bound)
-        subject = (_describe(column._replace(slice=None, start=None), bound), miss.reason)  # once for all its slices
-        # The multiplier goes on rising, and may yet do what it has not done so far.
-        is_low = self._multiplier(column.label, bound) < 2 * HIGH_MULTIPLIER
-        is_premature = (miss.reason == "still moving" and 2 * steps_left > max_steps) or (
-            miss.reason == "out of reach" and is_low and 4 * steps_left > max_steps
-        )
-        if miss.reason.startswith(_WORTH_A_WARNING) and subject not in self._said and not is_premature:
-            self._said.add(subject)
-            logger.warning(
-                f"The bound {_describe(column, bound)} will not be met as things are, at a running mean of "
-                f"{progress.running_mean:.4g}: {miss}"
-            )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "progress": [[*key, asdict(progress)] for key, progress in self._progress.items()],
-            "covariances": [[*pair, value] for pair, value in self._covariances.items()],
-            "said": sorted(map(list, self._said)),
-            "shares": self._shares(),
-        }
-
-    def _shares(self) -> dict[str, str]:
-        """By name, the levels of each goal with a share, on which its values depend."""
-        return {name: str(goal.bounds) for name, goal in self._controller.goals.items() if goal.share}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        moved = {name for name, levels in self._shares().items() if state.get("shares", {}).get(name) != levels}
-        self._progress = {
-            (name, key): BoundProgress(**progress)
-            for name, key, progress in state["progress"]
-            if self._controller.has_bound(name, key)  # a resumed run may have other goals
-            if not ((column := self._controller.column_called(name)) and column.name in moved)
-        }
-        self._covariances = {(name, other): value for name, other, value in state["covariances"]}
-        self._said = {(bound, reason) for bound, reason in state["said"]}
-
-
-def _describe(column: Column, bound: Bound) -> str:
-    goal = column.goal
-    side = goal if goal.share else replace(goal, bounds=tuple(each for each in goal.bounds if each.key == bound.key))
-    return f"{goal.reward!r} {side.describe_bounds(column.start)}{describe_slice(goal, column.slice)}"

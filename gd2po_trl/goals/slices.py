@@ -27,7 +27,7 @@ class SliceReader:
         self._seen: dict[str, set[str]] = {column: set() for column in self.columns}
 
     def spellings(self, columns: Collection[str]) -> dict[str, str]:
-        """Each of our columns that is among `columns`, as it is spelt there."""
+        """Map each `per` column that is among `columns` to its spelling there, such as "Source" for "source"."""
         return {name: name for name in self.columns if name in columns} | other_spellings(self.columns, columns)
 
     def cells(self, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class SliceReader:
 
 
 def slice_name(cell: object) -> str | None:
-    """A cell as the name of a slice, the same whichever kind of file it has come from. None if it cannot be one."""
+    """Turn a cell into a slice's name, so that 1, 1.0 and "1" are one slice. None if it cannot be a name."""
     if hasattr(cell, "tolist"):  # of a data set with a format
         cell = cell.tolist()
     if cell is None or isinstance(cell, Mapping | list | tuple | bytes):
@@ -90,8 +90,13 @@ def rows_by_slice(names: Iterable[str | None]) -> dict[str, list[int]]:
     return dict(sorted(rows.items()))
 
 
+def split_rows(slices: Slices, column: str | None, count: int) -> Mapping[Any, Sequence[int]]:
+    """Split `count` rows into the slices of `column`. Without a column, all are in the one slice None."""
+    return rows_by_slice(slices[column]) if column else {None: list(range(count))}
+
+
 def label_of(goal_name: str, slice_: str | None) -> str:
-    """What states and metrics call one goal on one slice."""
+    """The name of one goal on one slice, in stored states and in metrics."""
     return goal_name if slice_ is None else f"{goal_name}/{slice_}"
 
 

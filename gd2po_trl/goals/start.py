@@ -1,7 +1,7 @@
 """`start` for the controller: each reward's mean on training prompts before the first update, also for each slice."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import check_no_contradiction
-from gd2po_trl.goals.slices import Slices, describe_slice, rows_by_slice
+from gd2po_trl.goals.slices import Slices, describe_slice, split_rows
 
 FEWEST_PROMPTS = 16  # from which a start counts as measured
 
@@ -28,7 +28,7 @@ class _Sums:
 
 
 class Starts:
-    """Where the model was before training. A slice that the measurement has missed gets that of its first prompts."""
+    """Holds the measured means. A slice that the measurement has missed gets the mean of its first training prompts."""
 
     def __init__(self, goals: Mapping[str, Goal]) -> None:
         self._goals = goals
@@ -43,6 +43,7 @@ class Starts:
         return bool(self._relative) and not self.columns
 
     def of(self, goal: Goal, slice_: str | None) -> float | None:
+        """The start of `goal` on a slice, or None where the goal needs none or too few prompts have shown it."""
         sums = self._sums.get((goal.reward, goal.per, slice_), _Sums())
         return sums.means / sums.prompts if goal.needs_start and sums.prompts >= FEWEST_PROMPTS else None
 
@@ -65,7 +66,7 @@ class Starts:
         self.columns = [None, *slices]
         for column in self.columns:
             counts = [each in (None, column) for each in drawn_for]
-            for slice_, rows in self._parts(column, slices, len(rewards)):
+            for slice_, rows in split_rows(slices, column, len(rewards)).items():
                 of_slice = rewards[[row for row in rows if counts[row]]]
                 for name in (name for name in names if name not in skipped):
                     self._add((name, column, slice_), of_slice[..., names.index(name)])
@@ -74,7 +75,7 @@ class Starts:
     def fill_in(self, names: Sequence[str], rewards: Tensor, slices: Slices) -> None:
         """From a training batch of (P, G, M) rewards, add to the starts that have too few prompts so far."""
         for goal in {(goal.reward, goal.per): goal for goal in self._relative}.values():
-            for slice_, rows in self._parts(goal.per, slices, len(rewards)):
+            for slice_, rows in split_rows(slices, goal.per, len(rewards)).items():
                 if self.of(goal, slice_) is None:
                     self._add((goal.reward, goal.per, slice_), rewards[rows, :, names.index(goal.reward)])
                     if self.of(goal, slice_) is not None and not self._has_warned:
@@ -101,9 +102,6 @@ class Starts:
                 "can, since it samples both models."
             )
 
-    def _parts(self, column: str | None, slices: Slices, count: int) -> Iterator[tuple[str | None, list[int]]]:
-        yield from rows_by_slice(slices[column]).items() if column else [(None, list(range(count)))]
-
     def _add(self, place: _Place, groups: Tensor) -> None:
         groups = groups[~groups.isnan().all(1)].double()  # (P, G)
         if len(groups):
@@ -114,7 +112,7 @@ class Starts:
             sums.squares += float(groups.square().nanmean(1).sum())
 
     def _check_levels(self) -> None:
-        """A number and a level that is relative to start can be compared only now."""
+        """Refuse goals that contradict each other at the measured start, which could not be told before."""
         for reward, column, slice_ in self._sums:
             goals = [goal for goal in self._goals.values() if (goal.reward, goal.per) == (reward, column)]
             if known := [(goal, start) for goal in goals if (start := self.of(goal, slice_)) is not None]:

@@ -1,42 +1,43 @@
-"""Attention over a packed row: each token attends to its own path through the tree. This chooses how.
+"""Attention over a packed row: each token attends to its own path through the tree. Tensors are (S, heads, D).
 
 | Way | For |
 | --- | --- |
-| `merged_attention.py` | A CPU, and a GPU where the rollouts share much |
-| `copied_attention.py`, with the variable-length kernel | A GPU otherwise, since it is one call; and sliding windows |
-| `copied_attention.py`, with SDPA | The rest: dropout, float32 on a GPU, or a kernel that has failed its check |
+| `attend_merged` | A CPU, and a GPU where the rollouts share much |
+| `attend_ragged`: copied keys, and the variable-length kernel | A GPU otherwise, since it is one call; and windows |
+| `attend_by_chain`: copied keys, and SDPA | The rest: dropout, float32 on a GPU, or a kernel that fails its check |
+
+The index of copied keys follows the idea of TRL's `tree_attention`, which itself needs the FlashAttention package.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from gd2po_trl.common.messages import first_line, logger
-from gd2po_trl.packing.attention_kernels import (
-    CpuKernel,
-    RaggedKernel,
-    attend_by_chain,
-    attend_merged,
-    attend_ragged,
-    fits_one_call,
-)
-from gd2po_trl.packing.layout import Branch, PackedLayout
+from gd2po_trl.packing.layout import Branch, Chain, PackedLayout, RaggedIndex
+
+Shape = tuple[int, int, int, int]  # the heads, the key heads, and the widths of a key and of a value
 
 PACKED_ATTENTION = "gd2po_packed"
+KEYS_A_TOKEN = 4  # the most copied keys of one part, for each token of the row
+
+# For the check of the variable-length kernel.
 # Each branch's length, and how many tokens it shares with the one before it. They cross the kernel's tiles of 128.
 _TREE = ((200, 0), (190, 150), (151, 150), (135, 70), (40, 0))
 _WINDOW = 50
 _ROUNDINGS = 4  # the error that is allowed, in units of the dtype's resolution
-_PARTS = ("output", "gradient of q", "gradient of k", "gradient of v")
+_RESULTS = ("output", "gradient of q", "gradient of k", "gradient of v")
 
 
 class MaskRule:
-    """What a layer gets in place of a mask: the rule by which transformers would have built one."""
+    """Stands in for an attention mask. It holds the function and the window from which transformers builds one."""
 
     def __init__(self, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> None:
         self.is_visible = mask_function
@@ -54,18 +55,19 @@ def packed_attention(
     scaling: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if packed_layout.witness:
-        packed_layout.witness(module, query, key, attention_mask, others)
+    """The attention function that transformers calls. It chooses the way for this device, precision and row."""
+    if packed_layout.audit:
+        packed_layout.audit(module, query, key, attention_mask, others)
     device = query.device
     window = attention_mask.window
     window = window if window is not None and window < packed_layout.longest_path else None
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
     q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))  # (S, heads, D)
     if not dropout and _has_ragged_kernel(device, dtype):
-        works = working_kernels(device, dtype, Shape(q.size(1), k.size(1), q.size(2), v.size(2)))
-        if works.merged and window is None and not (works.copied and fits_one_call(packed_layout)):
+        can_copy, can_merge = working_kernels(device, dtype, (q.size(1), k.size(1), q.size(2), v.size(2)))
+        if can_merge and window is None and not (can_copy and _fits_one_call(packed_layout)):
             return attend_merged(RaggedKernel, q, k, v, packed_layout, scaling)[None], None
-        if works.copied:
+        if can_copy:
             return attend_ragged(q, k, v, packed_layout, scaling, window)[None], None
     elif not dropout and device.type == "cpu" and window is None and q.size(2) == v.size(2):
         return attend_merged(CpuKernel, q, k, v, packed_layout, scaling)[None], None
@@ -80,23 +82,262 @@ AttentionInterface.register(PACKED_ATTENTION, packed_attention)
 AttentionMaskInterface.register(PACKED_ATTENTION, MaskRule)
 
 
-class Shape(NamedTuple):
-    heads: int
-    key_heads: int
-    width: int
-    value_width: int
+def attend_ragged(
+    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scale: float | None, window: int | None
+) -> Tensor:
+    """Attend to copied keys with PyTorch's variable-length kernel, which serves a GPU in half precision."""
+
+    def attend(part: _Part, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        index = part.ragged
+        lengths = index.query_starts.to(q.device), index.key_starts.to(q.device), index.longest_query, index.longest_key
+        reach = {"window_size_left": window - 1 if window else -1, "window_size_right": 0}
+        # The operator behind `torch.nn.attention.varlen_attn`, whose Python wrapper makes a small pass 8% slower.
+        output, *_ = torch.ops.aten._flash_attention_forward(
+            q, k, v, *lengths, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale, **reach
+        )
+        return output
+
+    return _in_parts(attend, query, key, value, layout, window)
 
 
-class Working(NamedTuple):
-    """The ways in which the kernel has agreed with float32."""
+def attend_by_chain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: PackedLayout,
+    scale: float | None,
+    window: int | None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attend to copied keys with one SDPA call a chain."""
 
-    copied: bool
-    merged: bool
+    def attend(part: _Part, queries: Tensor, *copies: Tensor) -> Tensor:
+        lengths = [chain.length for chain in part.chains]
+        keys, values = (x.split([len(chain.path) for chain in part.chains]) for x in copies)
+        outputs = []
+        for chain, *states in zip(part.chains, queries.split(lengths), keys, values, strict=True):
+            q, k, v = map(_as_batch, states)
+            # The causal kernel skips half of its square, so after a short prefix idle queries cost less than a mask.
+            idle = chain.shared if chain.shared < chain.length else 0
+            q = pad(q, (0, 0, idle, 0)) if idle else q
+            mask = _mask(layout, q, k.size(2), window)
+            output = scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.size(1) != k.size(1)
+            )
+            outputs.append(output[0, :, idle:].transpose(0, 1))
+        return torch.cat(outputs)
+
+    if query.device.type != "cpu":  # with a mask, only the slowest GPU kernel takes grouped keys
+        key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
+    return _in_parts(attend, query, key, value, layout, window)
+
+
+class _Part:
+    """The chains of one attention call, with the index that copies the keys which each of them can see."""
+
+    def __init__(self, layout: PackedLayout, chains: Sequence[Chain]) -> None:
+        self.chains = chains
+        self._layout = layout
+        first = int(chains[0].path[chains[0].shared])
+        self.queries = slice(first, first + sum(chain.length for chain in chains))
+        shares = any(chain.shared for chain in chains)
+        self._keys = layout.tensor([chain.path for chain in chains]) if shares else None
+
+    def along_paths(self, states: Tensor) -> Tensor:
+        return states[self.queries] if self._keys is None else states.index_select(0, self._keys.to(states.device))
+
+    @cached_property
+    def ragged(self) -> RaggedIndex:
+        lengths = [chain.length for chain in self.chains], [len(chain.path) for chain in self.chains]
+        return RaggedIndex.of(*lengths, self._layout.device)
+
+
+def _in_parts(
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, window: int | None
+) -> Tensor:
+    """Call `attend` on each part of the row, with the keys and values copied along its chains' paths.
+
+    The backward pass makes each part's copies again. So memory follows the row's tokens, however much is shared.
+    """
+
+    def run(part: _Part, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(part, q[part.queries], part.along_paths(k), part.along_paths(v))
+
+    parts = layout.remember(("parts", window), lambda: [_Part(layout, each) for each in _split(layout, window)])
+    if len(parts) == 1:
+        return run(parts[0], query, key, value)
+    return torch.cat([checkpoint(run, part, query, key, value, use_reentrant=False) for part in parts])
+
+
+def _fits_one_call(layout: PackedLayout) -> bool:
+    return layout.remember(("fits",), lambda: len(_split(layout, None)) == 1)
+
+
+def _split(layout: PackedLayout, window: int | None) -> list[list[Chain]]:
+    """Split the chains into calls that each copy at most `KEYS_A_TOKEN` keys for each token of the row."""
+    parts: list[list[Chain]] = []
+    keys_left = 0
+    for length, path in layout.chains:
+        visible = path if window is None else path[-(length + window - 1) :]
+        if len(visible) > keys_left:
+            parts.append([])
+            keys_left = KEYS_A_TOKEN * layout.size
+        parts[-1].append(Chain(length, visible))
+        keys_left -= len(visible)
+    return parts
+
+
+def _mask(layout: PackedLayout, query: Tensor, num_keys: int, window: int | None) -> Tensor | None:
+    """The additive causal mask for queries that are the last of the keys. None where `is_causal` does the same."""
+    num_queries = query.size(2)
+    window = window if window is not None and window < num_keys else None
+    if num_queries == num_keys and window is None:
+        return None
+
+    def build() -> Tensor:
+        visible = torch.ones(num_queries, num_keys, dtype=torch.bool, device=query.device).tril(num_keys - num_queries)
+        if window is not None:
+            visible = visible.triu(num_keys - num_queries - window + 1)
+        return query.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)
+
+    return layout.remember(("mask", num_queries, num_keys, window, query.dtype, query.device), build)
+
+
+def attend_merged(
+    kernel: "Kernel", query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scale: float | None
+) -> Tensor:
+    """Attend to each stretch of the tree once, with all of the tokens that can see it, and copy no keys.
+
+    A token's results are merged by their log-sum-exps, as in Hydragen (arXiv 2402.05099):
+
+        lse = log Σ exp(lse_b),    output = Σ exp(lse_b − lse) · output_b
+
+    Given that merged output and lse, a kernel's backward pass for one block gives that block's part of the gradient.
+    """
+    blocks = layout.remember((kernel, query.device), lambda: kernel.blocks(layout, query.device))
+    return _MergedAttention.apply(query, key, value, kernel, blocks, scale)
+
+
+class Block(NamedTuple):
+    """The queries and keys of one call of a kernel. No token is twice in either."""
+
+    queries: slice | Tensor
+    keys: slice | Tensor
+    is_first: bool  # no earlier block has these queries
+    is_causal: bool = True
+    ragged: RaggedIndex | None = None
+
+
+class CpuKernel:
+    """SDPA's own kernel on a CPU. Its causal mask starts at the first key, so a call serves the descendants too."""
+
+    @staticmethod
+    def blocks(layout: PackedLayout, device: torch.device) -> list[Block]:
+        return [Block(slice(s.start, s.end), slice(s.start, s.stop), s.parent is None) for s in layout.stretches]
+
+    @staticmethod
+    def forward(block: Block, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Any]:
+        attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        output, lse = attend(*map(_as_batch, (q, k, v)), is_causal=True, scale=scale)
+        return output[0].transpose(0, 1), lse[0].T, None
+
+    @staticmethod
+    def backward(block: Block, states: list[Tensor], lse: Tensor, saved: Any, scale: float | None) -> list[Tensor]:
+        differentiate = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        gradients = differentiate(*map(_as_batch, states), lse.T[None], 0.0, True, scale=scale)
+        return [gradient[0].transpose(0, 1) for gradient in gradients]
+
+
+def _as_batch(states: Tensor) -> Tensor:
+    return states.transpose(0, 1)[None]
+
+
+class RaggedKernel:
+    """The variable-length kernel of a GPU: one call in which each stretch sees itself, and one for each level above."""
+
+    @staticmethod
+    def blocks(layout: PackedLayout, device: torch.device) -> list[Block]:
+        lengths = [each.stop - each.start for each in layout.stretches]
+        blocks = [Block(slice(None), slice(None), True, True, RaggedIndex.of(lengths, lengths, device))]
+        for level in layout.levels[:-1]:
+            parents = [each for each in map(layout.stretches.__getitem__, level) if each.end > each.stop]
+            queries = [np.arange(each.stop, each.end) for each in parents]
+            keys = [np.arange(each.start, each.stop) for each in parents]
+            ragged = RaggedIndex.of([*map(len, queries)], [*map(len, keys)], device)
+            blocks.append(
+                Block(layout.tensor(queries).to(device), layout.tensor(keys).to(device), False, False, ragged)
+            )
+        return blocks
+
+    @staticmethod
+    def forward(block: Block, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Any]:
+        output, lse, random_state, unused, _ = torch.ops.aten._flash_attention_forward(
+            q, k, v, *_lengths(block), 0.0, block.is_causal, False, scale=scale
+        )
+        return output, lse.T, (random_state, unused)
+
+    @staticmethod
+    def backward(block: Block, states: list[Tensor], lse: Tensor, saved: Any, scale: float | None) -> list[Tensor]:
+        given = [each.contiguous() for each in (*states, lse.T)]
+        return torch.ops.aten._flash_attention_backward(
+            *given, *_lengths(block), 0.0, block.is_causal, *saved, scale=scale
+        )
+
+
+def _lengths(block: Block) -> RaggedIndex:
+    """The block's lengths for the kernel. A longest query of at least 2 avoids its special path for single ones."""
+    assert block.ragged
+    return block.ragged._replace(longest_query=max(block.ragged.longest_query, 2))
+
+
+# A kernel's `forward` gives the output, the (S, heads) log-sum-exp in float32 or more, and whatever else `backward`
+# needs. That takes as `states` the output's gradient, q, k, v and the output, and gives the gradients of q, k and v.
+Kernel = type[CpuKernel] | type[RaggedKernel]
+
+
+class _MergedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel, blocks: list[Block], scale: float | None
+    ) -> Tensor:
+        exact = torch.promote_types(query.dtype, torch.float32)
+        is_merged = not all(block.is_first for block in blocks)
+        output = query.new_empty(query.shape, dtype=exact if is_merged else None)
+        lse = query.new_empty(query.shape[:2], dtype=exact)
+        saved = []
+        for block in blocks:
+            rows = block.queries
+            own_output, own_lse, extra = kernel.forward(block, query[rows], key[block.keys], value[block.keys], scale)
+            saved.append(extra)
+            if block.is_first:
+                output[rows] = own_output
+                lse[rows] = own_lse
+            else:
+                share = torch.sigmoid(own_lse - lse[rows])  # exp(own lse − merged lse)
+                output[rows] = output[rows].lerp(own_output.to(exact), share[..., None])
+                lse[rows] = torch.logaddexp(lse[rows], own_lse)
+        output = output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.calls = kernel, list(zip(blocks, saved, strict=True)), scale, is_merged
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, lse = ctx.saved_tensors
+        kernel, calls, scale, is_merged = ctx.calls
+        totals = [torch.zeros_like(x, dtype=lse.dtype if is_merged else None) for x in (query, key, value)]
+        for block, saved in calls:
+            rows = block.queries
+            states = [upstream[rows], query[rows], key[block.keys], value[block.keys], output[rows]]
+            gradients = kernel.backward(block, states, lse[rows], saved, scale)
+            for total, place, gradient in zip(totals, (rows, block.keys, block.keys), gradients, strict=True):
+                total[place] += gradient
+        return *(total.to(query.dtype) for total in totals), None, None, None
 
 
 @cache
-def working_kernels(device: torch.device, dtype: torch.dtype, shape: Shape) -> Working:
-    """Which ways give the right output and gradients for heads of this `shape`. A warning names any that does not."""
+def working_kernels(device: torch.device, dtype: torch.dtype, shape: Shape) -> tuple[bool, bool]:
+    """Whether the variable-length kernel agrees with float32 on copied keys, and when merged. If not, this warns."""
     layout = PackedLayout([Branch(np.arange(length), shared) for length, shared in _TREE], device)
     compare = partial(_find_problem, layout, dtype, shape)
     # This runs inside a model's pass, whose checkpointing must not count these tensors among its own.
@@ -112,7 +353,7 @@ def working_kernels(device: torch.device, dtype: torch.dtype, shape: Shape) -> W
         )
     elif merged:
         _say_once(f"share_prompts copies shared keys for each rollout, which is slower: without copies, {merged}.")
-    return Working(not copied, not merged)
+    return not copied, not merged
 
 
 @cache
@@ -145,7 +386,7 @@ def _find_problem(
         raise
     except (RuntimeError, AttributeError, IndexError) as error:
         return first_line(error)
-    for name, ours, exact in zip(_PARTS, actual, expected, strict=True):
+    for name, ours, exact in zip(_RESULTS, actual, expected, strict=True):
         # By token, so that one wrong branch is not lost among the others. A first token's gradient of q is 0.
         sizes = exact.flatten(1).norm(dim=1)
         errors = (ours - exact).flatten(1).norm(dim=1) / sizes.clamp(min=float(sizes.mean()))
@@ -157,7 +398,7 @@ def _find_problem(
 def plain_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scale: float, window: int | None
 ) -> Tensor:
-    """The definition, from matrix products alone. All tensors are (S, heads, D)."""
+    """Reference attention over a packed row, from matrix products alone. All tensors are (S, heads, D)."""
     visible = np.zeros((layout.size, layout.size), dtype=bool)
     for path in layout.paths:
         for place, token in enumerate(path):

@@ -75,7 +75,7 @@ def placeholder(batch: Batch) -> Batch:
 
 
 def loss_scale(loss_type: str, computed: Batch, whole: Batch, micro_batch_size: int) -> float | Tensor:
-    """The factor that turns TRL's loss on the `computed` rows into the sum of its losses on `whole`'s micro-batches."""
+    """The factor by which to scale TRL's loss on the `computed` rows, so that the gradient is that of `whole`."""
     if loss_type in _MEAN_OVER_GENERATION_BATCH:
         return 1.0
     if loss_type in _MEAN_OVER_ROWS:

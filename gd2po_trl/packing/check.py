@@ -30,12 +30,36 @@ _FEATURES = {"s_aux": "attention sinks", "softcap": "capped attention logits", "
 
 
 @dataclass(frozen=True)
-class Verdict:
+class PackingSupport:
     """The result of `check_packing`: whether a model can be packed, and within what limits."""
 
     problem: str | None = None  # why the model cannot be packed
     free_positions: int = 0  # up to this length, only the distances between positions count
     has_windows: bool = False
+
+
+def needs_whole_rows(model: torch.nn.Module) -> bool:
+    """Whether an adapter (prompt learning, aLoRA) acts on whole sequences. A short trial would not reveal aLoRA."""
+    adapters = getattr(model, "peft_config", {}).values()
+    return any(each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None) for each in adapters)
+
+
+def check_packing(model: torch.nn.Module, bare: PreTrainedModel, device: torch.device) -> PackingSupport:
+    """Test whether `model` gives the same outputs on a packed row as on padded rows.
+
+    `bare` is `model` without its wrappers. The test leaves the global random state alone.
+    """
+    audit = _AttentionAudit(bare.config.get_text_config()._attn_implementation or "")
+    try:
+        # oneDNN's bfloat16 product reads past the end of a row and multiplies that by 0, so NaN would cross rows.
+        with without_training(model), replaced(torch.backends.mkldnn, enabled=False):
+            longest = steady_rotary_length(bare.config) or context_length(bare.config) or 1024
+            return _compare(model, bare, device, longest, audit)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model that knows no packed rows may fail on one in any way
+        problem = f"it fails on a packed row ({type(error).__name__}: {first_line(error)[:120]})"
+        return PackingSupport([*audit.problems, problem][0], has_windows=audit.has_windows)
 
 
 @dataclass
@@ -68,6 +92,82 @@ def _is_causal_window(mask: MaskRule, device: torch.device) -> bool:
     zero = keys.new_zeros(())
     expected = (keys <= query) & (keys > query - (mask.window or query + 1))
     return bool((mask.is_visible(zero, zero, zero + query, keys) == expected).all())
+
+
+def _compare(
+    model: torch.nn.Module, bare: PreTrainedModel, device: torch.device, longest: int, audit: _AttentionAudit
+) -> PackingSupport:
+    tokens, other = np.split(probe_tokens(bare, _LENGTH + _COMPLETION), [_LENGTH])
+    lengths = sorted({longest, *(2**power for power in range(5, longest.bit_length()))})
+    layout = PackedLayout(
+        [
+            Branch(tokens, 0),
+            Branch(np.concatenate([tokens[:_PROMPT], other]), _PROMPT),  # gets the NaN
+            Branch(tokens, _PROMPT),  # the first again, elsewhere in the row
+            Branch(tokens, 0, _PADDING),
+            *(Branch(tokens, 0, length - _LENGTH) for length in lengths),
+        ],
+        device,
+    )
+    first, poisoned, twin, left_padded, *shifted = layout.paths
+    poisoned = poisoned[_PROMPT:]
+    layout.audit = audit
+
+    def poison(_module: Any, _args: Any, embeddings: Tensor) -> Tensor:
+        if embeddings.shape[:2] != (1, layout.size):
+            return embeddings
+        return embeddings.index_fill(1, torch.from_numpy(poisoned).to(embeddings.device), torch.nan)
+
+    with reading_packed_rows(bare), bare.get_input_embeddings().register_forward_hook(poison):
+        (packed,) = _hidden_states(model, bare, packed_inputs(layout))
+    ids = torch.from_numpy(np.stack([np.pad(tokens, sides, "edge") for sides in ((0, _PADDING), (_PADDING, 0))]))
+    mask = torch.tensor([[1] * _LENGTH + [0] * _PADDING, [0] * _PADDING + [1] * _LENGTH])
+    padded = _hidden_states(model, bare, {"input_ids": ids.to(device), "attention_mask": mask.to(device)})
+
+    tolerance = rounding_tolerance(bare, device)
+
+    def agree(actual: Tensor, expected: Tensor) -> bool:
+        return is_only_rounding(errors_by_token(actual, expected), tolerance)
+
+    problems = audit.problems
+    completion, twin_completion = first[_PROMPT:], twin[_PROMPT:]
+    if packed.isnan().any(1).nonzero().flatten().tolist() != poisoned.tolist():
+        problems.append("its tokens meet outside attention, as in a recurrent layer of a kind that is not handled")
+    attention_inputs = (states for pair in audit.queries_and_keys for states in pair)
+    if not all(agree(states[twin_completion], states[completion]) for states in attention_inputs):
+        problems.append("it counts positions by itself")
+    if not (
+        agree(packed[first], padded[0, :_LENGTH])
+        and agree(packed[twin_completion], padded[0, _PROMPT:_LENGTH])
+        and agree(packed[left_padded], padded[1, _PADDING:])
+    ):
+        problems.append("its outputs on a packed row differ from those on padded rows")
+    if problems:
+        return PackingSupport(problems[0], has_windows=audit.has_windows)
+
+    free_positions = 0
+    for length, path in zip(lengths, shifted, strict=True):
+        if not agree(packed[path], packed[first]) or _first_scores_differ(audit, path, first):
+            break
+        free_positions = length
+    return PackingSupport(None, free_positions, audit.has_windows)
+
+
+def _first_scores_differ(audit: _AttentionAudit, path: np.ndarray, other: np.ndarray) -> bool:
+    """Whether two paths' attention scores differ in the first layer, where rounding hides a position's effect least."""
+    if not audit.queries_and_keys:
+        return False
+    query, key = audit.queries_and_keys[0]
+    key = key.repeat_interleave(query.size(1) // key.size(1), dim=1)
+    one, another = ((query[p][:, None] * key[p][None]).sum(-1)[None] for p in (path, other))
+    return bool(errors_by_token(one, another) > 0.03)
+
+
+def _hidden_states(model: torch.nn.Module, bare: PreTrainedModel, inputs: dict[str, Any]) -> Tensor:
+    seen = []
+    with bare.base_model.register_forward_hook(lambda _module, _args, output: seen.append(output.last_hidden_state)):
+        model(**inputs, use_cache=False, logits_to_keep=1)
+    return seen[0]
 
 
 def probe_tokens(model: PreTrainedModel, count: int) -> np.ndarray:
@@ -104,104 +204,3 @@ def without_training(model: torch.nn.Module) -> Iterator[None]:
         for module in model.modules():
             stack.enter_context(replaced(module, training=False))
         yield
-
-
-def needs_whole_rows(model: torch.nn.Module) -> bool:
-    """Whether an adapter (prompt learning, aLoRA) acts on whole sequences. A short trial would not reveal aLoRA."""
-    adapters = getattr(model, "peft_config", {}).values()
-    return any(each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None) for each in adapters)
-
-
-def check_packing(model: torch.nn.Module, bare: PreTrainedModel, device: torch.device) -> Verdict:
-    """Test whether `model` gives the same outputs on a packed row as on padded rows.
-
-    `bare` is `model` without its wrappers. The test leaves the global random state alone.
-    """
-    audit = _AttentionAudit(bare.config.get_text_config()._attn_implementation or "")
-    try:
-        # oneDNN's bfloat16 product reads past the end of a row and multiplies that by 0, so NaN would cross rows.
-        with without_training(model), replaced(torch.backends.mkldnn, enabled=False):
-            longest = steady_rotary_length(bare.config) or context_length(bare.config) or 1024
-            return _compare(model, bare, device, longest, audit)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # a model that knows no packed rows may fail on one in any way
-        problem = f"it fails on a packed row ({type(error).__name__}: {first_line(error)[:120]})"
-        return Verdict([*audit.problems, problem][0], has_windows=audit.has_windows)
-
-
-def _compare(
-    model: torch.nn.Module, bare: PreTrainedModel, device: torch.device, longest: int, audit: _AttentionAudit
-) -> Verdict:
-    tokens, other = np.split(probe_tokens(bare, _LENGTH + _COMPLETION), [_LENGTH])
-    lengths = sorted({longest, *(2**power for power in range(5, longest.bit_length()))})
-    layout = PackedLayout(
-        [
-            Branch(tokens, 0),
-            Branch(np.concatenate([tokens[:_PROMPT], other]), _PROMPT),  # gets the NaN
-            Branch(tokens, _PROMPT),  # the first again, elsewhere in the row
-            Branch(tokens, 0, _PADDING),
-            *(Branch(tokens, 0, length - _LENGTH) for length in lengths),
-        ],
-        device,
-    )
-    first, poisoned, twin, left_padded, *shifted = layout.paths
-    poisoned = poisoned[_PROMPT:]
-    layout.witness = audit
-
-    def poison(_module: Any, _args: Any, embeddings: Tensor) -> Tensor:
-        if embeddings.shape[:2] != (1, layout.size):
-            return embeddings
-        return embeddings.index_fill(1, torch.from_numpy(poisoned).to(embeddings.device), torch.nan)
-
-    with reading_packed_rows(bare), bare.get_input_embeddings().register_forward_hook(poison):
-        (packed,) = _hidden_states(model, bare, packed_inputs(layout))
-    ids = torch.from_numpy(np.stack([np.pad(tokens, sides, "edge") for sides in ((0, _PADDING), (_PADDING, 0))]))
-    mask = torch.tensor([[1] * _LENGTH + [0] * _PADDING, [0] * _PADDING + [1] * _LENGTH])
-    padded = _hidden_states(model, bare, {"input_ids": ids.to(device), "attention_mask": mask.to(device)})
-
-    tolerance = rounding_tolerance(bare, device)
-
-    def agree(actual: Tensor, expected: Tensor) -> bool:
-        return is_only_rounding(errors_by_token(actual, expected), tolerance)
-
-    completion, twin_completion = first[_PROMPT:], twin[_PROMPT:]
-    if packed.isnan().any(1).nonzero().flatten().tolist() != poisoned.tolist():
-        audit.problems.append(
-            "its tokens meet outside attention, as in a recurrent layer of a kind that is not handled"
-        )
-    attention_inputs = (states for pair in audit.queries_and_keys for states in pair)
-    if not all(agree(states[twin_completion], states[completion]) for states in attention_inputs):
-        audit.problems.append("it counts positions by itself")
-    if not (
-        agree(packed[first], padded[0, :_LENGTH])
-        and agree(packed[twin_completion], padded[0, _PROMPT:_LENGTH])
-        and agree(packed[left_padded], padded[1, _PADDING:])
-    ):
-        audit.problems.append("its outputs on a packed row differ from those on padded rows")
-    if audit.problems:
-        return Verdict(audit.problems[0], has_windows=audit.has_windows)
-
-    free_positions = 0
-    for length, path in zip(lengths, shifted, strict=True):
-        if not agree(packed[path], packed[first]) or _first_scores_differ(audit, path, first):
-            break
-        free_positions = length
-    return Verdict(None, free_positions, audit.has_windows)
-
-
-def _first_scores_differ(audit: _AttentionAudit, path: np.ndarray, other: np.ndarray) -> bool:
-    """Whether two paths' attention scores differ in the first layer, where rounding hides a position's effect least."""
-    if not audit.queries_and_keys:
-        return False
-    query, key = audit.queries_and_keys[0]
-    key = key.repeat_interleave(query.size(1) // key.size(1), dim=1)
-    one, another = ((query[p][:, None] * key[p][None]).sum(-1)[None] for p in (path, other))
-    return bool(errors_by_token(one, another) > 0.03)
-
-
-def _hidden_states(model: torch.nn.Module, bare: PreTrainedModel, inputs: dict[str, Any]) -> Tensor:
-    seen = []
-    with bare.base_model.register_forward_hook(lambda _module, _args, output: seen.append(output.last_hidden_state)):
-        model(**inputs, use_cache=False, logits_to_keep=1)
-    return seen[0]

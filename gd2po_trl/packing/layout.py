@@ -21,7 +21,7 @@ class Branch(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """The tokens that one sequence adds to the row. They attend to its whole path."""
+    """The tokens of one sequence after its shared prefix, which stand together in the row."""
 
     length: int
     path: np.ndarray  # the place in the row of each of the sequence's tokens
@@ -32,7 +32,7 @@ class Chain(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """The tokens between two forks of the tree. The row has its descendants right after it."""
+    """A node of the prefix tree: the tokens between two forks. The row has its descendants right after it."""
 
     start: int
     stop: int
@@ -66,7 +66,7 @@ class PackedLayout:
         self.paths: list[np.ndarray] = []  # one a branch
         self.chains: list[Chain] = []
         self._memo: dict[tuple[object, ...], Any] = {}
-        self.witness: Callable[..., None] | None = None  # a hook that gets the inputs of each attention call
+        self.audit: Callable[..., None] | None = None  # a hook that gets the inputs of each attention call
         path = np.zeros(0, dtype=np.int64)
         for branch in branches:
             length = len(branch.tokens) - branch.shared
@@ -100,7 +100,7 @@ class PackedLayout:
         return torch.from_numpy(np.concatenate(parts)).to(self.device)
 
     def remember(self, key: tuple[object, ...], work_out: Callable[[], Value]) -> Value:
-        """What the first layer works out, for the others."""
+        """Cache the result of `work_out` under `key`, so that the first layer computes it and the others reuse it."""
         if key not in self._memo:
             self._memo[key] = work_out()
         return self._memo[key]

@@ -223,8 +223,8 @@ def plan_padded(rows_by_process: Sequence[Sequence[Row]], capacity: Capacity, pr
         for index in _by_length(rows):
             if rows[index].live:
                 width = prompt_width + rows[index].completion_length
-                room = capacity.token_budget // width if capacity.token_budget else capacity.micro_batch_size
-                if len(passes[-1]) >= max(room, 1):
+                most_rows = capacity.token_budget // width if capacity.token_budget else capacity.micro_batch_size
+                if len(passes[-1]) >= max(most_rows, 1):
                     passes.append([])
                 passes[-1].append((process, index))
         passes_by_process.append(passes)

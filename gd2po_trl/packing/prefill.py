@@ -1,4 +1,8 @@
-"""Generation that reads each common prefix of its prompts once, through transformers' own `generate` and cache."""
+"""Speeds up transformers' own `generate`, from a cache that is prefilled with each common prefix computed once.
+
+While it decodes, finished rows are not computed, and the cache is not copied for each token. On a CPU, decoding is
+bound by reading memory. So there the weights are laid out once, and the cache holds each distinct prompt once.
+"""
 
 import copy
 import math
@@ -9,23 +13,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import DynamicCache, GenerationConfig, LogitsProcessorList
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, GenerationConfig, LogitsProcessorList
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from gd2po_trl.common.messages import first_line, logger
 from gd2po_trl.common.pretrained import steady_rotary_length
+from gd2po_trl.common.scoped import replaced
+from gd2po_trl.packing.attention import MaskRule
 from gd2po_trl.packing.check import (
-    Verdict,
+    PackingSupport,
     errors_by_token,
     is_only_rounding,
     probe_tokens,
     rounding_tolerance,
     without_training,
 )
-from gd2po_trl.packing.cpu_decoding import GroupedCache, SharedCache, reading, weights_laid_out_once
-from gd2po_trl.packing.decoding import PreallocatedLayer, dropping_finished_rows, steps_between_looks
-from gd2po_trl.packing.forward import packed_inputs, reading_packed_rows, without_adapter_wrapper
+from gd2po_trl.packing.forward import packed_inputs, reading_packed_rows, with_attention, without_adapter_wrapper
 from gd2po_trl.packing.layout import PackedLayout
 
 # The generation options that leave the cache an ordinary one, with one row a prompt.
@@ -48,21 +54,29 @@ PLAIN_GENERATION_KWARGS = {
 }
 _WORTH_SHARING = 2000  # tokens of the cache. Under that, the second call of attention costs more than it saves
 _TRIAL_PROMPT = 9  # tokens
+_SPARE_TOKENS = 64
+_BY_ROW = ("input_ids", "attention_mask", "position_ids")
+_WORTH_DROPPING = 1 / 8  # of the rows
+_MIN_LAYER_WEIGHTS = 2**16  # below this, the call costs more than it saves
+_MAX_BYTES = 2**31  # the weights are copied
+_SHARED_ATTENTION = "gd2po_shared_prompts"
+_KERNEL = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
-_Fill = Callable[[torch.nn.Module, Tensor, Tensor], DynamicCache | None]
+# From the model and its prompts' ids and mask, a cache that holds those prompts, or None where that would not help.
+_Fill = Callable[[nn.Module, Tensor, Tensor], DynamicCache | None]
 
 
 class SharedPrefill:
     """Wraps `generate` to prefill common prefixes once, if a trial on the model shows that its logits stay the same."""
 
-    def __init__(self, verdict: Verdict) -> None:
-        self._verdict = verdict
+    def __init__(self, support: PackingSupport) -> None:
+        self._support = support
         self._fill: _Fill | None = None
         self._has_chosen = False
 
     def generate(
         self,
-        model: torch.nn.Module,
+        model: nn.Module,
         generate: Callable[..., Any],
         input_ids: Tensor,  # (B, T), padded on the left
         attention_mask: Tensor,
@@ -73,27 +87,28 @@ class SharedPrefill:
         if not self._has_chosen:
             self._fill = self._choose_fill(model, generate, input_ids.device, generation_config)
             self._has_chosen = True
-        is_served = not others and input_ids.size(1) > 2 and _room_after(model, input_ids, generation_config) >= 0
-        with _decoding(self._fill if is_served else None, model, input_ids, attention_mask, generation_config) as given:
+        keeps_its_rope = _tokens_until_rope_changes(model, input_ids, generation_config) >= 0
+        fill = self._fill if keeps_its_rope and not others and input_ids.size(1) > 2 else None
+        with _decoding(fill, model, input_ids, attention_mask, generation_config) as given:
             return generate(**given, **others)
 
     def _choose_fill(
-        self, model: torch.nn.Module, generate: Callable[..., Any], device: torch.device, config: GenerationConfig
+        self, model: nn.Module, generate: Callable[..., Any], device: torch.device, config: GenerationConfig
     ) -> _Fill | None:
         bare = without_adapter_wrapper(model)
         kinds = {type(layer) for layer in DynamicCache(config=bare.config).layers}
-        holds_only_keys = kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and not self._verdict.problem
+        holds_only_keys = kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and not self._support.problem
         fill: _Fill = _fill_from_tree if holds_only_keys else _fill_from_distinct_prompts
         with (
             without_training(model),
             torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         ):
             trial = _Trial(model, generate, device, config)
-            if DynamicSlidingWindowLayer in kinds and not self._verdict.has_windows:
+            if DynamicSlidingWindowLayer in kinds and not self._support.has_windows:
                 problem: str | None = "the config has a sliding window, which the cache follows and attention may not"
             elif not (problem := trial.find_problem(fill)):
                 # On a GPU its further calls may cost more than the copies do, which has not been measured.
-                may_share = device.type == "cpu" and holds_only_keys and not self._verdict.has_windows
+                may_share = device.type == "cpu" and holds_only_keys and not self._support.has_windows
                 may_share &= not getattr(bare.config.get_text_config(), "attention_dropout", 0)
                 both: list[_Fill] = [_fill_shared, partial(_fill_shared, least=0)]
                 return _fill_shared if may_share and not any(map(trial.find_problem, both)) else fill
@@ -108,11 +123,11 @@ class _Trial:
     """
 
     def __init__(
-        self, model: torch.nn.Module, generate: Callable[..., Any], device: torch.device, config: GenerationConfig
+        self, model: nn.Module, generate: Callable[..., Any], device: torch.device, config: GenerationConfig
     ) -> None:
         self._model = model
         self._generate = generate
-        steps = steps_between_looks(device) + 2
+        steps = steps_between_checks(device) + 2
         probes = torch.from_numpy(probe_tokens(without_adapter_wrapper(model), _TRIAL_PROMPT + steps)).to(device)
         self._ids = torch.stack([probes[:_TRIAL_PROMPT].roll(shift) for shift in (1, 0, 0, 2)])
         self._mask = torch.ones_like(self._ids)
@@ -122,11 +137,12 @@ class _Trial:
         self._config = copy.deepcopy(config)
         self._config.update(max_new_tokens=steps, do_sample=True, eos_token_id=stop, stop_strings=None)
         self._config.update(output_logits=True, return_dict_in_generate=True)
-        self._config.max_new_tokens = max(steps + min(_room_after(model, self._ids, self._config), 0), 1)
+        self._config.max_new_tokens = max(steps + min(_tokens_until_rope_changes(model, self._ids, self._config), 0), 1)
 
     def find_problem(self, fill: _Fill) -> str | None:
         try:
-            logits = self._logits(fill)
+            with _decoding(fill, self._model, self._ids, self._mask, self._config) as given:
+                logits = self._logits(**given)
             errors = errors_by_token(logits.flatten(0, 1), self._plain_logits.flatten(0, 1)).view(logits.shape[:2])
         except torch.OutOfMemoryError:
             raise
@@ -138,14 +154,10 @@ class _Trial:
 
     @cached_property
     def _plain_logits(self) -> Tensor:
-        return self._generated_logits(input_ids=self._ids, attention_mask=self._mask, generation_config=self._config)
+        return self._logits(input_ids=self._ids, attention_mask=self._mask, generation_config=self._config)
 
-    def _logits(self, fill: _Fill) -> Tensor:
-        with _decoding(fill, self._model, self._ids, self._mask, self._config) as given:
-            return self._generated_logits(**given)
-
-    def _generated_logits(self, **given: Any) -> Tensor:
-        """(rows, steps, vocabulary), of the rows that do not stop."""
+    def _logits(self, **given: Any) -> Tensor:
+        """Generate, and return the (rows, steps, vocabulary) logits of the rows that do not stop."""
         output = self._generate(**given, logits_processor=LogitsProcessorList([self._force_next_token]))
         return torch.stack(output.logits, dim=1)[1:]
 
@@ -154,7 +166,7 @@ class _Trial:
         return torch.full_like(scores, -torch.inf).scatter(1, forced, 0.0)
 
 
-def _room_after(model: torch.nn.Module, ids: Tensor, config: GenerationConfig) -> float:
+def _tokens_until_rope_changes(model: nn.Module, ids: Tensor, config: GenerationConfig) -> float:
     """The tokens left after the longest completion, until the model's RoPE changes. Below 0, our cache cannot serve.
 
     From that length on, a row's positions depend on which others are computed, and Phi-3 throws its cache away.
@@ -168,20 +180,22 @@ def _room_after(model: torch.nn.Module, ids: Tensor, config: GenerationConfig) -
 
 @contextmanager
 def _decoding(
-    fill: _Fill | None, model: torch.nn.Module, ids: Tensor, mask: Tensor, config: GenerationConfig
+    fill: _Fill | None, model: nn.Module, ids: Tensor, mask: Tensor, config: GenerationConfig
 ) -> Iterator[dict[str, Any]]:
-    """Ready the model, and give `generate`'s arguments, with any cache of each prompt but for its last token."""
+    """Set the model up for decoding, and yield `generate`'s arguments. A cache lacks each prompt's last token."""
     bare = without_adapter_wrapper(model)
     with ExitStack() as stack:
         stack.enter_context(weights_laid_out_once(model, len(ids)))
         # Like `generate`, this bypasses an adapter's wrapper, and so any autocast on it.
         cache = fill(bare, ids[:, :-1], mask[:, :-1]) if fill else None
         if isinstance(cache, GroupedCache | SharedCache):
-            stack.enter_context(reading(bare, cache))
+            stack.enter_context(with_attention(bare, _SHARED_ATTENTION))
+            stack.enter_context(bare.register_forward_pre_hook(partial(_pass_on_cache, cache), with_kwargs=True))
         # A recurrent layer's state cannot be cut down by rows.
         if cache is not None and fill is not _fill_from_distinct_prompts and config.eos_token_id is not None:
-            stops = torch.tensor(config.eos_token_id, device=ids.device)
-            stack.enter_context(dropping_finished_rows(bare, cache, stops))
+            rows = _UnfinishedRows(cache, torch.tensor(config.eos_token_id, device=ids.device))
+            stack.enter_context(bare.register_forward_pre_hook(rows.select, with_kwargs=True))
+            stack.enter_context(bare.register_forward_hook(rows.restore))
         # Given a cache, a model for images would add to the positions what its last images left behind.
         prefilled = {} if cache is None else {"cache": cache, "position_ids": _positions(mask)}
         if cache is not None:  # a model saved with use_cache false would read all tokens again, on top of the cache
@@ -194,7 +208,7 @@ def _positions(mask: Tensor) -> Tensor:
     return (mask.cumsum(1) - 1).clamp(min=0)
 
 
-def _read_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _read_tree(model: nn.Module, ids: Tensor, mask: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Compute the prompts as one packed row, and yield each layer's (B, key heads, T, D) keys and values."""
     prompts = [row[kept] for row, kept in zip(ids.cpu().numpy(), mask.bool().cpu().numpy(), strict=True)]
     layout = PackedLayout.of(prompts, ids.device)
@@ -208,7 +222,8 @@ def _read_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> Iterator[tu
         yield keys, values
 
 
-def _fill_from_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> DynamicCache | None:
+def _fill_from_tree(model: nn.Module, ids: Tensor, mask: Tensor) -> DynamicCache | None:
+    """Fill an ordinary cache from one packed pass over the prompts."""
     if not mask.any():
         return None
     cache = DynamicCache(config=model.config)
@@ -218,8 +233,8 @@ def _fill_from_tree(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> Dynami
     return cache
 
 
-def _fill_shared(model: torch.nn.Module, ids: Tensor, mask: Tensor, least: int = _WORTH_SHARING) -> DynamicCache | None:
-    """For a CPU: a `SharedCache` where that spares `least` tokens of copies or more, and otherwise a `GroupedCache`."""
+def _fill_shared(model: nn.Module, ids: Tensor, mask: Tensor, least: int = _WORTH_SHARING) -> DynamicCache | None:
+    """Fill a CPU's cache: a `SharedCache` where that spares `least` tokens of copies, and else a `GroupedCache`."""
     if not mask.any(1).all():
         return _fill_from_tree(model, ids, mask)
     distinct, prompt_of = torch.cat([ids, mask], dim=1).unique(dim=0, return_inverse=True)
@@ -231,7 +246,8 @@ def _fill_shared(model: torch.nn.Module, ids: Tensor, mask: Tensor, least: int =
     return SharedCache(prompts, mask == 0, prompt_of) if is_shared else GroupedCache(prompts, mask == 0)
 
 
-def _fill_from_distinct_prompts(model: torch.nn.Module, ids: Tensor, mask: Tensor) -> DynamicCache | None:
+def _fill_from_distinct_prompts(model: nn.Module, ids: Tensor, mask: Tensor) -> DynamicCache | None:
+    """Fill a cache of any kind, such as a recurrent one, from one padded pass over the distinct prompts."""
     distinct, copies = torch.cat([ids, mask], dim=1).unique(dim=0, return_inverse=True)
     if len(distinct) == len(ids):
         return None
@@ -242,3 +258,254 @@ def _fill_from_distinct_prompts(model: torch.nn.Module, ids: Tensor, mask: Tenso
     )
     cache.reorder_cache(copies)
     return cache
+
+
+class PreallocatedLayer(DynamicLayer):
+    """A cache layer with spare space for the next tokens. transformers' own copies all that it holds for each one."""
+
+    _buffers: list[Tensor] | None = None
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        cached = super().get_seq_length()
+        length = cached + key_states.size(2)
+        if self._buffers is None or length > self._buffers[0].size(2):
+            states = super().update(key_states, value_states, *args, **kwargs)
+            self._buffers = [pad(x, (0, 0, 0, _SPARE_TOKENS)) for x in states]
+        else:
+            self._buffers[0][:, :, cached:length], self._buffers[1][:, :, cached:length] = key_states, value_states
+        self.keys, self.values = (x[:, :, :length] for x in self._buffers)
+        return self.keys, self.values
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self._buffers is not None:
+            self._buffers = [x[indices] for x in self._buffers]
+            self.keys, self.values = (x[:, :, : self.keys.size(2)] for x in self._buffers)
+
+
+def steps_between_checks(device: torch.device) -> int:
+    """How often to check for finished rows. A check makes the host wait for a GPU, and dropping copies the cache."""
+    return 4 if device.type == "cpu" else 16
+
+
+class _UnfinishedRows:
+    """Hooks on a model's forward pass, which drop each row from it and from the cache once it has written a stop.
+
+    `generate` still gets logits for every row, and pads the finished ones as ever. So it draws the same random numbers.
+    """
+
+    def __init__(self, cache: DynamicCache, stops: Tensor) -> None:
+        self._cache = cache
+        self._stops = stops
+        self._interval = steps_between_checks(stops.device)
+        self._written: list[Tensor] | None = None  # (B, 1) each, since the last check
+        self._computed: Tensor | None = None  # None while that is every row
+
+    def select(self, _model: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if self._written is None:  # this is each prompt's last token, which may well be a stop
+            self._written = []
+            self._is_finished = torch.zeros_like(inputs["input_ids"][:, 0], dtype=torch.bool)
+            return args, inputs
+        self._written.append(inputs["input_ids"])
+        if len(self._written) == self._interval:
+            self._is_finished |= torch.isin(torch.cat(self._written, dim=1), self._stops).any(1)
+            self._written = []
+            self._shrink()
+        if self._computed is None:
+            return args, inputs
+        return args, inputs | {name: inputs[name][self._computed] for name in _BY_ROW if inputs.get(name) is not None}
+
+    def _shrink(self) -> None:
+        computed = torch.arange(len(self._is_finished), device=self._stops.device)
+        computed = computed if self._computed is None else self._computed
+        kept = (~self._is_finished[computed]).nonzero()[:, 0]
+        if 0 < len(kept) <= (1 - _WORTH_DROPPING) * len(computed):
+            self._cache.batch_select_indices(kept.cpu())  # its layers may lie on several devices, and all take these
+            self._computed = computed[kept]
+
+    def restore(self, _model: Any, _args: Any, output: Any) -> Any:
+        if self._computed is not None:
+            whole = output.logits.new_zeros(len(self._is_finished), *output.logits.shape[1:])
+            output.logits = whole.index_copy_(0, self._computed.to(whole.device), output.logits)
+        return output
+
+
+@contextmanager
+def weights_laid_out_once(model: nn.Module, rows: int) -> Iterator[None]:
+    """Within the block, run large linear layers on a copy of their weights in oneDNN's layout, with their LoRA.
+
+    These layers then compute no gradients. `rows` is the batch size that the layout is tuned for.
+    """
+    layers: list[Any] = [layer for layer in model.modules() if _can_lay_out(layer)]
+    fits_memory = sum(layer.weight.numel() * _dtype_of(layer).itemsize for layer in layers) <= _MAX_BYTES
+    adapted = {layer.base_layer: layer for layer in model.modules() if _is_plain_lora(layer)}
+    with ExitStack() as stack:
+        for layer in layers if fits_memory else ():
+            stack.enter_context(replaced(adapted.get(layer, layer), forward=_laid_out(layer, adapted.get(layer), rows)))
+        yield
+
+
+def _dtype_of(layer: nn.Linear) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else layer.weight.dtype
+
+
+def _is_untouched(layer: nn.Module) -> bool:
+    return "forward" not in vars(layer)
+
+
+def _can_lay_out(layer: nn.Module) -> bool:
+    if type(layer) is not nn.Linear or not _is_untouched(layer) or not torch.backends.mkldnn.is_available():
+        return False
+    dtype = _dtype_of(layer)
+    is_supported = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return is_supported and layer.weight.is_cpu and layer.weight.numel() >= _MIN_LAYER_WEIGHTS
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    """Whether the layer adds just scaling * B A x to its base."""
+    if type(layer) is not lora.Linear or not _is_untouched(layer) or layer.merged or layer.disable_adapters:
+        return False
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    if len(names) != 1 or names[0] in layer.lora_variant or layer.lora_B[names[0]].bias is not None:
+        return False
+    dropout = layer.lora_dropout[names[0]]
+    return not (dropout.training and getattr(dropout, "p", 0))
+
+
+def _laid_out(layer: nn.Linear, adapter: Any, rows: int) -> Callable[[Tensor], Tensor]:
+    dtype = _dtype_of(layer)
+    weight = layer.weight.detach().to(dtype)
+    bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+    if adapter is None:
+        return partial(_linear, torch.ops.mkldnn._reorder_linear_weight(weight, rows), bias)
+    name = next(name for name in adapter.active_adapters if name in adapter.lora_A)
+    down = adapter.lora_A[name].weight.detach().to(dtype)
+    up = (adapter.lora_B[name].weight.detach() * adapter.scaling[name]).to(dtype)
+    if dtype == torch.float32:
+        return partial(_linear, torch.ops.mkldnn._reorder_linear_weight(weight.addmm(up, down), rows), bias)
+    # Merged into bfloat16, most of a small update would be rounded away.
+    # A call of oneDNN costs more than a small product does, so A x comes with the base's.
+    both, up = (torch.ops.mkldnn._reorder_linear_weight(each, rows) for each in (torch.cat([weight, down]), up))
+    return partial(_with_lora, both, up, bias, len(weight))
+
+
+def _linear(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(
+        states.to(weight.dtype).contiguous(), weight, bias, "none", [], ""
+    )
+
+
+def _with_lora(weight_and_down: Tensor, up: Tensor, bias: Tensor | None, width: int, states: Tensor) -> Tensor:
+    both = _linear(weight_and_down, None, states)
+    return _linear(up, bias, both[..., width:]).add_(both[..., :width])
+
+
+class _OwnTokens(PreallocatedLayer):
+    """A cache layer that holds only the tokens after the prompts. Its length includes the padded prompts."""
+
+    def __init__(self, prompt_width: int) -> None:
+        super().__init__()
+        self._prompt_width = prompt_width
+
+    def get_seq_length(self) -> int:
+        return self._prompt_width + super().get_seq_length()
+
+
+class GroupedCache(DynamicCache):
+    """A cache with a row for each rollout, for prompts too short to be worth a second call. `is_padding` is (B, T)."""
+
+    def __init__(self, prompts: list[tuple[Tensor, Tensor]], is_padding: Tensor) -> None:
+        super().__init__()
+        self.layers = [PreallocatedLayer() for _ in prompts]
+        self._bias = _bias_of(is_padding, prompts[0][1])
+        for index, (keys, values) in enumerate(prompts):
+            self.update(keys, values, index)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        super().batch_select_indices(indices)
+        self._bias = self._bias[indices]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Attend with one (B, heads, 1, D) query a rollout to all of its keys. Returns (B, 1, heads, D)."""
+        if self._bias.size(3) < key.size(2):
+            self._bias = pad(self._bias, (0, key.size(2) - self._bias.size(3)))
+        dtype = self._bias.dtype
+        grouped = _by_key_head(query, key).to(dtype)
+        output, _ = _KERNEL(grouped, key.to(dtype), value.to(dtype), attn_mask=self._bias, scale=scale)
+        return output.reshape(len(query), 1, query.size(1), -1)
+
+
+class SharedCache(DynamicCache):
+    """A cache for B rollouts that holds each of their P distinct prompts once.
+
+    The rollouts of a prompt attend to it together, as the queries of one call, and that is merged with each one's
+    attention to its own tokens as in `attend_merged`.
+
+    Args:
+        prompts: For each layer, the (P, key heads, T, D) keys and values.
+        is_padding: (P, T)
+        prompt_of: (B,) each rollout's prompt.
+    """
+
+    def __init__(self, prompts: list[tuple[Tensor, Tensor]], is_padding: Tensor, prompt_of: Tensor) -> None:
+        super().__init__()
+        self.layers = [_OwnTokens(is_padding.size(1)) for _ in prompts]
+        self._prompts = prompts
+        self._bias = _bias_of(is_padding, prompts[0][1])
+        self._arrange(prompt_of)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        super().batch_select_indices(indices)
+        left, prompt_of = self._prompt_of[indices].unique(return_inverse=True)
+        if len(left) < len(self._bias):
+            self._prompts = [(keys[left], values[left]) for keys, values in self._prompts]
+            self._bias = self._bias[left]
+        self._arrange(prompt_of)
+
+    def _arrange(self, prompt_of: Tensor) -> None:
+        """Number the rollouts of each prompt, and list them in a (P, slots) table. Unused slots hold rollout 0."""
+        self._prompt_of = prompt_of
+        self._slot = torch.nn.functional.one_hot(prompt_of).cumsum(0).gather(1, prompt_of[:, None])[:, 0] - 1
+        self._rollouts_of = prompt_of.new_zeros(len(self._bias), int(self._slot.max()) + 1)  # (P, slots)
+        self._rollouts_of[prompt_of, self._slot] = torch.arange(len(prompt_of))
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Attend with one (B, heads, 1, D) query a rollout to its prompt and its own keys, as (B, 1, heads, D)."""
+        prompt_keys, prompt_values = self._prompts[layer]
+        dtype = prompt_values.dtype
+        grouped = _by_key_head(query, key).to(dtype)
+        own, own_lse = _KERNEL(grouped, key.to(dtype), value.to(dtype), scale=scale)
+        together = grouped[self._rollouts_of].transpose(1, 2).flatten(2, 3)  # (P, key heads, slots × heads of each, D)
+        results = _KERNEL(together, prompt_keys, prompt_values, attn_mask=self._bias, scale=scale)
+        shared, shared_lse = (x.unflatten(2, (-1, grouped.size(2)))[self._prompt_of, :, self._slot] for x in results)
+        merged = shared.to(own_lse.dtype).lerp_(own.to(own_lse.dtype), torch.sigmoid(own_lse - shared_lse)[..., None])
+        return merged.to(dtype).reshape(len(query), 1, query.size(1), -1)
+
+
+def _bias_of(is_padding: Tensor, values: Tensor) -> Tensor:
+    return values.new_zeros(is_padding.shape).masked_fill(is_padding, -torch.inf)[:, None, None]
+
+
+def _by_key_head(query: Tensor, key: Tensor) -> Tensor:
+    """Reshape to (B, key heads, heads of each, D): as queries of one call, grouped heads are several times faster."""
+    return query.reshape(len(query), key.size(1), -1, query.size(3))
+
+
+def _pass_on_cache(cache: DynamicCache, _model: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, inputs | {"shared_cache": cache}
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: MaskRule,
+    shared_cache: GroupedCache | SharedCache,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    return shared_cache.attend(module.layer_idx, query, key, value, scaling), None
+
+
+AttentionInterface.register(_SHARED_ATTENTION, _attention)
+AttentionMaskInterface.register(_SHARED_ATTENTION, MaskRule)

@@ -1,75 +1,79 @@
-"""The metrics of a batch's rewards, conflicts and data sources, and their means over the rows of a log entry."""
+"""What the user is told of the batches: metrics, their means over a log entry, and warnings about the rewards."""
 
+import json
 import math
+import re
+import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from trl.trainer.utils import nanstd
 
-from gd2po_trl.advantages.conflict_stats import ConflictStats, conflict_stats
 from gd2po_trl.advantages.estimator import AdvantageResult, weighted_totals
-from gd2po_trl.config import SharedConfig
 from gd2po_trl.goals.columns import GoalTable
+from gd2po_trl.goals.goal import Bound
+from gd2po_trl.goals.misses import Watch
 from gd2po_trl.goals.slices import FURTHER
 from gd2po_trl.rewards.scorer import ScoredBatch
 
+Metrics = dict[str, float]
+PerRow = dict[str, Tensor]  # by metric, the (N,) values of which it is the mean, with NaN for a row that it leaves out
+
 MOST_SOURCES = 64  # a column with more is an id of some kind, and would flood the tracker
+PATIENCE = 10  # generation batches in a row
+_WINDOW = 5  # batches
+_FALL = 0.5  # of the spread that the reward had at its best
+_ERRORS = 7  # the highest and the lowest window of a long run lie some 6 standard errors apart by chance
+_SATURATED = 0.25  # of the largest spread that the reward has had
 
 
-def reward_metrics(batch: ScoredBatch, weights: Tensor, flat: Tensor) -> dict[str, float]:
-    """The rewards' means and spreads, under TRL's names. `flat` marks the rollouts of groups without any signal."""
+def reward_metrics(batch: ScoredBatch, weights: Tensor, flat: Tensor) -> tuple[Metrics, PerRow]:
+    """The rewards' means and spreads under TRL's names, and the rows of the means.
+
+    `flat` marks the rollouts of groups without any signal.
+    """
     totals = weighted_totals(batch.rewards, weights.cpu())
+    per_row = {"reward": totals}
     metrics = {"reward": totals.nanmean(), "reward_std": nanstd(totals), "frac_reward_zero_std": flat.double().mean()}
     for name, column in zip(batch.names, batch.rewards.T, strict=True):
+        per_row[f"rewards/{name}/mean"] = column
         metrics |= {f"rewards/{name}/mean": column.nanmean(), f"rewards/{name}/std": nanstd(column)}
-    return {name: float(value) for name, value in metrics.items()}
+    return {name: float(value) for name, value in metrics.items()}, per_row
 
 
-def reward_rows(batch: ScoredBatch, weights: Tensor) -> dict[str, Tensor]:
-    """The (N,) values of which `reward` and each reward's logged mean are the means."""
-    columns = {f"rewards/{name}/mean": column for name, column in zip(batch.names, batch.rewards.T, strict=True)}
-    return {"reward": weighted_totals(batch.rewards, weights.cpu()), **columns}
-
-
-def further_goal_rows(table: GoalTable) -> dict[str, Tensor]:
-    """The (N,) values of which each further goal's logged mean is the mean, on each slice."""
-    columns = list(zip(table.labels, table.values.T, strict=True))[table.rewards :]
-    return {f"{FURTHER}{label}/mean": values for label, values in columns}
-
-
-def further_goal_metrics(table: GoalTable, weights: Tensor, running_means: Mapping[str, float]) -> dict[str, float]:
-    """The weight, the running mean and the start of each further goal, on each slice of a training batch."""
-    metrics: dict[str, float] = {}
-    for column, weight in list(zip(table.columns, weights.tolist(), strict=True))[table.rewards :]:
-        figures = {"weight": weight, "running_mean": running_means.get(column.label), "start": column.start}
+def controller_metrics(table: GoalTable, weights: Tensor, running: Mapping[str, float]) -> tuple[Metrics, PerRow]:
+    """The metrics of the goals: each bound's `running` mean, and each further goal's weight, start and values."""
+    metrics = {f"gd2po/running_mean/{name}": running[name] for name in table.labels[: table.rewards] if name in running}
+    per_row = {}
+    for index, column in enumerate(table.columns[table.rewards :], table.rewards):
+        figures = {"weight": float(weights[index]), "running_mean": running.get(column.label), "start": column.start}
         metrics |= {f"{FURTHER}{column.label}/{key}": value for key, value in figures.items() if value is not None}
-    return metrics
+        per_row[f"{FURTHER}{column.label}/mean"] = table.values[:, index]
+    return metrics, per_row
 
 
-def conflict_rows(result: AdvantageResult) -> dict[str, Tensor]:
+def conflict_rows(result: AdvantageResult) -> PerRow:
     """Whether each rollout conflicts and is kept, with NaN for one that has no reward."""
     flags = {"conflict_rate": result.conflict, "keep_fraction": result.keep}
     return {name: torch.where(result.scored, values.double(), torch.nan) for name, values in flags.items()}
 
 
-def failure_rows(of_processes: Sequence[ScoredBatch], final: ScoredBatch | None = None) -> dict[str, Tensor]:
-    """From the `Scorer`'s batch of each process, the (N,) values whose means are `failed` and `unscored`.
+def failure_rows(of_processes: Sequence[ScoredBatch], final: ScoredBatch | None = None) -> PerRow:
+    """The (N,) flags whose means are each reward's `failed` and `unscored`, from each process's scored batch.
 
     A row to which the reward does not apply has NaN. `final` has the same rows after a subclass, which may fill gaps.
     """
     scored = ScoredBatch.join(of_processes)
     if final is None or len(final.rewards) != len(scored.rewards):
         final = scored
+    failures = torch.cat([each.failures for each in of_processes])
     per_row = {}
     for name in of_processes[0].failed:
-        flags = [torch.zeros(len(each.rewards), dtype=torch.bool) for each in of_processes]
-        for own, each in zip(flags, of_processes, strict=True):
-            own[each.failed_rows[name] + each.rows_scored_on_error[name]] = True
-        has_failed = torch.cat(flags)
+        has_failed = failures[:, scored.names.index(name)]
         is_missing = final.rewards[:, final.names.index(name)].isnan()
         for metric, values in (("failed", has_failed), ("unscored", has_failed & is_missing)):
             per_row[f"rewards/{name}/{metric}"] = values.double().masked_fill(is_missing & ~has_failed, torch.nan)
@@ -77,7 +81,7 @@ def failure_rows(of_processes: Sequence[ScoredBatch], final: ScoredBatch | None 
 
 
 def with_failures(final: ScoredBatch, of_processes: Sequence[ScoredBatch]) -> ScoredBatch:
-    """`final`, which has a subclass's changes, with the failed calls of the `Scorer`'s batch of each process.
+    """Copy the failed calls from each process's scored batch into `final`, which has a subclass's changes.
 
     Where the subclass has had other rows scored, nothing tells which have failed, so every missing one counts.
     """
@@ -94,25 +98,15 @@ def with_failures(final: ScoredBatch, of_processes: Sequence[ScoredBatch]) -> Sc
     return replace(final, failed_rows=rows(failed & is_missing), rows_scored_on_error=rows(failed & ~is_missing))
 
 
-class ConflictLog:
-    """Describes each batch's conflicts, and numbers the groups of the completions table over the whole run."""
+class GroupCounter:
+    """Numbers the groups of the completions table over the whole run."""
 
-    def __init__(self, args: SharedConfig) -> None:
-        self._args = args
-        self._groups_logged = 0
+    _groups_logged = 0
 
-    def record(
-        self, result: AdvantageResult, group_size: int, names: Sequence[str]
-    ) -> tuple[ConflictStats, dict[str, float], dict[str, list[Any]]]:
-        """One batch's conflict statistics, the metrics from them, and its columns of the completions table."""
-        groups = torch.arange(len(result.keep)) // group_size
-        stats = conflict_stats(result, groups)
-        metrics = {f"gd2po/{name}": value for name, value in stats.scalars(names).items()}
-        if self._args.conflict_filter == "snr":
-            metrics["gd2po/snr_threshold"] = result.snr_threshold
-        columns = {"kept": result.keep, "snr": result.snr, "group": groups + self._groups_logged}
-        self._groups_logged += len(groups) // group_size
-        return stats, metrics, {name: values.tolist() for name, values in columns.items()}
+    def advance(self, groups: int) -> int:
+        """Count so many more groups, and return the number of the first."""
+        self._groups_logged += groups
+        return self._groups_logged - groups
 
     def state_dict(self) -> dict[str, int]:
         return {"groups_logged": self._groups_logged}
@@ -122,12 +116,12 @@ class ConflictLog:
 
 
 class SourceLog:
-    """Splits a batch by its `data_source` column, into at most `MOST_SOURCES` in training and in evaluation."""
+    """Makes the metrics of each `data_source`, for the first `MOST_SOURCES` of training and of evaluation."""
 
     def __init__(self) -> None:
         self._seen: dict[bool, dict[str, None]] = {True: {}, False: {}}  # by whether in training
 
-    def per_row(self, batch: ScoredBatch, result: AdvantageResult, is_training: bool) -> dict[str, Tensor]:
+    def per_row(self, batch: ScoredBatch, result: AdvantageResult, is_training: bool) -> PerRow:
         """By metric, each row's value, with NaN for the rows of other sources."""
         seen = self._seen[is_training]
         labels = [None if source is None else str(source) for source in batch.sources]
@@ -136,7 +130,7 @@ class SourceLog:
                 seen[label] = None
         rewards = {f"rewards/{name}": column for name, column in zip(batch.names, batch.rewards.T, strict=True)}
         of_all_sources = conflict_rows(result) | rewards
-        per_row: dict[str, Tensor] = {}
+        per_row: PerRow = {}
         for source in seen:
             rows = torch.tensor([label == source for label in labels])
             if rows.any() or is_training:  # another evaluation set's sources do not belong here
@@ -147,38 +141,38 @@ class SourceLog:
 
 
 class RowMeans:
-    """Collects the batches of one log entry: of the training steps since the last one, or of one evaluation set."""
+    """Averages metrics over the rows of one log entry: the training steps since the last, or an evaluation set."""
 
     def __init__(self) -> None:
-        self._batches: list[Mapping[str, Tensor]] = []
+        self._batches: list[PerRow] = []
         self._sizes: list[int] = []
         self._of_calls: dict[str, list[Tensor]] = defaultdict(list)
 
-    def add(self, per_row: Mapping[str, Tensor], size: int) -> None:
-        """Add a batch of `size` rows: by metric, each row's value, or NaN for a row that it leaves out."""
+    def add(self, per_row: PerRow, size: int) -> None:
+        """Add a batch of `size` rows."""
         self._batches.append(per_row)
         self._sizes.append(size)
 
-    def add_calls(self, per_row: Mapping[str, Tensor]) -> None:
+    def add_calls(self, per_row: PerRow) -> None:
         """Add metrics of the rewards' calls. Those have rows of their own, since refill scores more than it keeps."""
         for name, values in per_row.items():
             self._of_calls[name].append(values)
 
     def keep_first(self, rows: int) -> None:
-        """Leave out the rows after these, such as the repeats that fill the last batch of several processes."""
+        """Keep only the first `rows` rows, without the repeats that fill the last batch of several processes."""
         for parts in self._of_calls.values():
             parts[:] = [torch.cat(parts)[:rows]]
         for index, size in enumerate(self._sizes):
             self._sizes[index] = min(size, rows)
             rows -= self._sizes[index]
 
-    def metrics(self) -> dict[str, float]:
+    def metrics(self) -> Metrics:
         names = dict.fromkeys(name for batch in self._batches for name in batch)
-        joined = {name: torch.cat([*self._values_of(name)]) for name in names}
+        joined = {name: torch.cat(self._values_of(name)) for name in names}
         shares = {name: float(torch.cat(parts).nanmean()) for name, parts in self._of_calls.items()}
         return means_of(joined) | {name: share for name, share in shares.items() if not math.isnan(share)}
 
-    def weighted_by_size(self, of_batches: Mapping[str, list[float]]) -> dict[str, float]:
+    def weighted_by_size(self, of_batches: Mapping[str, list[float]]) -> Metrics:
         """The means of those metrics that have one value for each batch, with each batch counted by its rows."""
         return {
             name: _weighted_mean(list(zip(values, self._sizes, strict=True)))
@@ -192,7 +186,7 @@ class RowMeans:
         return [batch[name][:size] if name in batch else torch.full([size], absent) for batch, size in pairs]
 
 
-def means_of(per_row: Mapping[str, Tensor]) -> dict[str, float]:
+def means_of(per_row: PerRow) -> Metrics:
     """Each metric's mean over the rows that have a value, and for a reward also the number of those rows."""
     means = {}
     for name, values in per_row.items():
@@ -208,3 +202,126 @@ def _weighted_mean(pairs: list[tuple[float, int]]) -> float:
     present = [(value, rows) for value, rows in pairs if not math.isnan(value)]
     total = sum(rows for _, rows in present)
     return sum(value * rows for value, rows in present) / total if total else math.nan
+
+
+@dataclass
+class RewardWatch(Watch):
+    """Warns when a reward, or the whole run, has given no signal for `PATIENCE` training batches in a row."""
+
+    streaks: dict[str, int] = field(default_factory=dict)  # by subject, the batches in a row for which it has held
+
+    def observe(
+        self, names: Sequence[str], weights: Tensor, rewards: Tensor, result: AdvantageResult, gated: Container[str]
+    ) -> None:
+        lasting = f"for {PATIENCE} generation batches in a row"
+        missing = rewards.isnan().all(0).tolist()
+        varies = result.reward_advantages.any(0).tolist()
+        for index, name in enumerate(names):
+            why = ", or its only_if has failed," * (name in gated)
+            self._track(
+                f"missing {name!r}", missing[index], f"Reward {name!r} has been None{why} for every rollout {lasting}."
+            )
+            self._track(
+                f"constant {name!r}",
+                bool(weights[index]) and not missing[index] and not varies[index],
+                f"Reward {name!r} has not varied within any group {lasting}, so it teaches nothing at present.",
+            )
+        self._track(
+            "all_dropped",
+            bool(result.conflict.any()) and not result.signals[result.keep].any(),
+            f"The rewards conflict on every rollout that has a signal, and the filter has dropped them all {lasting}, "
+            "so nothing is being learnt. Lower snr_threshold, set target_keep_fraction, or check the rewards' signs.",
+        )
+
+    def _track(self, subject: str, holds: bool, warning: str) -> None:
+        streak = self.streaks.pop(subject, 0) + 1
+        if holds:
+            self.streaks[subject] = streak
+            if streak == PATIENCE:
+                self.warn_once(subject, warning)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.streaks = {_as_subject(stored): streak for stored, streak in state["streaks"].items()}
+        self.said = sorted(map(_as_subject, state["said"]))
+
+
+def _as_subject(stored: str) -> str:
+    """Turn a stored warning's text into its subject. The releases up to 36e8b51 have stored the text."""
+    if match := re.match(r"Reward (.+) has (been None|not varied) ", stored):
+        return f"{'missing' if match[2] == 'been None' else 'constant'} {match[1]}"
+    return "all_dropped" if stored.startswith("The rewards conflict") else stored
+
+
+@dataclass
+class TradeWatch(Watch):
+    """Warns when one maximized reward has fallen while another has saturated."""
+
+    courses: dict[str, "_RewardTrend"] = field(default_factory=dict)  # by the sign of its weight and its name
+
+    def observe(self, names: Sequence[str], rewards: Tensor, maximized_weights: Sequence[float]) -> None:
+        """Take note of one training batch of ungated rewards."""
+        signs, trends = {}, {}
+        for name, column, weight in zip(names, rewards.T, maximized_weights, strict=True):
+            if weight and len(values := column[~column.isnan()]) > 1:
+                signs[name] = 1 if weight > 0 else -1
+                trends[name] = self.courses.setdefault(f"{signs[name]:+d} {name}", _RewardTrend())
+                trends[name].add(values * signs[name])
+        for name, trend in trends.items():
+            winner = next((other for other in trends if other != name and trends[other].is_saturated), None)
+            if winner is None or trend.best is None or not trend.has_fallen:
+                continue
+            best, now = signs[name] * trend.best, signs[name] * trend.mean
+            level = float(f"{best:.3g}")
+            goal = f"{{{json.dumps(name, ensure_ascii=False)}: {{{Bound(signs[name], level).key}: {level!r}}}}}"
+            self.warn_once(
+                name,
+                f"Reward {name!r} has gone from {best:.3g} at its best to {now:.3g}, while {winner!r} has saturated at "
+                f"{signs[winner] * trends[winner].mean:.3g}: the model gives up one for the other. To stop that, "
+                f"train with reward_goals: {goal}",
+            )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.courses = {key: _RewardTrend(**trend) for key, trend in state["courses"].items()}
+        self.said = list(state["said"])
+
+
+@dataclass
+class _RewardTrend:
+    """The recent and the best means of one maximized reward, signed so that more is better."""
+
+    recent: list[list[float]] = field(default_factory=list)  # mean, std and count of the last batches
+    best: float | None = None  # of the means over a window
+    spread_at_best: float = 0.0
+    widest: float = 0.0
+    batches: int = 0
+    squared_jumps: float = 0.0
+
+    def add(self, values: Tensor) -> None:
+        self.batches += 1
+        self.squared_jumps += (float(values.mean()) - self.recent[-1][0]) ** 2 if self.recent else 0
+        self.recent = [*self.recent, [float(values.mean()), float(values.std()), len(values)]][-_WINDOW:]
+        self.widest = max(self.widest, self.spread)
+        if len(self.recent) == _WINDOW and (self.best is None or self.mean > self.best):
+            self.best, self.spread_at_best = self.mean, self.spread
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(mean for mean, _, _ in self.recent)
+
+    @property
+    def spread(self) -> float:
+        return statistics.fmean(std for _, std, _ in self.recent)
+
+    @property
+    def has_fallen(self) -> bool:
+        # The rollouts of a prompt are alike, so chance is also measured by how one batch differs from the next.
+        noise = max(
+            max(self.spread, self.spread_at_best) / math.sqrt(sum(count for _, _, count in self.recent)),
+            math.sqrt(self.squared_jumps / (2 * self.batches * _WINDOW)),
+        )
+        return self.best is not None and self.best - self.mean > max(_FALL * self.spread_at_best, _ERRORS * noise)
+
+    @property
+    def is_saturated(self) -> bool:
+        is_near_its_best = self.best is not None and self.best - self.mean <= 0.1 * self.widest
+        return is_near_its_best and self.spread < _SATURATED * self.widest

@@ -30,20 +30,20 @@ class PromptSource(NamedTuple):
 class PromptCursor:
     """Reads prompts in the order of TRL's sampler, epoch after epoch, so none returns before the others have come."""
 
-    def __init__(self, args: GD2POConfig) -> None:
+    def __init__(self, args: GD2POConfig, drawn: int | None = None) -> None:
         self._args = args
-        self._drawn: int | None = None
+        self.drawn = drawn  # the prompts that the run has used so far
         self._sequence: Iterator[int | Row] | None = None
 
     def draw(self, number: int, source: PromptSource, step: int) -> list[Row]:
         """The next `number` prompts, which are the same on every process. `step` optimizer steps are done."""
         args = self._args
-        if self._drawn is None:  # the run begins, or has had no refill so far
+        if self.drawn is None:  # the run begins, or has had no refill so far
             micro_steps = step * args.gradient_accumulation_steps
             batches_done = -(-micro_steps // (args.steps_per_generation * args.num_iterations))
-            self._drawn = batches_done * args.generation_batch_size // args.num_generations
-        self._sequence = self._sequence or islice(self._all_epochs(source), self._drawn, None)
-        self._drawn += number
+            self.drawn = batches_done * args.generation_batch_size // args.num_generations
+        self._sequence = self._sequence or islice(self._all_epochs(source), self.drawn, None)
+        self.drawn += number
         return [source.dataset[item] if isinstance(item, int) else item for item in islice(self._sequence, number)]
 
     def _all_epochs(self, source: PromptSource) -> Iterator[int | Row]:
@@ -61,21 +61,16 @@ class PromptCursor:
             yield from items
 
     def _without_repeats(self, indices: Iterator[int]) -> Iterator[int]:
-        """The sampler repeats each prompt for its group, and each generation batch for the steps that use it."""
+        """Yield each prompt once. The sampler repeats it for its group, and for each step that uses its batch."""
         args = self._args
         size = args.generation_batch_size
         while block := list(islice(indices, size * args.steps_per_generation * args.num_iterations)):
             yield from map(int, block[: size : args.num_generations])
 
-    def state_dict(self) -> int | None:
-        return self._drawn
-
-    def load_state_dict(self, state: int | None) -> None:
-        self._drawn = state
-        self._sequence = None
-
 
 class StartRow(NamedTuple):
+    """A training row on which `start` is measured."""
+
     row: Row
     drawn_for: str | None  # the column whose slice it fills up, or None for one of the random sample
 

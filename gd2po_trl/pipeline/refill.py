@@ -96,17 +96,18 @@ class Refiller:
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        drawn = self._prompts.state_dict() if self._args.refill_rounds else None
+        drawn = self._prompts.drawn if self._args.refill_rounds else None
         return {"prompts_drawn": drawn, "batches_short": self._batches_short}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._prompts.load_state_dict(state["prompts_drawn"])
+        self._prompts = PromptCursor(self._args, state["prompts_drawn"])
         self._batches_short = state["batches_short"]
 
 
 def round_size(wanted: int, live: int, sampled: int, multiple: int) -> int:
-    """The fewest groups whose expected live ones, less a standard deviation, make up the shortfall.
+    """The number of groups to sample in the next round.
 
+    It is the fewest whose expected live groups, less a standard deviation, make up the shortfall.
     It is a `multiple`, so that the processes get equal shares, and at most one batch, which is known to fit in memory.
     """
     share = (live + 1) / (sampled + 2)
@@ -115,6 +116,7 @@ def round_size(wanted: int, live: int, sampled: int, multiple: int) -> int:
 
 
 def _joined_metrics(rounds: list[Round]) -> dict[str, float]:
+    """Combine TRL's metrics of the rounds as if they had been one batch, and add refill's own."""
     joined: dict[str, float] = {}
     for key in dict.fromkeys(key for each in rounds for key in each.metrics):
         counts = [_rollouts_counted(key, each) for each in rounds if key in each.metrics]

@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
@@ -89,9 +89,14 @@ def announce_estimator(args: SharedConfig, compute_advantages: object) -> None:
 
 def with_gaps_filled(train_dataset: Data | None, eval_dataset: EvalData) -> EvalData:
     """Give each evaluation set the columns that only some of the training rows have, as missing values."""
+    return _map_sets(eval_dataset, lambda data, _label: with_gaps_of(train_dataset, data))
+
+
+def _map_sets(eval_dataset: EvalData, change: Callable[[Data, str], Any]) -> Any:
+    """Apply `change` to each evaluation set, with the label by which messages name it."""
     if isinstance(eval_dataset, dict):
-        return {name: with_gaps_of(train_dataset, data) for name, data in eval_dataset.items()}
-    return with_gaps_of(train_dataset, eval_dataset)
+        return {name: change(data, f"evaluation set {name!r}") for name, data in eval_dataset.items()}
+    return None if eval_dataset is None else change(eval_dataset, "evaluation data")
 
 
 @dataclass
@@ -106,10 +111,12 @@ class DataChecks:
     slices: dict[str, dict[str, set[str]]] = field(default_factory=dict)  # by data set and column
 
     def check_columns(self, train_dataset: Data | None, eval_dataset: EvalData) -> None:
-        for label, dataset in _labelled(train_dataset, eval_dataset):
-            self.check_columns_of(dataset, label)
+        if train_dataset is not None:
+            self.check_columns_of(train_dataset, TRAINING_DATA)
+        _map_sets(eval_dataset, self.check_columns_of)
         held_out = [each for label, each in self.slices.items() if label != TRAINING_DATA]
-        is_whole = all(isinstance(each, Dataset) for label, each in _labelled(None, eval_dataset))
+        sets = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
+        is_whole = all(isinstance(each, Dataset) for each in sets)
         for note in unseen_slices(self.slices.get(TRAINING_DATA, {}), held_out) if held_out and is_whole else ():
             logger.warning(note)
 
@@ -131,15 +138,11 @@ class DataChecks:
     def fit_prompts(
         self, train_dataset: Data | None, eval_dataset: EvalData, limit: PromptLimit
     ) -> tuple[Data | None, EvalData]:
-        """The data without the prompts that are to be dropped, once it is known to fill a generation batch."""
+        """Drop the prompts that are too long, and check that the rest fill a generation batch."""
         if train_dataset is not None:
             train_dataset = limit.apply(train_dataset, "training data")
             self._check_fills_a_batch(train_dataset)
-        if isinstance(eval_dataset, dict):
-            eval_dataset = {name: limit.apply(data, f"evaluation set {name!r}") for name, data in eval_dataset.items()}
-        elif eval_dataset is not None:
-            eval_dataset = limit.apply(eval_dataset, "evaluation data")
-        return train_dataset, eval_dataset
+        return train_dataset, _map_sets(eval_dataset, limit.apply)
 
     def _check_fills_a_batch(self, dataset: Dataset | IterableDataset) -> None:
         args = self.args
@@ -200,15 +203,6 @@ def warn_about_settings(args: SharedConfig, trained: TrainedModel) -> None:
             f"All weights are trained in {halves.pop()} with no float32 master copy, so most small updates will round "
             "to nothing. Load the model with dtype float32 and set bf16 to true, or use LoRA or DeepSpeed."
         )
-
-
-def _labelled(train_dataset: Data | None, eval_dataset: EvalData) -> Iterator[tuple[str, Data]]:
-    if train_dataset is not None:
-        yield "training data", train_dataset
-    if isinstance(eval_dataset, dict):
-        yield from ((f"evaluation set {name!r}", dataset) for name, dataset in eval_dataset.items())
-    elif eval_dataset is not None:
-        yield "evaluation data", eval_dataset
 
 
 def require_for_training(args: SharedConfig, loads_model: bool, is_quantized: bool = False) -> None:

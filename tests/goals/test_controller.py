@@ -8,11 +8,10 @@ import torch
 from gd2po_trl import compute_advantages
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.columns import RunningScales
-from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.controller import GoalController, margin_for, range_margin
 from gd2po_trl.goals.goal import Bound
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.goals.multiplier import margin_for, room_for_range
-from gd2po_trl.goals.trade_watch import TradeWatch
+from gd2po_trl.pipeline.metrics import TradeWatch
 from tests.support import docs
 
 NAN = math.nan
@@ -32,7 +31,7 @@ def steps(goal, *batches, reward_weights=None, max_steps=0):
 
 
 def halves(low, high):
-    """49 values of each, so that the room for noise is 0.35 / √98, and the margin about 0.135 in all."""
+    """49 values of each, so that the margin for noise is 0.35 / √98, and about 0.135 in all."""
     return [low, high] * 49
 
 
@@ -63,16 +62,16 @@ def test_it_aims_inside_a_level_but_never_past_the_middle_of_a_band():
     assert below == pytest.approx(-above) and below > 0
 
 
-def test_a_range_adds_room_for_worst_values_that_the_prompts_have_not_shown():
+def test_a_range_adds_a_margin_for_worst_values_that_the_prompts_have_not_shown():
     ceiling, rare = Bound(-1, 600), Bound(-1, 0.01)
-    assert [room_for_range(ceiling, (0, 4100), prompts) for prompts in (500, 5000, 8, None)] == [21, 2.1, 0, 0]
-    assert (room_for_range(rare, (0, 1), 500), room_for_range(ceiling, (0, 256), 500)) == (0.0025, 0)
+    assert [range_margin(ceiling, (0, 4100), prompts) for prompts in (500, 5000, 8, None)] == [21, 2.1, 0, 0]
+    assert (range_margin(rare, (0, 1), 500), range_margin(ceiling, (0, 256), 500)) == (0.0025, 0)
 
 
 def test_the_margin_is_what_a_verdict_needs():
     assert margin_for(100) == pytest.approx(0.165)
     assert margin_for() == margin_for(8) == margin_for(500) == margin_for(9000) == pytest.approx(0.0738, abs=1e-4)
-    assert margin_for(100, rate_stays_high=True) == pytest.approx(0.24)
+    assert margin_for(100, has_constant_rate=True) == pytest.approx(0.24)
 
 
 @pytest.mark.parametrize(("level", "size"), [(0.05, 16), (0.01, 64), (0.01, 16)])
@@ -130,13 +129,14 @@ def test_a_released_state_is_carried_over_and_one_of_a_removed_bound_is_dropped(
 
 def test_a_bounded_reward_keeps_its_sizes_across_groups():
     rewards = batch([0, 1, 0, 1], [0, 1, 0, 7])
-    scales = RunningScales({"b"}.__contains__)
-    scales.update("ab", rewards, 2)
+    controller = GoalController({"b": {"at_most": 1}}, ["a", "b"])
+    scales = RunningScales(controller.column_called)
+    scales.update(controller.table(rewards, {}, 0), 2)
     assert scales.of("ab").tolist() == pytest.approx([0, math.sqrt((0.5 + 24.5) / 2)])
     each = compute_advantages(rewards, 2, reward_scales=scales.of("ab")).reward_advantages
     assert each[3] / each[1] == pytest.approx([1, 7])
     for _ in range(99):
-        scales.update("ab", torch.zeros(4, 2), 2)
+        scales.update(controller.table(torch.zeros(4, 2), {}, 0), 2)
     assert float(scales.of("ab")[1]) == pytest.approx(math.sqrt(12.5) / 4)
     with pytest.raises(ValueError, match="reward_scales must be 2 finite numbers"):
         compute_advantages(rewards, 2, reward_scales=[1, -1])

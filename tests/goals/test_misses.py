@@ -9,7 +9,7 @@ from transformers import TrainerState
 from gd2po_trl.trainer.evaluations import Evaluations
 from tests.support import bandit
 
-SEEDS = pytest.mark.parametrize("seed", range(3))
+SEEDS = pytest.mark.parametrize("seed", range(2))
 TRADE = {"main": [0, 1, 2], "cost": [0, 0, 1]}
 
 

@@ -12,14 +12,17 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from gd2po_trl.packing.attention import MaskRule, Shape, packed_attention, plain_attention, working_kernels
-from gd2po_trl.packing.attention_kernels import (
+from gd2po_trl.packing.attention import (
     KEYS_A_TOKEN,
     CpuKernel,
+    MaskRule,
     RaggedKernel,
     attend_by_chain,
     attend_merged,
     attend_ragged,
+    packed_attention,
+    plain_attention,
+    working_kernels,
 )
 from gd2po_trl.packing.layout import Branch, PackedLayout
 from tests.support import ragged_kernel
@@ -111,7 +114,7 @@ def test_no_pass_holds_a_copy_of_the_keys_for_each_rollout(as_on_a_gpu, window):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_right_kernel_passes_the_check_in_silence(warned, dtype):
     with nullcontext() if ON_GPU else ragged_kernel.standing_in():
-        assert working_kernels(DEVICE, dtype, Shape(8, 2, 64, 64)) == (True, True) and not warned()
+        assert working_kernels(DEVICE, dtype, (8, 2, 64, 64)) == (True, True) and not warned()
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,8 @@ def test_turns_away(family, problem, dtype):
     ],
 )
 def test_finds_how_far_positions_are_relative(family, shape, free_positions, dtype):
-    verdict = check(build(family, dtype, **shape))
-    assert verdict.problem is None and verdict.free_positions == free_positions
+    support = check(build(family, dtype, **shape))
+    assert support.problem is None and support.free_positions == free_positions
 
 
 def test_a_model_that_ignores_the_given_positions():

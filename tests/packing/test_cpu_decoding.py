@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from gd2po_trl.packing.cpu_decoding import weights_laid_out_once
+from gd2po_trl.packing.prefill import weights_laid_out_once
 
 
 @torch.no_grad()

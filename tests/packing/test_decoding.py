@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
-from gd2po_trl.packing import decoding, prefill
+from gd2po_trl.packing import prefill
 from gd2po_trl.packing.check import check_packing
-from gd2po_trl.packing.cpu_decoding import GroupedCache, SharedCache
+from gd2po_trl.packing.prefill import GroupedCache, SharedCache
 from tests.support import families, tiny
 
 
@@ -95,17 +95,17 @@ def test_a_completion_may_grow_past_the_length_at_which_rope_changes(tmp_path, w
 
 
 def repeat_the_first_position(monkeypatch):
-    def select(self, model, args, inputs, select=decoding._UnfinishedRows.select):
+    def select(self, model, args, inputs, select=prefill._UnfinishedRows.select):
         is_first = self._written is None
         args, inputs = select(self, model, args, inputs)
         return args, inputs if is_first else inputs | {"position_ids": inputs["position_ids"] * 0}
 
-    monkeypatch.setattr(decoding._UnfinishedRows, "select", select)
+    monkeypatch.setattr(prefill._UnfinishedRows, "select", select)
 
 
 def keep_the_wrong_rows(monkeypatch):
-    select = decoding.PreallocatedLayer.batch_select_indices
-    monkeypatch.setattr(decoding.PreallocatedLayer, "batch_select_indices", lambda self, rows: select(self, rows - 1))
+    select = prefill.PreallocatedLayer.batch_select_indices
+    monkeypatch.setattr(prefill.PreallocatedLayer, "batch_select_indices", lambda self, rows: select(self, rows - 1))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -2,17 +2,18 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from datasets import Dataset
 
+from gd2po_trl import compute_advantages
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
-from gd2po_trl.pipeline.metrics import RowMeans, failure_rows
+from gd2po_trl.pipeline.metrics import PATIENCE, RowMeans, failure_rows
 from gd2po_trl.pipeline.prompts import PromptSource
-from gd2po_trl.pipeline.refill import Refiller, Round
-from gd2po_trl.pipeline.reward_watch import PATIENCE
+from gd2po_trl.pipeline.refill import Refiller, Round, round_size
 from gd2po_trl.rewards.checks import checked_weights
 from gd2po_trl.rewards.scorer import ScoredBatch
 from tests.support import runs
@@ -78,6 +79,34 @@ def test_another_estimator_gets_the_gated_rewards():
     assert result.advantages.tolist() == pytest.approx([0.9, 0.1, -1, -1])
 
 
+def test_the_adaptive_threshold_is_used_and_logged():
+    metrics = pipeline(target_keep_fraction=0.75).run(scored(MIXED, AGREEING, MIXED, MIXED), TRAINING).metrics
+    assert metrics["gd2po/snr_threshold"] == pytest.approx(0.0822, abs=1e-3)
+    assert metrics["gd2po/keep_fraction"] == 13 / 16
+
+
+def keeping_every_second(dtype):
+    return replace(compute_advantages(scored(AGREEING).rewards, 4), keep=(torch.arange(4) % 2).to(dtype))
+
+
+def test_another_estimators_filter_drops_rollouts():
+    result = pipeline(lambda *_, **__: keeping_every_second(torch.bool)).run(scored(AGREEING), TRAINING)
+    assert (result.advantages != 0).tolist() == [False, True] * 2 and result.metrics["gd2po/keep_fraction"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        (torch.zeros(4, 2), r"a tensor of 4 advantages, not the shape \(4, 2\)"),
+        (torch.tensor([0, math.nan] * 2), r"returned nan for rollout 1, whose rewards are \[1.0, 0.1"),
+        (keeping_every_second(torch.long), "keep as a boolean tensor of 4"),
+    ],
+)
+def test_another_estimators_wrong_result_is_named(returned, message):
+    with pytest.raises(UserError, match=message):
+        pipeline(lambda *_, **__: returned).run(scored(MIXED), TRAINING)
+
+
 @pytest.mark.parametrize(
     ("rewards", "message"),
     [(torch.zeros(4, 3), r"must have the shape \(4, 2\)"), (torch.full((4, 2), math.inf), "'first' is infinite")],
@@ -109,6 +138,32 @@ def test_refill_puts_the_first_spare_live_groups_in_place_of_dead_ones(rounds, s
     assert refilled.rollouts == [row["number"] for row in refilled.rows] == [n for n in selected for _ in range(4)]
     assert torch.equal(refilled.rewards, scored(*(groups[number] for number in selected)).rewards)
     assert refilled.metrics["gd2po/refill_tokens"] == 3 * (len(refilled.sampled.rewards) - 16)
+
+
+def test_a_round_is_sized_by_the_shortfall_and_the_share_so_far():
+    assert round_size(64, 60, 64, 1) == 5  # 4 are short, and 92% are live
+    assert round_size(64, 60, 128, 1) == 13 and round_size(64, 60, 128, 4) == 16
+    assert round_size(64, 0, 64, 1) == 64
+
+
+@pytest.mark.parametrize("value", [-1, 1.5, True, None])
+def test_a_bad_number_of_rounds_is_refused(value):
+    with pytest.raises(UserError, match="refill_rounds must be a whole number of 0 or more"):
+        runs.config(refill_rounds=value)
+
+
+@pytest.mark.parametrize(
+    ("group", "weights", "options", "is_live"),
+    [
+        (OPPOSED, [1, 1], {"conflict_filter": "none"}, False),  # the two cancel
+        (([2, 0, 0, 0], [0, 1, 1, 1]), [1, 2], {"conflict_filter": "none"}, True),  # equal sums
+        (OPPOSED, [1, 0.5], {}, False),  # the sums differ, and the filter drops them all
+        (OPPOSED, [1, 1], {"conflict_filter": "none", "multi_objective_aggregation": "sum_then_normalize"}, False),
+    ],
+)
+def test_a_group_is_judged_after_the_filter(group, weights, options, is_live):
+    context = TRAINING._replace(reward_weights=torch.tensor(weights))
+    assert pipeline(**options).preview_live_groups(scored(group), context).tolist() == [is_live]
 
 
 def test_the_rewards_that_are_named_decide_which_groups_are_live():

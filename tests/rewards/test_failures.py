@@ -9,7 +9,7 @@ import torch
 from transformers import TrainerCallback
 
 from gd2po_trl.common.messages import RewardError, UserError
-from gd2po_trl.pipeline.reward_watch import PATIENCE
+from gd2po_trl.pipeline.metrics import PATIENCE
 from gd2po_trl.rewards import Reward
 from gd2po_trl.rewards.scorer import distinct_names
 from tests.support import processes, runs

@@ -1,9 +1,12 @@
 """Runs the scenarios of tests/trainer/test_distributed.py, on one process or under a launcher."""
 
 import contextlib
+import gc
 import json
 import os
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -11,6 +14,7 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
+from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.rewards import RewardModel
 from tests.support import runs
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
@@ -109,11 +113,46 @@ def run_reward_model(model, classifier, folder):
         (folder / "reward_model.json").write_text(json.dumps(scores | texts))
 
 
+def stream(rows, shards):
+    numbers = list(range(rows))
+    return Dataset.from_dict({"prompt": [f"p{n}" for n in numbers], "n": numbers}).to_iterable_dataset(shards)
+
+
+def run_stream(model, shards):
+    """The rows of each training batch, and the metrics of seven held-out rows. Groups span the processes."""
+    batches = []
+
+    def number(n, **_):
+        batches.append(gather_object(n))
+        return n
+
+    sizes = {"num_generations": 2, "per_device_train_batch_size": 3, "per_device_eval_batch_size": 3}
+    args = runs.config(
+        output_dir=f"shards_{shards}", gradient_accumulation_steps=1, max_steps=2, max_completion_length=2, **sizes
+    )
+    trainer = runs.GD2POTrainer(model, [number], args, stream(24, shards))
+    trainer.train()
+    return {"batches": list(batches), "held_out": trainer.evaluate(stream(7, shards))}
+
+
+def outlast_the_timeout():
+    """The main process works for longer than a collective may wait. Each process writes what it has got back."""
+    torch.distributed.barrier()
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+    result = on_main_process(lambda: time.sleep(4) or "merged")
+    Path(f"waited_{torch.distributed.get_rank()}.txt").write_text(result)
+
+
 if __name__ == "__main__":
-    model, classifier, folder = sys.argv[1:]
+    gc.freeze()  # as in tests/conftest.py
+    model, classifier, folder, backend = sys.argv[1:]
     for scenario in SCENARIOS:
         run_scenario(scenario, model, Path(folder), int(os.environ["WORLD_SIZE"]))
     run_reward_model(model, classifier, Path(folder))
+    if backend == "ddp":
+        streams = {shards: run_stream(model, shards) for shards in (1, 4)}
+        on_main_process(lambda: Path("streams.json").write_text(json.dumps(streams)))
+        outlast_the_timeout()
     if torch.distributed.is_initialized():  # or gloo's threads may abort the exit
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()

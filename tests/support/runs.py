@@ -115,8 +115,9 @@ def count_passes(trainer):
 
 def assert_same_training(model, switches=None, tolerance=1e-4, **options):
     options = {"max_steps": 2} | options
-    start = weights(make(model, **options | OFF))
-    slow, fast = train(model, **options | OFF | {"output_dir": "slow"}), train(model, **options | (switches or {}))
+    slow = make(model, **options | OFF | {"output_dir": "slow"})
+    start = weights(slow)
+    slow, fast = with_gradients(slow), train(model, **options | (switches or {}))
     assert len(fast.gradients) == len(slow.gradients) == options["max_steps"]
     assert relative_error(torch.cat(fast.gradients), torch.cat(slow.gradients)) < tolerance
     assert relative_error(weights(fast) - start, weights(slow) - start) < tolerance
@@ -127,7 +128,11 @@ def assert_same_training(model, switches=None, tolerance=1e-4, **options):
 
 def train(model, *args, **options):
     """The trainer after training, with each step's gradient in `gradients`."""
-    trainer = make(model, *args, **options)
+    return with_gradients(make(model, *args, **options))
+
+
+def with_gradients(trainer):
+    """Trains, and returns the trainer with each step's gradient in `gradients`."""
     recorder = Recorder()
     trainer.add_callback(recorder)
     trainer.train()

@@ -20,9 +20,8 @@ from trl.trainer.async_grpo_trainer import RolloutGroup, RolloutQueueDataset, Tr
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer, compute_advantages
 from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.goals.columns import RunningScales
-from gd2po_trl.goals.controller import GoalController
-from gd2po_trl.goals.multiplier import margin_for
-from gd2po_trl.pipeline.window import Window
+from gd2po_trl.goals.controller import GoalController, margin_for
+from gd2po_trl.pipeline.advantage_pipeline import Window
 from gd2po_trl.rewards import Judge, Reward, RewardModel
 from gd2po_trl.rewards.failures import FailureWatch
 from gd2po_trl.trainer.adapters import async_grpo
@@ -119,7 +118,7 @@ def as_matrix(groups):
 def test_group_by_group_the_advantages_are_those_of_compute_advantages(options):
     harness, groups = Harness(window_groups=5, **options), list(random_groups(24))
     options = dict(options)
-    margin = margin_for(rate_stays_high=harness.window._args.lr_scheduler_type == "constant")
+    margin = margin_for(has_constant_rate=harness.window._args.lr_scheduler_type == "constant")
     controller = GoalController(options.pop("reward_goals", None), ["first", "second"], margin=margin)
     scales = RunningScales(controller.column_called)
     given, live = torch.tensor(options.pop("reward_weights", [1.0, 1.0])), 0
@@ -127,7 +126,7 @@ def test_group_by_group_the_advantages_are_those_of_compute_advantages(options):
         window = groups[:count][-5:]
         weights = controller.weights(0, given) if count % 5 else controller.update(as_matrix(window), 0, given)
         if count % 5 == 0:
-            scales.update(controller.names, controller.gate(as_matrix(window)), 4)
+            scales.update(controller.table(as_matrix(window), {}, 0), 4)
         options["reward_scales"] = scales.of(controller.names)
         batch = (controller.gate(as_matrix(window)), 4, weights, [n for _, each in window for n in each])
         expected = compute_advantages(*batch, **options).advantages[-4:].tolist()

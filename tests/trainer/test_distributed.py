@@ -40,8 +40,9 @@ def alone(model, tmp_path_factory):
 
 @pytest.mark.parametrize("backend", ["ddp", ZERO2, ZERO3, OFFLOAD, FSDP2])
 def test_two_processes_train_like_one(model, alone, tmp_path, backend):
+    """A launch costs more than all of these runs, so one serves them all."""
     classifier = classifiers.save_classifier(tmp_path / "judge")
-    processes.launch(backend, "-m", "tests.support.distributed_worker", model, classifier, tmp_path)
+    processes.launch(backend, "-m", "tests.support.distributed_worker", model, classifier, tmp_path, backend)
     for name in SCENARIOS:
         expected, actual = (json.loads((folder / name / "record.json").read_text()) for folder in (alone, tmp_path))
         assert actual["advantages"] == pytest.approx(expected["advantages"], abs=1e-6), name
@@ -69,10 +70,12 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
     scored = json.loads((tmp_path / "reward_model.json").read_text())
     direct = RewardModel(classifier)(scored["prompts"], scored["completions"])
     assert scored["in_training"] == pytest.approx(direct, abs=1e-4)
+    if backend == "ddp":
+        assert_streams_are_read_as_by_one_process_whatever_their_shards()
+        assert Path("waited_1.txt").read_text() == "merged"  # for longer than the process group's timeout
 
 
-def test_two_processes_read_a_stream_as_one_does_whatever_its_shards(model):
-    processes.launch("ddp", "-m", "tests.support.stream_worker", model)
+def assert_streams_are_read_as_by_one_process_whatever_their_shards():
     results = json.loads(Path("streams.json").read_text())
     for shards in ("1", "4"):
         assert results[shards]["batches"] == [[0, 0, 1, 1, 2, 2], [3, 3, 4, 4, 5, 5]]
@@ -100,6 +103,18 @@ def signalling(completions, trainer_state, **kwargs):
         os.kill(os.getpid(), signal.SIGTERM)
     return [len(text) for text in completions]
 """
+UNBROKEN_AND_THEN_STOPPED = """
+import os, sys
+from unittest import mock
+
+from gd2po_trl import GD2POTrainer
+from gd2po_trl.commands.main import main
+
+with mock.patch.object(GD2POTrainer, "end"):  # which would close the process group
+    assert main([*sys.argv[1:], "--output_dir", "unbroken"]) == 0
+os.environ["STOP_AT"] = "4"
+sys.exit(main(sys.argv[1:]))
+"""
 
 
 @pytest.mark.parametrize("backend", ["ddp", ZERO3, FSDP2])
@@ -118,15 +133,14 @@ def test_sigterm_on_one_process_saves_and_the_run_resumes_exactly(model, backend
         ref_model_sync_steps=2,
         resume_from_checkpoint=True,
     )
-    command = (backend, processes.ROOT / "train.py", "--config", recipe)
-    processes.launch(*command, "--output_dir", "unbroken")
-    output = processes.launch(*command, env={"STOP_AT": "4"}, status=None)
+    Path("twice.py").write_text(UNBROKEN_AND_THEN_STOPPED)
+    output = processes.launch(backend, "twice.py", "train", "--config", recipe, status=None)
     assert "Stopped by SIGTERM. Step 5 is saved" in output and not Path("out/model.safetensors").exists()
 
     shutil.copytree("out/checkpoint-5", "out/checkpoint-6")
     optimizer = sorted(Path("out/checkpoint-6").rglob("*optim*.*"))[-1]
     optimizer.write_bytes(optimizer.read_bytes()[:-100])
-    output = processes.launch(*command)
+    output = processes.launch(backend, processes.ROOT / "train.py", "--config", recipe)
     assert "Passing over checkpoint-6" in output and "Resuming from out/checkpoint-5" in output
     runs.assert_same_weights(saved_weights("out"), saved_weights("unbroken"), on_gpu=backend == "fsdp2")
     assert runs.relative_error(saved_weights("out"), saved_weights("out/checkpoint-5")) > 1e-3
@@ -140,26 +154,3 @@ def test_a_sharded_run_resumes_at_another_learning_rate(model, backend):
     processes.launch(*command, 0.04, "--resume_from_checkpoint", "out/checkpoint-2")
     history = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
     assert [entry["learning_rate"] for entry in history[:4]] == pytest.approx([0.01, 0.0075, 0.02, 0.01])
-
-
-SLOW_WORK = """
-import time
-from datetime import timedelta
-
-import torch.distributed as dist
-from accelerate import PartialState
-
-from gd2po_trl.common.processes import on_main_process
-
-PartialState(cpu=True)
-dist.barrier()
-dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
-assert on_main_process(lambda: time.sleep(5) or "merged") == "merged"
-dist.barrier()
-dist.destroy_process_group()
-"""
-
-
-def test_long_work_of_the_main_process_does_not_run_the_others_into_their_timeout():
-    Path("slow.py").write_text(SLOW_WORK)
-    processes.launch("ddp", "slow.py")

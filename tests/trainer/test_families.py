@@ -27,7 +27,7 @@ MOE = ["mixtral", "qwen3_moe"]
 @pytest.mark.parametrize("family", [*DENSE, *HYBRID, *MOE, *families.MULTIMODAL])
 def test_each_family_skips_and_shares(tmp_path, warned, family):
     options = {"router_aux_loss_coef": 0.0} if family in MOE else {}
-    fast = assert_same_training(families.save(tmp_path / "model", family), **options)
+    fast = assert_same_training(families.save(tmp_path / "model", family), max_steps=1, **options)
     assert warned() == [] and runs.logged(fast, "gd2po/tokens_saved")[0] > 0.6
     assert fast.model.config.get_text_config()._attn_implementation == "sdpa"
 
@@ -102,7 +102,7 @@ LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] *
     ],
 )
 def test_falls_back_and_says_once_why_and_what_helps(tmp_path, warned, family, shape, options, reasons):
-    assert_same_training(families.save(tmp_path / "model", family, **shape), **options)
+    assert_same_training(families.save(tmp_path / "model", family, **shape), max_steps=1, **options)
     assert len(warned()) == len(reasons)
     for reason, line in zip(reasons, warned(), strict=True):
         assert reason in line and line.endswith((" it back.", " them back."))

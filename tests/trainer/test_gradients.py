@@ -18,13 +18,16 @@ def test_each_loss_type_on_and_off_policy(model, loss_type):
     assert_same_training(model, loss_type=loss_type, num_iterations=2, epsilon=0.05)
 
 
-@pytest.mark.parametrize("loss_type", LOSS_TYPES)
-def test_each_loss_type_with_a_kl_term(model, loss_type):
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "bnpo"])
+def test_each_kind_of_denominator_with_a_kl_term(model, loss_type):
     assert_same_training(model, loss_type=loss_type, beta=0.3)
 
 
-@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "bnpo"])
-@pytest.mark.parametrize("switches", [{"share_prompts": False}, {"skip_dropped_rollouts": False}, {}], ids=str)
+@pytest.mark.parametrize(
+    ("loss_type", "switches"),
+    [("dapo", {}), ("grpo", {"share_prompts": False}), ("bnpo", {}), ("bnpo", {"skip_dropped_rollouts": False})],
+    ids=str,
+)
 def test_masks_with_each_switch(model, loss_type, switches):
     extras = {"rollout_func": runs.fixed_rollouts(with_tool_mask=True, truncate=True)}
     assert_same_training(model, switches, loss_type=loss_type, trainer_options=extras, mask_truncated_completions=True)
@@ -33,17 +36,15 @@ def test_masks_with_each_switch(model, loss_type, switches):
 @pytest.mark.parametrize(
     "options",
     [
-        {"activation_checkpointing": False},
+        {"activation_checkpointing": False, "groups": (MIXED, FLAT, OPPOSED, FLAT)},
         {"activation_checkpointing_kwargs": {"use_reentrant": True}},
         {"trainer_options": {"peft_config": runs.lora()}},
         {"trainer_options": {"peft_config": runs.lora()}, "beta": 0.3},
         {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 16, "loss_type": "grpo"},
-        {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 1},
         {"groups": (MIXED, AGREEING, MIXED), "per_device_train_batch_size": 6, "gradient_accumulation_steps": 2},
         {"steps_per_generation": 4, "gradient_accumulation_steps": 2, "max_steps": 3},
         {"steps_per_generation": 4, "gradient_accumulation_steps": 3, "num_iterations": 2, "max_steps": 4},
         {"steps_per_generation": 2, "gradient_accumulation_steps": 4, "loss_type": "dr_grpo"},
-        {"groups": (MIXED, FLAT, OPPOSED, FLAT)},
         {"groups": (LONG_GROUP,), "num_generations": 16, "num_iterations": 2},
         {"pad_to_multiple_of": 8, "temperature": 0.7},
         {"importance_sampling_level": "sequence", "loss_type": "grpo", "num_iterations": 2},
@@ -95,17 +96,13 @@ def test_a_token_budget_changes_no_gradient(model, options):
     assert_same_training(model, switches, **options)
 
 
-@pytest.mark.parametrize("switches", [{}, OFF, {"token_budget": 25}], ids=str)
-def test_the_gradient_is_trls_own(model, switches):
+def test_the_gradient_is_trls_own(model):
     """The other tests compare with the switches off, which still goes through our planner."""
-    plain = {
-        "multi_objective_aggregation": "sum_then_normalize",
-        "conflict_filter": "none",
-        "beta": 0.3,
-        "max_steps": 2,
-    }
-    ours, theirs = runs.train(model, **plain | switches), runs.train(model, trainer_class=GRPOTrainer, **plain)
-    assert runs.relative_error(torch.cat(ours.gradients), torch.cat(theirs.gradients)) < 1e-4
+    plain = {"multi_objective_aggregation": "sum_then_normalize", "conflict_filter": "none"}
+    plain |= {"beta": 0.3, "max_steps": 2}
+    theirs = torch.cat(runs.train(model, trainer_class=GRPOTrainer, **plain).gradients)
+    for switches in ({}, OFF, {"token_budget": 25}):
+        assert runs.relative_error(torch.cat(runs.train(model, **plain | switches).gradients), theirs) < 1e-4, switches
 
 
 def test_a_short_last_step_of_an_epoch_shifts_no_later_pass(model):

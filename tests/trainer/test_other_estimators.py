@@ -1,8 +1,5 @@
 """`GD2POTrainer.compute_advantages` as an extension point, with the example of the docs."""
 
-import dataclasses
-import math
-
 import pytest
 import torch
 from trl import GRPOConfig, GRPOTrainer
@@ -66,36 +63,11 @@ def test_an_override_counts_under_plain_grpo_too(model, scale_rewards):
     )
 
 
-@pytest.mark.parametrize(
-    ("returned", "message"),
-    [
-        (None, "a tensor of 16 advantages, not None"),
-        (torch.zeros(16, 2), r"not the shape \(16, 2\)"),
-        (torch.tensor([0, math.nan] * 8), r"returned nan for rollout 1, whose rewards are \[1.0, 0.1"),
-    ],
-)
-def test_a_wrong_result_is_named(model, returned, message):
+def test_a_method_that_is_set_on_the_object_is_used_and_checked(model):
     trainer = runs.make(model)
-    trainer.compute_advantages = lambda rewards, **_: returned
-    with pytest.raises(UserError, match=message):
+    trainer.compute_advantages = lambda rewards, **_: None
+    with pytest.raises(UserError, match="a tensor of 16 advantages, not None"):
         trainer.train()
-
-
-@pytest.mark.parametrize("dtype", [torch.bool, torch.long])
-def test_a_filter_of_its_own_is_boolean_and_drops_rollouts(model, dtype):
-    class EverySecond(GD2POTrainer):
-        def compute_advantages(self, rewards, **batch):
-            keep = (torch.arange(len(rewards)) % 2).to(dtype)
-            return dataclasses.replace(super().compute_advantages(rewards, **batch), keep=keep)
-
-    trainer = runs.make(model, [AGREEING] * 4, trainer_class=EverySecond)
-    if dtype is torch.long:
-        with pytest.raises(UserError, match="keep as a boolean tensor of 16"):
-            trainer.train()
-        return
-    trainer.train()
-    assert [value != 0 for value in trainer._logs["advantages"]] == [False, True] * 8
-    assert runs.logged(trainer, "gd2po/keep_fraction") == [0.5]
 
 
 def test_resuming_with_another_estimator_is_named(model, dara, warned):

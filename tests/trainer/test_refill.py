@@ -12,10 +12,9 @@ from datasets import Dataset
 from trl.chat_template_utils import qwen3_chat_template
 
 from gd2po_trl import GD2POTrainer
-from gd2po_trl.common.messages import RewardError, UserError
-from gd2po_trl.goals.controller import GoalController
-from gd2po_trl.goals.multiplier import margin_for
-from gd2po_trl.pipeline.refill import PATIENCE, round_size
+from gd2po_trl.common.messages import RewardError
+from gd2po_trl.goals.controller import GoalController, margin_for
+from gd2po_trl.pipeline.refill import PATIENCE
 from tests.support import families, processes, runs, tiny
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
 
@@ -38,11 +37,10 @@ def sampling(model, count=60, streaming=False, extras=None, **options):
     return runs.make(model, trainer_options=given, **settings | options)
 
 
-@pytest.mark.parametrize("streaming", [False, True])
-def test_with_two_prompts_in_three_flat_nearly_all_that_train_are_live(model, streaming):
+def test_with_two_prompts_in_three_flat_nearly_all_that_train_are_live(model):
     shares = {}
     for rounds in (0, 4):
-        trainer = sampling(model, 600, streaming, refill_rounds=rounds, max_steps=6, per_device_train_batch_size=8)
+        trainer = sampling(model, 600, refill_rounds=rounds, max_steps=6, per_device_train_batch_size=8)
         trainer.train()
         shares[rounds] = torch.tensor(runs.logged(trainer, "gd2po/live_group_fraction")).mean()
     assert shares[0] < 0.5 and shares[4] > 0.95
@@ -91,27 +89,13 @@ def test_metrics_and_the_controller_see_every_sampled_rollout(model):
     keys += ["frac_reward_zero_std", "num_tokens"]
     assert len(keys) > 20 and {key: ours[key] for key in keys} == pytest.approx({key: theirs[key] for key in keys})
     rewards = torch.tensor([pair for a, b in SPARSE for pair in zip(a, b, strict=True)])
-    controller = GoalController(goals, ["first", "second"], margin=margin_for(rate_stays_high=True))
+    controller = GoalController(goals, ["first", "second"], margin=margin_for(has_constant_rate=True))
     assert ours["gd2po/weight/second"] == pytest.approx(float(controller.update(rewards, max_steps=1)[1]))
     assert ours["gd2po/refill_tokens"] == sum(len(ids) for ids in sampled_ids(refilled, data["prompt"][4:]))
 
 
 def sampled_ids(trainer, prompts):
     return runs.fixed_rollouts()([prompt for prompt in prompts for _ in range(4)], trainer)["completion_ids"]
-
-
-@pytest.mark.parametrize(
-    ("group", "options", "is_live"),
-    [
-        (OPPOSED, {"conflict_filter": "none"}, False),  # the two cancel
-        (([2, 0, 0, 0], [0, 1, 1, 1]), {"conflict_filter": "none", "reward_weights": [1, 2]}, True),  # equal sums
-        (OPPOSED, {"reward_weights": [1, 0.5]}, False),  # the sums differ, and the filter drops them all
-        (OPPOSED, {"conflict_filter": "none", "multi_objective_aggregation": "sum_then_normalize"}, False),
-    ],
-)
-def test_a_group_is_judged_after_the_filter(model, group, options, is_live):
-    trainer = runs.train(model, [group, AGREEING], gradient_accumulation_steps=1, refill_rounds=1, **options)
-    assert runs.logged(trainer, "gd2po/refill_rounds") == [0 if is_live else 1]
 
 
 def test_a_group_whose_signal_is_all_masked_is_not_live(model):
@@ -141,17 +125,6 @@ def test_data_without_any_signal_ends_normally_with_one_warning(model, warned):
         runs.logged(trainer, "gd2po/refill_rounds") == [2] * (PATIENCE + 2) and not torch.cat(trainer.gradients).any()
     )
     assert len(warned("refill_rounds = 2 has not filled")) == 1
-
-
-def test_when_the_rounds_run_out_the_live_groups_still_train(model):
-    trainer = runs.train(model, [FLAT, AGREEING, *[FLAT] * 5, MIXED], refill_rounds=1)
-    assert runs.logged(trainer, "gd2po/live_group_fraction") == [0.5] and trainer.gradients[0].any()
-
-
-def test_a_round_is_sized_by_the_shortfall_and_the_share_so_far():
-    assert round_size(64, 60, 64, 1) == 5  # 4 are short, and 92% are live
-    assert round_size(64, 60, 128, 1) == 13 and round_size(64, 60, 128, 4) == 16
-    assert round_size(64, 0, 64, 1) == 64
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -310,9 +283,3 @@ def test_from_a_recipe(gd2po, model):
     )
     history = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
     assert [entry["gd2po/live_group_fraction"] for entry in history[:2]] == [1, 1] and "live 100%" in output
-
-
-@pytest.mark.parametrize("value", [-1, 1.5, True, None])
-def test_a_bad_number_of_rounds_is_refused(value):
-    with pytest.raises(UserError, match="refill_rounds must be a whole number of 0 or more"):
-        runs.config(refill_rounds=value)

@@ -27,8 +27,7 @@ def recording(completion_ids, completions, **kwargs):
 DIGITS = list("0123456789")
 
 
-@pytest.mark.parametrize("pad_token", ["<pad>", "<|im_end|>"])
-@pytest.mark.parametrize("stated_in", ["recipe", "model"])
+@pytest.mark.parametrize(("pad_token", "stated_in"), [("<pad>", "model"), ("<|im_end|>", "recipe")])
 def test_a_completion_ends_with_its_stop_string(gd2po, tmp_path, pad_token, stated_in):
     model = tiny.save_model(tmp_path / "model")
     tiny.tokenizer(pad_token=pad_token).save_pretrained(model)

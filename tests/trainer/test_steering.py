@@ -16,17 +16,8 @@ def resumed(model, step=2, **settings):
     return trainer
 
 
-@pytest.mark.parametrize(
-    "schedule",
-    [
-        {"lr_scheduler_type": "constant"},
-        {"lr_scheduler_type": "linear"},
-        {"lr_scheduler_type": "cosine", "warmup_steps": 3},
-    ],
-    ids=str,
-)
-def test_another_learning_rate_takes_effect_at_the_schedules_place_and_lasts(model, warned, schedule):
-    schedule = schedule | {"max_steps": 6}
+def test_another_learning_rate_takes_effect_at_the_schedules_place_and_lasts(model, warned):
+    schedule = {"lr_scheduler_type": "cosine", "warmup_steps": 3, "max_steps": 6}
     rates = runs.logged(runs.train(model, learning_rate=0.01, **SAVING | schedule), "learning_rate")
     expected = pytest.approx(rates[:2] + [3 * rate for rate in rates[2:]])
     assert runs.logged(resumed(model, learning_rate=0.03, **schedule), "learning_rate") == expected

@@ -80,8 +80,7 @@ def test_a_partial_under_its_functions_name_and_columns_from_a_transform(model):
     assert 90 < runs.logged(trainer, "rewards/near/mean")[0] <= 100
 
 
-@pytest.mark.parametrize("is_chat", [False, True])
-@pytest.mark.parametrize("pad_token", ["<pad>", "<|im_end|>"])
+@pytest.mark.parametrize(("is_chat", "pad_token"), [(False, "<pad>"), (True, "<|im_end|>")])
 def test_reward_model_name_or_path_scores_as_in_trls_script(model, is_chat, pad_token):
     judge = classifiers.save_classifier(Path("judge"), tiny.tokenizer(pad_token=pad_token))
     prompts = [[{"role": "user", "content": "x" * n}] if is_chat else "x" * n for n in range(1, 5)]
@@ -113,7 +112,8 @@ def test_a_stray_sliding_window_samples_as_in_trl(tmp_path, warned, model_type):
     for trainer in (ours, theirs):
         torch.manual_seed(0)
         trainer.train()
-    assert ours._logs["completion"] == theirs._logs["completion"] and len(warned("sliding window")) == 1
+    assert ours._logs["completion"] == theirs._logs["completion"]
+    assert len(warned("the config has a sliding window")) == 1
 
 
 @pytest.mark.parametrize("beta", [0, 0.1])

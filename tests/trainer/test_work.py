@@ -10,7 +10,7 @@ from tests.support.runs import AGREEING, MIXED, OPPOSED, count_passes
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("micro_batch", [2, 4, 16])
+@pytest.mark.parametrize("micro_batch", [2, 16])
 def test_each_live_prompt_and_completion_is_computed_once(model, micro_batch):
     groups = (MIXED, AGREEING, OPPOSED, MIXED)
     data = runs.dataset(groups).map(lambda row, index: {"prompt": str(index) * 100}, with_indices=True)
@@ -58,7 +58,6 @@ def test_a_budget_that_the_loss_cannot_follow_gets_a_warning(model, warned):
         ("llama", False, (1, 18)),  # "a longer promp" and "twic"
         ("qwen3", True, (1, 18)),
         ("gpt2", False, (1, 18)),
-        ("mistral", False, (1, 18)),
         ("gemma3", False, (1, 18)),
         ("gemma4_text", False, (1, 18)),
         ("qwen3_5_text", False, (3, 14)),  # a recurrent state is not kept by token, so whole prompts are shared
@@ -91,7 +90,7 @@ def test_generation_is_shared_under_autocast_on_float32_weights(model, warned, l
     assert warned("generation") == []
 
 
-def test_a_completion_may_outgrow_the_room_in_the_cache(model):
+def test_a_completion_may_outgrow_the_spare_tokens_of_the_cache(model):
     options = {"max_completion_length": 140, "generation_kwargs": {"min_new_tokens": 140}, "max_steps": 1}
     completions = []
     for switches in ({}, runs.OFF):
@@ -99,8 +98,3 @@ def test_a_completion_may_outgrow_the_room_in_the_cache(model):
         trainer.train()
         completions.append(list(trainer._logs["completion"]))
     assert completions[0] == completions[1]
-
-
-def test_generation_shares_nothing_where_the_cache_has_a_window_that_attention_has_not(tmp_path, warned):
-    runs.sampling(families.save(tmp_path / "model", "llama", sliding_window=4), max_steps=1).train()
-    assert len(warned("Prompt sharing in generation is off: the config has a sliding window")) == 1

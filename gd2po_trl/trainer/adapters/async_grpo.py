@@ -1,5 +1,6 @@
 """All that `AsyncGD2POTrainer` needs of the private methods and state of TRL's async trainer and its rollout loop."""
 
+import pickle
 import shutil
 import uuid
 from collections import defaultdict
@@ -17,10 +18,11 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, RolloutGroup, Rollo
 from gd2po_trl.common.messages import RewardError, UserError, first_line
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
-from gd2po_trl.pipeline.window import Window
+from gd2po_trl.pipeline.advantage_pipeline import Window
+from gd2po_trl.pipeline.prompts import StartRow
 from gd2po_trl.rewards.failures import for_another_process
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
-from gd2po_trl.trainer.asynchronous.reports import GroupReport, pickled
+from gd2po_trl.trainer.asynchronous.reports import GroupReport
 from gd2po_trl.trainer.asynchronous.server import Server
 from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
 from gd2po_trl.trainer.preflight import check_adapter_can_be_served
@@ -83,7 +85,7 @@ class AsyncGRPOAdapter(TrainerAdapter, AsyncGRPOTrainer):
             raise UserError(f"The vLLM server at {self.args.vllm_server_base_url} no longer answers.") from error
 
     def _stop_while_waiting(self) -> None:
-        """Samples are awaited between steps, so SIGTERM need not wait for a slow reward. Several processes must."""
+        """Act on SIGTERM while waiting for samples. Only a single process can, since saving needs them all."""
         if self.args.world_size == 1 and self.state.global_step:
             self._stop_if_asked(self.model_wrapped, None)
 
@@ -97,6 +99,7 @@ class RolloutLoopAdapter(AsyncRolloutLoop):
         self._max_dropped_groups = None
         self._has_sent_an_error = False
         self._awaits_start = False  # from when all its groups are being generated, until they are scored
+        self._start_rows: list[StartRow] = []  # whose groups go to `_measure`, before any group is trained on
         self._start_groups_left = 0
 
     def _around_the_loop(self) -> AbstractContextManager[bool]:
@@ -107,10 +110,6 @@ class RolloutLoopAdapter(AsyncRolloutLoop):
         raise NotImplementedError
 
     def _report_on(self, group: RolloutGroup, rewards: np.ndarray) -> GroupReport:
-        raise NotImplementedError
-
-    def _rows_before_training(self) -> list[dict[str, Any]]:
-        """The rows whose groups go to `_measure`, before any group is trained on."""
         raise NotImplementedError
 
     def _measure(self, place: int, group: RolloutGroup, rewards: np.ndarray) -> None:
@@ -125,7 +124,7 @@ class RolloutLoopAdapter(AsyncRolloutLoop):
     # The groups that measure `start` have negative ids, and the trainer never hears of them: it counts the others.
 
     def _repeat_iterator(self) -> Iterator[tuple[int, int, dict[str, Any] | None]]:
-        rows = self._rows_before_training()
+        rows = [each.row for each in self._start_rows]
         self._start_groups_left = len(rows)
         for place, row in enumerate(rows):
             self._awaits_start = place == len(rows) - 1  # TRL finishes a group that it has begun
@@ -169,7 +168,8 @@ class RolloutLoopAdapter(AsyncRolloutLoop):
                 self._awaits_start &= self._start_groups_left > 0
                 return []
             report = self._report_on(group, rewards)
-            self._put_in_buffer(pickled(report))
+            # As bytes, or torch would send each tensor as a handle that dies with this process.
+            self._put_in_buffer(pickle.dumps(report))
             advantages = report.estimate.result.advantages.numpy()
             if not advantages.any() and self._dropped_in_a_row + 1 >= MOST_GROUPS_WITHOUT_SIGNAL:
                 raise UserError(
@@ -178,7 +178,7 @@ class RolloutLoopAdapter(AsyncRolloutLoop):
                     "--config tells."
                 )
         except (RewardError, UserError) as error:
-            self._put_in_buffer(pickled(for_another_process(error)))
+            self._put_in_buffer(pickle.dumps(for_another_process(error)))
             self._has_sent_an_error = True
             self._stop_event.set()
             return []

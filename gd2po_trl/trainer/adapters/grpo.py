@@ -56,7 +56,7 @@ from gd2po_trl.trainer.checkpoints.exact_resume import (
 )
 from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
 from gd2po_trl.trainer.preflight import check_adapter_can_be_served
-from gd2po_trl.trainer.update.passes import Passes
+from gd2po_trl.trainer.update.passes import Pass, Passes
 from gd2po_trl.trainer.update.speed_ups import (
     SpeedUps,
     TrainingSetup,
@@ -64,7 +64,6 @@ from gd2po_trl.trainer.update.speed_ups import (
     reshard,
     score_in_packed_passes,
 )
-from gd2po_trl.trainer.update.step_plan import Pass
 
 # What a micro-step changes in a trainer, besides its gradients.
 _COUNTERS = ("_step", "_buffered_inputs", "entropy_coef", "_last_world_entropy")

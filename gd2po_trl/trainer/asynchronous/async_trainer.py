@@ -15,7 +15,7 @@ from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.data.tokens import PromptLimit, checked_for_prefills
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.pipeline.window import Window
+from gd2po_trl.pipeline.advantage_pipeline import Window
 from gd2po_trl.rewards.failures import FailureWatch
 from gd2po_trl.rewards.ranges import check_can_be_missed, range_of
 from gd2po_trl.rewards.reward import Reward

@@ -19,8 +19,7 @@ from gd2po_trl.common.files import writing
 from gd2po_trl.common.messages import logger
 from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.evaluation.metrics import goal_metrics
-from gd2po_trl.pipeline.advantage_pipeline import Estimate
-from gd2po_trl.pipeline.window import Window
+from gd2po_trl.pipeline.advantage_pipeline import WeightedResult, Window
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.reporting.history import logged_bounds
 from gd2po_trl.rewards.scorer import ScoredBatch
@@ -33,18 +32,13 @@ class GroupReport:
     """One scored group, for the trainer's log and checkpoints."""
 
     scored: ScoredBatch  # its `log` has the columns of the completions table
-    estimate: Estimate
+    estimate: WeightedResult
     warnings: list[str]
     state: dict[str, Any]  # of the window, with this group in it
 
 
-def pickled(message: GroupReport | Exception) -> bytes:
-    """Pickle a message for the queue, in which torch would send a tensor as a handle that dies with the sender."""
-    return pickle.dumps(message)
-
-
 class SamplesOnly:
-    """Stands in for the queue of samples. It hands each report to `receive`, and raises an error that comes.
+    """Wraps the rollout queue so that TRL sees only samples. Reports go to `receive`, and errors are raised.
 
     TRL reads ahead: it empties the queue before each sample that it trains on. So a message waits here until TRL has
     used as many samples as came before it, or the log and the checkpoints would be ahead of the model.
@@ -155,9 +149,9 @@ class GroupLog:
                     wandb_run.log_table("completions", self._table)
 
 
-def _joined(estimates: list[Estimate]) -> Estimate:
+def _joined(estimates: list[WeightedResult]) -> WeightedResult:
     """The estimates of single groups as that of one batch, with the mean of their weights and thresholds."""
     results, weights, live = zip(*estimates, strict=True)
     per_rollout = {name: torch.cat([getattr(each, name) for each in results]) for name in results[0].per_rollout()}
     result = AdvantageResult(**per_rollout, snr_threshold=fmean(each.snr_threshold for each in results))
-    return Estimate(result, torch.stack(weights).mean(0), torch.cat(live))
+    return WeightedResult(result, torch.stack(weights).mean(0), torch.cat(live))

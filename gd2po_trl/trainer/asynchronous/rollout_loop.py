@@ -27,9 +27,9 @@ from gd2po_trl.common.messages import UserError, first_line, logger
 from gd2po_trl.config import AsyncGD2POConfig
 from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.goals.slices import SliceReader
+from gd2po_trl.pipeline.advantage_pipeline import Window, by_prompt
 from gd2po_trl.pipeline.metrics import failure_rows
-from gd2po_trl.pipeline.prompts import Row, choose_start_rows
-from gd2po_trl.pipeline.window import Window
+from gd2po_trl.pipeline.prompts import choose_start_rows
 from gd2po_trl.rewards.checks import checked_weights, collect_rewards, find_gates
 from gd2po_trl.rewards.environments import EnvironmentKind, FinishedEpisode, environment_rewards
 from gd2po_trl.rewards.models import RewardModel
@@ -46,65 +46,8 @@ EPISODE = "finished_episode"
 ROLLOUT_REWARD = "own_rollout_reward"
 
 
-def _rollout_reward(**columns: Any) -> list[Any]:
-    """What a subclass's own `generate_one` has put in `Rollout.reward`."""
-    return columns[ROLLOUT_REWARD]
-
-
-def reads_episodes(func: RewardFunc) -> bool:
-    """Whether a reward needs those two columns, without which the loop leaves them out."""
-    called = getattr(func, "__wrapped__", None)
-    return called is _rollout_reward or getattr(called, "finished_column", None) == EPISODE
-
-
-class Rewards(list[RewardFunc]):
-    """A list of rewards that pickles with the user's files, and as bytes.
-
-    Otherwise torch would put a reward model's weights in shared memory.
-    """
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (user_code.imported_files(), pickle.dumps(list(self)))
-
-
-def _unpickle(files: dict[str, Path], funcs: bytes) -> Rewards:
-    user_code.import_files(files)
-    return Rewards(pickle.loads(funcs))
-
-
-def rewards_for_the_loop(
-    given: object, args: AsyncGD2POConfig, environment_factory: Any, dataset: Data | None, has_own_rollouts: bool
-) -> Rewards:
-    """The `given` rewards, then those of the environments, then that of a subclass's own rollouts."""
-    factories = environment_factory if isinstance(environment_factory, dict) else {None: environment_factory}
-    kinds = [EnvironmentKind.of_factory(name, factory) for name, factory in factories.items() if factory]
-    has_more = has_own_rollouts or any(hasattr(kind.cls, "get_reward") for kind in kinds)
-    funcs = [_for_the_rollout_process(func) for func in collect_rewards(given, args, has_environment=has_more)]
-    own = Reward(_rollout_reward, "rollout").columns if has_own_rollouts else []
-    names = [*map(get_callable_name, [*funcs, *own])]
-    of_episode = [*environment_rewards(kinds, names, args, dataset or (), finished_column=EPISODE), *own]
-    for column in of_episode:
-        column.origin = Origin(column.__name__)  # as checkpoints of this trainer record it
-    checked_weights(funcs, args, of_episode)
-    return Rewards([*funcs, *of_episode])
-
-
-def _for_the_rollout_process(func: Any) -> RewardFunc:
-    if isinstance(func, torch.nn.Module):
-        raise UserError("A bare model cannot work as a reward of the async trainer. Give its name, or a RewardModel.")
-    func = RewardModel(func, input_format="trl") if isinstance(func, str) else func
-    try:
-        pickle.dumps(func)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise UserError(
-            f"Reward {get_callable_name(func)!r} cannot be sent to the async trainer's rollout process: "
-            f"{first_line(error)}. Use a function or a class at the top level of a file, not a lambda or a closure."
-        ) from None
-    return func
-
-
 class GD2PORolloutLoop(RolloutLoopAdapter):
-    """TRL's hooks work as in its own loop. `compute_advantages` gives GD²PO's, and a rollout with 0 is left out."""
+    """TRL's rollout loop with GD²PO's advantages. Its hooks work as in TRL, and a rollout with 0 is left out."""
 
     def __init__(
         self,
@@ -129,11 +72,8 @@ class GD2PORolloutLoop(RolloutLoopAdapter):
             self._window.load_state_dict(window_state)
         controller = self._window.pipeline.controller
         self._slice_reader = SliceReader(controller.goals)
-        self._start_rows = (
-            choose_start_rows(self.dataset, controller.goals, config.start_prompts, config.seed)
-            if controller.starts.is_due
-            else []
-        )
+        if controller.starts.is_due:
+            self._start_rows = choose_start_rows(self.dataset, controller.goals, config.start_prompts, config.seed)
         self._start_groups: dict[int, ScoredBatch] = {}  # by their place among those rows
         if not self._reads_raw_rewards:
             self._scorer.gates = find_gates(config, self._scorer.names, self._scorer.columns)
@@ -149,22 +89,17 @@ class GD2PORolloutLoop(RolloutLoopAdapter):
         """GD²PO's advantages of `group`, whose `rewards` are the weighted sums. An override may change them."""
         return self._advantages
 
-    def _rows_before_training(self) -> list[Row]:
-        return [each.row for each in self._start_rows]
-
     def _measure(self, place: int, group: RolloutGroup, rewards: np.ndarray) -> None:
         """Keep the group of the start row at `place`, and with the last of them, measure `start`."""
         self._start_groups[place] = self._as_scored_batch(group, rewards)
         if len(self._start_groups) == len(self._start_rows):
-            size = self.config.num_generations
             scored = ScoredBatch.join([each for _, each in sorted(self._start_groups.items())])
-            slices = {column: names[::size] for column, names in scored.slices.items()}
-            groups = scored.rewards.reshape(-1, size, len(scored.names))
+            groups, slices = by_prompt(scored, self.config.num_generations)
             drawn_for = [each.drawn_for for each in self._start_rows]
             self._window.pipeline.controller.starts.measure(scored.names, groups, slices, drawn_for)
 
     def _report_on(self, group: RolloutGroup, rewards: np.ndarray) -> GroupReport:
-        """One group, from its (M, G) rewards to its advantages and all that the trainer logs of it."""
+        """Compute a group's advantages from its (M, G) rewards, and report them with all that the trainer logs."""
         step = self._trainer_step
         scored = self._as_scored_batch(group, rewards)
         estimate = self._window.add(scored, step)
@@ -180,17 +115,17 @@ class GD2PORolloutLoop(RolloutLoopAdapter):
 
     @property
     def _trainer_step(self) -> int:
-        """The trainer's step, as far as the weights that it has sent tell it."""
+        """The trainer's optimizer step, inferred from the number of weight updates that it has sent."""
         syncs = max(self.model_version - self._first_version, 0)
         return self._first_step + syncs * self.config.weight_sync_steps
 
     async def _rewards_of(self, group: RolloutGroup) -> np.ndarray:
-        """The (M, G) rewards. Waiting groups are scored with it, or a judge's concurrency would go unused."""
+        """Score `group`, as (M, G). Waiting groups are scored with it, or a judge's concurrency would go unused."""
         if group.group_id not in self._scored_ahead:
             groups = [group, *self._waiting_groups()]
             state = TrainerState(global_step=self._trainer_step, max_steps=self._max_steps)
             when = f"step {state.global_step + 1}"
-            rollouts = _rollouts_of(groups, with_episodes=any(map(reads_episodes, self.reward_funcs)))
+            rollouts = _rollouts_of(groups, with_episodes=any(map(_reads_episodes, self.reward_funcs)))
             scored = await asyncio.to_thread(self._scorer.score, rollouts, when, state, is_training=True)
             shares = [(key, float(rows.nanmean().nan_to_num())) for key, rows in failure_rows([scored]).items()]
             metrics = scored.log.metrics + shares
@@ -252,3 +187,60 @@ def _rollouts_of(groups: list[RolloutGroup], with_episodes: bool) -> Rollouts:
 def _exit_with(parent: multiprocessing.process.BaseProcess) -> None:
     parent.join()
     os._exit(1)
+
+
+def rewards_for_the_loop(
+    given: object, args: AsyncGD2POConfig, environment_factory: Any, dataset: Data | None, has_own_rollouts: bool
+) -> list[RewardFunc]:
+    """Collect the loop's rewards: the `given` ones, then the environments', then that of a subclass's rollouts."""
+    factories = environment_factory if isinstance(environment_factory, dict) else {None: environment_factory}
+    kinds = [EnvironmentKind.of_factory(name, factory) for name, factory in factories.items() if factory]
+    has_more = has_own_rollouts or any(hasattr(kind.cls, "get_reward") for kind in kinds)
+    funcs = [_for_the_rollout_process(func) for func in collect_rewards(given, args, has_environment=has_more)]
+    own = Reward(_rollout_reward, "rollout").columns if has_own_rollouts else []
+    names = [*map(get_callable_name, [*funcs, *own])]
+    of_episode = [*environment_rewards(kinds, names, args, dataset or (), finished_column=EPISODE), *own]
+    for column in of_episode:
+        column.origin = Origin(column.__name__)  # as checkpoints of this trainer record it
+    checked_weights(funcs, args, of_episode)
+    return Rewards([*funcs, *of_episode])
+
+
+def _for_the_rollout_process(func: Any) -> RewardFunc:
+    if isinstance(func, torch.nn.Module):
+        raise UserError("A bare model cannot work as a reward of the async trainer. Give its name, or a RewardModel.")
+    func = RewardModel(func, input_format="trl") if isinstance(func, str) else func
+    try:
+        pickle.dumps(func)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"Reward {get_callable_name(func)!r} cannot be sent to the async trainer's rollout process: "
+            f"{first_line(error)}. Use a function or a class at the top level of a file, not a lambda or a closure."
+        ) from None
+    return func
+
+
+def _rollout_reward(**columns: Any) -> list[Any]:
+    """What a subclass's own `generate_one` has put in `Rollout.reward`."""
+    return columns[ROLLOUT_REWARD]
+
+
+def _reads_episodes(func: RewardFunc) -> bool:
+    """Whether a reward needs the column `EPISODE` or `ROLLOUT_REWARD`. If none does, the loop leaves both out."""
+    called = getattr(func, "__wrapped__", None)
+    return called is _rollout_reward or getattr(called, "finished_column", None) == EPISODE
+
+
+class Rewards(list[RewardFunc]):
+    """A list of rewards that pickles with the user's files, and as bytes.
+
+    Otherwise torch would put a reward model's weights in shared memory.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (user_code.imported_files(), pickle.dumps(list(self)))
+
+
+def _unpickle(files: dict[str, Path], funcs: bytes) -> Rewards:
+    user_code.import_files(files)
+    return Rewards(pickle.loads(funcs))

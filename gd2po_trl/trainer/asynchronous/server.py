@@ -61,7 +61,7 @@ class Server:
         return length
 
     def _check_can_merge(self) -> None:
-        """TRL refuses these too, but only once the model has loaded."""
+        """Refuse an adapter that cannot be sent to the server. TRL does so only once the model has loaded."""
         adapter = self.adapted.active_peft_config if self.adapted else None
         if getattr(adapter, "trainable_token_indices", None):
             raise UserError(
@@ -109,63 +109,56 @@ class Server:
             return first_line(reason).partition(". ")[0]
         return "its initialization has changed the base's weights" if changes_its_base(adapter) else None
 
-    @property
-    def _is_filtered(self) -> bool:
-        return self.args.top_p < 1 or self.args.top_k > 0
-
-    @property
-    def _logprobs(self) -> int:
-        return self.args.num_sampler_logprobs if self.args.score_centering else 0
-
-    def _missing_flags(self, info: dict[str, Any]) -> list[str]:
+    def _flags(self, info: dict[str, Any]) -> dict[str, bool]:
+        """The flags that this run wants, each with whether the server that has reported `info` will do as it is."""
+        args = self.args
         model = info.get("model_config", {})
         lora = info.get("lora_config")
-        rank = self._rank
         takes_weights = info.get("weight_transfer_config", True) is not None
-        served = model.get("served_model_name") or self.model
-        is_served = self.model in ([served] if isinstance(served, str) else served)
-        if not is_served and lora and rank:  # an adapter is asked for by its own name, so nothing would fail
-            logger.warning(
-                f"The vLLM server runs {served!r}, and the adapter is for {self.model!r}. They must be alike."
-            )
-        is_there = {
-            "--logprobs-mode processed_logprobs": model.get("logprobs_mode") in (None, "processed_logprobs")
-            or (self.args.temperature == 1 and not self._is_filtered),
-            f"--max-logprobs {self._logprobs}": not 0 <= model.get("max_logprobs", -1) < self._logprobs,
-            "--return-sampling-mask": model.get("return_sampling_mask", True) or not self._is_filtered,
+        is_filtered = args.top_p < 1 or args.top_k > 0
+        is_processed = model.get("logprobs_mode") in (None, "processed_logprobs")
+        flags = {"--logprobs-mode processed_logprobs": is_processed or (args.temperature == 1 and not is_filtered)}
+        logprobs = args.num_sampler_logprobs if args.score_centering else 0
+        has_too_few = 0 <= model.get("max_logprobs", -1) < logprobs
+        if has_too_few or logprobs > _USUAL_MAX_LOGPROBS:
+            flags[f"--max-logprobs {logprobs}"] = not has_too_few
+        if is_filtered:
+            flags |= {"--return-sampling-mask": model.get("return_sampling_mask", True), "--enable-scale-out": True}
+        if not (rank := self._rank):
+            return flags | {"""--weight-transfer-config '{"backend": "nccl"}'""": takes_weights}
+        loras = args.max_staleness + 2
+        return flags | {
+            "--enable-lora": bool(lora) or takes_weights,
+            f"--max-lora-rank {rank}": not lora or lora["max_lora_rank"] >= rank,
+            f"--max-loras {loras}": not lora or lora["max_loras"] >= loras,
         }
-        if lora and rank:
-            loras = self.args.max_staleness + 2
-            is_there |= {f"--max-lora-rank {rank}": lora["max_lora_rank"] >= rank}
-            is_there |= {f"--max-loras {loras}": lora["max_loras"] >= loras}
-        else:
-            is_there["--enable-lora" if rank else "--weight-transfer-config"] = takes_weights
-            is_there[f"--served-model-name {self.model}"] = is_served
-        return [flag for flag, holds in is_there.items() if not holds]
+
+    def _missing_flags(self, info: dict[str, Any]) -> list[str]:
+        missing = [flag for flag, will_do in self._flags(info).items() if not will_do]
+        served = info.get("model_config", {}).get("served_model_name") or self.model
+        if self.model in ([served] if isinstance(served, str) else served):
+            return missing
+        if not (info.get("lora_config") and self._rank):
+            return [*missing, f"--served-model-name {self.model}"]
+        # An adapter is asked for by its own name, so nothing would fail.
+        logger.warning(f"The vLLM server runs {served!r}, and the adapter is for {self.model!r}. They must be alike.")
+        return missing
 
     @property
     def _advice(self) -> str:
+        """The sentence that ends with the command for a fitting server."""
         args = self.args
         url = urlsplit(args.vllm_server_base_url)
-        variables = ["VLLM_SERVER_DEV_MODE=1"]
-        words = ["vllm", "serve", self.model, "--port", url.port or 8000, "--logprobs-mode", "processed_logprobs"]
+        words = ["VLLM_SERVER_DEV_MODE=1", *["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] * bool(self._rank)]
+        words += [f"vllm serve {shlex.quote(self.model)} --port {url.port or 8000}", *self._flags({})]
         if url.hostname in ("localhost", "127.0.0.1"):  # whoever reaches such a server can replace its weights
-            words += ["--host", "127.0.0.1"]
+            words.append("--host 127.0.0.1")
         if args.max_prompt_length:
-            words += ["--max-model-len", args.max_prompt_length + args.max_completion_length]
-        if self._rank:
-            variables.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
-            words += ["--enable-lora", "--max-lora-rank", self._rank, "--max-loras", args.max_staleness + 2]
-        else:
-            words += ["--weight-transfer-config", '{"backend": "nccl"}']
+            words.append(f"--max-model-len {args.max_prompt_length + args.max_completion_length}")
         if self._replicas > 1:
-            words += ["--data-parallel-size", self._replicas]
-        if self._logprobs > _USUAL_MAX_LOGPROBS:
-            words += ["--max-logprobs", self._logprobs]
-        if self._is_filtered:
-            words += ["--return-sampling-mask", "--enable-scale-out"]
+            words.append(f"--data-parallel-size {self._replicas}")
         merges = f"The adapter is sent merged: {self._reason_to_merge}. " if self.adapted and not self._rank else ""
-        return f"{merges}Start it, on a GPU of its own, with:\n  {' '.join(variables)} {shlex.join(map(str, words))}"
+        return f"{merges}Start it, on a GPU of its own, with:\n  {' '.join(words)}"
 
 
 def _adapts_a_tied_weight(model: PeftModel) -> bool:
@@ -176,7 +169,7 @@ def _adapts_a_tied_weight(model: PeftModel) -> bool:
 def with_adapter(
     model: str | PreTrainedModel | PeftModel, config: PeftConfig | None, args: AsyncGD2POConfig
 ) -> PeftModel | None:
-    """The model with its adapter, or a copy without weights. Only PEFT knows what "all-linear" means for experts."""
+    """Build the adapted model without weights, to see which layers PEFT adapts. None without an adapter."""
     if config is None:
         return model if isinstance(model, PeftModel) else None
     options = hub_options(args.model_init_kwargs or {}, args.trust_remote_code)

@@ -68,7 +68,7 @@ class DataPosition(TrainerCallback):
 
 
 class OwedEvaluation(TrainerCallback):
-    """Calls `evaluate` when a run begins from a checkpoint that was saved with `is_owed` set."""
+    """Repeats, on resuming, an evaluation that was cut short. A checkpoint from before it has `is_owed` set."""
 
     def __init__(self, evaluate: Callable[[], None]) -> None:
         self._run_evaluation = evaluate
@@ -106,7 +106,7 @@ class RandomState:
 
 
 class StepBoundary:
-    """The random state and the trainer's state between two steps. It holds `counters` and `part_states` as given."""
+    """A snapshot of the trainer between two steps, to which a failed step is rewound before saving."""
 
     def __init__(
         self, state: TrainerState, device: torch.device, counters: dict[str, Any], part_states: dict[str, Any]
@@ -132,7 +132,7 @@ def save_batch(args: GD2POConfig, checkpoint: Path, micro_step: int, micro_batch
 
 
 def load_batch(args: GD2POConfig, resumed: Resumed, step: int) -> tuple[int, list[Batch]] | None:
-    """The micro-step to go on from and this process's micro-batches, or None where they must be sampled anew."""
+    """Load the micro-step to go on from and this process's micro-batches. None if they must be sampled anew."""
     micro_step = resumed.manifest.get("micro_step", step * args.gradient_accumulation_steps)
     is_unfinished = _is_inside_a_batch(args, micro_step)
     file = rollouts_file(resumed.folder, args.process_index)
@@ -160,7 +160,7 @@ def _with_images(micro_batches: list[Batch], convert: Callable[[Any], Any]) -> l
 
 
 def _as_bytes(image: Any) -> Any:
-    """torch's safe loader takes no image object. TIFF keeps every mode without loss."""
+    """Encode an image as TIFF, which keeps every mode without loss. torch's safe loader takes no image object."""
     if not isinstance(image, Image.Image):
         return image
     image.save(file := io.BytesIO(), "TIFF", compression="tiff_deflate")
@@ -196,6 +196,7 @@ def _local_parts(model: torch.nn.Module) -> list[Tensor]:
 
 
 def _owner(model: torch.nn.Module, process: int) -> int:
+    """The process whose file holds this process's weights: itself for a sharded model, and otherwise the first."""
     is_sharded = any(
         isinstance(p, DTensor) or hasattr(p, "ds_tensor") or type(p).__name__ == "FlatParameter"
         for p in model.parameters()

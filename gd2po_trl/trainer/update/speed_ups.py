@@ -1,6 +1,7 @@
 """Chooses the speed-ups that leave the gradient as it is for a model and its settings, and scores with them."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -15,10 +16,13 @@ from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.common.pretrained import steady_rotary_length
 from gd2po_trl.config import GD2POConfig
 from gd2po_trl.packing.batches import Batch, has_images
-from gd2po_trl.packing.check import Verdict, check_packing, needs_whole_rows
-from gd2po_trl.packing.forward import Scores, reading_packed_rows, score_packed, without_adapter_wrapper
-from gd2po_trl.packing.planning import Capacity, MemoryModel, Rollout, describe, plan_packed, unpadded
+from gd2po_trl.packing.check import PackingSupport, check_packing, needs_whole_rows
+from gd2po_trl.packing.forward import TokenScores, reading_packed_rows, score_packed, without_adapter_wrapper
+from gd2po_trl.packing.planning import Capacity, MemoryModel, describe, plan_packed, unpadded
 from gd2po_trl.packing.prefill import PLAIN_GENERATION_KWARGS, SharedPrefill
+
+# What the loss needs of TRL's micro-batches: nothing, each whole within a pass, or a pass for each.
+MicroBatches = Literal["free", "whole", "apart"]
 
 
 class TrainingSetup(NamedTuple):
@@ -46,11 +50,10 @@ class Choice:
 
     skip: bool  # leave out rollouts whose advantage is 0
     share: bool  # pack a pass into one row, with each common prefix once
-    # What the loss needs of TRL's micro-batches: nothing, each whole within a pass, or a pass for each.
-    micro_batches: Literal["free", "whole", "apart"]
+    micro_batches: MicroBatches
     # Where the loss depends on who shares a micro-batch, this must not depend on the switches.
-    by_length: bool
-    free_positions: int
+    by_length: bool  # sort the rollouts by their length before cutting them into micro-batches
+    free_positions: int  # as in `PackingSupport`
     prefill: SharedPrefill | None
 
 
@@ -80,50 +83,43 @@ class SpeedUps:
     def _choose_anew(self) -> Choice:
         setup = self.describe_setup()
         args = setup.args
-        overridden = _why_the_update_is_overridden(setup)
-        shaped = _why_shapes_matter(setup)
-        apart = overridden or shaped or _why_micro_batches_stay_apart(setup)
-        micro_batches: Literal["free", "whole", "apart"] = "whole" if setup.has_aux_loss else "free"
-        micro_batches = "apart" if apart else micro_batches
-        skip = self._allow(
-            "skip_dropped_rollouts", args.skip_dropped_rollouts, overridden, shaped, *_why_not_skip(setup)
-        )
+        against = _obstacles(setup)
+        is_overridden = setup.update_override is not None
+        is_free = not (against["regrouping"] or setup.has_aux_loss)
+        skip = self._allow("skip_dropped_rollouts", args.skip_dropped_rollouts, against["skipping"])
 
-        unshareable = shaped or _why_the_adapter_needs_whole_rows(setup)
-        verdict = Verdict("it is not checked")
-        if not unshareable and (args.share_prompts or (micro_batches != "free" and not overridden)):
-            verdict = _check_the_model(setup)
-        refusal = None
-        if verdict.problem and not unshareable and not overridden:
-            refusal = (
-                f"this {setup.model.config.model_type} cannot be packed, since {verdict.problem}. A model of "
-                "a family that docs/training.md has tests for brings it back"
+        support = PackingSupport("it is not checked")
+        if not against["packing"] and (args.share_prompts or not (is_free or is_overridden)):
+            support = _check_the_model(setup)
+        unshareable = against["packing"] + against["sharing"]
+        if support.problem and not unshareable:
+            unshareable.append(
+                f"this {setup.model.config.model_type} cannot be packed, since {support.problem}. A model of "
+                "a family that docs/training.md names as tested brings it back"
             )
-        share = self._allow("share_prompts", args.share_prompts, unshareable, refusal, overridden)
-        generates = args.share_prompts and not unshareable and not args.use_vllm and not setup.has_rollout_func
-        prefill = self._allow("Prompt sharing in generation", generates, _why_not_prefill(setup))
-        micro_batches = "apart" if micro_batches == "whole" and not share else micro_batches
-        if args.token_budget and micro_batches != "free":
-            reason = apart or "the MoE auxiliary loss is taken over each. router_aux_loss_coef: 0 lifts that"
-            self._say(
-                f"token_budget does not {'split' if micro_batches == 'whole' else 'resize'} micro-batches: {reason}."
-            )
+        share = self._allow("share_prompts", args.share_prompts, unshareable)
+        generates = args.share_prompts and not (against["packing"] or args.use_vllm or setup.has_rollout_func)
+        prefill = self._allow("Prompt sharing in generation", generates, against["prefill"])
+        micro_batches: MicroBatches = "free" if is_free else "whole" if share and not against["regrouping"] else "apart"
+        if args.token_budget and not is_free:
+            of_experts = "the MoE auxiliary loss is taken over each. router_aux_loss_coef: 0 lifts that"
+            verb = "split" if micro_batches == "whole" else "resize"
+            self._say(f"token_budget does not {verb} micro-batches: {next(iter(against['regrouping']), of_experts)}.")
         if (skip or share) and any(isinstance(module, nn.Dropout) and module.p for module in setup.model.modules()):
             self._say(
                 "The model uses dropout. skip_dropped_rollouts and share_prompts draw other dropout masks than TRL "
                 "would, so the gradient is the same on average, not draw for draw. disable_dropout makes it exact."
             )
-        by_length = bool(overridden or verdict.problem)
-        return Choice(
-            skip, share, micro_batches, by_length, verdict.free_positions, SharedPrefill(verdict) if prefill else None
-        )
+        by_length = bool(is_overridden or support.problem)
+        shared_prefill = SharedPrefill(support) if prefill else None
+        return Choice(skip, share, micro_batches, by_length, support.free_positions, shared_prefill)
 
     def leaves_to_trl(self, batch: Batch, width: int) -> bool:
-        """Whether a batch is one that no speed-up serves."""
+        """Whether no speed-up can serve a batch, so that TRL computes it in its own way."""
         return self._why_left_to_trl(batch, width) is not None
 
     def any_process_leaves_to_trl(self, batch: Batch, width: int) -> bool:
-        """The processes must run as many passes as each other, so one such batch decides for all."""
+        """Whether `leaves_to_trl` holds on any process. That decides for all, which must run as many passes."""
         if not self._reads_images and not self._steady_length:
             return False
         reason = next(filter(None, gather_object([self._why_left_to_trl(batch, width)])), None)
@@ -141,11 +137,10 @@ class SpeedUps:
             )
         return None
 
-    def _allow(self, name: str, wanted: bool, *obstacles: str | None) -> bool:
-        found = list(filter(None, obstacles))
-        if wanted and found:
-            self._say(f"{name} is off: {'. Also, '.join(found)}.")
-        return wanted and not found
+    def _allow(self, name: str, wanted: bool, obstacles: list[str]) -> bool:
+        if wanted and obstacles:
+            self._say(f"{name} is off: {'. Also, '.join(obstacles)}.")
+        return wanted and not obstacles
 
     def _say(self, notice: str) -> None:
         if notice not in self._said:
@@ -153,77 +148,60 @@ class SpeedUps:
             logger.warning(notice)
 
 
-def _check_the_model(setup: TrainingSetup) -> Verdict:
+def _check_the_model(setup: TrainingSetup) -> PackingSupport:
+    """Try packing on every process, and go by the worst result."""
     bare = without_adapter_wrapper(setup.accelerator.unwrap_model(setup.model))
     with setup.accelerator.autocast():
-        verdict = check_packing(setup.model, bare, torch.device(setup.args.device))
-    return min(gather_object([verdict]), key=lambda each: (not each.problem, each.free_positions))
+        support = check_packing(setup.model, bare, torch.device(setup.args.device))
+    return min(gather_object([support]), key=lambda each: (not each.problem, each.free_positions))
 
 
-def _why_the_update_is_overridden(setup: TrainingSetup) -> str | None:
-    """Such code would see fewer and fuller micro-batches than under TRL, and an added term would count less often."""
-    return setup.update_override and (
-        f"{setup.update_override}, which therefore gets each micro-batch as it would under TRL. Overriding "
-        "compute_advantages or using a callback instead brings it back"
-    )
+def _obstacles(setup: TrainingSetup) -> dict[str, list[str]]:
+    """Why this setup rules out each speed-up, and what would bring it back.
 
-
-def _why_entropy_ties_rows(setup: TrainingSetup) -> str | None:
-    if setup.has_entropy_bonus:
-        return "the entropy bonus acts on every rollout. entropy_coef: 0, without use_adaptive_entropy, brings it back"
-    if setup.top_entropy_quantile < 1:
-        return (
-            "top_entropy_quantile is taken over every rollout of a micro-batch. top_entropy_quantile: 1 brings it back"
-        )
-    return None
-
-
-def _why_micro_batches_stay_apart(setup: TrainingSetup) -> str | None:
-    if setup.loss_type == "bnpo":
-        return "bnpo divides by the tokens of each micro-batch. loss_type: dapo brings it back"
-    return _why_entropy_ties_rows(setup)
-
-
-def _why_not_skip(setup: TrainingSetup) -> list[str | None]:
-    reasons = [_why_entropy_ties_rows(setup)]
-    if setup.has_aux_loss:
-        reasons.append(
-            "the MoE auxiliary loss counts every token of a micro-batch. router_aux_loss_coef: 0 brings it back"
-        )
-    if setup.beta:
-        reasons.append("with beta above 0, dropped rollouts still get the KL term. beta: 0 brings it back")
-    return reasons
-
-
-def _why_shapes_matter(setup: TrainingSetup) -> str | None:
-    args = setup.args
-    if args.neftune_noise_alpha:
-        return "NEFTune scales its noise by the padded length. neftune_noise_alpha: null brings it back"
-    if args.torch_compile:
-        return "a compiled model would be compiled again for each new shape. torch_compile: false brings it back"
-    if args.device.type in ("xla", "neuron"):
-        return "this device compiles the model again for each new shape. A GPU or a CPU brings it back"
-    return None
-
-
-def _why_the_adapter_needs_whole_rows(setup: TrainingSetup) -> str | None:
-    if needs_whole_rows(setup.model):
-        return "the adapter acts on each whole sequence. Plain LoRA brings it back"
-    return None
-
-
-def _why_not_prefill(setup: TrainingSetup) -> str | None:
+    The keys are "skipping" rollouts, "regrouping" TRL's micro-batches, "sharing" prompts in the update, sharing them
+    in generation's "prefill", and "packing", which both kinds of sharing need.
+    """
     args = setup.args
     defaults = setup.model.generation_config
+    against: dict[str, list[str]] = defaultdict(list)
+
+    def rule_out(speed_ups: Sequence[str], reason: str, remedy: str) -> None:
+        for each in speed_ups:
+            against[each].append(f"{reason}. {remedy} brings it back")
+
+    new_rows = ["skipping", "regrouping"]
+    new_shapes = [*new_rows, "packing"]
+    if setup.update_override:  # it would see fewer and fuller micro-batches, and an added term would count less often
+        reason = f"{setup.update_override}, which therefore gets each micro-batch as it would under TRL"
+        rule_out([*new_rows, "sharing"], reason, "Overriding compute_advantages or using a callback instead")
+    if args.neftune_noise_alpha:
+        rule_out(new_shapes, "NEFTune scales its noise by the padded length", "neftune_noise_alpha: null")
+    if args.torch_compile:
+        rule_out(new_shapes, "a compiled model would be compiled again for each new shape", "torch_compile: false")
+    if args.device.type in ("xla", "neuron"):
+        rule_out(new_shapes, "this device compiles the model again for each new shape", "A GPU or a CPU")
+    if needs_whole_rows(setup.model):
+        rule_out(["packing"], "the adapter acts on each whole sequence", "Plain LoRA")
+    if setup.loss_type == "bnpo":
+        rule_out(["regrouping"], "bnpo divides by the tokens of each micro-batch", "loss_type: dapo")
+    if setup.has_entropy_bonus:
+        rule_out(new_rows, "the entropy bonus acts on every rollout", "entropy_coef: 0, without use_adaptive_entropy,")
+    if setup.top_entropy_quantile < 1:
+        rule_out(new_rows, "top_entropy_quantile is taken over a whole micro-batch", "top_entropy_quantile: 1")
+    if setup.has_aux_loss:
+        rule_out(["skipping"], "the MoE auxiliary loss counts every token of a micro-batch", "router_aux_loss_coef: 0")
+    if setup.beta:
+        rule_out(["skipping"], "with beta above 0, dropped rollouts still get the KL term", "beta: 0")
     if args.use_transformers_continuous_batching:
-        return "continuous batching keeps its own cache. use_transformers_continuous_batching: false brings it back"
+        rule_out(["prefill"], "continuous batching keeps its own cache", "use_transformers_continuous_batching: false")
     if args.cache_implementation or defaults.cache_implementation or (defaults.num_beams or 1) > 1:
-        return "generation is set to a special cache or to beam search. The default cache and one beam bring it back"
+        rule_out(["prefill"], "generation uses a special cache or beam search", "The default cache with one beam")
     if unusual := sorted(set(args.generation_kwargs or {}) - PLAIN_GENERATION_KWARGS):
-        return f"it is not tested with generation_kwargs {unusual}. Leaving them out brings it back"
+        rule_out(["prefill"], f"it is not tested with generation_kwargs {unusual}", "Leaving them out")
     if setup.generates_sharded:
-        return "the weights stay sharded while the model generates. ZeRO with ds3_gather_for_generation brings it back"
-    return None
+        rule_out(["prefill"], "the weights stay sharded in generation", "ZeRO with ds3_gather_for_generation")
+    return against
 
 
 def score_in_packed_passes(
@@ -236,7 +214,7 @@ def score_in_packed_passes(
     sampling_mask: Tensor | None,
     rows_per_aux_loss: int | None,
     scope: ExitStack,
-) -> Scores:
+) -> TokenScores:
     """The completions' log-probabilities and entropies, as TRL's padded pass gives them.
 
     The model reads packed rows until `scope` ends.
@@ -249,7 +227,7 @@ def score_in_packed_passes(
     is_one_pass = torch.is_grad_enabled() or rows_per_aux_loss or not (batch_size or setup.args.token_budget)
     scope.enter_context(reading_packed_rows(bare))
 
-    def run(rows: list[int]) -> Scores:
+    def run(rows: list[int]) -> TokenScores:
         support = None if sampling_mask is None or not rows else sampling_mask[rows]
         chosen = [rollouts[row] for row in rows] or [rollouts[0]._replace(completion=rollouts[0].completion[:0])]
         with setup.accelerator.autocast():
@@ -257,22 +235,17 @@ def score_in_packed_passes(
 
     if is_one_pass:
         return run(list(range(len(rollouts))))
-    passes = _plan(speed_ups, rollouts, batch_size or len(rollouts))
+    rows_by_process = gather_object([describe(rollouts)])
+    size = min(batch_size or len(rollouts), *map(len, rows_by_process))
+    all_rows = [row for rows in rows_by_process for row in rows]
+    capacity = Capacity(speed_ups.memory, all_rows, size, setup.args.token_budget)
+    plan = plan_packed(rows_by_process, capacity, tied=False, may_move=False)
+    passes = [[row for _, row in places[setup.accelerator.process_index]] for places in plan]
     scored = [scores for rows, scores in zip(passes, [run(rows) for rows in passes], strict=True) if rows]
     order = torch.tensor([row for rows in passes for row in rows]).argsort()
     entropies = [scores.entropies for scores in scored if scores.entropies is not None]
     log_probs = torch.cat([scores.log_probs for scores in scored])[order]
-    return Scores(log_probs, torch.cat(entropies)[order] if entropies else None, None, 0)
-
-
-def _plan(speed_ups: SpeedUps, rollouts: list[Rollout], batch_size: int) -> list[list[int]]:
-    setup = speed_ups.describe_setup()
-    rows_by_process = gather_object([describe(rollouts)])
-    all_rows = [row for rows in rows_by_process for row in rows]
-    batch_size = min(batch_size, *map(len, rows_by_process))
-    capacity = Capacity(speed_ups.memory, all_rows, batch_size, setup.args.token_budget)
-    plan = plan_packed(rows_by_process, capacity, tied=False, may_move=False)
-    return [[row for _, row in places[setup.accelerator.process_index]] for places in plan]
+    return TokenScores(log_probs, torch.cat(entropies)[order] if entropies else None, None, 0)
 
 
 def check_torch_version(fsdp_version: int | None) -> None:
@@ -284,7 +257,7 @@ def check_torch_version(fsdp_version: int | None) -> None:
 
 
 def reshard(model: torch.nn.Module) -> None:
-    """After a pass without gradients the last modules stay gathered, and TRL's sync to vLLM fails on their weights."""
+    """Reshard FSDP's modules. A pass without gradients leaves some gathered, on which TRL's sync to vLLM fails."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
