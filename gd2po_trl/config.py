@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields, replace
 from multiprocessing.reduction import ForkingPickler
 from numbers import Integral
-from types import NoneType
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from trl import AsyncGRPOConfig, GRPOConfig
@@ -181,7 +180,8 @@ class SharedConfig(_TrlConfig):
             name, value = setting.name, getattr(self, setting.name, None)
             if name in _CHOICES and value not in _CHOICES[name]:
                 raise UserError(f"{name} must be one of {_CHOICES[name]}, not {value!r}.")
-            is_checked = name in _COUNTS and not (value is None and NoneType in get_args(setting.type))
+            may_be_none = setting.default is None or name == "max_completion_length"
+            is_checked = name in _COUNTS and not (value is None and may_be_none)
             if is_checked and (not isinstance(value, Integral) or isinstance(value, bool) or value < _COUNTS[name]):
                 raise UserError(f"{name} must be a whole number of {_COUNTS[name]} or more, not {value!r}.")
         if not self.temperature > 0:

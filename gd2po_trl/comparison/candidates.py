@@ -174,7 +174,7 @@ def _read(name: str, folder: Path) -> Candidate | None:
     if not (has_results and has_decoded(folder)):
         return candidate
     if candidate.held_out:
-        candidate.notes.append(f"{name} is measured by the evaluations of its training, and not by its metrics.json.")
+        candidate.notes.append(f"{name} is measured by its evaluations in training, and not by its {layout.METRICS}.")
         return candidate
     return replace(_from_evaluation(name, folder), training=candidate.training)
 

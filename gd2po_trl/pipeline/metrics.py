@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
@@ -241,15 +240,7 @@ class RewardWatch(Watch):
                 self.warn_once(subject, warning)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.streaks = {_as_subject(stored): streak for stored, streak in state["streaks"].items()}
-        self.said = sorted(map(_as_subject, state["said"]))
-
-
-def _as_subject(stored: str) -> str:
-    """Turn a stored warning's text into its subject. The releases up to 36e8b51 have stored the text."""
-    if match := re.match(r"Reward (.+) has (been None|not varied) ", stored):
-        return f"{'missing' if match[2] == 'been None' else 'constant'} {match[1]}"
-    return "all_dropped" if stored.startswith("The rewards conflict") else stored
+        self.streaks, self.said = dict(state["streaks"]), list(state["said"])
 
 
 @dataclass

@@ -195,7 +195,7 @@ def _finished(content: Content, path: Path) -> Content:
 
 
 def _manifest(content: Content, path: Path) -> Content:
-    """Leave out of a checkpoint's manifest what would count as a changed setting, or as a wandb run."""
+    """Leave out of a manifest what would count as a changed setting or a wandb run, and name its warnings."""
     settings = content.get("settings", {})
     if "rewards" in settings:  # e39c583 wrote each reward's arguments after its source
         settings["rewards"] = [re.sub(r"\(\w+=.*\)$", "", reward) for reward in settings["rewards"]]
@@ -203,7 +203,17 @@ def _manifest(content: Content, path: Path) -> Content:
         del settings["target_keep_fraction"]  # the default of 36e8b51 under a bound
     if (content.get("wandb") or {}).get("project") == "dummy":  # how e39c583 stored a disabled run
         content["wandb"] = None
+    if watch := content.get("reward_watch"):
+        watch["streaks"] = {_as_subject(stored): streak for stored, streak in watch["streaks"].items()}
+        watch["said"] = sorted(map(_as_subject, watch["said"]))
     return content
+
+
+def _as_subject(stored: str) -> str:
+    """Turn a stored warning's text into its subject. The releases up to 36e8b51 have stored the text."""
+    if match := re.match(r"Reward (.+) has (been None|not varied) ", stored):
+        return f"{'missing' if match[2] == 'been None' else 'constant'} {match[1]}"
+    return "all_dropped" if stored.startswith("The rewards conflict") else stored
 
 
 _MIGRATIONS = {

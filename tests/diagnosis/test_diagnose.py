@@ -31,7 +31,7 @@ def test_the_summary_of_shuffled_uneven_groups(diagnose):
     assert (summary["conflict_rate"], summary["keep_fraction"]) == (0.4, {"hard": 0.6, "snr": 0.7})
     assert summary["keep_by_threshold"]["keep_fraction"][:3] == pytest.approx([1, 0.8, 0.6])
     assert "Not taken as rewards: unnamed_1, advantage, row_id, reward" in summary["printed"]
-    assert "No two rewards pull opposite ways clearly more" in summary["printed"] and summary["format_version"] == 1
+    assert "No two rewards pull opposite ways clearly more" in summary["printed"] and summary["format_version"] == 2
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,18 @@ def test_the_evaluation_set_is_held_against_what_a_pass_takes(gd2po, model):
     assert (entry["held_out"], entry["passes_from"]) == (40, 34 / 40) and "large enough" in output
 
 
+@pytest.mark.slow
+def test_a_rewards_when_selects_the_held_out_prompts_that_count(gd2po, model):
+    entry = {"func": "my_rewards.py:sound", "when": {"source": ["a"]}}
+    rewards = ["my_rewards.py:letters", entry]
+    recipe = verdicts.write_recipe(model, dataset_name="train.jsonl", reward_funcs=rewards)
+    for name in ("train", "held"):
+        rows = [{"prompt": f"{name} {number}", "source": "ab"[number % 4 == 3]} for number in range(40)]
+        pandas.DataFrame(rows).to_json(f"{name}.jsonl", orient="records", lines=True)
+    gd2po("diagnose", "--config", recipe, "--output_dir", "report")
+    assert verdicts.read("report/summary.json")["outlook"]["bounds"][0]["held_out"] == 30
+
+
 def test_only_the_held_out_prompts_to_which_a_reward_applies_are_counted():
     pandas.DataFrame(ROWS).to_csv(path := Path("rollouts.csv"), index=False)
     goals = {"format": {"at_least": 0.95}}

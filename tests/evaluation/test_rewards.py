@@ -137,7 +137,7 @@ def test_failed_calls_leave_a_bound_undecided_in_every_command(gd2po, model, mon
     results = {name: (each["met"], each["result"]) for name, each in metrics["bounds"].items()}
     assert results == {"picky": (False, "undecided"), "partial": (True, "met")}
     assert re.search(r"picky +5 of 8 +2 +4 +4", output) and re.search(r"7 \(\d failed\) +undecided, calls", output)
-    assert re.search(r"2 of 8 +met", output)
+    assert re.search(r"partial .* 2 +met", output)
     assert "none is the best" in gd2po("compare", "eval", "--output_dir", "report")
     output = gd2po("diagnose", "--config", recipe, "--output_dir", "report")
     assert re.search(r"picky is at 1 .*undecided", output) and re.search(r"partial is at 1 .*is within", output)

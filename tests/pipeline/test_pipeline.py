@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from gd2po_trl.pipeline.prompts import PromptSource
 from gd2po_trl.pipeline.refill import Refiller, Round, round_size
 from gd2po_trl.rewards.checks import checked_weights
 from gd2po_trl.rewards.scorer import ScoredBatch
+from gd2po_trl.runs.migrations import read_current
 from tests.support import runs
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
 
@@ -119,7 +121,9 @@ def test_rewards_that_cannot_be_used_are_refused(rewards, message):
 def test_a_warnings_streak_goes_on_from_a_released_checkpoint(warned):
     resumed = pipeline()
     text = "Reward 'second' has not varied within any group for 10 generation batches in a row, so it teaches nothing"
-    resumed.stateful_parts["reward_watch"].load_state_dict({"streaks": {text: PATIENCE - 1}, "said": []})
+    manifest = Path("gd2po_checkpoint.json")
+    manifest.write_text(json.dumps({"reward_watch": {"streaks": {text: PATIENCE - 1}, "said": []}}))
+    resumed.stateful_parts["reward_watch"].load_state_dict(read_current(manifest)["reward_watch"])
     resumed.run(scored((MIXED[0], FLAT[1])), TRAINING)
     assert len(warned("'second' has not varied")) == 1
 

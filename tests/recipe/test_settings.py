@@ -102,7 +102,7 @@ def test_a_saved_recipe_loads_again_and_keeps_credentials_out(monkeypatch):
         ("a: [1,\nb: 2", [], "r.yaml, line 3"),
         ("x: !!python/object/apply:os.getcwd []", [], "could not determine a constructor"),
         ("env: [A]", [], "env must be a mapping"),
-        ("format_version: 2", [], "format_version 2"),
+        ("format_version: 3", [], "format_version 3"),
         ("reward_funcs: [{func: f, args: {api_key: <redacted>}}]", [], "reward_funcs.0.args.api_key was taken out"),
         ("x: " + "[" * 5000, [], "nested more than 32"),
         ("x: &x [*x]", [], "expands to more than"),

@@ -257,7 +257,7 @@ def test_compare_and_diagnose_give_the_stored_numbers(gd2po, name):
 @of_8cfaecc
 def test_nothing_that_8cfaecc_offered_is_gone():
     gone = no_longer_offered(THIRD_COMMANDS["surface"])
-    assert [line for line in gone if not line.endswith("curves.png")] == []
+    assert [line for line in gone if not re.search(r"curves\.png$|\.has_bound\b", line)] == []  # no page showed that
 
 
 @pytest.mark.parametrize("recipe", ["slices.yaml", "stopped/slices/gd2po_recipe.yaml"])

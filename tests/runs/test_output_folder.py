@@ -116,7 +116,7 @@ def test_a_kill_in_the_very_first_save_starts_afresh(model, monkeypatch):
 def test_a_second_live_run_is_refused(gd2po, model):
     recipe = processes.write_recipe(model)
     with FileLock("out/.gd2po.lock"):
-        assert "Another run is writing to out" in gd2po("train", "--config", recipe, fails=True)
+        assert "Another run or evaluation is writing to out" in gd2po("train", "--config", recipe, fails=True)
         with pytest.raises(UserError, match="Another run"):
             sampling(model).train()
     gd2po("train", "--config", recipe)

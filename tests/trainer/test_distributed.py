@@ -7,6 +7,7 @@ import json
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -57,7 +58,11 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
     scores, expected = (json.loads((f / "goals/held_out/eval_00002.json").read_text()) for f in (tmp_path, alone))
     assert scores == expected
     assert json.loads((tmp_path / "held_out.json").read_text())["eval_rewards/first/mean"] == pytest.approx(1.25 / 3)
-    assert sorted(scores["rewards"]["first"]) == [0.25, 0.5, 0.5]  # without the repeat that fills a batch
+    assert sorted(map(fmean, scores["sets"][""]["values"]["first"])) == [
+        0.25,
+        0.5,
+        0.5,
+    ]  # without the filling repeat
     verdict, expected = (json.loads((run / "verdict/verdict.json").read_text()) for run in (tmp_path, alone))
     assert verdict == expected and verdict["bounds"][0]["prompts"] == 3
 
@@ -82,7 +87,7 @@ def assert_streams_are_read_as_by_one_process_whatever_their_shards():
         held_out = results[shards]["held_out"]
         assert (held_out["eval_rewards/number/mean"], held_out["eval_rewards/number/rows"]) == (3, 14)
         scores = json.loads(Path(f"shards_{shards}/held_out/eval_00002.json").read_text())
-        assert sorted(scores["rewards"]["number"]) == list(range(7))
+        assert sorted(map(fmean, scores["sets"][""]["values"]["number"])) == list(range(7))
 
 
 def test_a_reward_that_fails_on_one_process_ends_the_job(model):

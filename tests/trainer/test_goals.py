@@ -246,7 +246,7 @@ def test_from_a_recipe_and_the_command_line_to_the_terminal_and_the_card(gd2po, 
         re.search(r"tokens  6.00 \(≥ 99, running 6, weight 4\.\d+\)", output)
         and "Why tokens is not ≥ 99: too early to tell" in output
         and "Why tokens is not ≥ 99: too early to tell" in Path("out/README.md").read_text(encoding="utf-8")
-        and " ".join(output.split()).count("tokens ≥ 99 training, from step 2 6 none undecided") == 1
+        and " ".join(output.split()).count("tokens the end of training ≥ 99 6 none undecided") == 1
     )
     flag = "{tokens: {at_most: 90}, pass: {weight: {0: 0, 9: 1}}, small: {only_if: {pass: 2}}}"
     output = gd2po(
@@ -255,7 +255,7 @@ def test_from_a_recipe_and_the_command_line_to_the_terminal_and_the_card(gd2po, 
     assert output.count(" (≤ 90: met)") == output.count(" (≤ 90, running ") == 2
     card = Path("out/README.md").read_text(encoding="utf-8")
     for row in (
-        "| tokens | ≤ 90 | held out, step 2 | 6 | \\[",
+        "| tokens | held out, step 2 | ≤ 90 | 6 | \\[",
         "| 0 at step 0, 1 at step 9 |",
         "| 1, only if pass ≥ 2 |",
     ):

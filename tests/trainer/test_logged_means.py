@@ -53,8 +53,8 @@ def test_an_evaluations_means_are_over_its_rows(model, is_streamed):
     assert entry["eval_sources/a/rewards/value"] == pytest.approx(4 / 10)
     lengths = runs.fixed_rollouts()([f"prompt {n}" for n in range(14)], trainer)["completion_ids"]
     assert entry["eval_completions/mean_length"] == pytest.approx(sum(map(len, lengths)) / 14)
-    assert "| 0.455 | \\[0.2, 0.729\\] | undecided, within the noise |" in card(trainer)
-    assert len(json.loads(Path("out/held_out/eval_00001.json").read_text())["prompts"]) == 14
+    assert "| 0.455 | \\[0.2, 0.729\\] | 11 | undecided, within the noise |" in card(trainer)
+    assert len(json.loads(Path("out/held_out/eval_00001.json").read_text())["sets"][""]["rows"]) == 14
 
 
 def test_a_training_entry_of_several_steps_is_over_their_rows(model):
@@ -73,7 +73,7 @@ def test_failed_calls_leave_a_bound_undecided(model):
     (entry,) = (entry for entry in trainer.state.log_history if "eval_goals" in entry)
     assert (entry["eval_rewards/value/mean"], entry["eval_rewards/value/failed"]) == (1, pytest.approx(0.2))
     assert entry["eval_goals"] < 0 and entry["eval_gd2po/goals_met"] == 0
-    assert "| 1, 20% failed | \\[0.343, 1\\] | undecided, calls failed |" in card(trainer)
+    assert "| 1 | \\[0.343, 1\\] | 5 (1 failed) | undecided, calls failed |" in card(trainer)
 
 
 def test_a_gap_that_a_subclass_fills_is_failed_but_not_unscored(model):

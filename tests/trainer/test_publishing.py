@@ -126,7 +126,7 @@ def test_the_card_and_the_recipe(pushed):
     assert r"| &lt;b&gt;\| | my_rewards.py:small | 0.25 |" in card
     recipe = yaml.safe_load(files["gd2po_recipe.yaml"])
     assert recipe["env"] == {"JUDGE_API_KEY": "<redacted>", "JUDGE_REGION": "north"}
-    assert (recipe["format_version"], recipe["hub_strategy"], recipe["conflict_filter"]) == (1, "end", "snr")
+    assert (recipe["format_version"], recipe["hub_strategy"], recipe["conflict_filter"]) == (2, "end", "snr")
 
 
 def test_what_was_pushed_loads_back(pushed):
@@ -165,7 +165,7 @@ def test_a_failed_upload_keeps_the_model_and_prints_a_command_that_works(pushed)
 
 def test_a_trainer_built_in_python_publishes_a_recipe_that_loads(model):
     trainer = runs.make(model, snr_threshold=0.5, reward_weights=[1, 2], hub_token=WRITE_TOKEN)
-    trainer._save_recipe()
+    trainer.shipper._save_recipe()
     saved = Path("out/gd2po_recipe.yaml")
     assert load_recipe(str(saved), []).args.to_dict() == trainer.args.to_dict() | {"hub_token": "<redacted>"}
     assert WRITE_TOKEN not in saved.read_text() and trainer.args.hub_token == WRITE_TOKEN

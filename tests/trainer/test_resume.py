@@ -125,8 +125,8 @@ def test_other_settings_are_named(model, warned):
 def test_a_newer_format_is_refused(model):
     sampling(model).train()
     manifest = Path("out/checkpoint-2/gd2po_checkpoint.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(UserError, match=r"format 2.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
+    with pytest.raises(UserError, match=r"format 3.*Upgrade"):
         resolve_checkpoint(True, "out", 1)
 
 

@@ -57,7 +57,7 @@ def test_a_recipe_saves_before_it_plots(gd2po, model, monkeypatch):
     was_saved = []
     monkeypatch.setattr(
         "gd2po_trl.shipping.shipper.plot_curves",
-        lambda *_: was_saved.append(Path("out/model.safetensors").is_file()),
+        lambda *_, **__: was_saved.append(Path("out/model.safetensors").is_file()),
     )
     gd2po("train", "--config", processes.write_recipe(model))
     assert was_saved == [True]

@@ -171,10 +171,10 @@ def test_only_the_adapters_touch_a_trainers_private_state():
     assert found == {"adapters"}
 
 
-def test_no_part_holds_the_trainer(model):
+def test_no_part_but_the_shipper_holds_the_trainer(model):
     trainer = runs.make(model, refill_rounds=1, reward_goals={"second": {"at_least": 0.5}})
     trainer.train()
-    parts, seen = list(vars(trainer).values()), set()
+    parts, seen = list(vars(trainer).values()), {id(trainer.shipper)}
     for part in parts:
         if type(part).__module__.startswith("gd2po_trl") and id(part) not in seen:
             assert part is not trainer
