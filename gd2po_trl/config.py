@@ -253,7 +253,7 @@ def is_plain_grpo(args: SharedConfig) -> bool:
 
 def completion_budget(args: SharedConfig) -> int | None:
     """The most tokens of a completion, which `generation_kwargs` may override."""
-    given = args.generation_kwargs or {}
+    given = getattr(args, "generation_kwargs", None) or {}
     return given.get("max_new_tokens") or given.get("max_tokens") or args.max_completion_length
 
 

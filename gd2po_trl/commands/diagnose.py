@@ -103,12 +103,13 @@ def _sample(recipe: "Recipe", path: Path, num_prompts: int) -> tuple["LoggedRoll
     from gd2po_trl.data.splits import load_splits
     from gd2po_trl.diagnosis.feasibility import HeldOut
     from gd2po_trl.evaluation.decoding import policy_of
+    from gd2po_trl.evaluation.held_out import is_selected
     from gd2po_trl.evaluation.sampling import label_of_set, sample
     from gd2po_trl.evaluation.with_transformers import Sampling
     from gd2po_trl.goals.slices import SliceReader
     from gd2po_trl.rewards.checks import TRAINING_DATA
     from gd2po_trl.runs.stored_run import FAILED_REWARDS, LoggedRollouts
-    from gd2po_trl.shipping.gate import count_prompts_by_slice, is_selected
+    from gd2po_trl.shipping.gate import count_prompts_by_slice
 
     args = recipe.args
     goals = parse_goals(args.reward_goals)

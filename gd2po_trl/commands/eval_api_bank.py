@@ -15,7 +15,7 @@ from gd2po_trl.evaluation import api_bank
 from gd2po_trl.evaluation.decoding import Decoder, Request
 from gd2po_trl.evaluation.folder import describe_origin, write_results
 from gd2po_trl.evaluation.sampling import Store
-from gd2po_trl.evaluation.scores import Key, Rollout, RowId, Scores
+from gd2po_trl.evaluation.scores import Rollout, RowId, Scores
 from gd2po_trl.goals.goal import ZERO_TO_ONE
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.rewards.text import whole_reply
@@ -84,9 +84,9 @@ def _decode(
     ]
     if overlong := sum(request.budget < 1 for request in requests):
         logger.warning(f"{overlong} prompts fill the context of {context} tokens. They count as wrong.")
-    key = Key(policy.description, {"data": data}, {"max_new_tokens": options.max_new_tokens})
+    origin = {"data": data, "max_new_tokens": options.max_new_tokens}
     opening = opening_of_replies(decoder.tokenizer)
     records = decoder.load_or_decode(
-        Store(folder), key, requests, lambda ids: {"completion": whole_reply(decoder.text(ids), opening)}
+        Store(folder, policy), origin, requests, lambda ids: {"completion": whole_reply(decoder.text(ids), opening)}
     )
     return {row: record["completion"] for row, record in zip(wanted, records, strict=True)}

@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 def run(options: argparse.Namespace) -> None:
     recipe = load_evaluation_recipe(options, "For greedy decoding, leave out --temperature and --samples.")
 
-    from gd2po_trl.commands.wiring import backend_for
+    from gd2po_trl.commands.wiring import backend_for, decoding_of
     from gd2po_trl.data.splits import load_splits
     from gd2po_trl.evaluation.decoding import policy_of
     from gd2po_trl.evaluation.folder import Evaluation
+    from gd2po_trl.evaluation.key import Key
     from gd2po_trl.evaluation.sampling import Store
     from gd2po_trl.evaluation.verdict import GREEDY, judge_set
     from gd2po_trl.evaluation.with_transformers import Sampling
@@ -39,9 +40,9 @@ def run(options: argparse.Namespace) -> None:
     first_set = next(iter(datasets.values()))
     policy = policy_of(recipe, options.model)
     with claimed(folder), backend_for(recipe, policy, sampling, first_set, options.batch_size) as backend:
-        evaluation = Evaluation.of(
-            backend, datasets, goals, samples, Store(folder), options.limit, options.unique_prompts
-        )
+        key = Key(policy.description, decoding=decoding_of(recipe, policy, sampling, first_set))
+        store = Store(folder, policy, key.decoding)
+        evaluation = Evaluation.of(backend, datasets, goals, samples, key, store, options.limit, options.unique_prompts)
         # Greedy decoding can meet a bound that sampling misses.
         doubt = None if sampling.is_as_in_training(args) else GREEDY
         sets = evaluation.sets

@@ -1,82 +1,206 @@
-"""`gd2po merge`: merges an adapter into its base, and writes the whole model with its card and its verdict."""
+"""`gd2po merge`: merges an adapter into its base, and ships the whole model with a verdict that is about it."""
 
 import argparse
+import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from gd2po_trl.commands.startup import check_is_free, hide_bars_in_logs, make_output_dir, tune_for_cpu
-from gd2po_trl.common.messages import UserError, logger, printable, warn_on_error
+from gd2po_trl.commands.startup import check_is_free, hide_bars_in_logs, load_recipe, make_output_dir, tune_for_cpu
+from gd2po_trl.commands.verification import Request, question_of, verify
+from gd2po_trl.common.files import DamagedFile, digest
+from gd2po_trl.common.messages import RewardError, UserError, first_line, logger, printable, warn_on_error
+from gd2po_trl.evaluation.key import Key, model_differences
+from gd2po_trl.evaluation.limits import CONFIDENCE
+from gd2po_trl.evaluation.verdict import EXIT_STATUS, Verdict, check_request, read_verdict, write_verdict
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.recipe.files import SAVED_RECIPE
+from gd2po_trl.recipe.settings import Recipe
+from gd2po_trl.reporting.bounds import statement
+from gd2po_trl.reporting.model_card import Usage, write_card_of_merged
+from gd2po_trl.runs import layout
+from gd2po_trl.runs.hashes import hash_model
+from gd2po_trl.runs.migrations import read_current
+from gd2po_trl.runs.output_folder import claimed
+from gd2po_trl.runs.policy import Policy
+from gd2po_trl.runs.stored_settings import stored_goals
+from gd2po_trl.shipping import hub
+from gd2po_trl.shipping.gate import Gate
+from gd2po_trl.shipping.merging import Source, holds_merge_of, read_source, write_merged
 
-if TYPE_CHECKING:
-    from gd2po_trl.evaluation.verdict import Verdict
-    from gd2po_trl.shipping.merging import StoredAdapter
+_HOW_TO_VERIFY = "--config with a recipe gives the merged model one."
+
+
+class Verifier(NamedTuple):
+    """A recipe whose data and graders are at hand, and the question that they now ask."""
+
+    recipe: Recipe
+    request: Request
+    question: Key
 
 
 def run(options: argparse.Namespace) -> int:
     tune_for_cpu()
-
-    from gd2po_trl.evaluation.verdict import EXIT_STATUS
-    from gd2po_trl.reporting.bounds import statement
-    from gd2po_trl.reporting.model_card import write_card_of_merged
-    from gd2po_trl.runs.layout import MODEL_CARD
-    from gd2po_trl.shipping import hub, merging
-    from gd2po_trl.shipping.merging import read_adapter
-
     hide_bars_in_logs()
-    loading = {
-        "dtype": options.dtype,
-        "trust_remote_code": options.trust_remote_code or None,
-        "token": options.hub_token,
-    }
-    adapter = read_adapter(options.adapter, options.base, {k: v for k, v in loading.items() if v is not None})
-    verdict, verified_base = adapter.find_verdict(options.verdict)
+    loading = {"dtype": options.dtype, "trust_remote_code": options.trust_remote_code or None}
+    loading = {key: value for key, value in (loading | {"token": options.hub_token}).items() if value is not None}
+    origin = read_source(options.adapter, options.base, loading, bool(options.verdict or options.config))
     folder = Path(options.output_dir)
-    check_is_free(options.output_dir, is_own=merging.holds_merge_of(folder, adapter))
-    obstacle = _why_no_push(options, adapter, verdict)
-    repo = None
-    if options.push_to_hub and not obstacle:
-        name = options.hub_model_id or folder.absolute().name
-        repo = hub.check_write_access(name, options.hub_token, _is_private(options, adapter))
+    check_is_free(options.output_dir, is_own=holds_merge_of(folder, origin))
+    in_folder = _verdict_in(folder)
+    source, given, its_folder = _given_verdict(options, origin, in_folder)
+    is_gated = bool(source.settings.get("require_goals") and options.push_to_hub)
+    verifier = _verifier(options, source, its_folder) if given or is_gated or options.config else None
+    gate = _gate(source, verifier) if is_gated else Gate()
+    # Where a verdict is yet to come, only one that answers another question is sure to stay in the way.
+    is_final = given and given.passed and given.key.goals and options.verdict and not options.config
+    if (is_final or not (given or verifier)) and (obstacle := gate.obstacle(given)):
+        raise UserError(f"Nothing was merged or pushed: {obstacle}.{f' {_HOW_TO_VERIFY}' * (not given)}")
+    name = options.hub_model_id or folder.absolute().name
+    if has_access := bool(options.push_to_hub and not (given and not given.passed and is_gated)):
+        name = hub.check_write_access(name, options.hub_token, _is_private(options, source))
 
-    model = adapter.merged()
-    if verdict and (verified_base or options.base) and verified_base != adapter.policy.identity.base_weights:
-        logger.warning(f"The verdict is left out: it is not known to be on the weights of {adapter.policy.base}.")
-        verdict = None
-        obstacle = _why_no_push(options, adapter, verdict)
-    make_output_dir(options.output_dir)
-    files = merging.write_merged(folder, model, adapter, verdict)
-    with warn_on_error("The model card is missing or incomplete"):
-        earlier = folder / MODEL_CARD  # which the user may have added to
-        card = earlier if earlier.is_file() else adapter.card
-        files.append(write_card_of_merged(folder, card, adapter.policy.base, repo, verdict))
-    print(printable(f"Saved the merged model in {folder}"))
-    if verdict:
-        print(printable(statement(verdict)))
-    else:
-        print("It has no verdict. gd2po verify gives one, which --verdict puts in its card.")
-    if obstacle and verdict:
-        logger.warning(f"Nothing was pushed. {obstacle}")
-        return EXIT_STATUS[verdict.verdict]
-    if repo:
-        hub.upload_model(folder, files, repo, "Merge the adapter", options.hub_token, options.hub_revision)
-        print(f"Pushed it to the Hub as {repo}")
+    asked = verifier.question if verifier else given.key if given and given.key.goals else None
+    decoding = asked.decoding if asked else source.decoding
+    system_prompt = asked.prompts.get("system_prompt") if asked else source.settings.get("system_prompt")
+    own_code = {"trust_remote_code": True} if getattr(source.policy.config, "auto_map", None) else {}
+    usage = Usage(name, decoding, system_prompt, own_code)
+    is_about_source = bool(given and given.key.model == source.policy.description)
+    with claimed(make_output_dir(options.output_dir)):
+        if (folder / layout.MODEL_CARD).is_file():
+            _write_card(folder, origin, usage, None)  # so that a failure leaves no PASS there
+        merged, is_exact = write_merged(folder, source, origin, decoding, is_about_source)
+        print(printable(f"Saved the merged model in {folder}"))
+        _write_card(folder, origin, usage, None)
+        if given and is_exact:
+            note = "It was measured before the merge, which has left the model's logits as they were."
+            given = replace(given.with_notes([note]), key=given.key._replace(model=merged.description))
+        verdict = _verdict_on(merged, [given, in_folder], asked, verifier, options.batch_size)
+        if verdict:
+            differences = verdict.key.shortfalls(source.question) if source.question.decoding else []
+            note = f"This is not the run's own question: {'; '.join(differences)}."
+            verdict = verdict.with_notes([note] * (bool(differences) and note not in verdict.notes))
+            write_verdict(folder, verdict)
+            _write_card(folder, origin, usage, verdict)
+        if not options.push_to_hub:
+            return 0
+        if verdict and not verdict.passed and (obstacle := gate.obstacle(verdict)):
+            logger.warning(f"Nothing was pushed: {obstacle}.")
+            return EXIT_STATUS[verdict.verdict]
+        if not has_access:
+            name = hub.check_write_access(name, options.hub_token, _is_private(options, source))
+            _write_card(folder, origin, usage._replace(name=name), verdict)
+        files = hub.model_files(folder, merged.processor, is_adapter=False) | hub.files_about(folder)
+        to = hub.Destination(name, options.hub_token, options.hub_revision)
+        hub.Door().push(files, folder, gate, to, "Merge the adapter")
+    print(f"Pushed it to the Hub as {name}")
     return 0
 
 
-def _why_no_push(options: argparse.Namespace, adapter: "StoredAdapter", verdict: "Verdict | None") -> str | None:
-    """The reason where a FAIL or UNDECIDED forbids the push. Any other reason is an error."""
-    obstacle = adapter.why_no_push(verdict) if options.push_to_hub else None
-    if obstacle and (verdict is None or verdict.passed):
-        raise UserError(f"Nothing was merged or pushed. {obstacle}")
-    return obstacle
+def _verdict_in(folder: Path) -> Verdict | None:
+    with suppress(DamagedFile):
+        return read_verdict(folder / layout.VERDICT)
+    return None
 
 
-def _is_private(options: argparse.Namespace, adapter: "StoredAdapter") -> bool | None:
+def _given_verdict(
+    options: argparse.Namespace, origin: Source, in_folder: Verdict | None
+) -> tuple[Source, Verdict | None, Path]:
+    """What to merge, and the verdict of `--verdict` or else the run's own, with the folder of that one's recipe."""
+    path = Path(options.verdict or origin.run)
+    path = path / layout.VERDICT if path.is_dir() else path
+    if not path.is_file():
+        if options.verdict:
+            raise UserError(f"There is no {path}. --verdict takes the output_dir of gd2po verify.")
+        return origin, in_folder, origin.run
+    verdict = read_verdict(path)
+    place = path.parent if (path.parent / layout.QUESTION).is_file() else origin.run
+    has_merged = origin.policy.folder.resolve().name == layout.ADAPTER and layout.weight_files(origin.run)
+    if has_merged and (whole := origin.whole()).has_files_of(verdict):
+        return origin if options.dtype or options.base else whole, verdict, place
+    if origin.has_files_of(verdict):
+        return origin, verdict, place
+    if not options.verdict:
+        return origin, in_folder if origin.is_checkpoint else verdict, place
+    if verdict.key.model and verdict.key.model.get("files") != hash_model(Path(options.output_dir)):
+        model = {**origin.policy.description, "loading": verdict.key.model.get("loading")}
+        raise UserError(
+            f"{path} is about other weights or files than those of {origin.policy.name}: it differs in "
+            f"{', '.join(model_differences(verdict.key.model, model))}. Verify that model."
+        )
+    return origin, verdict, place
+
+
+def _verifier(options: argparse.Namespace, source: Source, place: Path) -> Verifier | None:
+    """The recipe of `--config`, or else the one in the folder `place`, if that can be used.
+
+    A recipe runs code and calls servers, so one that has come from the Hub is never used by itself.
+    """
+    stored = read_current(place / layout.QUESTION)
+    is_own = stored or (place / layout.SETTINGS).is_file()
+    if not (options.config or (is_own and (place / SAVED_RECIPE).is_file())):
+        return None
+    fixed: dict[str, object] = {"vllm_importance_sampling_correction": False}
+    fixed |= {"model_name_or_path": options.base} if options.base else {}
+    try:
+        recipe = load_recipe(options.config or str(place / SAVED_RECIPE), options.overrides, trains=False, **fixed)
+        request = Request() if options.config else Request(**stored.get("request", {}))
+        if not options.config:
+            recipe.folder = recipe.data.folder = Path(stored.get("recipe_folder") or "")
+        check_request(parse_goals(recipe.args.reward_goals), request.confidence)
+        return Verifier(recipe, request, question_of(recipe, request, source.policy))
+    except (UserError, RewardError) as error:
+        if options.config:
+            raise
+        logger.info(f"The data or the graders of {place / SAVED_RECIPE} are not at hand: {first_line(error)}")
+        return None
+
+
+def _gate(source: Source, verifier: Verifier | None) -> Gate:
+    """The gate of a run with `require_goals`. Where it has recorded no question, its recipe and goals give one."""
+    if source.question.goals:
+        return Gate(True, source.question._replace(goals={**source.question.goals, "confidence": CONFIDENCE}))
+    if verifier is None:
+        return Gate(True)
+    goals = {**verifier.question.goals, "reward_goals": stored_goals(source.settings), "confidence": CONFIDENCE}
+    return Gate(True, verifier.question._replace(goals=goals))
+
+
+def _verdict_on(
+    merged: Policy, stored: list[Verdict | None], asked: Key | None, verifier: Verifier | None, batch_size: int
+) -> Verdict | None:
+    """Print and return the first `stored` verdict that is about `merged` and what is `asked`, or else a new one."""
+    about_it = [each for each in stored if each and each.key.model == merged.description]
+    if verdict := next((each for each in about_it if asked and not each.key.shortfalls(asked)), None):
+        print(printable(statement(verdict)))
+        return verdict
+    if verifier is None:
+        why = ", since it is not known to be exactly the model that was verified" * any(stored)
+        print(f"It has no verdict{why}. {_HOW_TO_VERIFY}")
+        return None
+    for outdated in about_it[:1]:
+        logger.warning(f"The verdict no longer holds: {'; '.join(outdated.key.shortfalls(verifier.question))}.")
+    # The completions hold the user's prompts, so they stay out of the folder that ships.
+    name = digest([merged.description, verifier.question])[:8]
+    folder = Path(os.path.relpath(f"{Path(merged.name).absolute()}-verdicts")) / name
+    logger.info(f"Verifying the merged model itself, in {folder}.")
+    report = verify(verifier.recipe, verifier.request, merged, True, folder, batch_size)
+    report.print()
+    return report.verdict
+
+
+@warn_on_error("The model card is missing or incomplete")
+def _write_card(folder: Path, source: Source, usage: Usage, verdict: Verdict | None) -> None:
+    earlier = folder / layout.MODEL_CARD  # which the user may have added to
+    base = source.policy.base if source.policy.adapter else source.settings.get("model") or source.policy.base
+    write_card_of_merged(folder, earlier if earlier.is_file() else source.card, base, usage, verdict)
+
+
+def _is_private(options: argparse.Namespace, source: Source) -> bool | None:
     """What the flag says. Without it, a private run or a private adapter on the Hub stays private."""
-    from gd2po_trl.shipping import hub
-
     if options.hub_private_repo is not None:
         return options.hub_private_repo
     is_on_the_hub = not Path(options.adapter).is_dir()
-    is_private = adapter.settings.get("hub_private_repo")
+    is_private = source.settings.get("hub_private_repo")
     return True if is_private or (is_on_the_hub and hub.is_private(options.adapter, options.hub_token)) else None

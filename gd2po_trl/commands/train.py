@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
-from gd2po_trl.common.messages import logger, printable, warn_on_error
+from gd2po_trl.common.messages import UserError, logger, printable, warn_on_error
 from gd2po_trl.recipe.files import note_redactions, shipped_recipes
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
     identity = recipe_digest(recipe.values)
     with output_folder.claimed(output_dir):
         resumes = str(recipe.args.resume_from_checkpoint).lower() == "true"
-        if resumes and output_folder.has_finished(output_dir, identity):
+        if resumes and output_folder.has_finished(output_dir, identity) and _verdict_holds(recipe, output_dir):
             logger.info(f"This run has finished, and its result is in {output_dir}. There is nothing left to do.")
             if verdict := read_current(output_dir / FINISHED).get("verdict"):
                 logger.info(f"Its verdict was {verdict.upper()}.")
@@ -52,6 +52,32 @@ def run(options: argparse.Namespace) -> int:
         trainer.accelerator.wait_for_everyone()
     trainer.end()
     return status
+
+
+def _verdict_holds(recipe: "Recipe", run: Path) -> bool:
+    """Whether a finished run's verdict, if it needs one, is still about its files and the recipe's data and graders."""
+    from gd2po_trl.commands.verification import Request, question_of
+    from gd2po_trl.common.processes import on_main_process
+    from gd2po_trl.evaluation.decoding import policy_of
+    from gd2po_trl.evaluation.key import model_differences
+    from gd2po_trl.evaluation.verdict import read_verdict
+    from gd2po_trl.runs import layout, migrations
+    from gd2po_trl.shipping.gate import requires_goals
+
+    if not requires_goals(recipe.args) or migrations.is_of_format_1(run / layout.FINISHED):
+        return True
+    changes = ["it is gone"]
+    if (run / layout.VERDICT).is_file():
+        key, policy = read_verdict(run / layout.VERDICT).key, policy_of(recipe, str(run))
+        model = on_main_process(lambda: {**policy.description, "loading": key.model.get("loading")})
+        changes = [f"{name} has changed" for name in model_differences(key.model, model)]
+        changes += key.shortfalls(question_of(recipe, Request(), policy))
+    found = f"The run in {run} has finished, but its verdict no longer holds: {'; '.join(changes)}."
+    if changes and not layout.list_checkpoints(run):
+        raise UserError(f"{found} It has no checkpoint to go on from, so run gd2po verify with --model {run}.")
+    if changes:
+        logger.warning(f"{found} It gets a new one.")
+    return not changes
 
 
 def _set_up(recipe: "Recipe") -> tuple["TrainerAdapter", str | None]:
@@ -76,7 +102,7 @@ def _set_up(recipe: "Recipe") -> tuple["TrainerAdapter", str | None]:
     training, evaluation = load_splits(recipe.data, True, evaluates)
     args.eval_on_start = args.eval_on_start and checkpoint is None  # the first run has measured the start
     trainer = build_trainer(recipe, training, evaluation)
-    trainer.recipe = recipe.values
+    trainer.recipe, trainer.recipe_folder = recipe.values, recipe.folder
     note_redactions(recipe.values)
     trainer.pop_callback(PrinterCallback)
     if trainer.pop_callback(ProgressCallback) and not bars_are_clutter():
@@ -98,7 +124,7 @@ def _print_places(trainer: "TrainerAdapter", recipe: "Recipe", output_dir: Path,
     if is_pushed:
         print(f"Pushed it to the Hub as {trainer.hub_model_id}")
     elif recipe.args.push_to_hub:
-        print("Nothing was pushed to the Hub: require_goals is set, and the verdict is no PASS.")
+        print(printable(f"Nothing was pushed to the Hub: {trainer.shipper.gate.obstacle(trainer.verdict)}."))
 
 
 def _print_help(parser: argparse.ArgumentParser) -> None:

@@ -16,10 +16,10 @@ from gd2po_trl.common.messages import UserError, first_line, safe_cause
 from gd2po_trl.common.optional_packages import install_advice
 from gd2po_trl.common.pretrained import hub_options, load_processor
 from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, SharedConfig
-from gd2po_trl.data.preprocessing import Data
+from gd2po_trl.data.preprocessing import Data, is_chat
 from gd2po_trl.evaluation.decoding import DecodingBackend, trainer_state_of
+from gd2po_trl.evaluation.key import describe_decoding
 from gd2po_trl.evaluation.sampling import Backend
-from gd2po_trl.evaluation.scores import Key
 from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.recipe.settings import Recipe, RewardEntry, load_rewards
 from gd2po_trl.rewards.text import RewardFunc
@@ -95,14 +95,20 @@ def backend_for(recipe: Recipe, policy: Policy, sampling: Sampling, data: Data, 
         options["peft_config"] = get_peft_config(recipe.model)
     with tempfile.TemporaryDirectory(prefix="gd2po-episodes-") as scratch:
         with refusals_as_user_errors():
-            args = _config_for_episodes(recipe.args, scratch, batch_size, sampling.is_random)
+            args = _config_for_episodes(recipe.args, scratch, batch_size, sampling)
             trainer = _EpisodeTrainer(policy.load(), rewards, args, data, processing_class=policy.processor, **options)
         trainer.state = trainer_state_of(policy, recipe)
-        key = Key(policy.description, decoding=_what_episodes_depend_on(recipe) | sampling.recorded)
+        origin = _what_episodes_depend_on(recipe) | sampling.recorded
         try:
-            yield replace(trainer.backend("Episodes"), key=key, seed_after=sampling.seed_after)
+            yield replace(trainer.backend("Episodes"), origin=origin, seed_after=sampling.seed_after)
         finally:
             trainer.end()
+
+
+def decoding_of(recipe: Recipe, policy: Policy, sampling: Sampling, data: Data) -> dict[str, Any]:
+    """The decoding's part of a `Key`, for `policy` on prompts like those of `data`."""
+    given = (recipe.args, sampling, policy.generation_config, policy.tokenizer, is_chat(data))
+    return describe_decoding(*given, **agent_options(recipe))
 
 
 class _EpisodeTrainer(GD2POTrainer):
@@ -111,10 +117,11 @@ class _EpisodeTrainer(GD2POTrainer):
     _announces_estimator = False
 
 
-def _config_for_episodes(args: SharedConfig, output_dir: str, batch_size: int, is_random: bool) -> GD2POConfig:
+def _config_for_episodes(args: SharedConfig, output_dir: str, batch_size: int, sampling: Sampling) -> GD2POConfig:
     """A config that samples as `args` does, or greedily, and otherwise has nothing of it."""
     given: dict[str, Any] = {name: getattr(args, name) for name in (*_EPISODE_FIELDS, *_OTHER_FIELDS)}
-    if not is_random:
+    given |= {} if sampling.autocast else {"bf16": False, "fp16": False}
+    if not sampling.is_random:
         greedy = {"temperature": 0.0} if args.use_vllm else {"do_sample": False}
         given["generation_kwargs"] = {**(args.generation_kwargs or {}), **greedy}
     return GD2POConfig(

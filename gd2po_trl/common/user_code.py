@@ -5,7 +5,7 @@ import filecmp
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from importlib.machinery import PathFinder
 from itertools import accumulate
 from pathlib import Path
@@ -97,16 +97,25 @@ def _package_of(path: Path) -> Path | None:
 
     The packages above it are left alone: a scoring file in a checkout of verl should not need all of verl.
     """
-    folders: list[Path] = []
+    reached = (
+        file.parents[level - 1]
+        for file in files_imported_by(path)
+        for level, _ in _imports(file)
+        if 0 < level <= len(file.parents)
+    )
+    return min(reached, key=lambda folder: len(folder.parts), default=None)
+
+
+def files_imported_by(path: Path, roots: Collection[Path] = ()) -> list[Path]:
+    """A file, and those that its imports reach in turn: its relative ones, and the others within `roots`."""
     files = [path]
     for file in files:  # grows
         for level, parts in _imports(file):
-            if 0 < level <= len(file.parents):
-                folders.append(file.parents[level - 1])
-                modules = accumulate(parts, Path.joinpath, initial=folders[-1])
+            for folder in file.parents[level - 1 : level] if level else roots:
+                modules = list(accumulate(parts, Path.joinpath, initial=folder))[not level :]
                 sources = (source for module in modules for source in (module / "__init__.py", Path(f"{module}.py")))
                 files += [source for source in sources if source.is_file() and source not in files]
-    return min(folders, key=lambda folder: len(folder.parts), default=None)
+    return files
 
 
 def _imports(file: Path) -> Iterator[tuple[int, list[str]]]:

@@ -27,7 +27,7 @@ from gd2po_trl.evaluation.verdict import (
     judge_set,
     read_verdict,
 )
-from gd2po_trl.evaluation.with_transformers import describe_decoding
+from gd2po_trl.evaluation.with_transformers import name_decoding
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.reporting.history import bounds_at_the_end, bounds_of_means, end_of_training, reward_means
@@ -235,12 +235,12 @@ def _from_run(name: str, run: StoredRun) -> Candidate:
     """Read a run, measured by its verdict or its last evaluation of each set, and by the end of its training."""
     settings = dict(run.settings)
     if temperature := finite_numbers(settings).get("temperature"):
-        settings["decoding"] = describe_decoding(temperature)
+        settings["decoding"] = name_decoding(temperature)
     candidate = Candidate(name, settings, run.cost, parse_goals(stored_goals(settings)), run.is_checkpoint)
     _add_end_of_training(candidate.training, run)
     steps = _add_evaluations(candidate.held_out, run)
     if not (run.is_checkpoint or run.unfinished) and (run.folder / layout.VERDICT).is_file():
-        for set_name in read_verdict(run.folder / layout.VERDICT)[0].means:
+        for set_name in read_verdict(run.folder / layout.VERDICT).means:
             if scores := read_set(layout.verdict_scores_file(run.folder, set_name)):
                 curves = candidate.held_out.get(set_name, MeasuredSet()).curves
                 candidate.held_out[set_name] = MeasuredSet(curves=curves)

@@ -12,7 +12,9 @@ import pyarrow
 import torch
 from datasets import Dataset, DatasetInfo, Features, IterableDataset, Json, Value, concatenate_datasets
 from datasets.features.features import register_feature
+from datasets.fingerprint import Hasher
 
+from gd2po_trl.common.files import digest
 from gd2po_trl.common.messages import RewardError, UserError, logger
 from gd2po_trl.common.rows import other_spellings
 from gd2po_trl.goals.controller import HeldOutPrompts
@@ -176,9 +178,32 @@ def with_gaps_of(training: Any, dataset: Any) -> Any:
 
 def rows_of(dataset: Dataset) -> Iterator[Row]:
     """Iterate over the rows of `dataset` in batches, which is several times faster than its own iterator."""
-    for batch in dataset.iter(_ROWS_AT_ONCE):
+    has_images = not {"image", "images"}.isdisjoint(dataset.column_names)
+    for batch in dataset.iter(1 if has_images else _ROWS_AT_ONCE):
         for cells in zip(*batch.values(), strict=True):
             yield dict(zip(batch, cells, strict=True))
+
+
+def is_chat(rows: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether the prompts of `rows` are messages, as they also are where an environment writes them."""
+    first = next(iter(rows), None)
+    return not (isinstance(first, Mapping) and isinstance(first.get("prompt"), str))
+
+
+def row_digest(row: Mapping[str, Any]) -> str:
+    """A digest of all columns of a row, with its images' pixels."""
+    return _with_images(digest({name: value for name, value in row.items() if name not in ("image", "images")}), row)
+
+
+def prompt_identity(row: Mapping[str, Any], has_environment: bool) -> str:
+    """A digest of all that the model sees of a row. An environment may show it any column."""
+    return row_digest(row) if has_environment else _with_images(digest(row.get("prompt")), row)
+
+
+def _with_images(of_text: str, row: Mapping[str, Any]) -> str:
+    images = (each for each in [row.get("image"), *(row.get("images") or ())] if each is not None)
+    pixels = [Hasher.hash(each.tobytes() if hasattr(each, "tobytes") else each) for each in images]
+    return digest([of_text, *pixels]) if pixels else of_text
 
 
 def read_slices(reader: SliceReader, rows: Iterable[Mapping[str, Any]], label: str) -> dict[str, list[str]]:

@@ -76,6 +76,7 @@ class DataSettings(PromptOptions):
         default_factory=dict, metadata={"help": "Evaluation sets by name, each with its own metrics."}
     )
     max_eval_samples: int | None = option(None, "Use the first rows of each evaluation set.")
+    has_environment: bool = field(default=False, init=False)  # which may show the model any column
 
     @property
     def hub_dataset(self) -> str | None:
@@ -92,7 +93,7 @@ def load_splits(settings: DataSettings, train: bool, evaluation: bool) -> tuple[
     if train or (evaluation and (holds_out or len(settings.datasets) > 1)):
         training, copies = _load_training(settings, is_for_training=train)
         if holds_out:  # before any row is repeated, or its copies would be on both sides
-            kept, held_out = _hold_out(training, settings.test_split_size)
+            kept, held_out = _hold_out(training, settings.test_split_size, settings.has_environment)
             training, sets["test"] = training.select(kept), training.select(held_out)
             copies = None if copies is None else copies[kept]
         if copies is not None:
@@ -139,15 +140,29 @@ def _load_training(settings: DataSettings, is_for_training: bool) -> tuple[Data,
     return _mix([part for part, _ in used]), copies if copies.max() > 1 else None
 
 
-def _hold_out(data: Data, size: float | None) -> tuple[list[int], list[int]]:
-    """Split the row numbers into those to train on and those to hold out. `size` is a share or a count."""
+def _hold_out(data: Data, size: float | None, has_environment: bool) -> tuple[list[int], list[int]]:
+    """Split the row numbers into those to train on and those to hold out, with all rows of a prompt on one side.
+
+    `size` is a share or a count of rows, which the last held-out prompt may exceed.
+    """
     if not isinstance(data, Dataset):
         raise UserError("test_split_size needs data with a length. With streaming, use eval_datasets.")
     try:
         parts = Dataset.from_dict({"row": range(len(data))}).train_test_split(test_size=size, seed=_SPLIT_SEED)
     except ValueError as error:
         raise UserError(f"test_split_size: {first_line(error)}") from None
-    return parts["train"]["row"][:], parts["test"]["row"][:]
+    prompts = [preprocessing.prompt_identity(row, has_environment) for row in preprocessing.rows_of(data)]
+    counts = Counter(prompts)
+    held_out: set[str] = set()
+    lacking = len(parts["test"])
+    for row in parts["test"]["row"][:]:
+        if lacking > 0 and prompts[row] not in held_out:
+            held_out.add(prompts[row])
+            lacking -= counts[prompts[row]]
+    if len(held_out) == len(counts):
+        raise UserError(f"test_split_size leaves nothing to train on: the data has {len(counts):,} different prompts.")
+    order = [*parts["test"]["row"][:], *parts["train"]["row"][:]]
+    return [row for row in order if prompts[row] not in held_out], [row for row in order if prompts[row] in held_out]
 
 
 def _rows_by_fraction(parts: list[Any], sources: list[Source]) -> list[int] | None:

@@ -1,27 +1,25 @@
 """Samples without a trainer: decodes all completions with a model, an adapter or a checkpoint, and then scores them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import GenerationConfig, TrainerState, set_seed
+from transformers import TrainerState, set_seed
 from trl import get_quantization_config
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, parse_response
+from trl.chat_template_utils import parse_response
 
 from gd2po_trl.common.files import digest, read_json
 from gd2po_trl.common.optional_packages import require
-from gd2po_trl.common.pretrained import hub_options
 from gd2po_trl.common.processes import with_progress
 from gd2po_trl.config import completion_budget
 from gd2po_trl.data.preprocessing import Data
-from gd2po_trl.data.tokens import PromptLimit, Stops, stop_strings, tokenize_prompts
+from gd2po_trl.data.tokens import PromptLimit, Stops, tokenize_prompts
 from gd2po_trl.evaluation.sampling import Draw, Record, Row, Store, label_of_set
-from gd2po_trl.evaluation.scores import Key, Rollout
-from gd2po_trl.evaluation.with_transformers import Sampling, decode_with_transformers
+from gd2po_trl.evaluation.scores import Rollout
+from gd2po_trl.evaluation.with_transformers import TOKENS_WITHOUT_A_LIMIT, Sampling, decode_with_transformers
 from gd2po_trl.evaluation.with_vllm import decode_with_vllm, engine_options
 from gd2po_trl.goals.goal import Range
 from gd2po_trl.recipe.settings import Recipe
@@ -31,7 +29,6 @@ from gd2po_trl.rewards.text import Completion, ReplyDecoder, RewardFunc, Rollout
 from gd2po_trl.runs.layout import TRAINER_STATE
 from gd2po_trl.runs.policy import Policy
 
-_TOKENS_WITHOUT_A_LIMIT = 1024  # where max_completion_length is null
 _ROLLOUTS_A_CALL = 64
 
 
@@ -63,18 +60,7 @@ class Decoder:
 
     @cached_property
     def stops(self) -> Stops:
-        """What ends a completion in training: the tokenizer's and the model's stops, and a chat's end of turn."""
-        declared = GenerationConfig.from_model_config(self.policy.config)
-        with suppress(OSError):  # a model need not have a generation config
-            declared = GenerationConfig.from_pretrained(self.policy.base, **hub_options(self.policy.options, False))
-        has_turns = self.is_chat and self.tokenizer.chat_template
-        end_of_turn = get_chat_template_end_of_turn_token_id(self.tokenizer) if has_turns else None
-        options = self.sampling.options
-        found = [self.tokenizer.eos_token_id, declared.eos_token_id, end_of_turn, options.get("eos_token_id")]
-        tokens = (token for each in found for token in (each if isinstance(each, list) else [each]))
-        models_own = declared.stop_strings if self.sampling.uses_model_defaults and self.vllm is None else None
-        strings = stop_strings(options, models_own)
-        return Stops(self.tokenizer, [token for token in dict.fromkeys(tokens) if token is not None], strings)
+        return self.sampling.stops(self.policy.generation_config, self.tokenizer, self.is_chat, self.vllm is not None)
 
     def decode(
         self, prompts: Sequence[list[int]], budgets: Sequence[int], already_done: int = 0
@@ -102,7 +88,7 @@ class Decoder:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     def load_or_decode(
-        self, store: Store, key: Key, requests: Sequence[Request], describe: Callable[[list[int]], Record]
+        self, store: Store, origin: Record, requests: Sequence[Request], describe: Callable[[list[int]], Record]
     ) -> list[Record]:
         """Return a completion's record for each request. `describe` makes one of a completion's tokens."""
 
@@ -112,7 +98,7 @@ class Decoder:
             for row, tokens in self.decode(prompts, budgets, already_done):
                 yield waiting[row], describe(tokens)
 
-        return store.load_or_make(key, [each.place for each in requests], describe([]).keys(), decode, "Decoding")
+        return store.load_or_make(origin, [each.place for each in requests], describe([]).keys(), decode, "Decoding")
 
 
 class DecodingBackend:
@@ -127,7 +113,7 @@ class DecodingBackend:
         self._funcs = collect_rewards(funcs, args, has_environment=False)
         vllm = engine_options(recipe) if args.use_vllm else None
         self._decoder = Decoder(policy, batch_size, vllm, sampling, is_chat=False)
-        self._budget = completion_budget(args) or _TOKENS_WITHOUT_A_LIMIT
+        self._budget = completion_budget(args) or TOKENS_WITHOUT_A_LIMIT
         self._state = trainer_state_of(policy, recipe)
         self._limit = PromptLimit.for_model(policy.config, policy.tokenizer, args)
         self._scorer = Scorer(self._funcs, self._limit.opening_of_replies, decoder=ReplyDecoder(policy.tokenizer))
@@ -142,20 +128,14 @@ class DecodingBackend:
         self._decoder.is_chat |= not isinstance(first["prompt"], str)
         return self._limit.apply(dataset, label)
 
-    def describe(self, sets: Mapping[str, Sequence[Row]]) -> Key:
-        """The number of samples is left out, so that a larger one adds to the stored completions."""
-        prompts = {"data": digest({name: self._tokenize(rows) for name, rows in sets.items()})}
-        decoding = {"max_new_tokens": self._budget, **self._decoder.sampling.recorded}
-        return Key(self._decoder.policy.description, prompts, decoding)
-
-    def roll_out(
-        self, sets: Mapping[str, Sequence[Row]], draws: Sequence[Draw], store: Store, key: Key
-    ) -> list[Rollout]:
+    def roll_out(self, sets: Mapping[str, Sequence[Row]], draws: Sequence[Draw], store: Store) -> list[Rollout]:
         """Only the completions are stored, and all of them are scored anew."""
         prompts = {name: self._tokenize(rows) for name, rows in sets.items()}
         requests = [Request(draw.place, prompts[draw.set][draw.index], self._budget) for draw in draws]
+        # The number of samples is left out, so that a larger one adds to the stored completions.
+        origin = {"data": digest(prompts), "max_new_tokens": self._budget, **self._decoder.sampling.recorded}
         records = self._decoder.load_or_decode(
-            store, key, requests, lambda ids: {"completion": self._decoder.text(ids), "completion_ids": ids}
+            store, origin, requests, lambda ids: {"completion": self._decoder.text(ids), "completion_ids": ids}
         )
         rollouts = []
         for name, of_set in groupby(zip(draws, records, strict=True), lambda pair: pair[0].set):

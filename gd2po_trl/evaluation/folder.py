@@ -14,10 +14,12 @@ from gd2po_trl.common.credentials import redact
 from gd2po_trl.common.files import write_json, write_text
 from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.config import SharedConfig
-from gd2po_trl.data.preprocessing import Data
+from gd2po_trl.data.preprocessing import Data, prompt_identity
+from gd2po_trl.evaluation.held_out import Seen
+from gd2po_trl.evaluation.key import Key, describe_graders, describe_prompts
 from gd2po_trl.evaluation.metrics import result_entry, set_metrics
-from gd2po_trl.evaluation.sampling import Backend, Record, Store, label_of_set, sample
-from gd2po_trl.evaluation.scores import RowId, Scores, read_set, write_scores
+from gd2po_trl.evaluation.sampling import Backend, Record, Store, as_rows, label_of_set, sample
+from gd2po_trl.evaluation.scores import Scores, read_set, write_scores
 from gd2po_trl.evaluation.verdict import NO_VALUES, BoundResult, by_goal
 from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.goals.goal import Goal
@@ -27,12 +29,15 @@ from gd2po_trl.runs.stored_run import StoredRun, read_run
 
 
 class Evaluation(NamedTuple):
-    """A model's sampled sets, with what an evaluation's files and a verdict's notes say about them."""
+    """A model's sampled sets, with what an evaluation's files and a verdict say about them."""
 
     sets: dict[str, Scores]
     chosen: dict[str, list[int]]  # by set, the index of each row that was sampled
-    overlong: dict[str, int]  # by set, the rows that max_prompt_length has left out
+    overlong: Mapping[str, int]  # by set, the rows that max_prompt_length has left out
+    trained_on: dict[str, int]  # by set, the prompts of the training data. They are left out, unless all are
+    seen: Seen  # the training data's prompts, and the slices of that and of the whole sets
     rewards: dict[str, Any]  # by name
+    key: Key
 
     @classmethod
     def of(
@@ -41,33 +46,54 @@ class Evaluation(NamedTuple):
         datasets: Mapping[str, Data],
         goals: Mapping[str, Goal],
         samples: int | None,
-        store: Store,
+        key: Key,
+        store: Store | None = None,
         limit: int | None = None,
         unique_prompts: bool = False,
+        training: Seen | None = None,
+        overlong: Mapping[str, int] | None = None,
     ) -> "Evaluation":
-        """`sample` the first `limit` rows of each set, or of its different prompts."""
-        rows = {name: list(backend.usable(data, label_of_set(name))) for name, data in datasets.items()}
-        chosen = {}
-        for name, of_set in rows.items():
-            indices = list(range(len(of_set)))
-            if unique_prompts:
-                first = {RowId.of(of_set[index], backend.has_environment).identity: index for index in indices[::-1]}
-                indices = sorted(first.values())
-                logger.info(f"Evaluation set {name!r}: {len(of_set) - len(indices)} repeated prompts are left out.")
-            chosen[name] = indices[:limit]
-        overlong = {name: len(data) - len(rows[name]) for name, data in datasets.items() if isinstance(data, Sized)}
-        return cls(sample(backend, rows, goals, samples, store, chosen), chosen, overlong, backend.rewards)
+        """`sample` the first `limit` rows of each set or of its different prompts, but for those of `training`.
 
-    def with_start(self, start: "Evaluation | None") -> "Evaluation":
-        """Pair each row with the same evaluation of the model before training, if there is one."""
-        if start is None:
-            return self
-        if differing := [name for name, scores in self.sets.items() if scores.rows != start.sets[name].rows]:
-            raise UserError(
-                f"The model and the recipe's own, which is its start, keep different rows of the evaluation set "
-                f"{differing[0]!r}, since their tokenizers differ. Let the recipe name the model's base."
-            )
-        return self._replace(sets={name: replace(each, start=start.sets[name]) for name, each in self.sets.items()})
+        Sets whose `overlong` rows are counted have been made usable already. `key` gets the prompts if it has none.
+        """
+        usable = {
+            n: backend.usable(each, label_of_set(n)) if overlong is None else each for n, each in datasets.items()
+        }
+        rows = {name: as_rows(data) for name, data in usable.items()}
+        seen = training or Seen()
+        asked, chosen, trained_on = {}, {}, {}
+        for name, of_set in rows.items():
+            prompts = [prompt_identity(row, backend.has_environment) for row in of_set]
+            asked[name] = rows_asked_for(prompts, limit, unique_prompts)
+            if unique_prompts:
+                logger.info(f"Evaluation set {name!r}: {len(prompts) - len({*prompts})} repeated prompts are left out.")
+            chosen[name] = [index for index in asked[name] if prompts[index] not in seen.prompts] or asked[name]
+            trained_on[name] = len(seen.prompts.intersection(prompts[index] for index in asked[name]))
+            seen = seen.with_slices(Seen.of(of_set, goals, backend.rewards, backend.has_environment))
+        if overlong is None:
+            overlong = {name: len(data) - len(rows[name]) for name, data in datasets.items() if isinstance(data, Sized)}
+        described = key.prompts or describe_prompts({name: [rows[name][i] for i in asked[name]] for name in rows})
+        key = key._replace(prompts=described, graders=describe_graders(backend.rewards))
+        sampled = sample(backend, rows, goals, samples, store, chosen)
+        sets = {name: replace(scores, key=key._replace(prompts={})) for name, scores in sampled.items()}
+        return cls(sets, chosen, overlong, trained_on, seen, backend.rewards, key)
+
+    def is_covered_by(self, start: Mapping[str, Scores]) -> bool:
+        """Whether `start` has scores for all of these rows, by the same graders and the same decoding."""
+        measured = {row.key for scores in start.values() for row in scores.rows}
+        return all(row.key in measured for scores in self.sets.values() for row in scores.rows) and all(
+            self.rewards.keys() <= scores.ranges.keys() and is_sampled_alike(scores.key, self.key)
+            for scores in start.values()
+        )
+
+    @property
+    def has_start(self) -> bool:
+        return all(each.start and all(row.key for row in each.start.rows) for each in self.sets.values())
+
+    def with_start(self, start: Mapping[str, Scores]) -> "Evaluation":
+        """Pair each row with its scores before training."""
+        return self._replace(sets={name: scores.with_start(start.values()) for name, scores in self.sets.items()})
 
     def write(
         self, folder: Path, args: SharedConfig, model: str, sampling: Sampling, results: Sequence[BoundResult]
@@ -91,6 +117,18 @@ class Evaluation(NamedTuple):
         }
         write_results(folder, metrics, self.sets, self.chosen)
         return metrics
+
+
+def rows_asked_for(prompts: Sequence[str], limit: int | None, unique_prompts: bool) -> list[int]:
+    """The indices of the first `limit` rows, or of the first row of each of so many different `prompts`."""
+    indices = range(len(prompts))
+    return sorted({prompts[index]: index for index in indices[::-1]}.values() if unique_prompts else indices)[:limit]
+
+
+def is_sampled_alike(start: Key, key: Key) -> bool:
+    """Whether the scores of a `start` can be compared with those of `key`. The seed does not matter to that."""
+    seed = {"seed": key.decoding.get("seed")}
+    return not start._replace(decoding={**start.decoding, **seed}).samples_unlike(key)
 
 
 def has_decoded(folder: Path) -> bool:

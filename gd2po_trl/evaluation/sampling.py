@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -14,15 +14,16 @@ from transformers import set_seed
 from gd2po_trl.common.files import DamagedFile, digest, write_json, writing
 from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.common.processes import with_progress
-from gd2po_trl.data.preprocessing import Data
+from gd2po_trl.data.preprocessing import Data, row_digest
 from gd2po_trl.data.tables import read_rows
-from gd2po_trl.evaluation.scores import Key, Rollout, RowId, Scores
+from gd2po_trl.evaluation.key import as_json, differing, model_differences
+from gd2po_trl.evaluation.scores import Rollout, RowId, Scores
 from gd2po_trl.goals.goal import Goal, Range
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.rewards.checks import TRAINING_DATA
-from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.runs import layout
-from gd2po_trl.runs.migrations import read_current, with_unrecorded_commit
+from gd2po_trl.runs.migrations import read_current, with_described_model
+from gd2po_trl.runs.policy import Policy
 
 Row = dict[str, Any]
 Record = dict[str, Any]  # one line of the stored completions
@@ -47,12 +48,13 @@ class Draw(NamedTuple):
 class Store:
     """The completions in one folder, so that a stopped evaluation goes on where it was. Without a folder, none."""
 
-    folder: Path | None
-    for_verdict: bool = False
+    folder: Path | None = None
+    policy: Policy | None = None  # that makes them
+    decoding: Mapping[str, Any] = field(default_factory=dict)  # that part of their `Key`
 
     def load_or_make(
         self,
-        key: Key,
+        origin: Record,
         places: Sequence[Record],
         fields: Collection[str],
         make: Callable[[list[int], int], Iterator[tuple[int, Record]]],
@@ -60,10 +62,11 @@ class Store:
     ) -> list[Record]:
         """Return a record with `fields` for each of `places`, such as {"set": "test", "index": 7}.
 
+        `origin` has what the completions depend on beside the policy and the decoding, such as the prompts.
         `make` takes the indices of the places that the folder lacks and the number of its records, and yields each of
         those indices with its record.
         """
-        done = self._resume(self.folder, key, fields) if self.folder else {}
+        done = self._resume(self.folder, origin, fields) if self.folder else {}
         waiting = [index for index, place in enumerate(places) if digest(place) not in done]
         if stored := len(places) - len(waiting):
             logger.info(f"{stored} of {len(places)} completions are already in {self.folder}.")
@@ -74,12 +77,15 @@ class Store:
                     print(json.dumps(record), file=file)
         return [done[digest(place)] for place in places]
 
-    def _resume(self, folder: Path, key: Key, fields: Collection[str]) -> dict[str, Record]:
-        """The folder's records by the digest of their place. Those of another `key` are refused."""
+    def _resume(self, folder: Path, origin: Record, fields: Collection[str]) -> dict[str, Record]:
+        """The folder's records by the digest of their place. Those of another model or `origin` are refused."""
+        assert self.policy
+        model = self.policy.description
+        now = as_json({**origin, "model": model, "dtype": model["loading"]["dtype"], "decoding": self.decoding})
         path = folder / layout.COMPLETIONS
         done: dict[str, Record] = {}
         if path.exists() and path.stat().st_size:
-            _check_same_evaluation(folder, key.of_completions, self.for_verdict)
+            _check_same_evaluation(folder, now, self.policy)
             for line, record in _read_whole_lines(path):
                 if lacking := [name for name in fields if name not in record]:
                     raise DamagedFile(f"{path} is damaged: {line} has no {lacking[0]!r}. Remove it to decode it again.")
@@ -90,7 +96,7 @@ class Store:
                         "leave it. It is not known which one was judged. Choose another output_dir."
                     )
         else:
-            write_json(folder / layout.GENERATION, key.of_completions)
+            write_json(folder / layout.GENERATION, now)
         with suppress(DamagedFile, KeyError, TypeError):  # these metrics are about to be replaced
             metrics = read_current(folder / layout.METRICS)
             scored = metrics["samples"] * sum(each["rows"] for each in metrics["sets"].values())
@@ -99,12 +105,10 @@ class Store:
                     f"{path} is cut short: it has {len(done):,} of the {scored:,} completions that {layout.METRICS} "
                     "counts. Those that are needed are decoded again."
                 )
-        for name in (layout.VERDICT, layout.VERDICT_PAGE) if self.for_verdict else ():
-            (folder / name).unlink(missing_ok=True)  # so that none is left if this command fails
         return done
 
 
-def _check_same_evaluation(folder: Path, settings: dict[str, Any], for_verdict: bool) -> None:
+def _check_same_evaluation(folder: Path, now: Record, policy: Policy) -> None:
     completions, advice = folder / layout.COMPLETIONS, "Choose another output_dir."
     unknown = f"So it is not known how the completions in {completions} were made. {advice}"
     try:
@@ -113,9 +117,14 @@ def _check_same_evaluation(folder: Path, settings: dict[str, Any], for_verdict: 
         raise DamagedFile(f"{error} {unknown}") from None
     if not before:
         raise UserError(f"{folder / layout.GENERATION} is missing or empty. {unknown}")
-    before = before if for_verdict else with_unrecorded_commit(before, settings)
-    if differing := [name for name, value in (dict.fromkeys(before) | settings).items() if before.get(name) != value]:
-        raise UserError(f"{completions} is from another evaluation (it differs in: {', '.join(differing)}). {advice}")
+    before = with_described_model(before, now, policy.name, policy.folder, policy.options.get("dtype"))
+    names = [name for name in differing(before, now) if name not in ("model", "decoding")]
+    names += differing(before.get("decoding", {}), now["decoding"])
+    if models := model_differences(before.get("model", {}), now["model"]):
+        names.append(f"model ({', '.join(models)})")
+    if names:
+        found = ", ".join(dict.fromkeys(names))
+        raise UserError(f"{completions} is from another evaluation (it differs in: {found}). {advice}")
 
 
 def _read_whole_lines(path: Path) -> Iterable[tuple[str, Record]]:
@@ -139,13 +148,8 @@ class Backend(Protocol):
     def usable(self, dataset: Data, label: str) -> Data:
         """Check that `dataset` has the rewards' columns, and hold it to the prompts' length limit."""
 
-    def describe(self, sets: Mapping[str, Sequence[Row]]) -> Key:
-        """The model, the prompts and the decoding."""
-
-    def roll_out(
-        self, sets: Mapping[str, Sequence[Row]], draws: Sequence[Draw], store: Store, key: Key
-    ) -> list[Rollout]:
-        """One rollout for each draw, of which only those are sampled that `store` does not hold under `key`."""
+    def roll_out(self, sets: Mapping[str, Sequence[Row]], draws: Sequence[Draw], store: Store) -> list[Rollout]:
+        """One rollout for each draw, of which only those are sampled that `store` does not hold."""
 
 
 def sample(
@@ -169,8 +173,7 @@ def sample(
     slices = {name: SliceReader(goals).read(rows, label_of_set(name)) for name, rows in sets.items()}
     numbers = range(samples) if samples else [None]
     draws = [Draw(name, index, number) for name in sets for index in chosen[name] for number in numbers]
-    key = backend.describe(sets)
-    rollouts = iter(backend.roll_out(sets, draws, store or Store(None), key))
+    rollouts = iter(backend.roll_out(sets, draws, store or Store()))
     ranges = backend.ranges()
     return {
         name: Scores.of_rollouts(
@@ -178,7 +181,6 @@ def sample(
             [list(islice(rollouts, len(numbers))) for _ in indices],
             ranges,
             slices={column: [names[index] for index in indices] for column, names in slices[name].items()},
-            key=key._replace(graders=describe_graders(backend.rewards, ranges)),
         )
         for name, indices in chosen.items()
     }
@@ -194,15 +196,6 @@ def label_of_set(name: str) -> str:
     return name if name == TRAINING_DATA else f"evaluation set {name!r}"
 
 
-def describe_graders(rewards: Mapping[str, Any], ranges: Mapping[str, Range | None]) -> dict[str, Any]:
-    """The graders' part of a `Key`."""
-    origins = {name: Origin.of(func) for name, func in rewards.items()}
-    return {
-        name: {"source": str(origin), "args": digest(origin.plain_args), "range": ranges[name]}
-        for name, origin in origins.items()
-    }
-
-
 @dataclass
 class TrainerBackend:
     """The `Backend` that samples through a trainer: the one that trains, or one that a command borrows for tools.
@@ -216,17 +209,11 @@ class TrainerBackend:
     usable: Callable[[Data, str], Data]
     play: Callable[[Iterable[Row], int], Iterator[Rollout]]  # so many rollouts of each row, as they end
     returns_bool: dict[str, bool]  # the scorer's own record, to which stored episodes add
-    key: Key  # without its prompts
+    origin: Record = field(default_factory=dict)  # what stored episodes depend on, but for the prompts
     seed_after: Callable[[int], int] | None = None  # from the number of stored episodes. None leaves the seeding
     activity: str = "Sampling"  # for the progress bar
 
-    def describe(self, sets: Mapping[str, Sequence[Row]]) -> Key:
-        keys = {name: [RowId.of(row, True).key for row in rows] for name, rows in sets.items()}
-        return self.key._replace(prompts={"data": digest(keys)})
-
-    def roll_out(
-        self, sets: Mapping[str, Sequence[Row]], draws: Sequence[Draw], store: Store, key: Key
-    ) -> list[Rollout]:
+    def roll_out(self, sets: Mapping[str, Sequence[Row]], draws: Sequence[Draw], store: Store) -> list[Rollout]:
         # A store may hold a part of a row's samples, so there each is played by itself.
         group = 1 if store.folder else 1 + max(draw.sample or 0 for draw in draws)
 
@@ -239,7 +226,9 @@ class TrainerBackend:
                 records = (episode._asdict() | {"returns_bool": dict(self.returns_bool)} for episode in episodes)
                 yield from zip(places, records, strict=True)
 
-        records = store.load_or_make(key, [draw.place for draw in draws], Rollout._fields, play, self.activity)
+        keys = {name: [*map(row_digest, rows)] for name, rows in sets.items() if store.folder}
+        origin = {"data": digest(keys), **self.origin}
+        records = store.load_or_make(origin, [draw.place for draw in draws], Rollout._fields, play, self.activity)
         for record in records if store.folder else ():
             for name in {name for name, value in record["rewards"].items() if value is not None} - {*record["failed"]}:
                 is_bool = record.get("returns_bool", {}).get(name, False)

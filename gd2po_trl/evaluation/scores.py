@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pydantic
-from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 
 from gd2po_trl.common.files import DamagedFile, digest, without_nan, write_json
+from gd2po_trl.data.preprocessing import prompt_identity, row_digest
+from gd2po_trl.evaluation.key import Key
 from gd2po_trl.goals.goal import LengthRange, Range
 from gd2po_trl.rewards.scorer import ScoredBatch
 from gd2po_trl.rewards.text import transcript
@@ -60,29 +61,7 @@ class RowId(NamedTuple):
 
     @classmethod
     def of(cls, row: Mapping[str, Any], has_environment: bool) -> "RowId":
-        images = [row.get("image"), *(row.get("images") or ())]
-        pixels = [
-            Hasher.hash(each.tobytes() if hasattr(each, "tobytes") else each) for each in images if each is not None
-        ]
-        prompt = digest(row.get("prompt"))
-        whole = digest({name: value for name, value in row.items() if name not in ("image", "images")})
-        seen, key = (digest([each, *pixels]) if pixels else each for each in (prompt, whole))
-        return cls(prompt, key if has_environment else seen, key)
-
-
-class Key(NamedTuple):
-    """What an evaluation is about. Each part is plain data by name, so that a message can name a difference."""
-
-    model: Mapping[str, Any] = {}
-    prompts: Mapping[str, Any] = {}
-    decoding: Mapping[str, Any] = {}
-    graders: Mapping[str, Any] = {}  # by reward: its source, a digest of its arguments, and its range
-    goals: Mapping[str, Any] = {}  # only a verdict has them
-
-    @property
-    def of_completions(self) -> dict[str, Any]:
-        """The parts that stored completions depend on, as generation.json holds them."""
-        return {**self.prompts, **self.decoding, **self.model}
+        return cls(digest(row.get("prompt")), prompt_identity(row, has_environment), row_digest(row))
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +128,7 @@ class Scores:
                 table, place = places[row.key]
                 values[index], failed[index] = table.values[place], table.failed[place]
         rows = [row if row.key in places else row._replace(key="") for row in self.rows]
-        return replace(self, start=Scores(rows, tables[0].ranges, values, failed))
+        return replace(self, start=Scores(rows, tables[0].ranges, values, failed, key=tables[0].key))
 
     def without_rewards(self, is_left_out: Callable[[str], bool]) -> "Scores":
         is_kept = [not is_left_out(name) for name in self.ranges]

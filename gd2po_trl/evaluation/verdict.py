@@ -17,13 +17,15 @@ import pydantic
 
 from gd2po_trl.common.files import DamagedFile, write_json
 from gd2po_trl.common.messages import UserError, excerpt
+from gd2po_trl.evaluation.falls import Fall
+from gd2po_trl.evaluation.key import Key
 from gd2po_trl.evaluation.limits import CONFIDENCE, Evidence
 from gd2po_trl.evaluation.scores import Scores
 from gd2po_trl.goals.goal import ZERO_TO_ONE, Goal, LengthRange, Range, cannot_be_missed, is_in_range, needs_a_range
 from gd2po_trl.goals.slices import describe_slice, label_of, rows_by_slice
+from gd2po_trl.runs.hashes import weights_digest
 from gd2po_trl.runs.layout import VERDICT
 from gd2po_trl.runs.migrations import read_current
-from gd2po_trl.runs.policy import ModelIdentity
 
 Outcome = Literal["pass", "fail", "undecided"]
 EXIT_STATUS = {"pass": 0, "fail": 3, "undecided": 4}
@@ -35,6 +37,7 @@ IN_THE_NOISE = "within the noise"
 NOISY_START = "within the noise of its start"
 CALLS_FAILED = "calls failed"
 NO_VALUES = "no values"
+NO_PROMPTS = "no held-out prompts"
 NO_RANGE = "no range"
 NO_START = "its start is not measured"
 CANNOT_MISS = "it cannot be missed"
@@ -142,11 +145,15 @@ class Verdict:
     samples: int = 1  # a prompt
     notes: list[str] = field(default_factory=list)
     cut_off: dict[str, float] = field(default_factory=dict)  # by set, the share of the replies that ran out of tokens
-    key: dict[str, Any] = field(default_factory=dict)  # the parts of a `Key`
+    before: dict[str, dict[str, float | None]] = field(default_factory=dict)  # `means` of the model before training
+    falls: list[Fall] = field(default_factory=list)
+    trained_on: dict[str, int] = field(default_factory=dict)  # by set, the prompts that are in the training data
+    earlier_verdicts: int | None = None  # of the run on these prompts, where that is known
+    key: Key = field(default_factory=Key)
 
     @property
     def verdict(self) -> Outcome:
-        return overall(self.results)
+        return overall([*self.results, *self.falls])
 
     @property
     def passed(self) -> bool:
@@ -159,21 +166,8 @@ class Verdict:
     def with_notes(self, notes: Iterable[str]) -> "Verdict":
         return replace(self, notes=[*self.notes, *notes])
 
-    def covers(self, goals: Mapping[str, Goal]) -> bool:
-        """Whether every bound of `goals` has been judged: as it is stated, or a plain one at a stricter level."""
 
-        def covers(result: BoundResult, side: Goal) -> bool:
-            if not side.is_plain:
-                return result.stated == side.describe()
-            (bound,) = side.bounds
-            is_of_the_mean = not result.within and result.start is None and result.side == bound.key
-            return is_of_the_mean and result.level is not None and bound.gap(result.level) <= 0
-
-        sides = (side for goal in goals.values() for side in goal.sides)
-        return all(any(each.reward == side.reward and covers(each, side) for each in self.results) for side in sides)
-
-
-def overall(results: Iterable[BoundResult]) -> Outcome:
+def overall(results: Iterable[BoundResult | Fall]) -> Outcome:
     """A model fails if one bound does, and passes if all do."""
     outcomes = {result.verdict for result in results}
     return "fail" if "fail" in outcomes else "pass" if outcomes == {"pass"} else "undecided"
@@ -189,12 +183,32 @@ def check_request(goals: Mapping[str, Goal], confidence: object) -> None:
         )
 
 
-def judge(goals: Mapping[str, Goal], sets: Mapping[str, Scores], confidence: float = CONFIDENCE) -> Verdict:
-    """Judge each bound on each set and slice to which its reward applies."""
+def judge(
+    goals: Mapping[str, Goal],
+    sets: Mapping[str, Scores],
+    confidence: float = CONFIDENCE,
+    slices: Mapping[str, Collection[str]] | None = None,
+) -> Verdict:
+    """Judge each bound on each set and slice to which its reward applies.
+
+    `slices` has, by goal, those that need a verdict. One that no set has is undecided.
+    """
     results = [each for name, scores in sets.items() for each in judge_set(goals, name, scores, len(sets), confidence)]
-    notes = _notes_on_prompts_left_out(results, sets)
+    notes = _notes_on_prompts_left_out(list(results), sets)
+    for name, needed in (slices or {}).items():
+        goal = goals[name]
+        lacking = sorted(set(needed).difference(*(scores.slices[goal.per or ""] for scores in sets.values())))
+        first = next(iter(sets))
+        results += [BoundResult.of(name, side, first, at, doubt=NO_PROMPTS) for side in goal.sides for at in lacking]
+    results = [each for of_bound in by_bound(results) for each in sorted(of_bound, key=lambda result: result.severity)]
     means = {name: means_by_prompt(scores) for name, scores in sets.items()}
-    return Verdict(with_unjudged_bounds(goals, results, sets), confidence, means, notes=list(dict.fromkeys(notes)))
+    before = {
+        name: means_by_prompt(replace(scores.start, rows=scores.rows))
+        for name, scores in sets.items()
+        if scores.start and all(row.key for row in scores.start.rows)
+    }
+    results = with_unjudged_bounds(goals, results, sets)
+    return Verdict(results, confidence, means, notes=list(dict.fromkeys(notes)), before=before)
 
 
 def with_unjudged_bounds(
@@ -362,19 +376,18 @@ def by_goal(results: Iterable[BoundResult]) -> list[BoundResult]:
     return joined
 
 
-def write_verdict(folder: Path, verdict: Verdict, model: ModelIdentity) -> None:
+def write_verdict(folder: Path, verdict: Verdict) -> None:
     content = asdict(verdict)
-    bounds = content.pop("results")
-    write_json(
-        folder / VERDICT, {"verdict": verdict.verdict, "bounds": bounds, **content, **model._asdict()}, default=str
-    )
+    model = verdict.key.model
+    digests = {"weights": weights_digest(model.get("files", {})), "base_weights": weights_digest(model.get("base", {}))}
+    head = {"verdict": verdict.verdict, "bounds": content.pop("results"), **digests}
+    write_json(folder / VERDICT, head | content | {"key": verdict.key._asdict()}, default=str)
 
 
-def read_verdict(path: Path) -> tuple[Verdict, ModelIdentity]:
-    """The verdict in a file, and the model that it is about."""
+def read_verdict(path: Path) -> Verdict:
     content = read_current(path)
     with suppress(pydantic.ValidationError):
         verdict = pydantic.TypeAdapter(Verdict).validate_python(content | {"results": content.get("bounds")})
-        if content.get("verdict") == verdict.verdict and 0.5 < verdict.confidence < 1:
-            return verdict, ModelIdentity(*map(content.get, ModelIdentity._fields))
+        if content.get("verdict") == verdict.verdict and 0.5 < verdict.confidence < 1 and verdict.key.is_whole:
+            return verdict
     raise DamagedFile(f"{path} is damaged, or was not written by gd2po. Run gd2po verify again.")

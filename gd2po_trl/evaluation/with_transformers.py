@@ -8,21 +8,24 @@ from typing import Any
 import torch
 from accelerate.utils import release_memory
 from peft import PeftModel
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 from trl.trainer.utils import pad
 
 from gd2po_trl.common.pretrained import context_length
 from gd2po_trl.config import SharedConfig
+from gd2po_trl.data.tokens import Stops, stop_strings
 from gd2po_trl.packing.check import check_packing, needs_whole_rows
 from gd2po_trl.packing.forward import without_adapter_wrapper
 from gd2po_trl.packing.prefill import PLAIN_GENERATION_KWARGS, SharedPrefill
 from gd2po_trl.runs.policy import Policy
 
 SAMPLING_KEYS = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
+TOKENS_WITHOUT_A_LIMIT = 1024  # where max_completion_length is null
 _SEEDS_APART = 1_000_003
 
 
-def describe_decoding(temperature: float | None) -> str:
+def name_decoding(temperature: float | None) -> str:
     """The `decoding` of completions. A comparison tells by this text whether two were made alike."""
     return f"sampled at temperature {temperature:g}" if temperature else "greedy"
 
@@ -39,13 +42,25 @@ class Sampling:
 
     @property
     def description(self) -> str:
-        return describe_decoding(self.options["temperature"] if self.is_random else None)
+        return name_decoding(self.options["temperature"] if self.is_random else None)
 
     @property
     def recorded(self) -> dict[str, Any]:
         """What an evaluation's folder records of these settings."""
         special = {name: value for name, value in self.options.items() if (name, value) != ("repetition_penalty", 1)}
         return ({"generation": special} if special else {}) | ({"seed": self.seed} if self.is_random else {})
+
+    def stops(
+        self, defaults: GenerationConfig, tokenizer: PreTrainedTokenizerBase, is_chat: bool, uses_vllm: bool
+    ) -> Stops:
+        """What ends a completion in training: the tokenizer's and the model's stops, and a chat's end of turn."""
+        has_turns = is_chat and tokenizer.chat_template
+        end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer) if has_turns else None
+        found = [tokenizer.eos_token_id, defaults.eos_token_id, end_of_turn, self.options.get("eos_token_id")]
+        tokens = (token for each in found for token in (each if isinstance(each, list) else [each]))
+        models_own = defaults.stop_strings if self.uses_model_defaults and not uses_vllm else None
+        strings = stop_strings(self.options, models_own)
+        return Stops(tokenizer, [token for token in dict.fromkeys(tokens) if token is not None], strings)
 
     def is_as_in_training(self, args: SharedConfig) -> bool:
         """Whether this samples, or else training is greedy too."""
@@ -58,11 +73,10 @@ class Sampling:
     @classmethod
     def of_training(cls, args: SharedConfig, is_random: bool) -> "Sampling":
         """The generation settings of a training config. Unless `is_random`, those of sampling are left out."""
-        options = {
-            name: getattr(args, name) for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-        }
-        options |= args.generation_kwargs or {}
-        if args.use_vllm and args.vllm_structured_outputs_regex is not None:
+        names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # the async config lacks some
+        options: dict[str, Any] = {name: getattr(args, name, None) for name in names}
+        options |= getattr(args, "generation_kwargs", None) or {}
+        if getattr(args, "use_vllm", False) and args.vllm_structured_outputs_regex is not None:
             options["structured_outputs"] = {"regex": args.vllm_structured_outputs_regex}
         is_random = is_random and options.pop("do_sample", True)
         left_out = ("max_new_tokens", "max_tokens", *(() if is_random else SAMPLING_KEYS))  # each prompt has a budget

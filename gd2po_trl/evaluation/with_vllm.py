@@ -139,7 +139,7 @@ def merged_folder(policy: Policy) -> Iterator[str]:
 def _save_merged(policy: Policy, folder: str) -> None:
     try:
         check_base(policy.base, policy.config)
-        model = merge(policy.load(for_merging=True))
+        model = merge(policy.load(for_merging=True)).model
     except Unmergeable as reason:
         raise UserError(
             f"vLLM needs the adapter {policy.name!r} merged into its base, but {reason}. Decode without use_vllm."

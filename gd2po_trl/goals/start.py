@@ -98,8 +98,7 @@ class Starts:
         if outdated := [name for name in dict.fromkeys(goal.reward for goal in self._relative) if is_outdated(name)]:
             logger.warning(
                 f"The start of {', '.join(map(repr, outdated))} was measured with other rewards or decoding. Training "
-                "goes on towards the same levels, but this run can no longer show that they are met. gd2po verify "
-                "can, since it samples both models."
+                "goes on towards the same levels. A verdict samples the model before training anew, from its files."
             )
 
     def _add(self, place: _Place, groups: Tensor) -> None:

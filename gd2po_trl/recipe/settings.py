@@ -139,6 +139,7 @@ def build_recipe(
     defaults = {field.name: field.default for field in own_fields(config) if field.name not in plain}
     resolved = {**({"env": environment} if environment else {}), **plain, **defaults}
     data.folder = path.parent if path else Path()
+    data.has_environment = bool(agent.environment_factory)
     return Recipe(args, model, data, rewards, agent, resolved, data.folder)
 
 

@@ -5,41 +5,38 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from itertools import compress
 from typing import Any, NamedTuple
 
-from datasets import Dataset, IterableDataset
-
-from gd2po_trl.common.files import digest
-from gd2po_trl.config import SharedConfig, completion_budget
-from gd2po_trl.data.preprocessing import read_slices
-from gd2po_trl.evaluation.scores import Scores
+from gd2po_trl.evaluation.falls import Fall
 from gd2po_trl.evaluation.verdict import (
     CALLS_FAILED,
     CANNOT_MISS,
+    NO_PROMPTS,
     NO_RANGE,
     NO_START,
     NO_VALUES,
+    NOT_HELD_OUT,
     BoundResult,
     Verdict,
     by_bound,
 )
-from gd2po_trl.evaluation.with_transformers import describe_decoding
+from gd2po_trl.evaluation.with_transformers import name_decoding
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.misses import Miss
-from gd2po_trl.goals.slices import SliceReader
-from gd2po_trl.rewards.checks import TRAINING_DATA
 from gd2po_trl.rewards.ranges import how_to_give_a_range
 
-Before = Mapping[tuple[str, str], float]  # the means before training, by set and reward
 Explain = Callable[[str, float], Miss]  # from a column's label, and the mean with which it is beyond its bound
 
 MOST_SHOWN = 8  # slices of one bound, in a table that people read
 CHOSE_THE_CHECKPOINT = (
     "These prompts also chose the best checkpoint, so the verdict is too kind. Verify on others before you rely on it."
 )
+START_IS_UNKNOWN = "The model before training is not at hand for these prompts, so a fall of a reward may go unseen."
 _MOST_NAMED = 5
 _MOST_EXPLAINED = 3  # slices of one bound
 _WITHOUT_EFFECT = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 _REMEDIES = {
     NO_VALUES: "the reward applies to none of these prompts.",
+    NO_PROMPTS: "the data has this slice, and none of the prompts that are judged has. Add some to an evaluation set.",
+    NOT_HELD_OUT: "all of these prompts are in the training data, so they show nothing about new ones.",
     NO_START: (
         "the model before training was not sampled on all of these prompts with today's rewards and decoding, or got "
         "no value. gd2po verify samples both models."
@@ -59,7 +56,6 @@ def bounds_table(
     place: str | None,
     most: int = MOST_SHOWN,
     verdict: Verdict | None = None,
-    before: Before | None = None,
 ) -> BoundsTable:
     """A row for each bound, or for its `most` worst slices and one for its others.
 
@@ -68,6 +64,8 @@ def bounds_table(
         verdict: Has the table say PASS in place of "met", and adds a row for each reward without a bound.
     """
 
+    before = verdict.before if verdict else {}
+
     def word(result: BoundResult) -> str:
         return result.verdict.upper() if verdict else result.word
 
@@ -75,7 +73,7 @@ def bounds_table(
         if result.within or (result.slice is not None and result.start is None):
             return ""
         return result.target.show(
-            (before or {}).get((result.set, result.reward)) if result.start is None else result.start
+            before.get(result.set, {}).get(result.reward) if result.start is None else result.start
         )
 
     rows = []
@@ -91,10 +89,12 @@ def bounds_table(
             rows.append([others[0].reward, others[0].set, more_slices(others[0].per, len(others)), *[""] * 4, counts])
     if verdict:
         has_its_row = {each.reward for each in verdict.results if not (each.per or each.within)}
+        falls = {(each.set, each.reward): each.verdict.upper() for each in verdict.falls}
         for set_name, means in verdict.means.items():
-            for name in (name for name, mean in means.items() if name not in has_its_row and mean is not None):
-                earlier = Goal().show((before or {}).get((set_name, name)))
-                rows.append([name, set_name, "", earlier, Goal().show(means[name]), "", "", ""])
+            for name in (name for name in means if name not in has_its_row):
+                pair = (before.get(set_name, {}).get(name), means[name])
+                if pair != (None, None):
+                    rows.append([name, set_name, "", *map(Goal().show, pair), "", "", falls.get((set_name, name), "")])
     means_header = ["before", "after"] if before else [None, "mean"]
     header = ["reward", place, "bound", *means_header, "interval", "prompts", "verdict" if verdict else "result"]
     return BoundsTable([*filter(None, header)], [list(compress(row, header)) for row in rows])
@@ -105,13 +105,13 @@ def more_slices(column: str | None, count: int) -> str:
     return f"for {count:,} more value{'s' * (count > 1)} of {column}"
 
 
-def verdict_table(verdict: Verdict, before: Before | None = None, most: int = MOST_SHOWN) -> BoundsTable:
+def verdict_table(verdict: Verdict, most: int = MOST_SHOWN) -> BoundsTable:
     """The table of a verdict, with a caption on how it was sampled."""
     has_sets = len(verdict.means) > 1
     caption = f"Completions: {verdict.samples} a prompt, {verdict.decoding}."
     shares = (f"{100 * share:.3g}%" + f" on {name}" * has_sets for name, share in verdict.cut_off.items())
     caption += f" Cut off: {', '.join(shares)}." * bool(verdict.cut_off)
-    return bounds_table(verdict.results, "set" if has_sets else None, most, verdict, before)._replace(caption=caption)
+    return bounds_table(verdict.results, "set" if has_sets else None, most, verdict)._replace(caption=caption)
 
 
 def name_of(verdict: Verdict, result: BoundResult, bound: str | None = None) -> str:
@@ -131,6 +131,11 @@ def statement(verdict: Verdict) -> str:
     names = list(dict.fromkeys(names))
     bounds = " and ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
     confidence = f"{100 * verdict.confidence:g}% confidence"
+    if not names:
+        rewards = " and ".join(dict.fromkeys(each.reward for each in verdict.falls if each.verdict == outcome))
+        if outcome == "fail":
+            return f"FAIL: with {confidence}, training has made {rewards} worse, and no maximized reward better."
+        return f"UNDECIDED: {rewards} has a value for fewer answers than before training, so it may have got worse."
     return {
         "pass": f"PASS: with {confidence}, the model meets {bounds}.",
         "fail": f"FAIL: with {confidence}, the model misses {bounds}.",
@@ -142,7 +147,19 @@ def remarks(verdict: Verdict) -> list[str]:
     """What would decide each undecided bound, and what the reader should know before relying on the verdict."""
     shown = (result for slices in by_bound(verdict.results) for result in slices[:MOST_SHOWN])
     undecided = (result for result in shown if result.doubt not in (None, NO_RANGE))  # a note has the range to add
-    return [*(f"{name_of(verdict, result)}: {_what_would_decide(result)}" for result in undecided), *verdict.notes]
+    lines = [f"{name_of(verdict, result)}: {_what_would_decide(result)}" for result in undecided]
+    return [*lines, *(_how_to_accept(verdict, fall) for fall in verdict.falls), *verdict.notes]
+
+
+def _how_to_accept(verdict: Verdict, fall: Fall) -> str:
+    if fall.verdict == "undecided":
+        return f"{fall.reward}: its calls fail or return None more often than before training. Give those a score."
+    before, after = (Goal().show(means.get(fall.set, {}).get(fall.reward)) for means in (verdict.before, verdict.means))
+    needs = "" if verdict.key.graders.get(fall.reward, {}).get("range") else ", which needs the reward's range or bool"
+    return (
+        f"{fall.reward} has gone from {before} to {after}{f' on {fall.set}' * (len(verdict.means) > 1)}. To accept "
+        f"that, add {fall.reward}: {fall.floor} to reward_goals{needs}, and run gd2po verify. It needs no new training."
+    )
 
 
 def _what_would_decide(result: BoundResult) -> str:
@@ -168,36 +185,11 @@ def advice_on(results: Sequence[BoundResult], rewards: Mapping[str, Any], explai
     return list(dict.fromkeys([*reasons, *ranges]))
 
 
-def describe_sampling(args: SharedConfig) -> str:
-    """The settings of decoding for which a verdict holds."""
-    given = {name: getattr(args, name) for name in ("temperature", *_WITHOUT_EFFECT)} | (args.generation_kwargs or {})
-    parts = [describe_decoding(given["temperature"] if given.get("do_sample", True) else None)]
-    parts += [f"{name} {given[name]:g}" for name, plain in _WITHOUT_EFFECT.items() if given[name] not in (None, plain)]
-    if budget := completion_budget(args):
-        parts.append(f"at most {budget:,} tokens")
-    return ", ".join(parts)
-
-
-def caveats(
-    goals: Mapping[str, Goal], sets: Mapping[str, Scores], overlong: Mapping[str, int], training: object
-) -> Iterator[str]:
-    """Notes on the `overlong` rows that each set has lost, and on its overlap with the `training` data."""
-    has_prompts = isinstance(training, Dataset) and "prompt" in training.column_names
-    trained_on = {digest(prompt) for prompt in training["prompt"]} if has_prompts else set()  # type: ignore[index]
-    for name, scores in sets.items():
-        prompts = {row.identity for row in scores.rows}
-        if overlong.get(name):
-            yield f"{overlong[name]:,} rows of {name} are left out, since they are over max_prompt_length."
-        if shared := len(prompts & trained_on):
-            yield (
-                f"{shared:,} of the {len(prompts):,} prompts of {name} are in the training data, so they show "
-                "nothing about new ones."
-            )
-    reader = SliceReader(goals)
-    if isinstance(training, Dataset | IterableDataset) and len(reader.cells(next(iter(training)))) == len(
-        reader.columns
-    ):
-        yield from unseen_slices(read_slices(reader, training, TRAINING_DATA), [each.slices for each in sets.values()])
+def describe_sampling(decoding: Mapping[str, Any]) -> str:
+    """The main settings of that part of a `Key`, in words."""
+    parts = [name_decoding(decoding.get("temperature"))]
+    parts += [f"{key} {decoding[key]:g}" for key, plain in _WITHOUT_EFFECT.items() if decoding.get(key, plain) != plain]
+    return ", ".join([*parts, f"at most {decoding['max_new_tokens']:,} tokens"])
 
 
 def unseen_slices(
@@ -209,5 +201,5 @@ def unseen_slices(
             more = f" and {len(unseen) - _MOST_NAMED:,} more" * (len(unseen) > _MOST_NAMED)
             yield (
                 f"No held-out prompt that is used has {column} {', '.join(map(repr, unseen[:_MOST_NAMED]))}{more}, "
-                "which the training data has. A verdict says nothing about such a slice."
+                "which the training data has. A verdict leaves such a slice undecided."
             )

@@ -11,7 +11,6 @@ from gd2po_trl.evaluation.verdict import NOT_HELD_OUT, NOT_STORED, ONLY_LOGGED, 
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.slices import label_of
 from gd2po_trl.reporting.bounds import BoundsTable, bounds_table
-from gd2po_trl.runs.layout import UNNAMED_SET
 from gd2po_trl.runs.stored_run import LoggedReward, is_evaluation
 
 Value = TypeVar("Value")
@@ -33,13 +32,6 @@ def reward_curves(history: Sequence[dict[str, Any]]) -> dict[tuple[str | None, s
         for (set_name, reward), mean in reward_means(entry).items():
             curves.setdefault((set_name if is_evaluation(entry) else None, reward), []).append((entry["step"], mean))
     return curves
-
-
-def means_before_training(history: Sequence[dict[str, Any]]) -> dict[tuple[str, str], float]:
-    """The held-out means of step 0, by set and reward."""
-    entries = (entry for entry in history if entry["step"] == 0 and is_evaluation(entry))
-    found = (item for entry in entries for item in reward_means(entry).items())
-    return {(set_name or UNNAMED_SET, reward): mean for (set_name, reward), mean in found}
 
 
 def set_label(set_name: str | None) -> str:

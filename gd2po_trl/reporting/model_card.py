@@ -1,22 +1,26 @@
-"""The GD²PO section of a model card."""
+"""Our parts of a model card: how to run the model as it was verified, and the rewards, goals and verdict."""
 
 import html
 import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import transformers
 from huggingface_hub import ModelCard
 
 from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
+from gd2po_trl.common.credentials import redact_text
 from gd2po_trl.config import SharedConfig
+from gd2po_trl.evaluation.key import generation_settings
 from gd2po_trl.evaluation.verdict import Verdict
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.recipe.files import SAVED_RECIPE
-from gd2po_trl.reporting.bounds import Before, BoundsTable, remarks, statement, verdict_table
-from gd2po_trl.reporting.history import Results, means_before_training
+from gd2po_trl.reporting.bounds import BoundsTable, remarks, statement, verdict_table
+from gd2po_trl.reporting.history import Results
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.runs.layout import MODEL_CARD
 
@@ -33,9 +37,76 @@ PAPER = {
         "}"
     ),
 }
+_QUICK_START_HEADING = "## Quick start"
+_NOT_FOR_THE_SNIPPET = {"seed", "is_chat", "chat_template_kwargs", "max_prompt_length", "overlong_prompts", "scoring"}
 _GOALS_HEADING = "### Goals"
 _TRLS_NEXT_HEADING = "### Framework versions"
 _FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fraction))$")
+
+
+class Usage(NamedTuple):
+    """What the card's snippet needs to run a model as its verdict has."""
+
+    name: str  # on the Hub
+    decoding: Mapping[str, Any]  # that part of a `Key`
+    system_prompt: str | None
+    options: Mapping[str, Any]  # for loading it, or an adapter's base
+    base: str | None = None  # of an adapter
+    base_class: str = ""
+
+
+def write_quick_start(card: Path, usage: Usage) -> None:
+    card.write_text(_with_quick_start(card.read_text(encoding="utf-8"), usage), encoding="utf-8")
+
+
+def _with_quick_start(text: str, usage: Usage) -> str:
+    parts = [_QUICK_START_HEADING]
+    if usage.system_prompt:
+        quoted = "\n".join(f"    {line}" for line in redact_text(usage.system_prompt).splitlines())
+        parts += ["The model needs this system prompt:", quoted]
+    parts.append(f"```python\n{_snippet(usage)}\n```")
+    if lacking := sorted(usage.decoding.keys() - generation_settings(usage.decoding).keys() - _NOT_FOR_THE_SNIPPET):
+        parts.append(f"This snippet lacks these parts of the recipe: {_as_text(', '.join(lacking))}.")
+    earlier = re.search(rf"(?ms)^{_QUICK_START_HEADING}$.*?(?=^## |^### |\Z)", text)
+    start, end = earlier.span() if earlier else (len(text), len(text))
+    return "\n\n".join([text[:start].rstrip(), *parts, text[end:]])
+
+
+def _snippet(usage: Usage) -> str:
+    def keywords(values: Mapping[str, Any]) -> str:
+        return "".join(f", {name}={value!r}" for name, value in values.items() if name.isidentifier())
+
+    name, settings = json.dumps(usage.name), {}
+    options = keywords({**usage.options, "device_map": "auto"})
+    if usage.base is None:
+        imports, loads = (
+            ["from transformers import pipeline"],
+            [f'generator = pipeline("text-generation", model={name}{options})'],
+        )
+    else:
+        loader = usage.base_class if hasattr(transformers, usage.base_class) else "AutoModelForCausalLM"
+        base = json.dumps(Path(usage.base).name if Path(usage.base).is_dir() else usage.base)
+        imports = ["from peft import PeftModel", f"from transformers import {loader}, pipeline"]
+        loads = [
+            f"base = {loader}.from_pretrained({base}{options})",
+            f'generator = pipeline("text-generation", model=PeftModel.from_pretrained(base, {name}), tokenizer={name})',
+        ]
+        settings = generation_settings(usage.decoding)  # an adapter's folder cannot hold them
+    if template_options := usage.decoding.get("chat_template_kwargs"):
+        settings["tokenizer_encode_kwargs"] = template_options
+    call = keywords(settings) + ", tokenizer=generator.tokenizer" * ("stop_strings" in usage.decoding)
+    system = f'{{"role": "system", "content": {redact_text(usage.system_prompt)!r}}}, ' if usage.system_prompt else ""
+    prompt = f'[{system}{{"role": "user", "content": question}}]' if usage.decoding.get("is_chat", True) else "question"
+    return "\n".join(
+        [
+            *imports,
+            "",
+            'question = "Your prompt goes here."',
+            *loads,
+            f"output = generator({prompt}{call}, return_full_text=False)[0]",
+            'print(output["generated_text"])',
+        ]
+    )
 
 
 def add_method_section(
@@ -62,7 +133,7 @@ def add_method_section(
             ["Reward", "Source", "Weight"],
             [(name, origin, _weight(goals, name, w)) for name, origin, w in described],
         ),
-        *(_verdict_section(verdict, means_before_training(results.history)) if verdict else _goals_section(results)),
+        *(_verdict_section(verdict) if verdict else _goals_section(results)),
         "### Conflict filter",
         f"The whole configuration is in `{SAVED_RECIPE}`.",
         _table(["Setting", "Value"], [(name, getattr(args, name)) for name in settings if hasattr(args, name)]),
@@ -80,7 +151,7 @@ def mend_names(card: Path, model_name: str, base: str) -> None:
     text = text.replace(f"\n# Model Card for {model_name}", f"\n# Model Card for {_name_as_text(model_name)}", 1)
     for link in ("[None](https://huggingface.co/None)", "[](https://huggingface.co/)"):
         text = text.replace(link, _local_base(base), 1)
-    card.write_text(text.replace('model="None"', f"model={json.dumps(model_name)}", 1), encoding="utf-8")
+    card.write_text(text, encoding="utf-8")
 
 
 def is_generated(card: Path) -> bool:
@@ -88,11 +159,9 @@ def is_generated(card: Path) -> bool:
     return b"generated_from_trainer" in card.read_bytes()
 
 
-def write_card_of_merged(
-    folder: Path, source: Path | None, base: str, repo: str | None, verdict: Verdict | None
-) -> Path:
+def write_card_of_merged(folder: Path, source: Path | None, base: str, usage: Usage, verdict: Verdict | None) -> None:
     """Write a merged model's card from `source`, if any. Of goals it says only what `verdict` does."""
-    name = (repo or folder.absolute().name).split("/")[-1]
+    name = usage.name.split("/")[-1]
     is_local = Path(base).is_dir()
     if source:
         card = ModelCard(source.read_text(encoding="utf-8-sig", errors="replace"), ignore_metadata_errors=True)
@@ -104,21 +173,20 @@ def write_card_of_merged(
     for key, value in (metadata | {"tags": tags}).items():
         card.data[key] = value
     text = re.sub(r"(?m)^# Model Card for .*", lambda _: f"# Model Card for {_name_as_text(name)}", card.text, count=1)
-    text = re.sub(r'(?<=", model=)".*"(?=, device)', lambda _: json.dumps(repo or name), text, count=1)
+    text = _with_quick_start(text, usage)
     earlier = re.search(rf"(?ms)^{_GOALS_HEADING}$.*?(?=^#+ |\Z)", text)
     start, end = earlier.span() if earlier else (len(text), len(text))
-    section = "".join(f"{part}\n\n" for part in _verdict_section(verdict, None)) if verdict else ""
+    section = "".join(f"{part}\n\n" for part in _verdict_section(verdict)) if verdict else ""
     card.text = f"{text[:start].rstrip()}\n\n{section}{text[end:]}"
-    card.save(path := folder / MODEL_CARD)
-    return path
+    card.save(folder / MODEL_CARD)
 
 
 def _goals_section(results: Results) -> list[str]:
     return [_GOALS_HEADING, _bounds(results.table), *map(_as_paragraph, results.remarks)] if results.bounds else []
 
 
-def _verdict_section(verdict: Verdict, before: Before | None) -> list[str]:
-    table = verdict_table(verdict, before)
+def _verdict_section(verdict: Verdict) -> list[str]:
+    table = verdict_table(verdict)
     scope = f"{table.caption} The verdict holds for those settings, and for prompts as in the recipe."
     return [
         _GOALS_HEADING,

@@ -1,22 +1,26 @@
 """Shows a verdict with its evidence, the worst completions of each bound: in the terminal, and as a page."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 
+from gd2po_trl.common.files import digest
 from gd2po_trl.common.messages import UserError, printable, warn_on_error
 from gd2po_trl.config import SharedConfig
+from gd2po_trl.evaluation.falls import find_falls
+from gd2po_trl.evaluation.folder import Evaluation
+from gd2po_trl.evaluation.key import describe_goals
 from gd2po_trl.evaluation.scores import Scores
-from gd2po_trl.evaluation.verdict import BoundResult, Verdict, by_bound, judge, write_verdict
+from gd2po_trl.evaluation.verdict import NOT_HELD_OUT, BoundResult, Verdict, by_bound, judge, write_verdict
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import MOST_SLICES
 from gd2po_trl.reporting.bounds import (
-    Before,
     Explain,
     advice_on,
     describe_sampling,
@@ -28,7 +32,8 @@ from gd2po_trl.reporting.bounds import (
 from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, Chart, label, tidy, write_page
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.runs.layout import VERDICT, VERDICT_PAGE
-from gd2po_trl.runs.policy import ModelIdentity
+from gd2po_trl.runs.output_folder import withdraw_verdict
+from gd2po_trl.runs.verdict_record import add_verdict
 
 _ON_THE_PAGE = 10  # completions for each bound
 _SLICES_ON_THE_PAGE = 6  # of each bound, with a chart and completions. The table has all
@@ -52,29 +57,40 @@ class VerdictReport:
 
     verdict: Verdict
     sets: Mapping[str, Scores]
-    before: Before = field(default_factory=dict)
 
     @classmethod
     def of(
         cls,
         args: SharedConfig,
-        sets: Mapping[str, Scores],
+        evaluation: Evaluation,
         confidence: float,
-        notes: Iterable[str],
-        rewards: Mapping[str, Any],
+        run: Path | None,
+        notes: Iterable[str] = (),
         explain: Explain | None = None,
     ) -> "VerdictReport":
-        """Judge freshly sampled sets. `notes` are caveats, and `explain` gives the reason for a miss."""
-        verdict = judge(parse_goals(args.reward_goals), sets, confidence)
+        """Judge freshly sampled sets, and count the verdict among those of the `run` that has made the model.
+
+        `notes` are caveats, and `explain` gives the reason for a miss.
+        """
+        goals, sets, seen = parse_goals(args.reward_goals), evaluation.sets, evaluation.seen
         first = next(iter(sets.values()))
+        start = first.start.key if first.start else None
+        of_goals = describe_goals(args, list(first.ranges), confidence, seen.slices_by_column(goals), start)
+        verdict = judge(goals, sets, confidence, seen.slices)
+        is_trained_on = {name: scores.rows[0].identity in seen.prompts for name, scores in sets.items()}
         verdict = replace(
-            verdict.with_notes([*notes, *advice_on(verdict.results, rewards, explain)]),
-            decoding=describe_sampling(args),
+            verdict,
+            results=[each.doubted(NOT_HELD_OUT if is_trained_on[each.set] else None) for each in verdict.results],
+            decoding=describe_sampling(evaluation.key.decoding),
             samples=first.values.shape[1],
             cut_off={name: scores.cut_off for name, scores in sets.items()},
-            key=first.key._replace(goals={"reward_goals": args.reward_goals, "confidence": confidence})._asdict(),
+            falls=find_falls(goals, of_goals["maximized"], sets, confidence),
+            trained_on=evaluation.trained_on,
+            key=evaluation.key._replace(goals=of_goals),
         )
-        return cls(verdict, sets)
+        advice = advice_on(verdict.results, evaluation.rewards, explain)
+        verdict = verdict.with_notes([*_rows_left_out(evaluation, is_trained_on), *notes, *advice])
+        return cls(_counted(verdict, sets, run) if run else verdict, sets)
 
     @warn_on_error("The verdict was not printed")
     def print(self) -> None:
@@ -87,14 +103,18 @@ class VerdictReport:
                 print(f"  {example.value}, in row {example.row}")
                 print(f"    prompt:     {_on_one_line(example.prompt, _TERMINAL_CHARACTERS)}")
                 print(f"    completion: {_on_one_line(example.completion, 2 * _TERMINAL_CHARACTERS)}")
-        print_table("Verdict", *verdict_table(verdict, self.before))
+        print_table("Verdict", *verdict_table(verdict))
         for line in (*remarks(verdict), statement(verdict)):
             print(_on_one_line(line), flush=True)
 
-    def write(self, folder: Path, model: ModelIdentity) -> None:
+    def about(self, model: Mapping[str, Any]) -> "VerdictReport":
+        """This report, for the files with the `Policy.description` `model`."""
+        return replace(self, verdict=replace(self.verdict, key=self.verdict.key._replace(model=model)))
+
+    def write(self, folder: Path) -> None:
         """Write verdict.json, and the page of evidence."""
         verdict = self.verdict
-        write_verdict(folder, verdict, model)
+        write_verdict(folder, verdict)
         shown = (result for slices in by_bound(verdict.results) for result in slices[:_SLICES_ON_THE_PAGE])
         bounds = [(name_of(verdict, result), result) for result in shown]
         with warn_on_error("The page with the verdict's evidence was not written"):
@@ -104,10 +124,31 @@ class VerdictReport:
                 verdict=verdict,
                 statement=statement(verdict),
                 remarks=remarks(verdict),
-                table=verdict_table(verdict, self.before, MOST_SLICES),
+                table=verdict_table(verdict, MOST_SLICES),
                 charts=[Chart(name, partial(_draw_interval, each), each.verdict.upper(), 1.3) for name, each in bounds],
                 evidence=[(name, each, _worst(each, self.sets[each.set])) for name, each in bounds],
             )
+
+
+def _rows_left_out(evaluation: Evaluation, is_trained_on: Mapping[str, bool]) -> Iterator[str]:
+    for name, count in evaluation.trained_on.items():
+        if overlong := evaluation.overlong.get(name):
+            yield f"{overlong:,} rows of {name} are left out, since they are over max_prompt_length."
+        if is_trained_on[name]:
+            yield f"All {count:,} prompts of {name} are in the training data."
+        elif count:
+            yield f"{count:,} prompts of {name} are left out, since they are in the training data."
+
+
+def _counted(verdict: Verdict, sets: Mapping[str, Scores], run: Path) -> Verdict:
+    """Record `verdict` with its run, and add how many that has had before: each was a chance of a false PASS."""
+    prompts = {row.identity for scores in sets.values() for row in scores.rows}
+    name = digest([verdict.key, verdict.bounds, verdict.means])
+    earlier = add_verdict(run, name, verdict.verdict, prompts)
+    outcomes = ", ".join(f"{count} {outcome.upper()}" for outcome, count in Counter(earlier).items())
+    how_many = f"{len(earlier)} verdict{'s' * (len(earlier) > 1)}" if earlier else "no verdict"
+    note = f"This run has had {how_many} before on these prompts{f': {outcomes}' * bool(earlier)}."
+    return replace(verdict.with_notes([note]), earlier_verdicts=len(earlier))
 
 
 def _worst(result: BoundResult, scores: Scores) -> list[Example]:
@@ -158,9 +199,11 @@ def _draw_interval(result: BoundResult, axes: Axes) -> None:
     axes.spines["left"].set_visible(False)
 
 
-def check_holds_only_a_verdict(folder: Path) -> None:
+def clear_for_a_verdict(folder: Path) -> None:
+    """Delete an earlier verdict, and refuse a folder that holds anything else."""
     found = sorted(path.name for path in folder.glob("[!.]*") if path.name not in (VERDICT, VERDICT_PAGE))
     if found or folder.is_file():
         raise UserError(
             f"{folder} holds something else, such as {(found or [folder.name])[0]}. Choose another output_dir."
         )
+    withdraw_verdict(folder)

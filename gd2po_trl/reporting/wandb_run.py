@@ -60,6 +60,16 @@ LINE_CHARTS = {
 TABLES = {"Conflicts": "train/gd2po/conflict_matrix", "Samples": "completions"}
 
 
+def log_model(folder: Path) -> None:
+    """Log the files in `folder` as the run's final model, under the name and the alias that transformers gives it."""
+    import wandb
+
+    if wandb.run:
+        artifact = wandb.Artifact(f"model-{wandb.run.id}", type="model", metadata={"final_model": True})
+        artifact.add_dir(str(folder))  # copies them
+        wandb.run.log_artifact(artifact, aliases=["final_model"])
+
+
 def is_logging(args: SharedConfig) -> bool:
     """Whether this process is the one that logs to wandb."""
     return "wandb" in args.report_to and args.process_index == 0

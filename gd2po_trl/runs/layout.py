@@ -1,6 +1,5 @@
 """The name of every file in a run's folder, in its checkpoints and in an evaluation's folder."""
 
-import hashlib
 import re
 import tempfile
 from collections.abc import Iterable
@@ -25,6 +24,9 @@ COMPLETION_TABLES = "completions"
 TRAINING_TABLES = "completions_*.parquet"
 EVALUATION_TABLES = f"{COMPLETION_TABLES}/eval_*.parquet"
 HELD_OUT = "held_out"
+QUESTION = "gd2po_question.json"  # what a verdict on the run must be about. Also in the folder of `gd2po verify`
+TRAINED_ON = "gd2po_trained_on.json"
+VERDICTS = "gd2po_verdicts"  # a folder with a file for each verdict that the run has had
 RECORDS = (TRAINER_STATE, f"{COMPLETION_TABLES}/{TRAINING_TABLES}", f"{HELD_OUT}/*.json")
 ABOUT_THE_MODEL = (SAVED_RECIPE, SETTINGS, MODEL_CARD, CURVES, VERDICT, VERDICT_PAGE)
 
@@ -42,25 +44,29 @@ WEIGHTS = (
     "adapter_model.bin",
     "pytorch_model.bin",
 )
-BESIDE_WEIGHTS = (
-    *MODEL_CONFIGS,
-    ADAPTER_CONFIG,
-    TRAINING_ARGS,
-    "tokenizer.*",
+TOKENIZER = (
+    "tokenizer.json",
+    "tokenizer.model",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
-    "*processor_config.json",
-    "ref",
-    ADAPTER,
+    "spiece.model",
+    "tiktoken.model",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
 )
+BESIDE_WEIGHTS = (*MODEL_CONFIGS, ADAPTER_CONFIG, TRAINING_ARGS, *TOKENIZER, "ref", ADAPTER)
 
 # In a checkpoint: our own files, and what transformers, DeepSpeed and FSDP write for a resume.
 MANIFEST = "gd2po_checkpoint.json"
-START = "gd2po_start.json"
+START = "gd2po_start.json"  # also in the run's folder
 ROLLOUTS = "gd2po_rollouts_*.pt"
 SCHEDULER = "scheduler.pt"
 DEEPSPEED_WEIGHTS = ("latest", "global_step*/*model_states.pt")
@@ -104,8 +110,6 @@ API_BANK = "API-Bank"  # the name of that evaluation's one set
 UNNAMED_SET = "test"  # what an evaluation set without a name is called
 
 _CHECKPOINT = "checkpoint-"
-_SAMPLED_BYTES = 1 << 16
-_SAMPLES_A_FILE = 64
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -140,18 +144,6 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 def weight_files(folder: Path) -> list[Path]:
     return [path for path in matching(folder, WEIGHTS) if path.is_file()]
-
-
-def weights_digest(folder: Path) -> str | None:
-    """Tell the model or adapter in `folder` from others, by samples of its weights. None where it has none."""
-    files = weight_files(folder)
-    content = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            for offset in range(0, path.stat().st_size, max(path.stat().st_size // _SAMPLES_A_FILE, _SAMPLED_BYTES)):
-                file.seek(offset)
-                content.update(file.read(_SAMPLED_BYTES))
-    return f"weights {content.hexdigest()[:16]}" if files else None
 
 
 def tokenizer_files(processor: Any) -> list[str]:

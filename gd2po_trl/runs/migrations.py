@@ -4,8 +4,10 @@ Format 1 is that of the releases e39c583, 36e8b51 and 8cfaecc. Each migration ta
 returns what this release would have written. tests/release has a folder of each release's real files.
 """
 
+import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
@@ -48,9 +50,45 @@ def recipe_digest(values: Mapping[str, Any]) -> str:
     return digest(redact(kept))
 
 
-def with_unrecorded_commit(stored: Content, now: Content) -> Content:
-    """A `stored` generation.json with the model's commit of `now`, since format 1 has one only beside a verdict."""
-    return {key: now[key] for key in now.keys() & {"commit"}} | stored
+def is_of_format_1(path: Path) -> bool:
+    """Whether an earlier release has written this file."""
+    return (read_json(path) or {"format_version": None}).get("format_version", 1) == 1
+
+
+def with_described_model(stored: Content, now: Content, name: str, folder: Path, dtype: object) -> Content:
+    """A `stored` generation.json with the model of `now`, as far as format 1 can tell that it is the one `name`.
+
+    That has only a Hub id with its commit, or samples of the weights in `folder`.
+    """
+    if isinstance(stored.get("model"), dict):
+        return stored
+    known = (_sampled_digest(folder) if Path(name).is_dir() else name, folder.name, str(dtype))
+    is_same = (stored.get("model"), stored.get("commit", folder.name), stored.get("dtype")) == known
+    others = {key: value for key, value in stored.items() if key != "commit"}
+    return others | {"decoding": now["decoding"], "dtype": now["dtype"], "model": now["model"] if is_same else {}}
+
+
+def _sampled_digest(folder: Path) -> str:
+    content = hashlib.sha256()
+    for path in layout.weight_files(folder):
+        with path.open("rb") as file:
+            for offset in range(0, path.stat().st_size, max(path.stat().st_size // 64, 1 << 16)):
+                file.seek(offset)
+                content.update(file.read(1 << 16))
+    return f"weights {content.hexdigest()[:16]}"
+
+
+def is_merge_of(mark: Content, adapter: Path, merged: Path) -> bool:
+    """Whether the `mark` in the folder `merged` is one of format 1 for this `adapter`, and for those weights."""
+    weights = _sampled_digest(merged)
+    return mark.get("adapter") == _sampled_digest(adapter) and mark.get("weights", weights) == weights
+
+
+def prompts_on_both_sides(run: Path, held_out: Iterable[str]) -> set[str]:
+    """The prompts of the set of `test_split_size` that a `run` of format 1, which split by row, may have trained on."""
+    if (run / layout.TRAINED_ON).exists():
+        return set()
+    return {prompt for prompt, count in Counter(held_out).items() if count > 1}
 
 
 def has_lost_its_images(micro_batch: Mapping[str, Any]) -> bool:

@@ -17,6 +17,8 @@ from gd2po_trl.runs import checkpoints, layout
 from gd2po_trl.runs.checkpoints import find_damage, record_sizes
 from gd2po_trl.runs.migrations import read_current
 
+_OF_VERDICTS = (layout.QUESTION, layout.TRAINED_ON, layout.START, layout.VERDICTS)
+
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
@@ -46,6 +48,13 @@ def make_room(folder: Path, checkpoint: Path | None, model: str, is_adapter: boo
     _set_aside(folder, layout.matching(folder, [layout.VERDICT, layout.VERDICT_PAGE]), "the verdict of an earlier run")
 
 
+def withdraw_verdict(folder: Path) -> None:
+    """Delete the verdict in `folder`, so that no script takes it for that of what is about to be written there."""
+    for path in layout.matching(folder, [layout.VERDICT, layout.VERDICT_PAGE]):
+        with writing(folder):
+            path.unlink()
+
+
 def _set_aside_other_results(folder: Path, checkpoint: Path | None, model: str, is_adapter: bool) -> None:
     (folder / layout.FINISHED).unlink(missing_ok=True)
     stored = layout.list_checkpoints(folder)
@@ -60,10 +69,12 @@ def _set_aside_other_results(folder: Path, checkpoint: Path | None, model: str, 
     if is_adapter and any(is_at(model, path) for path in stored):
         raise UserError(f"{model} is the adapter's base model, and must stay where it is. Choose another output_dir.")
     if found := [*stored, *weights, *layout.matching(folder, layout.RECORDS)]:
-        found += layout.matching(folder, [layout.EVALUATION_TABLES, *layout.ABOUT_THE_MODEL])
+        found += layout.matching(folder, [layout.EVALUATION_TABLES, *layout.ABOUT_THE_MODEL, *_OF_VERDICTS])
         found += layout.matching(folder, layout.BESIDE_WEIGHTS) if weights else []
         advice = " resume_from_checkpoint goes on with a run instead." if stored and checkpoint is None else ""
         _set_aside(folder, found, "an earlier run", advice)
+    for path in layout.matching(folder, _OF_VERDICTS[:-1]):  # of a run that has ended before its first result
+        path.unlink()
 
 
 def clear_other_kind(folder: Path, model: str, is_adapter: bool) -> None:

@@ -1,7 +1,11 @@
-"""Loads a model, an adapter or a checkpoint as the trainer would, and merges an adapter into its base."""
+"""Loads a model, an adapter or a checkpoint as the trainer would, describes it for a verdict, and merges an adapter."""
 
+import json
+import re
 import warnings
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,31 +14,34 @@ from peft import PeftConfig, PeftModel, load_peft_weights
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.error import NoMatchingPeftModuleError
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_cached_module_file
 from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
-from gd2po_trl.common.files import DamagedFile
+from gd2po_trl.common.credentials import redact
+from gd2po_trl.common.files import DamagedFile, digest, read_json
 from gd2po_trl.common.messages import UserError, first_line, safe_cause
 from gd2po_trl.common.pretrained import hub_options, load_config, load_processor, load_tokenizer, loading
+from gd2po_trl.runs import hashes
 from gd2po_trl.runs.checkpoints import find_damage
 from gd2po_trl.runs.layout import (
     ADAPTER_CONFIG,
+    SHARD_INDEX,
     list_checkpoints,
     model_files,
     weight_files,
-    weights_digest,
 )
 
 _PLACEMENT = ("device_map", "quantization_config")  # with these, transformers chooses the device
 _LOADED_UNQUANTIZED = ("fp8", "mxfp4")  # by TRL
-
-
-class ModelIdentity(NamedTuple):
-    """Which model a verdict is about, as digests of weights. Either is None where there are no such files."""
-
-    weights: str | None = None  # of the whole model, or of the adapter
-    base_weights: str | None = None  # of an adapter's base
+# The keys of a config that say where a model is from or how it is stored, or that a trainer sets as it goes.
+_NO_SETTING = re.compile(
+    r"_.*|.*_token_id|(torch_)?dtype|use_cache|vocab_size|architectures|auto_map|quantization_config|"
+    r"name_or_path|transformers_version"
+)
+# These change the base at the start, in a way that loading the adapter cannot repeat.
+_UNREPEATABLE_STARTS = ("pissa_niter", "corda", "astra", "lora_ga")
 
 
 class Policy:
@@ -76,6 +83,7 @@ class Policy:
         except UserError:  # an adapter need not bring one
             self._tokenizer_source = self.base, hub_options(self.options, False)
             self.tokenizer = load_tokenizer(self.base, **self._tokenizer_source[1])
+        self._own_template = self.tokenizer.chat_template
 
     @cached_property
     def processor(self) -> Any:
@@ -95,29 +103,64 @@ class Policy:
                 cached_file(self.name, ADAPTER_CONFIG if self.adapter else CONFIG_NAME, **self._hub_options)
             ).parent
 
+    @property
+    def _place_of_base(self) -> dict[str, Any]:
+        return {key: value for key, value in hub_options(self.options, False).items() if key != "trust_remote_code"}
+
     @cached_property
-    def weights(self) -> str | None:
-        """The `weights_digest` of the model or adapter. Of a whole one on the Hub, ask only once it has loaded."""
-        if self.adapter and not weight_files(self.folder):
+    def generation_config(self) -> GenerationConfig:
+        """The model's own defaults for decoding. An adapter has its base's."""
+        with suppress(OSError):  # a model need not have the file
+            return GenerationConfig.from_pretrained(self.base, **self._place_of_base)
+        return GenerationConfig.from_model_config(self.config)
+
+    @cached_property
+    def base_folder(self) -> Path:
+        """The folder of the whole model or of an adapter's base, with all of its files downloaded."""
+        where = self._place_of_base
+        fetch = partial(cached_file, self.base, _raise_exceptions_for_missing_entries=False, **where)
+        with loading("model", self.base):
+            folder = Path(fetch(CONFIG_NAME)).parent
+            fetch("generation_config.json")
+            names = ("model.safetensors", SHARD_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+            if (found := next(filter(None, map(fetch, names)), "")).endswith(".json"):
+                for shard in set((read_json(Path(found)) or {}).get("weight_map", {}).values()):
+                    fetch(shard)
+            for entry in (getattr(self.config, "auto_map", None) or {}).values():
+                if isinstance(entry, str) and "--" not in entry:  # or it is in another repository
+                    get_cached_module_file(self.base, f"{Path(entry).stem}.py", **where)
+        return folder
+
+    @cached_property
+    def base_hashes(self) -> dict[str, str]:
+        """The hashes of the whole model or of an adapter's base, without the tokenizer."""
+        folder = self.base_folder
+        needs_tokenizer = self.adapter and self._tokenizer_source[0] == self.base
+        files = hashes.whole_model_files(folder) + (hashes.tokenizer_files(folder) if needs_tokenizer else [])
+        return hashes.hash_files(folder, files)
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """The model's part of a `Key`: the hashes of its `files` and of an adapter's `base`, and its `loading`."""
+        if not self.adapter:
+            files = self.base_hashes | hashes.hash_files(self.folder, hashes.tokenizer_files(self.folder))
+            return {"files": files, "loading": self.loading}
+        if not weight_files(self.folder):
             with loading("adapter", self.name):
                 load_peft_weights(self.name, "cpu", **self._hub_options)  # downloads them
-        return weights_digest(self.folder)
+        return {"files": hashes.hash_model(self.folder), "base": self.base_hashes, "loading": self.loading}
 
     @property
-    def description(self) -> dict[str, Any]:
-        """The model's part of a `Key`. A local one goes by its weights, since a folder may be trained again."""
-        name = (Path(self.name).is_dir() and self.weights) or self.name
-        # The name of a cached snapshot is its commit.
-        commit = {} if Path(self.name).is_dir() else {"commit": self.folder.name}
-        return {"model": name, "dtype": str(self.options.get("dtype")), **commit}
-
-    @property
-    def identity(self) -> ModelIdentity:
-        """What a verdict records of this model. Ask once it has loaded, so that a base on the Hub is in the cache."""
-        return ModelIdentity(self.weights, cached_weights_digest(self.base, self.options) if self.adapter else None)
+    def loading(self) -> dict[str, Any]:
+        """`describe_loading`, with a chat template that has been put in place of the model's own."""
+        is_own = self.tokenizer.chat_template == self._own_template
+        template = {} if is_own else {"chat_template": digest(self.tokenizer.chat_template)}
+        return describe_loading(self.config, self.options) | template
 
     def load(self, for_merging: bool = False) -> PreTrainedModel | PeftModel:
         """Load the weights, in evaluation mode. `for_merging` leaves the model on the CPU, and unquantized."""
+        if self.adapter and (obstacle := why_it_cannot_be_loaded(self.adapter)):
+            raise UserError(f"The adapter {self.name!r} cannot be loaded, since {obstacle}.")
         options = {key: value for key, value in self.options.items() if not (for_merging and key in _PLACEMENT)}
         # TRL trains the class that the config names. An adapter from elsewhere may be for its language model alone.
         for architecture in (None, AutoModelForCausalLM) if self.config.architectures else (AutoModelForCausalLM,):
@@ -132,6 +175,12 @@ class Policy:
 
     def _with_adapter(self, model: PreTrainedModel, device: str | None) -> PeftModel | None:
         """Put the adapter on `model`. None where some of it would stay untrained, of which PEFT only warns."""
+        # With added tokens, an adapter brings the whole table of embeddings.
+        table = next(name for name, layer in model.named_modules() if layer is model.get_input_embeddings())
+        for name, weight in load_peft_weights(self.name, "cpu", **self._hub_options).items():
+            is_table = re.search(rf"\b{re.escape(table)}(\.\w+)*\.weight$", name) and "lora_" not in name
+            if is_table and len(weight) != len(model.get_input_embeddings().weight):
+                model.resize_token_embeddings(len(weight), mean_resizing=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
             try:
@@ -140,13 +189,36 @@ class Policy:
                 return None
 
 
-def cached_weights_digest(model: str, options: dict[str, Any]) -> str | None:
-    """The `weights_digest` of a whole model in a folder or in the Hub's cache, or None where it is in neither."""
-    where = {key: value for key, value in hub_options(options, False).items() if key != "trust_remote_code"}
-    try:
-        return weights_digest(Path(cached_file(model, CONFIG_NAME, **where | {"local_files_only": True})).parent)
-    except (OSError, ValueError):
+def describe_loading(stored: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The dtype, and each other option of `from_pretrained` that gives another model than the files by themselves."""
+    dtype = options.get("dtype", "float32")
+    dtype = (stored.dtype or "float32") if dtype in ("auto", None) else dtype
+    found = {"dtype": str(dtype).removeprefix("torch."), **config_changes(stored, options)}
+    if quantization := options.get("quantization_config"):
+        stated = quantization if isinstance(quantization, dict) else quantization.to_dict()
+        found["quantization_config"] = {key: value for key, value in stated.items() if not key.startswith("_")}
+    return redact(json.loads(json.dumps(found, default=str)))
+
+
+def config_changes(stored: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a `stored` config that `options` change. They are those of `from_pretrained`, or a config's."""
+    given = options.get("config")
+    changes: dict[str, Any] = {}
+    for key, value in {**(given.to_dict() if isinstance(given, PreTrainedConfig) else {}), **options}.items():
+        if _NO_SETTING.fullmatch(key) or not hasattr(stored, key):
+            continue
+        if isinstance(own := getattr(stored, key), PreTrainedConfig):
+            changes |= {key: inner} if isinstance(value, dict) and (inner := config_changes(own, value)) else {}
+        elif json.dumps(own, default=str) != json.dumps(value, default=str) and own != value:
+            changes[key] = value
+    return changes
+
+
+def why_it_cannot_be_loaded(adapter: PeftConfig) -> str | None:
+    """The reason, as a clause, for which an adapter would not be the same again after it has been saved."""
+    if not (start := str(getattr(adapter, "init_lora_weights", ""))).startswith(_UNREPEATABLE_STARTS):
         return None
+    return f"init_lora_weights {start!r} changes its base in a way that loading cannot repeat, as it can for 'pissa'"
 
 
 def _check_files(folder: Path) -> None:
@@ -182,14 +254,36 @@ def check_adapter(adapted: PeftModel) -> None:
         raise Unmergeable("lora_bias has added a bias to a layer that has none")
 
 
-def merge(adapted: PeftModel) -> PreTrainedModel:
-    """Merge an adapter into its base, and return the whole model. `adapted` cannot be used afterwards."""
+class Merged(NamedTuple):
+    model: PreTrainedModel
+    kept: float  # the share of the adapter's update that rounding to the model's dtype has left
+
+
+def merge(adapted: PeftModel) -> Merged:
+    """Merge an adapter into its base. `adapted` cannot be used afterwards."""
     check_adapter(adapted)
     _unshare_adapted_weights(adapted)
+    sums = torch.zeros(2, dtype=torch.float64)
+    for layer in adapted.modules():
+        if isinstance(layer, BaseTunerLayer):
+            vars(layer)["merge"] = partial(_merge_in_float32, layer, layer.merge, sums)
     try:
-        return adapted.merge_and_unload()
+        model = adapted.merge_and_unload()
     except (ValueError, RuntimeError, NotImplementedError) as error:
         raise Unmergeable(f"PEFT cannot do that: {first_line(error).rstrip('.')}") from safe_cause(error)
+    return Merged(model, float(sums[0] / sums[1]) if sums[1] else 1.0)
+
+
+def _merge_in_float32(layer: Any, merge_layer: Callable[..., None], sums: torch.Tensor, **options: Any) -> None:
+    """Merge one layer, and round only once. `sums` gets the rounded update · the true one, and the true one squared."""
+    before = {name: weight.data for name, weight in layer.get_base_layer().named_parameters()}
+    for weight in layer.parameters():
+        weight.data = weight.data.to(torch.float32, copy=True) if weight.is_floating_point() else weight.data
+    merge_layer(**options)
+    for name, weight in layer.get_base_layer().named_parameters():
+        update = (weight.data - before[name]).flatten()
+        weight.data = weight.data.to(before[name].dtype)
+        sums += torch.stack([(weight.data.float() - before[name]).flatten() @ update, update @ update])
 
 
 def _unshare_adapted_weights(adapted: PeftModel) -> None:

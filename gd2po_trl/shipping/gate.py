@@ -1,27 +1,29 @@
-"""`require_goals`: what it refuses before training, since no PASS could follow, and when it forbids a push."""
+"""`require_goals`: what it refuses before training, since no PASS could follow, and the `Gate` before each push."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from gd2po_trl.common.messages import UserError
-from gd2po_trl.common.rows import other_spellings
 from gd2po_trl.config import SharedConfig
-from gd2po_trl.data.preprocessing import Data
+from gd2po_trl.data.preprocessing import Data, prompt_identity
+from gd2po_trl.evaluation.held_out import Seen, is_selected
+from gd2po_trl.evaluation.key import Key, model_differences
 from gd2po_trl.evaluation.limits import CONFIDENCE, fewest_prompts
 from gd2po_trl.evaluation.sampling import Row
-from gd2po_trl.evaluation.scores import RowId, Scores
-from gd2po_trl.evaluation.verdict import CANNOT_MISS, Verdict, check_request, judge_set
+from gd2po_trl.evaluation.scores import Scores
+from gd2po_trl.evaluation.verdict import CANNOT_MISS, Verdict, check_request, judge_set, read_verdict
 from gd2po_trl.goals.goal import ZERO_TO_ONE, Goal, Range, needs_a_range
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader, describe_slice, slice_name
 from gd2po_trl.rewards.ranges import how_to_give_a_range
 from gd2po_trl.rewards.reward import RewardColumn
-from gd2po_trl.rewards.runner import matching_rows
-from gd2po_trl.runs.layout import UNNAMED_SET
+from gd2po_trl.runs.hashes import hash_model
+from gd2po_trl.runs.layout import UNNAMED_SET, VERDICT
 
 
 def named_sets(eval_dataset: Data | Mapping[str, Data] | None) -> dict[str, Data]:
@@ -41,24 +43,37 @@ def check_a_pass_is_possible(
     funcs: Mapping[str, Any],
     ranges: Mapping[str, Range | None],
     has_environment: bool,
+    training: Seen,
 ) -> None:
     """Refuse `require_goals` where even a flawless model could not pass.
 
     `funcs` has the rewards by name. `ranges` leaves out those of which it is not known yet whether they have one.
     """
     check_has_a_bound(args)
-    goals = parse_goals(args.reward_goals).values()
+    goals = parse_goals(args.reward_goals)
     with _refusing_the_gate():
         sets = named_sets(eval_dataset)
-        lacking = (goal.reward for goal in goals if needs_a_range(goal) and ranges.get(goal.reward, ()) is None)
+        lacking = (
+            goal.reward for goal in goals.values() if needs_a_range(goal) and ranges.get(goal.reward, ()) is None
+        )
         if advice := [how_to_give_a_range(name, funcs[name]) for name in dict.fromkeys(lacking)]:
             raise UserError("\n".join(advice))
-        for side in (side for goal in goals if goal.share or goal.reward in ranges for side in goal.sides):
-            _check_size(side, funcs.get(side.reward), ranges.get(side.reward) or ZERO_TO_ONE, sets, has_environment)
+        for name, goal in goals.items():
+            for side in goal.sides if goal.share or goal.reward in ranges else ():
+                ends, needed = ranges.get(side.reward) or ZERO_TO_ONE, training.slices.get(name, ())
+                _check_size(side, funcs.get(side.reward), ends, sets, has_environment, training.prompts, needed)
 
 
-def _check_size(goal: Goal, func: Any, ends: Range, sets: Mapping[str, Data], has_environment: bool) -> None:
-    """Refuse a set or a slice with too few prompts. `func` is None for an environment's reward."""
+def _check_size(
+    goal: Goal,
+    func: Any,
+    ends: Range,
+    sets: Mapping[str, Data],
+    has_environment: bool,
+    trained_on: Container[str],
+    slices: Iterable[str],
+) -> None:
+    """Refuse a set or one of the `slices` with too few held-out prompts. `func` is None for an environment's reward."""
     fewest = fewest_prompts(goal, ends)
     what = f"{goal.reward} {goal.describe()}"
     if fewest == math.inf:
@@ -66,38 +81,43 @@ def _check_size(goal: Goal, func: Any, ends: Range, sets: Mapping[str, Data], ha
     counts = {
         (label, slice_): count
         for label, data in sets.items()
-        for slice_, count in count_prompts_by_slice(goal, func, data, has_environment, fewest).items()
+        for slice_, count in count_prompts_by_slice(goal, func, data, has_environment, fewest, trained_on).items()
     }
+    if lacking := sorted(set(slices).difference(slice_ for _, slice_ in counts)):
+        raise UserError(
+            f"The training data has {goal.per} {lacking[0]!r}, and no evaluation set has, so {what} cannot be shown."
+        )
     # The kind of environment may keep a reward from a set, so there one large set is enough.
     pick = max if has_environment and (func is None or isinstance(func, RewardColumn)) else min
     (label, slice_), count = pick(counts.items(), key=lambda item: item[1], default=((next(iter(sets)), None), 0))
     if count < fewest:
         raise UserError(
-            f"The evaluation set {label!r} has {count:,} different prompts{describe_slice(goal, slice_)}, and even a "
-            f"flawless model needs {fewest:,} to show {what}."
+            f"The evaluation set {label!r} has {count:,} different prompts{describe_slice(goal, slice_)} that are "
+            f"not in the training data, and even a flawless model needs {fewest:,} to show {what}."
         )
 
 
 def count_prompts_by_slice(
-    goal: Goal, func: Any, data: Iterable[Row], has_environment: bool, enough: float = math.inf
+    goal: Goal,
+    func: Any,
+    data: Iterable[Row],
+    has_environment: bool,
+    enough: float = math.inf,
+    but: Container[str] = (),
 ) -> dict[str | None, int]:
-    """The different prompts of each of a goal's slices that its reward's `when` selects. Counts stop at `enough`."""
+    """The different prompts of each of a goal's slices that its reward's `when` selects, `but` for these.
+
+    A count stops at `enough`.
+    """
     seen: dict[str | None, set[str]] = defaultdict(set)
     reader = SliceReader({"": goal})
     for row in data:
         prompts = seen[slice_name(reader.cells(row).get(goal.per or ""))] if is_selected(func, row) else None
         if prompts is not None and len(prompts) < enough:
-            prompts.add(RowId.of(row, has_environment).identity)
+            prompts |= {identity} if (identity := prompt_identity(row, has_environment)) not in but else set()
         elif prompts is not None and not goal.per:
             break
     return {name: len(prompts) for name, prompts in seen.items()}
-
-
-def is_selected(func: Any, row: Row) -> bool:
-    """Whether a row matches the `when` of an item of `reward_funcs`."""
-    when = func.runner.options.when if isinstance(func, RewardColumn) else {}
-    spelt = other_spellings(when, row)
-    return bool(matching_rows(when, {name: [row.get(spelt.get(name, name))] for name in when}, 1))
 
 
 def check_levels_at_start(goals: Mapping[str, Goal], untrained: Scores) -> None:
@@ -119,12 +139,40 @@ def _refusing_the_gate() -> Iterator[None]:
         raise UserError(f"require_goals cannot work. {error}") from None
 
 
-def why_no_push(args: SharedConfig, verdict: Verdict | None) -> str | None:
-    """The reason for which `require_goals` forbids the push of a trainer's model with this verdict, if it does."""
-    if not requires_goals(args) or (verdict and verdict.passed):
+class Gate(NamedTuple):
+    """What may be published of a run. A verdict goes only with its very files, and `require_goals` needs a PASS."""
+
+    is_required: bool = False
+    question: Key | None = None  # that the run has asked
+
+    def obstacle(self, verdict: Verdict | None) -> str | None:
+        """The reason, as a clause, for which a model with this verdict must not be published."""
+        if not self.is_required:
+            return None
+        if verdict is None or not verdict.passed:
+            lack = f"the verdict is {verdict.verdict.upper()}" if verdict else "this model has no verdict yet"
+            return f"require_goals is set, and {lack}"
+        if self.question is None:
+            return "require_goals is set, and the run's prompts and graders are not known. Give its recipe as --config"
+        if found := verdict.key.shortfalls(self.question):
+            return f"require_goals is set, and the PASS is on another question than the run's: {'; '.join(found)}"
         return None
-    lack = f"the verdict is {verdict.verdict.upper()}" if verdict else "this model has no verdict yet"
-    return f"require_goals is set, and {lack}"
+
+    def check(self, folder: Path) -> None:
+        """Raise unless the files in `folder`, as they are now, may be published."""
+        verdict = read_verdict(folder / VERDICT) if (folder / VERDICT).is_file() else None
+        if verdict:
+            check_is_about({"files": verdict.key.model.get("files")}, {"files": hash_model(folder)})
+        if obstacle := self.obstacle(verdict):
+            raise UserError(f"Nothing was pushed: {obstacle}.")
+
+
+def check_is_about(verified: Mapping[str, Any], model: Mapping[str, Any]) -> None:
+    """Refuse to push a model whose description is not that of the `verified` one."""
+    if names := model_differences(verified, model):
+        raise UserError(
+            f"Nothing was pushed: {', '.join(names)} changed after the verdict. Save or merge the model again."
+        )
 
 
 def requires_goals(args: SharedConfig) -> bool:

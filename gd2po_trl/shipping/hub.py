@@ -1,4 +1,4 @@
-"""Talks to the Hub: checks access, and uploads a given list of files, without the prompts and keys around them."""
+"""The one door to the Hub: it uploads a given list of files, once the `Gate` has checked those very files."""
 
 import os
 import shlex
@@ -9,20 +9,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from accelerate.utils import is_peft_model
 from huggingface_hub import CommitInfo, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
-from gd2po_trl.common.messages import UserError, first_line, logger
+from gd2po_trl.common.messages import UserError, first_line
 from gd2po_trl.common.pretrained import loading
 from gd2po_trl.config import SharedConfig
 from gd2po_trl.recipe.files import SAVED_RECIPE
 from gd2po_trl.runs import layout
-from gd2po_trl.shipping.saving import TrainedModel
+from gd2po_trl.runs.hashes import shaping_files
+from gd2po_trl.shipping.gate import Gate
 
 LAST_CHECKPOINT = "last-checkpoint"
+_ABOUT_A_MODEL = (layout.MODEL_CARD, SAVED_RECIPE, layout.VERDICT)
 
 
 def check_write_access(repo: str, token: str | None, private: bool | None) -> str:
@@ -62,44 +63,81 @@ def is_private(repo: str, token: str | None) -> bool:
 
 
 @contextmanager
-def staged(files: Mapping[str, Path], beside: Path) -> Iterator[Path]:
-    """Gather `files` under their given names in a temporary folder, which outlives a checkpoint's deletion."""
+def released(files: Mapping[str, Path], beside: Path, gate: Gate) -> Iterator[Path]:
+    """Gather `files` under their given names in a temporary folder, which `gate` checks and no later save changes."""
     with tempfile.TemporaryDirectory(prefix="_upload-", dir=beside) as name:
         for target, source in files.items():
             path = Path(name) / target
             path.parent.mkdir(parents=True, exist_ok=True)
-            if source.suffix in (".md", ".json", ".yaml"):  # these are rewritten in place
+            if source.suffix not in (".safetensors", ".bin", ".pt", ".distcp"):  # small, and rewritten in place
                 shutil.copy(source, path)
                 continue
             try:
                 os.link(source, path)
             except OSError:
                 shutil.copy(source, path)
+        gate.check(Path(name))
         yield Path(name)
 
 
-def upload(
-    folder: Path, repo: str, message: str, token: str | None, revision: str | None, obsolete: list[str]
-) -> CommitInfo:
-    """Upload `folder` in one commit, which also deletes the files that match `obsolete` unless it replaces them."""
-    api = HfApi(token=token)
-    if revision not in (None, "main") and not str(revision).startswith("refs/"):
-        api.create_branch(repo, branch=str(revision), exist_ok=True)
-    return api.upload_folder(
-        repo_id=repo, folder_path=folder, commit_message=message, revision=revision, delete_patterns=obsolete or None
-    )
+def model_files(folder: Path, processor: Any, is_adapter: bool) -> dict[str, Path]:
+    """The model's files by their paths in a repository. The folder may also hold a model of the other kind."""
+    paths = [*shaping_files(folder, is_adapter), *(folder / name for name in layout.tokenizer_files(processor))]
+    return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
 
 
-def upload_model(
-    folder: Path, files: Sequence[Path], repo: str, message: str, token: str | None, revision: str | None
-) -> None:
-    """Upload these `files` of the model in `folder`, and wait for it."""
-    named = {path.relative_to(folder).as_posix(): path for path in files}
-    with staged(named, folder) as staging:
-        try:
-            upload(staging, repo, message, token, revision, superseded_by(named))
-        except Exception as error:  # the client's own errors, and those of its HTTP library
-            raise failed_upload(error, repo, folder, list(named), revision) from None
+def files_about(folder: Path, names: Sequence[str] = _ABOUT_A_MODEL) -> dict[str, Path]:
+    return {name: folder / name for name in names if (folder / name).is_file()}  # writing the card may have failed
+
+
+class Destination(NamedTuple):
+    repo: str
+    token: str | None
+    revision: str | None
+
+
+class Door:
+    """Uploads a known list of files, where transformers would upload all of `output_dir` with its prompts and keys."""
+
+    def __init__(self) -> None:
+        self._upload: Future[CommitInfo] | None = None
+
+    def push(
+        self, files: Mapping[str, Path], folder: Path, gate: Gate, to: Destination, message: str, blocking: bool = True
+    ) -> Any:
+        """Upload `files` of `folder` in one commit. Returns its `CommitInfo`, or unless `blocking` a future of that."""
+        cleanup = ExitStack()
+        staging = cleanup.enter_context(released(files, folder, gate))
+
+        def upload() -> CommitInfo:
+            with cleanup:
+                api = HfApi(token=to.token)
+                if to.revision not in (None, "main") and not str(to.revision).startswith("refs/"):
+                    api.create_branch(to.repo, branch=str(to.revision), exist_ok=True)
+                return api.upload_folder(
+                    repo_id=to.repo,
+                    folder_path=staging,
+                    commit_message=message,
+                    revision=to.revision,
+                    delete_patterns=superseded_by(files),
+                )
+
+        self._upload = self._uploader.submit(upload)
+        if blocking and (error := self._upload.exception()):
+            raise failed_upload(error, to.repo, folder, list(files), to.revision)
+        return self._upload.result() if blocking else self._upload
+
+    @property
+    def is_busy(self) -> bool:
+        return self._upload is not None and not self._upload.done()
+
+    def wait(self) -> None:
+        if self._upload is not None:
+            self._upload.exception()  # waits
+
+    @cached_property
+    def _uploader(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(max_workers=1)  # one, so that commits arrive in order
 
 
 def superseded_by(names: Collection[str]) -> list[str]:
@@ -112,6 +150,7 @@ def superseded_by(names: Collection[str]) -> list[str]:
         patterns.append(f"{LAST_CHECKPOINT}/*")
     if any(name.startswith("model") for name in names):
         patterns += [layout.ADAPTER_CONFIG, "adapter_model.*", "model.safetensors*", layout.SHARDS]
+        patterns += [*layout.MODEL_CONFIGS, *layout.TOKENIZER]  # a stale one would make it another model
     return patterns
 
 
@@ -130,94 +169,3 @@ def check_hub_access(
     """Check that the run may write to its repository on the Hub, and return that repository's full name."""
     repo = repo or args.hub_model_id or Path(args.output_dir).absolute().name
     return check_write_access(repo, token or args.hub_token, args.hub_private_repo if private is None else private)
-
-
-class Publisher:
-    """Uploads a known list of files, where transformers would upload all of `output_dir`."""
-
-    def __init__(self, args: SharedConfig, processor: Any) -> None:
-        self._args = args
-        self._processor = processor
-        self._upload: Future[CommitInfo] | None = None
-        self._token = args.hub_token  # for a push from inside a callback, where the config has none
-
-    def push_model(
-        self, repo: str, trained: TrainedModel, message: str, blocking: bool, token: str | None, revision: str | None
-    ) -> CommitInfo | Future[CommitInfo]:
-        """Upload the model that is saved in `output_dir`."""
-        output_dir = Path(self._args.output_dir)
-        revision = revision or self._args.hub_revision
-        files = self._files(trained, output_dir)
-        upload = self._start_upload(repo, files, message, token, revision)
-        if not blocking:
-            return upload
-        if error := upload.exception():
-            raise failed_upload(error, repo, output_dir, list(files), revision)
-        return upload.result()
-
-    @property
-    def takes_a_checkpoint(self) -> bool:
-        """Whether `hub_strategy` asks for checkpoints, and no earlier upload is in the way."""
-        is_busy = self._upload is not None and not self._upload.done()
-        return self._args.hub_strategy != "end" and (self._args.hub_always_push or not is_busy)
-
-    def push_checkpoint(self, repo: str, trained: TrainedModel, folder: Path, step: int) -> None:
-        """Upload a checkpoint in the background. A failure is only a warning."""
-        strategy = self._args.hub_strategy
-        files = self._files(trained, folder)
-        if strategy in ("checkpoint", "all_checkpoints"):
-            prefix = LAST_CHECKPOINT if strategy == "checkpoint" else folder.name
-            state = [folder / layout.MANIFEST, folder / layout.TRAINER_STATE]
-            for path in [*self._model_files(trained, folder), *layout.training_state_files(folder), *state]:
-                if path.is_file():
-                    files[f"{prefix}/{path.relative_to(folder).as_posix()}"] = path
-
-        def report_failure(upload: Future[CommitInfo]) -> None:
-            if error := upload.exception():
-                logger.warning(f"The upload of step {step} failed, and training goes on: {first_line(error)}")
-
-        message = f"Training in progress, step {step}"
-        self._start_upload(repo, files, message, None, self._args.hub_revision).add_done_callback(report_failure)
-
-    def wait(self) -> None:
-        if self._upload is not None:
-            self._upload.exception()  # waits
-
-    def _start_upload(
-        self, repo: str, files: dict[str, Path], message: str, token: str | None, revision: str | None
-    ) -> Future[CommitInfo]:
-        cleanup = ExitStack()
-        folder = cleanup.enter_context(staged(files, Path(self._args.output_dir)))
-        token = token or self._args.hub_token or self._token
-        obsolete = superseded_by(files)
-
-        def upload_and_clean_up() -> CommitInfo:
-            with cleanup:
-                return upload(folder, repo, message, token, revision, obsolete)
-
-        self._upload = self._uploader.submit(upload_and_clean_up)
-        return self._upload
-
-    @cached_property
-    def _uploader(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(max_workers=1)  # one, so that commits arrive in order
-
-    def _files(self, trained: TrainedModel, model_folder: Path) -> dict[str, Path]:
-        """The model, its card, recipe and verdict, by their paths in the repository."""
-        files = {path.relative_to(model_folder).as_posix(): path for path in self._model_files(trained, model_folder)}
-        about = [Path(self._args.output_dir, name) for name in (layout.MODEL_CARD, SAVED_RECIPE)]
-        about.append(model_folder / layout.VERDICT)
-        return files | {path.name: path for path in about if path.is_file()}  # writing the card may have failed
-
-    def _model_files(self, trained: TrainedModel, folder: Path) -> list[Path]:
-        # The folder may also hold what an earlier run of the other kind has left.
-        is_merged = self._args.merge_adapter and folder == Path(self._args.output_dir)
-        is_adapter = is_peft_model(trained.model) and not is_merged
-        weights = [path for path in layout.weight_files(folder) if path.name.startswith("adapter") == is_adapter]
-        configs = [layout.ADAPTER_CONFIG] if is_adapter else layout.MODEL_CONFIGS
-        others = [folder / name for name in (*configs, *self._tokenizer_files)]
-        return [path for path in (*weights, *others) if path.is_file()]
-
-    @cached_property
-    def _tokenizer_files(self) -> list[str]:
-        return layout.tokenizer_files(self._processor)

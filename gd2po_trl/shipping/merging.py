@@ -1,125 +1,126 @@
 """For `gd2po merge`: a stored adapter with what its run has left beside it, and the folder of the merged model."""
 
-import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from transformers import PreTrainedModel
+import torch
 from transformers.utils import cached_file
 
-from gd2po_trl.common.files import DamagedFile, write_json, writing
-from gd2po_trl.common.messages import UserError, logger
+from gd2po_trl.common.files import DamagedFile, write_json, write_text
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.common.pretrained import hub_options, loading
-from gd2po_trl.evaluation.limits import CONFIDENCE
-from gd2po_trl.evaluation.verdict import Verdict, read_verdict, write_verdict
-from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.evaluation.key import Key, describe_decoding
+from gd2po_trl.evaluation.verdict import Verdict, read_verdict
+from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.recipe.files import SAVED_RECIPE
-from gd2po_trl.runs import layout
-from gd2po_trl.runs.migrations import read_current
-from gd2po_trl.runs.policy import ModelIdentity, Policy, Unmergeable, check_base, merge
-from gd2po_trl.runs.stored_settings import read_recipe_settings, read_settings, stored_goals
+from gd2po_trl.runs import hashes, layout, migrations
+from gd2po_trl.runs.output_folder import withdraw_verdict
+from gd2po_trl.runs.policy import Policy, Unmergeable, check_base, config_changes, merge
+from gd2po_trl.runs.stored_settings import read_recipe_settings, read_settings
+from gd2po_trl.shipping.folder import report_what_is_kept, write_whole_model
 
 _BESIDE_AN_ADAPTER = (SAVED_RECIPE, layout.MODEL_CARD, layout.VERDICT)
+_PROBE = "A merge is exact where 2 + 2 = 4, and where the logits of this sentence stay as they were."
+_FLOAT32_ROUNDING = 1e-4  # of the largest logit, after all layers
 
 
 @dataclass(frozen=True)
-class StoredAdapter:
+class Source:
+    """What `gd2po merge` starts from: an adapter, or a whole model that a verdict is about."""
+
     policy: Policy
-    run: Path  # the folder with the run's recipe: the adapter's own, or the one around it
-    settings: dict[str, Any]  # of that run; empty for an adapter from elsewhere
+    run: Path  # the folder with the run's recipe: the model's own, or the one around it
+    settings: dict[str, Any]  # of that run; empty for a model from elsewhere
 
     @property
     def card(self) -> Path | None:
         """The run's card, unless this is a checkpoint: that card's results are of another step."""
         path = self.run / layout.MODEL_CARD
-        return path if path.is_file() and not layout.is_checkpoint(self.policy.folder.resolve()) else None
+        return path if path.is_file() and not self.is_checkpoint else None
 
-    def find_verdict(self, given: str | None) -> tuple[Verdict | None, str | None]:
-        """The verdict in the `given` file or folder, or else the run's own, and the digest of the base that it had.
-
-        It must be about this very adapter, or about the merged model that its run has saved.
-        """
-        path = Path(given or self.run)
-        path = path / layout.VERDICT if path.is_dir() else path
-        if not path.is_file():
-            if given:
-                raise UserError(f"There is no {path}. --verdict takes the output_dir of gd2po verify.")
-            return None, None
-        verdict, model = read_verdict(path)
-        notes = []
-        if given and (own := self._own_verdict[0]) and own.verdict != verdict.verdict:
-            notes.append(f"The run's own verdict was {own.verdict.upper()}, and this one was made afterwards.")
-        if model.weights == self.policy.weights:
-            notes.append("It was measured on the adapter, before the merge.")
-        elif self.policy.folder.name == layout.ADAPTER and model.weights == (layout.weights_digest(self.run) or ""):
-            _, model = self._own_verdict
-        elif given:
-            raise UserError(f"{path} is about other weights than those of {self.policy.name}. Verify that adapter.")
-        else:
-            logger.info(f"{path} is about other weights, so it is left out.")
-            return None, None
-        return verdict.with_notes(notes), model.base_weights
+    @property
+    def is_checkpoint(self) -> bool:
+        return layout.is_checkpoint(self.policy.folder.resolve())
 
     @cached_property
-    def _own_verdict(self) -> tuple[Verdict | None, ModelIdentity]:
-        """The run's own verdict, and the model that it is about, which may have other weights."""
+    def own_verdict(self) -> Verdict | None:
+        """The run's own verdict, which may be about other weights."""
         with suppress(DamagedFile):
             return read_verdict(self.run / layout.VERDICT)
-        return None, ModelIdentity()
+        return None
 
-    def why_no_push(self, verdict: Verdict | None) -> str | None:
-        """The reason for which the run's `require_goals` forbids a push, if it does."""
-        if not self.settings.get("require_goals"):
-            return None
-        own, _ = self._own_verdict
-        sets = list(own.means if own else self.settings.get("eval_datasets") or ())
-        if verdict is None:
-            lack = "these weights have no verdict. Run gd2po verify, and give its output_dir as --verdict"
-        elif not verdict.passed:
-            lack = f"the verdict is {verdict.verdict.upper()}"
-        elif verdict.confidence < CONFIDENCE or not verdict.covers(parse_goals(stored_goals(self.settings))):
-            lack = f"the verdict is not on all of the run's bounds, or has under {CONFIDENCE:.0%} confidence"
-        elif len(sets) > 1 and not verdict.means.keys() >= set(sets):  # a lone set may give way to a larger one
-            lack = f"the verdict is not on all of the run's evaluation sets: {', '.join(sets)}"
-        else:
-            return None
-        return f"The adapter was trained with require_goals, and {lack}."
+    @cached_property
+    def question(self) -> Key:
+        """What the run has asked: as it has recorded that, or as its verdict has, which goes to the Hub with it."""
+        recorded = _recorded_question(self.run)
+        return recorded if recorded.decoding or not self.own_verdict else self.own_verdict.key
 
-    def merged(self) -> PreTrainedModel:
-        policy = self.policy
-        try:
-            check_base(policy.base, policy.config)
-            return merge(policy.load(for_merging=True))
-        except Unmergeable as reason:
-            raise UserError(f"The adapter {policy.name!r} cannot be merged, since {reason}.") from reason.__cause__
+    @property
+    def decoding(self) -> Mapping[str, Any]:
+        """That part of the run's `Key`. It is empty for a model from elsewhere."""
+        if self.question.decoding or "temperature" not in self.settings:
+            return self.question.decoding
+        defaults = {"use_vllm": False, "vllm_structured_outputs_regex": None, "seed": 0, "max_completion_length": None}
+        args: Any = SimpleNamespace(**defaults | self.settings | {"bf16": False, "fp16": False})
+        policy, sampling = self.policy, Sampling.of_training(args, is_random=True)
+        return describe_decoding(args, sampling, policy.generation_config, policy.tokenizer, is_chat=True)
+
+    def has_files_of(self, verdict: Verdict) -> bool:
+        described = self.policy.description
+        return all(verdict.key.model.get(part) == described.get(part) for part in ("files", "base"))
+
+    def whole(self) -> "Source":
+        """The whole model that the run has saved, in place of the adapter beside it."""
+        options = {"dtype": "auto", "trust_remote_code": self.policy.options.get("trust_remote_code", False)}
+        return Source(Policy(str(self.run), options), self.run, self.settings)
 
 
-def read_adapter(name: str, base: str | None, options: dict[str, Any]) -> StoredAdapter:
+def _recorded_question(run: Path) -> Key:
+    try:
+        key = Key(**migrations.read_current(run / layout.QUESTION).get("key", {}))
+        if key.is_whole:
+            return key
+    except (TypeError, AttributeError):
+        pass
+    raise DamagedFile(f"{run / layout.QUESTION} is damaged. Without it, the run's recipe says what it has asked.")
+
+
+def read_source(name: str, base: str | None, options: dict[str, Any], takes_whole: bool) -> Source:
     """Find the adapter `name`. `base` replaces the one that it names, and `options` those of its run's loading."""
-    folder = _local_folder(name) if Path(name).is_dir() else _downloaded(name, options)
+    folder = _local_folder(name, takes_whole) if Path(name).is_dir() else _downloaded(name, options)
     is_inside_a_run = folder.resolve().name == layout.ADAPTER or layout.is_checkpoint(folder.resolve())
     run = folder.resolve().parent if is_inside_a_run else folder
     settings = read_settings(folder, folder) | read_recipe_settings(run)  # a copied checkpoint has only its own
-    loaded_with = {"dtype": settings.get("dtype"), "revision": settings.get("model_revision")}
-    loaded_with |= settings.get("model_init_kwargs") or {}
-    # Only these two: a file from elsewhere must not switch on trust_remote_code.
+    # TRL loads a model in float32 unless it is told otherwise.
+    loaded_with = {"dtype": settings.get("dtype", "float32" if "temperature" in settings else None)}
+    loaded_with |= {"revision": settings.get("model_revision"), **(settings.get("model_init_kwargs") or {})}
+    loaded_with |= _recorded_question(run).model.get("loading", {})
+    # Only these and the config's settings: a file from elsewhere must not switch on trust_remote_code.
     as_trained = {"dtype": str(loaded_with["dtype"] or "auto").removeprefix("torch.")}
     if loaded_with["revision"] and not base:
         as_trained["revision"] = loaded_with["revision"]
     policy = Policy(str(folder) if Path(name).is_dir() else name, as_trained | options, base=base)
-    return StoredAdapter(policy, run, settings)
+    policy.options |= config_changes(policy.config, loaded_with) if policy.adapter else {}
+    return Source(policy, run, settings)
 
 
-def _local_folder(name: str) -> Path:
+def _local_folder(name: str, takes_whole: bool) -> Path:
     folder = Path(name)
     for place in (folder, folder / layout.ADAPTER):
         if (place / layout.ADAPTER_CONFIG).is_file():
             return place
     if any(not path.name.startswith("adapter") for path in layout.weight_files(folder)):
-        raise UserError(f"{name} holds no adapter, but a whole model, which needs no merging.")
+        if takes_whole:
+            return folder
+        raise UserError(
+            f"{name} holds no adapter, but a whole model, which needs no merging. To ship it with a verdict, give "
+            "--verdict or --config."
+        )
     saved = layout.list_checkpoints(folder)
     newest = f" Its newest checkpoint is {saved[0]}." if saved else ""
     raise UserError(f"{name} holds no adapter: it has no {layout.ADAPTER_CONFIG}.{newest}")
@@ -138,30 +139,57 @@ def _downloaded(name: str, options: dict[str, Any]) -> Path:
     return Path(config).parent
 
 
-def holds_merge_of(folder: Path, adapter: StoredAdapter) -> bool:
-    """Whether `folder` holds this adapter's merge, or the beginning of it, and no model that came later."""
+def holds_merge_of(folder: Path, source: Source) -> bool:
+    """Whether `folder` holds a merge of these weights, or the beginning of it, and no model that came later."""
     if layout.list_checkpoints(folder) or layout.matching(folder, [layout.SETTINGS, layout.TRAINING_ARGS]):
         return False
     with suppress(DamagedFile):
-        mark = read_current(folder / layout.MERGED)
-        weights = layout.weights_digest(folder)
-        return mark.get("adapter", "") == adapter.policy.weights and weights in (None, mark.get("weights", weights))
+        if not (mark := migrations.read_current(folder / layout.MERGED)):
+            return False
+        if migrations.is_of_format_1(folder / layout.MERGED):
+            return migrations.is_merge_of(mark, source.policy.folder, folder)
+        weights = _weights_in(folder)
+        is_of_source = mark.get("adapter") == hashes.weights_digest(source.policy.description["files"])
+        return is_of_source and weights in (None, mark.get("weights", weights))
     return False
 
 
-def write_merged(folder: Path, model: PreTrainedModel, adapter: StoredAdapter, verdict: Verdict | None) -> list[Path]:
-    """Write the model with its tokenizer, recipe and verdict, and return those files."""
-    with writing(folder):
-        write_json(folder / layout.MERGED, {"adapter": adapter.policy.weights})
-        for path in layout.matching(folder, [*layout.WEIGHTS, layout.VERDICT]):
-            path.unlink()  # of the earlier merge, which may have had other shards or another verdict
-        model.save_pretrained(folder)
-        mark = {"adapter": adapter.policy.weights, "weights": layout.weights_digest(folder)}
-        write_json(folder / layout.MERGED, mark)
-        adapter.policy.processor.save_pretrained(folder)
-        if (adapter.run / SAVED_RECIPE).is_file():
-            shutil.copyfile(adapter.run / SAVED_RECIPE, folder / SAVED_RECIPE)
-        if verdict:
-            write_verdict(folder, verdict, adapter.policy.identity)
-    names = {*layout.MODEL_CONFIGS, SAVED_RECIPE, layout.VERDICT, *layout.tokenizer_files(adapter.policy.processor)}
-    return [*layout.weight_files(folder), *(folder / name for name in sorted(names) if (folder / name).is_file())]
+def _weights_in(folder: Path) -> str | None:
+    return hashes.weights_digest(hashes.hash_files(folder, layout.weight_files(folder)))
+
+
+def write_merged(
+    folder: Path, source: Source, origin: Source, decoding: Mapping[str, Any], checks_logits: bool
+) -> tuple[Policy, bool]:
+    """Write the whole model with the run's recipe. `source` is `origin`, or the merge that its run has saved.
+
+    Returns the model as it loads with no arguments, and with `checks_logits` whether it has the logits of `source`.
+    """
+    policy = source.policy
+    try:
+        check_base(policy.base, policy.config)
+        model = policy.load(for_merging=True)
+        expected = _logits(model, policy) if checks_logits else None
+        if policy.adapter:
+            model, kept = merge(model)
+            report_what_is_kept(kept, model)
+    except Unmergeable as reason:
+        raise UserError(f"The adapter {policy.name!r} cannot be merged, since {reason}.") from reason.__cause__
+    mark = {"adapter": hashes.weights_digest(origin.policy.description["files"]), "run": str(source.run.resolve())}
+    write_json(folder / layout.MERGED, mark)
+    withdraw_verdict(folder)
+    write_whole_model(folder, model, policy.processor, decoding, policy.base_folder)
+    del model
+    write_json(folder / layout.MERGED, mark | {"weights": _weights_in(folder)})
+    if (recipe := source.run / SAVED_RECIPE).is_file():
+        write_text(folder / SAVED_RECIPE, recipe.read_text(encoding="utf-8"))
+    merged = Policy(str(folder), {"dtype": "auto", "trust_remote_code": policy.options.get("trust_remote_code", False)})
+    if expected is None:
+        return merged, False
+    error = (_logits(merged.load(for_merging=True), policy) - expected).abs().max()
+    return merged, bool(error <= _FLOAT32_ROUNDING * expected.abs().max())
+
+
+@torch.no_grad()
+def _logits(model: Any, policy: Policy) -> torch.Tensor:
+    return model(input_ids=torch.tensor([policy.tokenizer.encode(_PROBE)])).logits.float()

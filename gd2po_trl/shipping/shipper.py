@@ -2,37 +2,50 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from accelerate.utils import is_peft_model
+from accelerate.utils import gather_object, is_peft_model
 from transformers import Trainer, TrainingArguments
 
-from gd2po_trl.common.messages import UserError, logger, warn_on_error
+from gd2po_trl.common.files import write_json
+from gd2po_trl.common.messages import UserError, first_line, logger, warn_on_error
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import SharedConfig, own_fields
+from gd2po_trl.evaluation.key import Key
+from gd2po_trl.evaluation.limits import CONFIDENCE
 from gd2po_trl.evaluation.scores import write_scores
 from gd2po_trl.evaluation.verdict import Verdict
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.recipe.files import save_recipe
-from gd2po_trl.reporting import model_card
+from gd2po_trl.recipe.files import SAVED_RECIPE, save_recipe
+from gd2po_trl.reporting import model_card, wandb_run
 from gd2po_trl.reporting.curves import plot_curves
 from gd2po_trl.reporting.history import Results
 from gd2po_trl.reporting.terminal import print_results
 from gd2po_trl.reporting.verdict_report import VerdictReport
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.runs import layout
-from gd2po_trl.runs.policy import ModelIdentity, cached_weights_digest
+from gd2po_trl.runs.hashes import hash_model
+from gd2po_trl.runs.output_folder import withdraw_verdict
+from gd2po_trl.runs.policy import Policy, describe_loading
 from gd2po_trl.runs.stored_settings import adapter_settings, write_settings
-from gd2po_trl.shipping.gate import requires_goals, why_no_push
-from gd2po_trl.shipping.hub import Publisher, check_hub_access
+from gd2po_trl.shipping import hub
+from gd2po_trl.shipping.folder import write_decoding
+from gd2po_trl.shipping.gate import Gate, check_is_about, requires_goals
+from gd2po_trl.shipping.hub import check_hub_access
 from gd2po_trl.shipping.saving import TrainedModel, is_merging, save_merged, saving_whole_model
 
 # `generation_batch_size` is left to follow from `steps_per_generation`: TRL refuses to be given both.
 _DERIVED_FIELDS = ("generation_batch_size", "accelerator_config", "gradient_checkpointing", "fsdp_config", "local_rank")
+
+
+class Verify(Protocol):
+    def __call__(self, confidence: float, samples: int, stand_in: Policy | None) -> VerdictReport:
+        """Judge the trainer's model on its own sets, or a saved one that stands in for it."""
 
 
 class Shipper:
@@ -42,16 +55,26 @@ class Shipper:
 
     Args:
         results: Tells how the model stands without a verdict.
+        question: Tells what a verdict would now be about, but for the model.
         for_recipe: What a recipe of this run needs, and the trainer's config does not tell.
     """
 
-    def __init__(self, trainer: Trainer, results: Callable[[], Results], for_recipe: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        results: Callable[[], Results],
+        question: Callable[[], Key],
+        for_recipe: Mapping[str, Any],
+    ) -> None:
         self._trainer: Any = trainer
         self._args = trainer.args
         self._results = results
+        self._question = question
         self._for_recipe = for_recipe
-        self.publisher = Publisher(self._args, trainer.processing_class)
-        self.verify: Callable[[], VerdictReport] | None = None  # on the trainer's own sets, if it can evaluate
+        self._token = self._args.hub_token  # for a push from inside a callback, where the config has none
+        self.door = hub.Door()
+        self.verify: Verify | None = None  # if the trainer can evaluate
+        self._runs_question: Key | None = None
         self._has_finished = self._puts_off_reports = False
         self.set_report(None)
 
@@ -60,17 +83,67 @@ class Shipper:
         return Path(self._args.output_dir)
 
     @property
-    def _base(self) -> str:
-        return self._trainer.model.config.name_or_path
+    def _trained(self) -> TrainedModel:
+        return TrainedModel.of(self._trainer)
+
+    # The verdict.
 
     @property
     def verdict(self) -> Verdict | None:
         return self._report.verdict if self._report else None
 
+    @property
+    def gate(self) -> Gate:
+        return Gate(True, self._runs_question or self._question()) if requires_goals(self._args) else Gate()
+
     def set_report(self, report: VerdictReport | None) -> None:
-        """Take the verdict on the model as it is now, or None where that is about to change."""
+        """Take the verdict on the model as it is now, or None where that is about to change. Call on every process."""
         self._report = report
+        self._verified_state = self._state() if report else None
         self._has_saved_verified_model = False
+
+    def _state(self) -> tuple[Any, ...]:
+        return self._trained.fingerprint(), self._question(), list(self._trainer.reward_funcs)
+
+    def _forget_an_outdated_verdict(self) -> None:
+        if self._report and any(gather_object([self._state() != self._verified_state])):
+            logger.warning("The model, its decoding, prompts, rewards or goals have changed, so its verdict is void.")
+            self.set_report(None)
+
+    def _verify_saved_model(self, folder: Path) -> None:
+        """Write a verdict on the very files in `folder`, and verify those where they are not the model in memory."""
+        assert self.verify
+        trained, report = self._trained, self._report
+        is_adapter = is_peft_model(trained.model) and not is_merging(self._args, trained)
+        options = trained.loading_options(self._args)
+        as_it_loads = options if is_adapter else {"dtype": "auto", "trust_remote_code": options["trust_remote_code"]}
+        self._trainer.accelerator.wait_for_everyone()
+        saved = Policy(str(folder), as_it_loads, revision_of=trained.base if is_adapter else None)
+        model = on_main_process(lambda: saved.description)
+        if not report or report.verdict.key.model != model:
+            is_live = not is_peft_model(trained.model) or (is_adapter and trained.is_loaded_by(saved))
+            if not (report and is_live):
+                if not is_live:
+                    logger.info(f"Verifying the {'saved' if is_adapter else 'merged'} model as it loads from {folder}.")
+                asked = (report.verdict.confidence, report.verdict.samples) if report else (CONFIDENCE, 1)
+                report = self.verify(*asked, None if is_live else saved)
+            self.set_report(report := report.about(model))
+        if self._args.should_save:
+            report.write(folder)
+            for name, scores in report.sets.items() if folder == self._folder else ():  # for `gd2po compare`
+                write_scores(layout.verdict_scores_file(folder, name), {name: scores})
+
+    def _record_the_question(self) -> None:
+        """Fix what a verdict must be about to open the gate, here and for `gd2po merge`."""
+        self._runs_question = self._question()._replace(model={"loading": self._loading()})
+        if self._args.should_save:
+            content = {"key": self._runs_question._asdict(), "recipe_folder": self._trainer.recipe_folder}
+            with self._recording():
+                write_json(self._folder / layout.QUESTION, content, indent=None, default=str)
+
+    def _loading(self) -> dict[str, Any]:
+        options = self._trained.loading_options(self._args)
+        return describe_loading(self._trained.stored_config(options), options)
 
     # The start and the end of a run.
 
@@ -86,8 +159,13 @@ class Shipper:
         if self._trainer.recipe or self._args.log_completions:  # diagnose reads its goals and weights
             self._save_recipe()
 
+    def start_training(self) -> None:
+        """Call once the model is ready for its first step."""
+        self._record_the_question()
+
     def finish_run(self) -> None:
         """After the last step: verify for `require_goals`, and write the log, the curves and the card."""
+        self._record_the_question()  # again, since a callback may have changed the rewards or the sampling
         if requires_goals(self._args):
             self._save_and_verify()
         self._has_finished = True
@@ -99,17 +177,15 @@ class Shipper:
 
     def _save_and_verify(self) -> None:
         """The model and its log are saved first, so that a grader that fails now costs only the verdict."""
-        assert self.verify
         self._trainer.save_model(_internal_call=True)
         self._has_finished = True
         with replaced(self, _puts_off_reports=True):
             self.update_record()
         try:
-            self.set_report(self.verify())
+            self._verify_saved_model(self._folder)
         except Exception:
             logger.warning(f"The model is saved in {self._folder}, without a verdict. gd2po verify can give it one.")
             raise
-        self._write_verdict(self._folder)
         self._has_saved_verified_model = True
 
     @contextmanager
@@ -155,35 +231,37 @@ class Shipper:
 
     def save(self, folder: Path, write_weights: Callable[[str], None], is_by_the_user: bool) -> None:
         """Save the model with its verdict. As in transformers, a call by the user also pushes for `push_to_hub`."""
-        trained = TrainedModel.of(self._trainer)
-        weights = self._place_of_weights(folder)
-        with saving_whole_model(self._args, trained, weights):
-            write_weights(str(weights))
-        if weights != folder:
-            on_main_process(partial(save_merged, self._args, trained, weights, folder))
-        self._write_verdict(folder)
-        if is_by_the_user and self.verdict and folder == self._folder:
+        self.door.wait()  # it may be reading these files
+        self._forget_an_outdated_verdict()
+        self._has_saved_verified_model = False
+        had_verdict = (folder / layout.VERDICT).is_file()
+        if self._args.should_save:
+            withdraw_verdict(folder)
+        self._write_model(folder, write_weights)
+        if self._report:
+            try:
+                self._verify_saved_model(folder)
+            except UserError as error:
+                logger.warning(f"The model is saved in {folder}, without a verdict. {error}")
+                self.set_report(None)
+        if folder == self._folder and (had_verdict or self.verdict):
             self._write_own_card()
         if not (is_by_the_user and self._args.push_to_hub):
             return
-        if obstacle := why_no_push(self._args, self.verdict):
+        if obstacle := self.gate.obstacle(self.verdict):
             logger.warning(f"The model is saved in {folder}, and not pushed: {obstacle}.")
         else:
             self._trainer.push_to_hub("Model save")
 
-    def _place_of_weights(self, folder: Path) -> Path:
-        """Where the trained weights are saved: beside a merged model, in a folder of their own."""
-        return folder / layout.ADAPTER if is_merging(self._args, TrainedModel.of(self._trainer)) else folder
-
-    def _write_verdict(self, folder: Path) -> None:
-        """Write the verdict, if there is one, beside the model that has been saved in `folder`."""
-        if not (self._report and self._args.should_save):
-            return
-        is_adapter = is_peft_model(TrainedModel.of(self._trainer).model)
-        base = cached_weights_digest(self._base, self._args.model_init_kwargs or {}) if is_adapter else None
-        self._report.write(folder, ModelIdentity(layout.weights_digest(self._place_of_weights(folder)), base))
-        for name, scores in self._report.sets.items() if folder == self._folder else ():  # for `gd2po compare`
-            write_scores(layout.verdict_scores_file(folder, name), {name: scores})
+    def _write_model(self, folder: Path, write_weights: Callable[[str], None]) -> None:
+        trained, decoding = self._trained, self._question().decoding
+        weights = folder / layout.ADAPTER if is_merging(self._args, trained) else folder
+        with saving_whole_model(self._args, trained, weights):
+            write_weights(str(weights))
+        if weights != folder:
+            on_main_process(partial(save_merged, self._args, trained, weights, folder, decoding))
+        elif self._args.should_save and not hasattr(trained.model, "peft_config"):
+            write_decoding(folder, decoding, trained.model.generation_config, trained.processor)
 
     @warn_on_error("The model card is missing or incomplete")  # TRL asks for it before each checkpoint
     def write_card(self, name: str | None, write_trls_card: Callable[[str], None], rewards: Mapping[str, Any]) -> None:
@@ -194,10 +272,25 @@ class Shipper:
         card.unlink(missing_ok=True)  # or a failure would leave an earlier step's results for those of this model
         name = name or (self._trainer.hub_model_id or card.absolute().parent.name).split("/")[-1]
         write_trls_card(name)
-        model_card.mend_names(card, name, self._base)
+        model_card.mend_names(card, name, self._trained.base)
+        model_card.write_quick_start(card, self._usage(self._trainer.hub_model_id or name))
         origins = {reward: Origin.of(func) for reward, func in rewards.items()}
         weights = self._trainer.reward_weights.tolist()
         model_card.add_method_section(card, self._args, origins, weights, self._results(), self.verdict)
+
+    def _usage(self, name: str) -> model_card.Usage:
+        trained = self._trained
+        key = self.verdict.key if self.verdict else self._question()
+        stated = (self._trainer.recipe or {}).get("system_prompt")
+        options = {"trust_remote_code": True} if getattr(trained.model.config, "auto_map", None) else {}
+        usage = model_card.Usage(
+            name, key.decoding, key.prompts.get("system_prompt") if self.verdict else stated, options
+        )
+        if not is_peft_model(trained.model) or is_merging(self._args, trained):
+            return usage
+        commit = getattr(trained.model.config, "_commit_hash", None)
+        options |= self._loading() | ({"revision": commit} if commit else {})
+        return usage._replace(base=trained.base, base_class=type(trained.model.get_base_model()).__name__)
 
     @warn_on_error("The model card is missing or incomplete")
     def _write_own_card(self) -> None:
@@ -208,15 +301,15 @@ class Shipper:
             self._trainer.create_model_card()
 
     def _save_recipe(self) -> None:
-        save_recipe(
-            self._trainer.recipe or {**recipe_from_args(self._args, self._base), **self._for_recipe}, self._folder
-        )
+        dtype = str(self._trained.model.get_input_embeddings().weight.dtype).removeprefix("torch.")
+        from_python = {**recipe_from_args(self._args, self._trained.base), "dtype": dtype, **self._for_recipe}
+        save_recipe(self._trainer.recipe or from_python, self._folder)
 
     # The Hub.
 
     def save_and_push(self, dataset_name: str | None) -> bool:
         """Save the model and its card, and push them where the config asks and allows that. Returns whether it has."""
-        if self._args.push_to_hub and not why_no_push(self._args, self.verdict):
+        if self._args.push_to_hub and not self.gate.obstacle(self.verdict):
             self._trainer.push_to_hub(dataset_name=dataset_name)  # saves first
             return True
         if not self._has_saved_verified_model:
@@ -235,32 +328,74 @@ class Shipper:
     ) -> Any:
         """Save the model and upload it, unless `require_goals` forbids that."""
         trainer = self._trainer
-        if (obstacle := why_no_push(self._args, self.verdict)) and trainer.is_in_train:  # an error would end the run
+        self._forget_an_outdated_verdict()
+        if (obstacle := self.gate.obstacle(self.verdict)) and trainer.is_in_train:  # an error would end the run
             logger.warning(f"Nothing is pushed during training: {obstacle}.")
             return None
-        if obstacle:
+        if not obstacle:
+            trainer.callback_handler.on_push_begin(self._args, trainer.state, trainer.control)
+            self.door.wait()
+            if not self._has_saved_verified_model:
+                trainer.save_model(_internal_call=True)  # which may give a merged model another verdict
+        if obstacle := self.gate.obstacle(self.verdict):
             raise UserError(f"Nothing was pushed: {obstacle}.")
-        trainer.callback_handler.on_push_begin(self._args, trainer.state, trainer.control)
-        self.publisher.wait()
-        if not self._has_saved_verified_model:
-            trainer.save_model(_internal_call=True)
         if not trainer.is_world_process_zero():
             return None
+        self._check_saved_model()
         if not trainer.hub_model_id or private or self._args.hub_private_repo:  # it may have become public meanwhile
             trainer.hub_model_id = check_hub_access(self._args, token, private, trainer.hub_model_id)
         trainer.create_model_card(**{"model_name": trainer.hub_model_id.split("/")[-1], **card_options})
         self._save_recipe()
-        trained = TrainedModel.of(trainer)
-        return self.publisher.push_model(trainer.hub_model_id, trained, message, blocking, token, revision)
+        return self.door.push(self._files(), self._folder, self.gate, self._to(token, revision), message, blocking)
+
+    def _check_saved_model(self) -> None:
+        """Refuse a folder that another trainer has used since the verdict, or a base that has been replaced."""
+        if self._report:
+            verified = self._report.verdict.key.model
+            base = self._trained.stored_base(self._args) if "base" in verified else None
+            check_is_about(verified, {**verified, "files": hash_model(self._folder), "base": base and base.base_hashes})
+            self._report.write(self._folder)
 
     def push_checkpoint(self, folder: Path) -> None:
         """Upload a checkpoint as `hub_strategy` asks. With `require_goals` none is, since it has no verdict."""
-        trainer = self._trainer
-        if trainer.is_world_process_zero() and self.publisher.takes_a_checkpoint and not requires_goals(self._args):
-            trainer.callback_handler.on_push_begin(self._args, trainer.state, trainer.control)
-            self._save_recipe()
-            step = trainer.state.global_step
-            self.publisher.push_checkpoint(trainer.hub_model_id, TrainedModel.of(trainer), folder, step)
+        trainer, strategy = self._trainer, self._args.hub_strategy
+        is_due = strategy != "end" and (self._args.hub_always_push or not self.door.is_busy)
+        if not (trainer.is_world_process_zero() and is_due) or requires_goals(self._args):
+            return
+        trainer.callback_handler.on_push_begin(self._args, trainer.state, trainer.control)
+        self._save_recipe()
+        model = hub.model_files(folder, trainer.processing_class, is_peft_model(self._trained.model))
+        files = model | hub.files_about(self._folder, [layout.MODEL_CARD, SAVED_RECIPE])
+        if strategy in ("checkpoint", "all_checkpoints"):
+            prefix = hub.LAST_CHECKPOINT if strategy == "checkpoint" else folder.name
+            state = layout.matching(folder, [layout.MANIFEST, layout.TRAINER_STATE])
+            paths = [*model.values(), *layout.training_state_files(folder), *state]
+            files |= {f"{prefix}/{path.relative_to(folder).as_posix()}": path for path in paths}
+        step = trainer.state.global_step
+
+        def report_failure(upload: Future[Any]) -> None:
+            if error := upload.exception():
+                logger.warning(f"The upload of step {step} failed, and training goes on: {first_line(error)}")
+
+        message = f"Training in progress, step {step}"
+        self.door.push(files, self._folder, self.gate, self._to(), message, False).add_done_callback(report_failure)
+
+    @warn_on_error("The model was not logged to wandb")
+    def log_to_wandb(self) -> None:
+        """For `WANDB_LOG_MODEL` under `require_goals`: log the files that a push would upload, if the gate opens."""
+        if self._trainer.is_world_process_zero() and not self.gate.obstacle(self.verdict):
+            self._trainer.create_model_card()
+            with hub.released(self._files(), self._folder, self.gate) as folder:
+                wandb_run.log_model(folder)
+
+    def _files(self) -> dict[str, Path]:
+        trained = self._trained
+        is_adapter = is_peft_model(trained.model) and not is_merging(self._args, trained)
+        return hub.model_files(self._folder, trained.processor, is_adapter) | hub.files_about(self._folder)
+
+    def _to(self, token: str | None = None, revision: str | None = None) -> hub.Destination:
+        token = token or self._args.hub_token or self._token
+        return hub.Destination(self._trainer.hub_model_id, token, revision or self._args.hub_revision)
 
 
 def recipe_from_args(args: SharedConfig, model_name: str) -> dict[str, Any]:

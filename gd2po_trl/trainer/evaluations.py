@@ -16,7 +16,7 @@ from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.config import SharedConfig
 from gd2po_trl.evaluation.metrics import goal_metrics, goal_score
 from gd2po_trl.evaluation.scores import RowId, Scores, read_scores, read_set, write_scores
-from gd2po_trl.evaluation.verdict import EARLIER_MODEL, BoundResult, judge_set, with_unjudged_bounds
+from gd2po_trl.evaluation.verdict import EARLIER_MODEL, NOT_HELD_OUT, BoundResult, judge_set, with_unjudged_bounds
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.goal import Range
 from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, Explain, advice_on
@@ -24,6 +24,7 @@ from gd2po_trl.reporting.history import Results, bounds_at_the_end, bounds_of_me
 from gd2po_trl.rewards.scorer import ScoredBatch
 from gd2po_trl.runs import layout
 from gd2po_trl.runs.stored_run import LoggedEvaluation, LoggedReward, logged_evaluations, logged_rewards
+from gd2po_trl.runs.verdict_record import read_trained_on, write_trained_on
 
 
 class Evaluations:
@@ -36,6 +37,7 @@ class Evaluations:
         self._args = args
         self._controller = controller
         self.start: dict[str, Scores] = {}  # by set, of the model before training
+        self.trained_on: set[str] = set()  # the `prompt_identity` of each prompt that training has drawn
         self.latest: list[BoundResult] = []  # of the set that was evaluated last
         self._scores: dict[str, Scores] = {}  # by `LoggedEvaluation.scores_file`
         self._folder: Path | None = None  # until training starts, output_dir may hold another run
@@ -46,21 +48,34 @@ class Evaluations:
     def start_run(self, checkpoint: Path | None, state: TrainerState, is_outdated: Callable[[str], bool]) -> None:
         """Begin afresh, or read what the run of `checkpoint` has stored. An outdated reward's start is left out."""
 
-        def read(checkpoint: Path) -> tuple[dict[str, Scores], dict[str, Scores]]:
+        def read(checkpoint: Path) -> tuple[dict[str, Scores], dict[str, Scores], set[str]]:
             scores = {}
             for each in logged_evaluations(state.log_history):
                 with warn_on_error(f"Only the means of the evaluation at step {each.step} are known"):
                     if stored := read_set(checkpoint.parent / each.scores_file):
                         scores[each.scores_file] = stored
-            start = read_scores(checkpoint / layout.START)
-            return scores, {name: each.without_rewards(is_outdated) for name, each in start.items()}
+            start = read_scores(checkpoint / layout.START) or read_scores(checkpoint.parent / layout.START)
+            start = {name: each.without_rewards(is_outdated) for name, each in start.items()}
+            return scores, start, read_trained_on(checkpoint.parent)
 
         self._folder = Path(self._args.output_dir)
-        self._scores, self.start = on_main_process(partial(read, checkpoint)) if checkpoint else ({}, {})
+        stored = on_main_process(partial(read, checkpoint)) if checkpoint else ({}, {}, self.trained_on)
+        self._scores, self.start, self.trained_on = stored
 
-    def save_start(self, checkpoint: Path) -> None:
+    def keep_start(self, start: dict[str, Scores]) -> None:
+        """Take the scores of the model before training, and store them for `gd2po verify`."""
+        self.start = start
+        if self._folder:
+            self.save_start(self._folder)
+
+    def save_prompts(self) -> None:
+        if self._folder and self._args.should_save:
+            with warn_on_error(f"The record of this run in {self._folder} is incomplete"):
+                write_trained_on(self._folder, self.trained_on)
+
+    def save_start(self, folder: Path) -> None:
         if self.start and self._args.should_save:
-            write_scores(checkpoint / layout.START, self.start)
+            write_scores(folder / layout.START, self.start)
 
     # One evaluation. transformers runs the loop, so that it also has TRL's loss and metrics.
 
@@ -174,6 +189,15 @@ class Evaluations:
         scores = self._scores.get(evaluation.scores_file)
         return judge_set(goals, name, scores, set_count) if scores else bounds_of_means(goals, name, evaluation.rewards)
 
+    def _judge_held_out(self, evaluation: LoggedEvaluation, set_count: int) -> list[BoundResult]:
+        """`_judge` on the prompts that training has not drawn. Where it has drawn all, no bound is met."""
+        if not (scores := self._scores.get(evaluation.scores_file)):
+            return self._judge(evaluation, set_count)
+        if not (rows := [index for index, row in enumerate(scores.rows) if row.identity not in self.trained_on]):
+            return [result.doubted(NOT_HELD_OUT) for result in self._judge(evaluation, set_count)]
+        name = f"{set_label(evaluation.set)}, step {evaluation.step}"
+        return judge_set(self._controller.goals, name, scores.only(rows), set_count)
+
     def results(self, state: TrainerState, is_in_train: bool, rewards: Mapping[str, Any], explain: Explain) -> Results:
         """How the model stands: on each set's last evaluation, and on the end of training for what no set has."""
         has_kept_best = self._args.load_best_model_at_end and not is_in_train
@@ -185,7 +209,7 @@ class Evaluations:
         results = [
             result.doubted(EARLIER_MODEL if each.step < step else None)
             for each in sets.values()
-            for result in self._judge(each, len(sets))
+            for result in self._judge_held_out(each, len(sets))
         ]
         judged = {result.label for result in results}
         goals = self._controller.goals

@@ -1,12 +1,13 @@
 """`GD2POTrainer`: its set-up, and the path of one generation batch from prompts to advantages."""
 
 import asyncio
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import gather_object
@@ -23,33 +24,38 @@ from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import GD2POConfig, completion_budget, is_plain_grpo
 from gd2po_trl.data.preprocessing import Data, count_prompts, with_gaps_of
 from gd2po_trl.data.tokens import Processor, PromptLimit
+from gd2po_trl.evaluation.folder import Evaluation, is_sampled_alike
+from gd2po_trl.evaluation.held_out import Seen
+from gd2po_trl.evaluation.key import Key, describe_goals, describe_graders, describe_prompts
 from gd2po_trl.evaluation.limits import CONFIDENCE
 from gd2po_trl.evaluation.sampling import TrainerBackend, label_of_set, sample
-from gd2po_trl.evaluation.scores import Key, RowId
+from gd2po_trl.evaluation.scores import RowId, Scores
 from gd2po_trl.evaluation.verdict import Verdict, check_request
-from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
 from gd2po_trl.pipeline.prompts import Row, choose_start_rows
 from gd2po_trl.pipeline.refill import Refiller
-from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, caveats
-from gd2po_trl.reporting.history import means_before_training
-from gd2po_trl.reporting.verdict_report import VerdictReport, check_holds_only_a_verdict
+from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, START_IS_UNKNOWN
+from gd2po_trl.reporting.verdict_report import VerdictReport, clear_for_a_verdict
 from gd2po_trl.rewards.checks import TRAINING_DATA, checked_weights, collect_rewards, names_of
 from gd2po_trl.rewards.environments import environment_rewards
 from gd2po_trl.rewards.ranges import check_can_be_missed, may_return_bool, range_of
 from gd2po_trl.rewards.reward import Reward
 from gd2po_trl.rewards.scorer import ScoredBatch, Scorer, distinct_names
 from gd2po_trl.rewards.text import ReplyDecoder, RewardFunc
-from gd2po_trl.runs.policy import ModelIdentity
+from gd2po_trl.runs.output_folder import is_at
+from gd2po_trl.runs.policy import Policy
+from gd2po_trl.runs.verdict_record import read_trained_on, run_of
 from gd2po_trl.shipping.gate import check_a_pass_is_possible, check_levels_at_start, named_sets
 from gd2po_trl.shipping.hub import check_hub_access
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.grpo import GRPOAdapter
 from gd2po_trl.trainer.preflight import require_for_rewards, require_for_training
 from gd2po_trl.trainer.stopping import sigterm
+
+Result = TypeVar("Result")
 
 
 class GD2POTrainer(GRPOAdapter):
@@ -96,9 +102,15 @@ class GD2POTrainer(GRPOAdapter):
         ranges = {name: range_of(func, longest) for name, func in named.items()}
         goals = parse_goals(args.reward_goals)
         check_can_be_missed(goals, ranges)
+        self._given_tools, self._given_environments = tools, environment_factory
+        self.model_was_named = isinstance(model, str)
+        self._read_data: dict[object, tuple[Any, Any]] = {}
         if args.require_goals:
             known = {name: ends for name, ends in ranges.items() if ends or not may_return_bool(named[name])}
-            check_a_pass_is_possible(args, eval_dataset, named, known, has_environment)
+            training = self._once(
+                "training", [train_dataset], lambda: Seen.of(train_dataset, goals, named, has_environment)
+            )
+            check_a_pass_is_possible(args, eval_dataset, named, known, has_environment, training)
         bounded = {goal.reward for goal in goals.values() if goal.bounds}
         self._unknown_ranges = {name for name in bounded if not ranges.get(name)}
         if args.push_to_hub and args.process_index == 0:
@@ -147,7 +159,7 @@ class GD2POTrainer(GRPOAdapter):
             "reward_failures": self._scorer.failures,
             "refill": self._refiller,
         }
-        self._attach_grpo_parts(stateful, data_checks.fingerprint)
+        self._attach_grpo_parts(stateful, data_checks)
         self.shipper.verify = self._verify_own_sets
 
     def _add_environment_rewards(self, count: int) -> None:
@@ -212,7 +224,7 @@ class GD2POTrainer(GRPOAdapter):
         if type(samples) is not int or samples < 1:
             raise UserError(f"samples must be a whole number of 1 or more, not {excerpt(samples)}.")
         if output_dir is not None:
-            on_main_process(lambda: check_holds_only_a_verdict(Path(output_dir)))
+            on_main_process(lambda: clear_for_a_verdict(Path(output_dir)))
         if eval_dataset is None:
             report = self._verify_own_sets(confidence, samples)
             if confidence >= CONFIDENCE and not self.is_in_train:
@@ -228,19 +240,18 @@ class GD2POTrainer(GRPOAdapter):
             report = self._verify(sets, overlong, confidence, samples)
         if self.is_world_process_zero():
             if output_dir is not None:
-                report.write(Path(output_dir), ModelIdentity())
+                report.write(Path(output_dir))
             report.print()
         return report.verdict
 
     def _verify_own_sets(
-        self, confidence: float = CONFIDENCE, samples: int = 1, only: str | None = None
+        self, confidence: float, samples: int, stand_in: Policy | None = None, only: str | None = None
     ) -> VerdictReport:
         sets = {name: data for name, data in named_sets(self.eval_dataset).items() if only in (None, name)}
         counts = self._prompt_limit.dropped
         overlong = {name: counts.get(label_of_set(name), counts.get("evaluation data", 0)) for name in sets}
         has_chosen = self.args.load_best_model_at_end and self.state.best_model_checkpoint and not self.is_in_train
-        report = self._verify(sets, overlong, confidence, samples, [CHOSE_THE_CHECKPOINT] * bool(has_chosen))
-        return replace(report, before=means_before_training(self.state.log_history))
+        return self._verify(sets, overlong, confidence, samples, stand_in, [CHOSE_THE_CHECKPOINT] * bool(has_chosen))
 
     def _verify(
         self,
@@ -248,20 +259,57 @@ class GD2POTrainer(GRPOAdapter):
         overlong: Mapping[str, int],
         confidence: float,
         samples: int,
+        stand_in: Policy | None = None,
         notes: Sequence[str] = (),
     ) -> VerdictReport:
         goals = self._pipeline.controller.goals
-        with self._own_random_numbers():
-            sampled = sample(self.backend("Verifying"), datasets, goals, samples)
-        sets = {name: scores.with_start(self.evaluations.start.values()) for name, scores in sampled.items()}
         is_trained = self.state.global_step > 0
-        notes = [*caveats(goals, sets, overlong, self.train_dataset if is_trained else None), *notes]
+        run = Path(self.args.output_dir) if is_trained else run_of(self._trained_model.base)
+        drawn = self.evaluations.trained_on if is_trained or not run else read_trained_on(run)
+        training = self._training_data.with_prompts(drawn) if run else None
+        key = Key(prompts=self._prompts(datasets), decoding=self._question().decoding)
+        with self._sampling_as_shipped(stand_in):
+            backend = self.backend("Verifying")
+            evaluation = Evaluation.of(backend, datasets, goals, samples, key, training=training, overlong=overlong)
+        evaluation = evaluation.with_start(self._start_of(evaluation, datasets) if is_trained else {})
+        notes = [*notes, *[START_IS_UNKNOWN] * (is_trained and not evaluation.has_start)]
         explain = self._pipeline.bound_watch.explain if is_trained else None
-        return VerdictReport.of(self.args, sets, confidence, notes, self._named_rewards, explain)
+        of_main = run if self.is_world_process_zero() else None
+        report = VerdictReport.of(self.args, evaluation, confidence, of_main, notes, explain)
+        return replace(report, verdict=gather_object([report.verdict])[0])  # only the main process counts verdicts
+
+    def _start_of(self, evaluation: Evaluation, datasets: Mapping[str, Data]) -> Mapping[str, Scores]:
+        """The scores before training: the stored ones, or where those do not fit, new ones of the model's files."""
+        key = evaluation.key._replace(prompts={})
+        # A checkpoint's scores without a key have been checked against its settings.
+        stored = {
+            n: each if each.key.decoding else replace(each, key=key) for n, each in self.evaluations.start.items()
+        }
+        if stored and evaluation.is_covered_by(stored):
+            return stored
+        if not (self._can_reload_the_start and (policy := self._trained_model.stored_base(self.args))):
+            return {name: each for name, each in stored.items() if is_sampled_alike(each.key, key)}
+        start = self._sample_start(datasets, policy)
+        if datasets == self._own_sets:
+            self.evaluations.keep_start(start)
+        return start
+
+    @property
+    def _can_reload_the_start(self) -> bool:
+        return self.model_was_named and not is_at(self._trained_model.base, Path(self.args.output_dir))
+
+    def _sample_start(self, datasets: Mapping[str, Data], stand_in: Policy | None = None) -> dict[str, Scores]:
+        goals = self._pipeline.controller.goals
+        samples = self.num_generations_eval if any(goal.needs_start for goal in goals.values()) else 1
+        with self._sampling_as_shipped(stand_in):
+            sets = sample(self.backend("Measuring start"), datasets, goals, samples)
+        stored = stand_in or self._trained_model.stored_base(self.args)
+        model = on_main_process(lambda: {"files": stored.base_hashes} if stored else {})
+        key = Key(model, decoding=self._question().decoding, graders=describe_graders(self._named_rewards))
+        return {name: replace(scores, key=key) for name, scores in sets.items()}
 
     def backend(self, activity: str) -> TrainerBackend:
         """This trainer as a way to `sample`. Every process must sample the same rows."""
-        model = {"model": self.model.config.name_or_path, "step": self.state.global_step}
         return TrainerBackend(
             rewards=self._named_rewards,
             has_environment=self.environment_factories is not None,
@@ -269,7 +317,6 @@ class GD2POTrainer(GRPOAdapter):
             usable=self._checked_set,
             play=self._roll_out,
             returns_bool=self._scorer.returns_bool,
-            key=Key(model=model, decoding=Sampling.of_training(self.args, is_random=True).recorded),
             activity=activity,
         )
 
@@ -277,22 +324,49 @@ class GD2POTrainer(GRPOAdapter):
     def _own_sets(self) -> dict[str, Data]:
         return named_sets(self.eval_dataset) if self.eval_dataset not in (None, {}) else {}
 
-    def _measure_start(self) -> None:
-        """Sample the model before its first update: on training prompts, and on each evaluation set."""
+    @property
+    def _can_be_verified(self) -> bool:
+        return bool(self._own_sets) and any(goal.bounds for goal in self._pipeline.controller.goals.values())
+
+    def _question(self) -> Key:
+        code = {"tools": self._given_tools, "environment_factory": self._given_environments}
+        code |= {"rollout_func": self.rollout_func, "scoring": self._scoring_override}
+        decoding = self._decoding(self._args_in_effect, **code)
+        if not self._can_be_verified:
+            return Key(decoding=decoding)
         goals = self._pipeline.controller.goals
-        chosen = choose_start_rows(self.train_dataset, goals, self.args.start_prompts, self.args.seed)
-        backend = self.backend("Measuring start")
-        with self._own_random_numbers():
-            training = {TRAINING_DATA: [each.row for each in chosen]}
-            (scores,) = sample(backend, training, goals, self.num_generations).values()
-            self._pipeline.controller.starts.measure(
-                self.reward_func_names,
-                torch.from_numpy(scores.values),
-                scores.slices,
-                [each.drawn_for for each in chosen],
-            )
-            if self._own_sets:
-                self.evaluations.start = sample(backend, self._own_sets, goals, self.num_generations_eval)
+        slices = self._training_data.slices_by_column(goals) if self.args.require_goals else {}
+        start = next((each.key for each in self.evaluations.start.values()), None)
+        of_goals = describe_goals(self.args, self.reward_func_names, CONFIDENCE, slices, start)
+        return Key({}, self._prompts(self._own_sets), decoding, describe_graders(self._named_rewards), of_goals)
+
+    @property
+    def _training_data(self) -> Seen:
+        given = (self._pipeline.controller.goals, self._named_rewards, self.environment_factories is not None)
+        return self._once("training", [self.train_dataset], lambda: Seen.of(self.train_dataset, *given))
+
+    def _prompts(self, sets: Mapping[str, Data]) -> dict[str, Any]:
+        return self._once(tuple(sets), list(sets.values()), lambda: describe_prompts(sets))
+
+    def _once(self, name: object, datasets: Sequence[Any], read: Callable[[], Result]) -> Result:
+        """What `read` gives, which is kept under `name` for as long as that stands for the same `datasets`."""
+        if name not in self._read_data or any(map(operator.is_not, self._read_data[name][0], datasets)):
+            self._read_data[name] = datasets, read()
+        return self._read_data[name][1]
+
+    def _measure_start(self) -> None:
+        """On training prompts for the controller, and on each evaluation set for the verdict."""
+        goals, starts = self._pipeline.controller.goals, self._pipeline.controller.starts
+        needs_start = starts.is_due
+        if needs_start:
+            chosen = choose_start_rows(self.train_dataset, goals, self.args.start_prompts, self.args.seed)
+            with self._own_random_numbers():
+                training = {TRAINING_DATA: [each.row for each in chosen]}
+                (scores,) = sample(self.backend("Measuring start"), training, goals, self.num_generations).values()
+            drawn_for = [each.drawn_for for each in chosen]
+            starts.measure(self.reward_func_names, torch.from_numpy(scores.values), scores.slices, drawn_for)
+        if self._can_be_verified and (needs_start or self.args.require_goals or not self._can_reload_the_start):
+            self.evaluations.keep_start(self._sample_start(self._own_sets))
         for scores in self.evaluations.start.values() if self.args.require_goals else ():
             check_levels_at_start(goals, scores)
 
@@ -305,7 +379,8 @@ class GD2POTrainer(GRPOAdapter):
         check_can_be_missed(self._pipeline.controller.goals, ranges)
         if self.args.require_goals:
             has_environment = self.environment_factories is not None
-            check_a_pass_is_possible(self.args, self.eval_dataset, self._named_rewards, ranges, has_environment)
+            given = (self._named_rewards, ranges, has_environment, self._training_data)
+            check_a_pass_is_possible(self.args, self.eval_dataset, *given)
         self._scorer.has_failed = False
         self._unknown_ranges -= new
 

@@ -18,7 +18,7 @@ from gd2po_trl.common.files import digest
 from gd2po_trl.common.messages import UserError, announce, logger
 from gd2po_trl.common.optional_packages import require
 from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, SharedConfig, is_plain_grpo
-from gd2po_trl.data.preprocessing import Data, read_slices, with_gaps_of
+from gd2po_trl.data.preprocessing import Data, is_chat, read_slices, with_gaps_of
 from gd2po_trl.data.tokens import PromptLimit
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader
@@ -108,11 +108,13 @@ class DataChecks:
     has_environment: bool
     has_rollout_func: bool
     fingerprint: str | None = None  # of the training data, once its prompts are fitted
+    is_chat: bool = True  # whether its prompts are messages
     slices: dict[str, dict[str, set[str]]] = field(default_factory=dict)  # by data set and column
 
     def check_columns(self, train_dataset: Data | None, eval_dataset: EvalData) -> None:
         if train_dataset is not None:
             self.check_columns_of(train_dataset, TRAINING_DATA)
+            self.is_chat = is_chat(train_dataset)
         _map_sets(eval_dataset, self.check_columns_of)
         held_out = [each for label, each in self.slices.items() if label != TRAINING_DATA]
         sets = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]

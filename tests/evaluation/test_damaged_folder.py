@@ -8,7 +8,7 @@ import pytest
 
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.evaluation.sampling import Store
-from gd2po_trl.evaluation.scores import Key
+from gd2po_trl.runs.policy import Policy
 
 STORED = Path(__file__).parents[1] / "release/36e8b51/finished/sampled"
 
@@ -24,8 +24,9 @@ def change_lines(path, change):
 
 def resume(folder):
     settings = json.loads((STORED / "generation.json").read_text())
-    del settings["format_version"]
-    return Store(folder)._resume(folder, Key(model=settings), ["completion", "completion_ids"])
+    origin = {name: settings[name] for name in ("data", "max_new_tokens", "generation", "seed")}
+    policy = Policy(str(STORED.parent / "goals"), {"dtype": settings["dtype"]}, base=str(STORED.parents[1] / "model"))
+    return Store(folder, policy)._resume(folder, origin, ["completion", "completion_ids"])
 
 
 @pytest.mark.parametrize(

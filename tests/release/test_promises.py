@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from gd2po_trl import GD2POConfig
 from gd2po_trl.commands.main import main
 from gd2po_trl.evaluation.verdict import read_verdict
+from gd2po_trl.runs.hashes import hash_model
 from tests.release import surface
 
 pytestmark = pytest.mark.slow
@@ -257,7 +258,8 @@ def test_compare_and_diagnose_give_the_stored_numbers(gd2po, name):
 @of_8cfaecc
 def test_nothing_that_8cfaecc_offered_is_gone():
     gone = no_longer_offered(THIRD_COMMANDS["surface"])
-    assert [line for line in gone if not re.search(r"curves\.png$|\.has_bound\b", line)] == []  # no page showed that
+    allowed = r"\.has_bound\b| verdict/start/"  # no page showed the first, and docs/upgrading.md has the second
+    assert [line for line in gone if not re.search(rf"curves\.png$|{allowed}", line)] == []
 
 
 @pytest.mark.parametrize("recipe", ["slices.yaml", "stopped/slices/gd2po_recipe.yaml"])
@@ -284,15 +286,18 @@ def test_a_verdicts_completions_are_used_again_for_the_same_verdict(gd2po, caplo
     gd2po(*THIRD_COMMANDS["verify"].split(), "--output_dir", "finished/verdict")
     assert caplog.text.count("40 of 40 completions are already in") == 2
     for file in ("verdict.json", "scores.jsonl", "metrics.json"):
-        assert_holds_all_of(f"finished/verdict/{file}", THIRD / "finished/verdict" / file, but=["notes"])
+        assert_holds_all_of(f"finished/verdict/{file}", THIRD / "finished/verdict" / file, but=["notes", "weights"])
+    assert not read("finished/verdict/verdict.json")["key"]["model"]  # they may be of other files, so it opens no gate
 
 
 @pytest.mark.parametrize("folder", ["finished/merged", "another"])
 @of_8cfaecc
-def test_a_stored_verdict_goes_with_the_merged_model(gd2po, folder):
+def test_a_stored_verdict_is_made_anew_on_the_merged_model(gd2po, folder):
     assert "PASS" in gd2po(*THIRD_COMMANDS["merge"].split(), "--verdict", "finished/verdict", "--output_dir", folder)
     assert_same_weights(f"{folder}/model.safetensors", THIRD / "finished/merged/model.safetensors")
-    assert_holds_all_of(f"{folder}/verdict.json", THIRD / "finished/merged/verdict.json")
+    now, then = (read_verdict(Path(place, "verdict.json")) for place in (folder, THIRD / "finished/merged"))
+    assert then.passed and {each.stated for each in now.results} == {each.stated for each in then.results}
+    assert now.key.model["files"] == hash_model(Path(folder))
 
 
 @pytest.mark.parametrize("name", THIRD_COMMANDS["reports"])
@@ -305,7 +310,7 @@ def test_compare_gives_the_stored_numbers_for_slices(gd2po, name):
 @of_8cfaecc
 def test_a_pass_that_had_no_range_opens_as_undecided(gd2po, capsys):
     for folder in ("finished/no_range", "finished/no_range_verdict"):
-        verdict, _ = read_verdict(Path(folder, "verdict.json"))
+        verdict = read_verdict(Path(folder, "verdict.json"))
         stored = read(Path(folder, "verdict.json"))
         assert [entry["mean"] for entry in verdict.bounds] == [entry["mean"] for entry in stored["bounds"]]
         assert stored["verdict"] == "pass" and {entry["verdict"] for entry in verdict.bounds} == {"undecided"}
@@ -313,4 +318,5 @@ def test_a_pass_that_had_no_range_opens_as_undecided(gd2po, capsys):
         assert not read("report/summary.json")["runs"][0]["meets_bounds"]
     assert main(["train", "--config", "no_range.yaml", "--output_dir", "finished/no_range"]) == 4
     assert main(["merge", "finished/no_range", "--output_dir", "merged", "--push_to_hub"]) == 4
-    assert "This was stored as PASS" in Path("merged/README.md").read_text(encoding="utf-8")
+    assert "has no range" in Path("merged/README.md").read_text(encoding="utf-8")
+    assert "This was stored as PASS" in read_verdict(Path("finished/no_range/verdict.json")).notes[-1]

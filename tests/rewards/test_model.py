@@ -69,7 +69,7 @@ def test_a_score_depends_on_neither_batch_nor_padding(tmp_path, pad_token, batch
     expected = [at_last_token(model.model, model.score.weight, ids) for ids in inputs]
     reward = RewardModel(folder, batch_size=batch_size, offload=True)
     assert reward(PROMPTS, REPLIES) == pytest.approx(expected, abs=1e-4)
-    assert reward._model.device.type == "cpu"
+    assert reward.model.device.type == "cpu"
 
 
 def test_the_papers_score_head_and_its_cut(tmp_path, warned):

@@ -12,14 +12,14 @@ PAD, START, END = 0, 1, 2
 VOCABULARY = 259
 
 
-def tokenizer(chat_template=CHAT_TEMPLATE, pad_token="<pad>", **options):
+def tokenizer(chat_template=CHAT_TEMPLATE, pad_token="<pad>", eos_token="<|im_end|>", **options):
     tokens = ["<pad>", "<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(tokens[:3])
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token=pad_token, eos_token="<|im_end|>", chat_template=chat_template, **options
+        tokenizer_object=backend, pad_token=pad_token, eos_token=eos_token, chat_template=chat_template, **options
     )
 
 

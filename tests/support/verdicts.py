@@ -1,9 +1,15 @@
 """A recipe whose verdict the test chooses."""
 
 import json
+import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
-from tests.support import processes
+from datasets import Dataset
+
+from gd2po_trl.common import user_code
+from tests.support import processes, runs
 
 REWARDS = """
 def sound(prompts, **kwargs):
@@ -28,3 +34,31 @@ def write_recipe(model, goals=PASSES, **changes):
 
 def read(path):
     return json.loads(Path(path).read_text())
+
+
+def card(folder):
+    return Path(folder, "README.md").read_text(encoding="utf-8")
+
+
+HELD_OUT = Dataset.from_dict({"prompt": [f"held out {number}" for number in range(40)]})
+
+
+def sound(prompts, **_):
+    return [not prompt.endswith("0") for prompt in prompts]
+
+
+def make(model, goals=PASSES, eval_dataset=HELD_OUT, **options):
+    """The same from Python."""
+    settings = {"rewards": [runs.parity, sound], "per_device_eval_batch_size": 16, "num_generations_eval": 1}
+    return runs.sampling(model, eval_dataset=eval_dataset, reward_goals=goals, **settings | options)
+
+
+@contextmanager
+def as_in_a_new_process():
+    """Forgets the user's files afterwards, so that the next command reads one that has been edited."""
+    with mock.patch.dict(user_code._imported, clear=True), mock.patch.object(sys, "path", [*sys.path]):
+        try:
+            yield
+        finally:
+            for name in user_code.imported_files():
+                sys.modules.pop(name, None)

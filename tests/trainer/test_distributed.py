@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM
 
 from gd2po_trl.rewards import RewardModel
 from gd2po_trl.runs.checkpoints import defect
-from tests.support import classifiers, processes, runs
+from gd2po_trl.runs.hashes import hash_model
+from tests.support import classifiers, processes, runs, verdicts
 from tests.support.distributed_worker import SCENARIOS, run_scenario
 
 pytestmark = pytest.mark.slow
@@ -58,11 +59,8 @@ def test_two_processes_train_like_one(model, alone, tmp_path, backend):
     scores, expected = (json.loads((f / "goals/held_out/eval_00002.json").read_text()) for f in (tmp_path, alone))
     assert scores == expected
     assert json.loads((tmp_path / "held_out.json").read_text())["eval_rewards/first/mean"] == pytest.approx(1.25 / 3)
-    assert sorted(map(fmean, scores["sets"][""]["values"]["first"])) == [
-        0.25,
-        0.5,
-        0.5,
-    ]  # without the filling repeat
+    means = sorted(map(fmean, scores["sets"][""]["values"]["first"]))
+    assert means == [0.25, 0.5, 0.5]  # without the repeat that fills a batch
     verdict, expected = (json.loads((run / "verdict/verdict.json").read_text()) for run in (tmp_path, alone))
     assert verdict == expected and verdict["bounds"][0]["prompts"] == 3
 
@@ -159,3 +157,13 @@ def test_a_sharded_run_resumes_at_another_learning_rate(model, backend):
     processes.launch(*command, 0.04, "--resume_from_checkpoint", "out/checkpoint-2")
     history = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
     assert [entry["learning_rate"] for entry in history[:4]] == pytest.approx([0.01, 0.0075, 0.02, 0.01])
+
+
+@pytest.mark.parametrize("backend", ["ddp", ZERO3])
+@pytest.mark.parametrize("merges", [True, False], ids=["merged", "adapter"])
+def test_two_processes_give_a_verdict_on_the_saved_files(model, backend, merges):
+    verdicts.write_recipe(model, use_peft=True, require_goals=True, merge_adapter=merges)
+    output = processes.launch(backend, processes.ROOT / "train.py", "--config", "recipe.yaml")
+    verdict = verdicts.read("out/verdict.json")
+    assert verdict["key"]["model"]["files"] == hash_model(Path("out")) and verdict["bounds"][0]["prompts"] == 40
+    assert ("as it loads" in output) == merges and verdict["before"] and verdict["earlier_verdicts"] == 0

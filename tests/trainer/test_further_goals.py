@@ -107,9 +107,8 @@ def test_start_is_the_mean_before_training_for_each_slice_and_set(model):
     assert starts == pytest.approx([0.4375, 1.25 / 3, 0.5])
     levels = {entry["slice"]: entry["level"] for entry in trainer.verify(samples=4).bounds}
     assert levels == pytest.approx({None: 0.1375, "a": -0.1, "b": -0.15})
-    assert {entry["doubt"] for entry in trainer.verify(with_sources("z", [OPPOSED])).bounds} == {
-        "its start is not measured"
-    }
+    later = trainer.verify(with_sources("z", [OPPOSED]), samples=4).bounds
+    assert {entry["slice"]: entry["start"] for entry in later} == {None: 0.5, "z": 0.5, "a": None, "b": None}
 
 
 def test_a_resumed_run_may_change_a_level_but_cannot_go_back_for_a_start(model):
@@ -126,19 +125,21 @@ def test_a_resumed_run_may_change_a_level_but_cannot_go_back_for_a_start(model):
 
 
 @pytest.mark.parametrize("change", ["nothing", "decoding", "reward"])
-def test_a_start_of_another_measure_decides_nothing_after_any_resume(model, change, warned):
+def test_a_start_of_another_measure_is_sampled_anew_after_any_resume(model, change, warned):
     settings = {"reward_goals": {"total": {"at_most": "start + 15"}}, "save_strategy": "steps", "save_steps": 1}
     settings["rewards"] = (runs.parity, Reward(runs.total, range=(0, 20)))
-    sampling(model, held_out=prompts(32), max_steps=1, **settings).train()
+    sampling(model, held_out=prompts(32, "a", "held out"), max_steps=1, **settings).train()
     settings |= {
         "decoding": {"max_completion_length": 2},
         "reward": {"rewards": (runs.parity, Reward(partial(runs.total, scale=2), range=(0, 20)))},
     }.get(change, {})
     for steps in (2, 3):
-        resumed = sampling(model, held_out=prompts(32), max_steps=steps, **settings)
+        resumed = sampling(model, held_out=prompts(32, "a", "held out"), max_steps=steps, **settings)
         resumed.train(True)
-        assert resumed.verify().bounds[0]["doubt"] == (None if change == "nothing" else "its start is not measured")
-    assert bool(warned("can no longer show")) == (change != "nothing")
+        untrained = sampling(model, held_out=prompts(32, "a", "held out"), output_dir="untrained", **settings)
+        expected = untrained.verify(samples=untrained.num_generations_eval).means["test"]["total"]
+        assert resumed.verify().bounds[0]["start"] == pytest.approx(expected)
+    assert bool(warned("before training anew")) == (change != "nothing")
 
 
 def test_the_running_share_starts_afresh_at_another_level(model):
@@ -192,7 +193,7 @@ def test_bad_slices_are_refused_before_the_model_loads_or_else_with_the_last_ste
         sampling("no/such-model", prompts(12, ["a", "b", None]))
     with pytest.raises(UserError, match="over 1,000 different values"):
         sampling("no/such-model", prompts(1500, range(1500)).to_iterable_dataset())
-    with pytest.raises(UserError, match=r"has 5 different prompts for source 'b'.* needs 29"):
+    with pytest.raises(UserError, match=r"has 4 different prompts for source 'b'.* needs 29"):
         goals = {"total": {"at_most": 9, "share": 0.9, "per": "source"}}
         sampling(model, held_out=prompts(50, "a" * 9 + "b"), reward_goals=goals, require_goals=True)
     stream = prompts(3000, ["a"] * 2002 + [None]).to_iterable_dataset()
@@ -260,12 +261,14 @@ def test_every_command_shows_the_worst_slice_first_and_its_name_as_text(model, g
     for page in ("out/README.md", "verdict/verdict.html", "compared/report.html", "diagnosed/report.html"):
         assert "&lt;script&gt;" in (text := Path(page).read_text()) and "<script>" not in text
 
-    expected = [(HOSTILE, 1, 0), ("plain", 1, 1), (None, None, 1)]
+    expected = [(HOSTILE, 1, 0), ("unseen", None, None), ("plain", 1, 1), (None, None, 1)]
     verdict = verdicts.read("verdict/verdict.json")
-    assert [(each["slice"], each["start"], each["mean"]) for each in verdict["bounds"]] == [expected[2], *expected[:2]]
-    assert any("'unseen'" in note for note in verdict["notes"])
+    assert [(each["slice"], each["start"], each["mean"]) for each in verdict["bounds"]] == [expected[3], *expected[:3]]
+    assert "'unseen': the data has this slice" in outputs[1]
     for run in json.loads(Path("compared/summary.json").read_text())["runs"]:
         found = {(each["slice"], each["start"], each["mean"]): each["result"] for each in run["further_bounds"]}
-        assert [found[each] for each in expected] == ["missed", "met", "met"] and not run["means_within_bounds"]
+        assert [found[each] for each in expected if each[0] != "unseen"] == ["missed", "met", "met"] and not run[
+            "means_within_bounds"
+        ]
     worst = next(each for each in verdicts.read("diagnosed/summary.json")["outlook"]["bounds"] if each["slice"])
     assert (worst["level"], worst["mean"], worst["signal"]) == (0.8, 0, 0)

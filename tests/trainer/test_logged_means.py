@@ -21,8 +21,8 @@ def value(x, **_):
     return [each if each is None else bool(each) for each in x]
 
 
-def rows(values, **columns):
-    return Dataset.from_dict({"prompt": [f"prompt {n}" for n in range(len(values))], "x": values, **columns})
+def rows(values, name="prompt", **columns):
+    return Dataset.from_dict({"prompt": [f"{name} {n}" for n in range(len(values))], "x": values, **columns})
 
 
 def make(model, reward, train, held_out=None, **settings):
@@ -43,7 +43,9 @@ def card(trainer):
 def test_an_evaluations_means_are_over_its_rows(model, is_streamed):
     held_out = rows(VALUES, data_source=["a"] * 13 + ["b"])
     held_out = held_out.to_iterable_dataset() if is_streamed else held_out
-    trainer = make(model, value, rows([1, 0], data_source=["c", "c"]), held_out, eval_strategy="steps", eval_steps=1)
+    trainer = make(
+        model, value, rows([1, 0], "trained", data_source=["c", "c"]), held_out, eval_strategy="steps", eval_steps=1
+    )
     trainer.train()
     (entry,) = (entry for entry in trainer.state.log_history if "eval_goals" in entry)
     assert (entry["eval_rewards/value/mean"], entry["eval_rewards/value/rows"]) == (pytest.approx(TRUE_MEAN), 11)
@@ -68,7 +70,7 @@ def test_failed_calls_leave_a_bound_undecided(model):
         return [1 / each for each in x]
 
     reward = Reward(fails_on_zero, "value", on_error="missing", concurrency=1, range=(0, 1))
-    trainer = make(model, reward, rows([1, 1]), rows([1, 1, 1, 0, 1]), eval_strategy="steps", eval_steps=1)
+    trainer = make(model, reward, rows([1, 1], "trained"), rows([1, 1, 1, 0, 1]), eval_strategy="steps", eval_steps=1)
     trainer.train()
     (entry,) = (entry for entry in trainer.state.log_history if "eval_goals" in entry)
     assert (entry["eval_rewards/value/mean"], entry["eval_rewards/value/failed"]) == (1, pytest.approx(0.2))
@@ -82,7 +84,7 @@ def test_a_gap_that_a_subclass_fills_is_failed_but_not_unscored(model):
             return super()._calculate_rewards(*args).nan_to_num(0.0)
 
     reward = Reward(lambda x, **_: [1 / each for each in x], "value", on_error="missing", concurrency=1, range=(0, 1))
-    metrics = make(model, reward, rows([1, 1]), rows([1, 1, 1, 0, 1]), trainer_class=Filling).evaluate()
+    metrics = make(model, reward, rows([1, 1], "trained"), rows([1, 1, 1, 0, 1]), trainer_class=Filling).evaluate()
     assert [metrics[f"eval_rewards/value/{key}"] for key in ("mean", "failed", "unscored")] == pytest.approx(
         [0.8, 0.2, 0]
     )

@@ -77,6 +77,9 @@ ASYNC += [
 # Private names of other objects, each with a test below or in test_environments.py.
 OTHERS = [
     "_setup_devices",
+    "_log_model",  # in tests/verdict/test_door.py
+    "_original_forward",  # in tests/verdict/test_shipped_folder.py
+    "_weight_metadata",  # in tests/vllm/test_colocated.py
     "_environment_pool",
     "_tr_loss",
     "_attn_implementation",

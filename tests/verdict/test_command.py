@@ -74,9 +74,12 @@ def test_it_goes_on_with_stored_completions_and_leaves_no_stale_verdict(command,
     command(*VERIFY, "--limit", 10, status=4)
     assert "10 of 40 completions are already" in command(*VERIFY)
     assert "it differs in: generation" in command(*VERIFY, "--temperature", 0.5, status=1)
-    assert read("v/verdict.json")["verdict"] == "pass"
-    command(*VERIFY, "--reward_funcs", "[{name: sound, func: 'my_rewards.py:flaky'}]", status=1)
-    assert not Path("v/verdict.json").exists()
+    assert not Path("v/verdict.json").exists() and not Path("v/verdict.html").exists()
+    flaky = "[{name: sound, func: 'my_rewards.py:flaky'}]"
+    for mistake in (("--reward_funcs", flaky), ("--no_such_key", 1), ("--model", "v"), ("--confidence", 2)):
+        command(*VERIFY)
+        command(*VERIFY, *mistake, status=1)
+        assert not Path("v/verdict.json").exists()
 
 
 def test_failed_calls_count_as_the_worst_case(command, model):
@@ -131,7 +134,8 @@ def test_the_verdict_says_what_it_does_not_cover(command, model):
     assert "top_k 1" in content["decoding"]
     assert [note[:36] for note in content["notes"]] == [
         "1 rows of held are left out, since t",
-        "8 of the 8 prompts of seen are in th",
+        "All 8 prompts of seen are in the tra",
+        "The model before training is the rec",
     ]
 
 

@@ -1,11 +1,13 @@
 """The verdict's statistics for slices, shares and levels that are relative to start."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from gd2po_trl.evaluation.key import Key, describe_goals
 from gd2po_trl.evaluation.scores import read_scores, write_scores
 from gd2po_trl.evaluation.verdict import judge
 from gd2po_trl.goals.language import parse_goals
@@ -86,9 +88,16 @@ def test_a_failed_call_of_either_model_counts_as_the_worst_case(before, after):
 
 def test_a_verdict_covers_only_the_goals_that_it_has_judged():
     goal = {"at_least": "start - 0.5", "per": "source"}
-    verdict = verdict_on([goal, {"at_least": 0.1, "share": 0.6}], [1] * 40, start=[1] * 40, sources=["a"] * 40)
+
+    def key(stated):
+        args = SimpleNamespace(reward_goals={"x": stated}, reward_weights=None)
+        return Key(goals=describe_goals(args, ["x"], 0.95, {}, None))
+
+    judged = key([goal, {"at_least": 0.1, "share": 0.6}])
+    milder = (goal, {"at_least": "start - 0.6", "per": "source"}, {"at_least": 0.05, "share": 0.5})
     others = ({"at_least": "start - 0.4", "per": "source"}, {"at_least": 0.5}, {"at_least": 0.2, "share": 0.6})
-    assert [verdict.covers(parse_goals({"x": each})) for each in (goal, *others)] == [True, False, False, False]
+    assert not any(judged.shortfalls(key(each)) for each in milder)
+    assert all(judged.shortfalls(key(each)) for each in (*others, {"at_least": 0.1, "share": 0.7}))
 
 
 def test_a_failed_call_for_the_start_of_a_share_counts_as_the_strictest_level():
@@ -116,7 +125,7 @@ def test_stored_scores_give_the_same_verdict(tmp_path):
 
 def test_a_reward_of_0_and_1_is_shown_within_its_range():
     verdict = verdict_on({"at_most": "start * 0.7"}, [0] * 70, start=[0, 0, 0, 1, 0, 0, 1] * 10)
-    ((_, _, mean, interval, *_),) = verdict_table(verdict).rows
+    ((_, _, _, mean, interval, *_),) = verdict_table(verdict).rows
     assert verdict.passed and mean == "0" and interval.startswith("[0, 0.")
 
 

@@ -5,20 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import hub_server, processes
+from tests.support import processes
 from tests.support.verdicts import IS_OPEN, MISSES, PASSES, read, write_recipe
 
 pytestmark = pytest.mark.slow
 
 PUSHING = {"push_to_hub": True, "require_goals": True, "use_peft": True, "save_strategy": "steps", "save_steps": 1}
 PUSHING |= {"hub_strategy": "every_save", "hub_always_push": True}
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with hub_server.serve() as server:
-        server.env = server.client_environment(tmp_path / "home") | {"HF_TOKEN": hub_server.WRITE_TOKEN}
-        yield server
 
 
 def test_only_a_pass_is_pushed_and_none_of_its_evidence(hub, model):

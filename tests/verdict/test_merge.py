@@ -9,7 +9,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import tiny
-from tests.support.verdicts import MISSES, read, write_recipe
+from tests.support.verdicts import MISSES, card, read, write_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -19,10 +19,6 @@ TOKENS = torch.tensor([[5, 6, 7, 250]])
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
-def card(folder):
-    return Path(folder, "README.md").read_text(encoding="utf-8")
 
 
 def assert_is_merge_of(folder, adapter):
@@ -50,13 +46,16 @@ def test_a_run_and_its_checkpoint_are_merged_and_left_as_they_are(command, model
     assert "PASS" not in card("early") and contents("out") == before
     assert "holds something else" in command("merge", "out/checkpoint-1", "--output_dir", "merged", status=1)
     copied = shutil.copytree("out/checkpoint-1", "elsewhere/copied")
-    assert "have no verdict" in command("merge", copied, "--output_dir", "x", "--push_to_hub", status=1)
+    assert "has no verdict yet" in command("merge", copied, "--output_dir", "x", "--push_to_hub", status=1)
 
-    assert "PASS" in command("merge", "out", "--output_dir", "a", "--base", shutil.copytree(model, "same"))
+    assert "Verifying" not in command("merge", "out", "--output_dir", "a", "--base", shutil.copytree(model, "same"))
     output = command(
         "merge", "out", "--output_dir", "b", "--base", tiny.save_model(Path("other"), initializer_range=1.0)
     )
-    assert "verdict is left out" in output and "PASS" not in card("b") and not Path("b/verdict.json").exists()
+    assert (
+        "Verifying the merged model itself" in output
+        and read("b/verdict.json")["weights"] != read("a/verdict.json")["weights"]
+    )
 
 
 def test_the_set_that_failed_cannot_be_left_out(command, model):
@@ -66,7 +65,9 @@ def test_the_set_that_failed_cannot_be_left_out(command, model):
     command(
         "verify", "--config", "recipe.yaml", "--model", "out", "--output_dir", "v", "--eval_datasets", "{a: held.jsonl}"
     )
-    assert "sets: a, b" in command("merge", "out", "--output_dir", "m", "--verdict", "v", "--push_to_hub", status=1)
+    assert "30 rows of the evaluation set 'b'" in command(
+        "merge", "out", "--output_dir", "m", "--verdict", "v", "--push_to_hub", status=1
+    )
 
 
 def test_a_later_verdict_goes_into_the_card_if_it_is_about_these_weights(command, model):
@@ -76,10 +77,11 @@ def test_a_later_verdict_goes_into_the_card_if_it_is_about_these_weights(command
     command(*verify, "v", "--model", "out")
     command(*verify, "of_base")
     command("merge", "out", "--output_dir", "merged", "--verdict", "v")
-    assert "PASS: with" in card("merged") and "FAIL: with" not in card("merged") and "was FAIL" in card("merged")
+    assert "PASS: with" in card("merged") and "FAIL: with" not in card("merged")
+    assert "1 verdict before on these prompts: 1 FAIL" in card("merged") and "not the run's own" in card("merged")
     merge = ("merge", "out", "--output_dir", "other")
     assert "other weights" in command(*merge, "--verdict", "of_base", status=1)
-    assert "not on all of the run's bounds" in command(*merge, "--verdict", "v", "--push_to_hub", status=1)
+    assert "does not judge sound ≤ 0.5" in command(*merge, "--verdict", "v", "--push_to_hub", status=1)
     Path("v/verdict.json").write_text(Path("out/verdict.json").read_text().replace('"fail"', '"pass"', 1))
     assert "damaged" in command(*merge, "--verdict", "v", status=1) and not Path("other").exists()
 

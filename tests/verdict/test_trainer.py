@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from datasets import Dataset
 from transformers import TrainerCallback
 from trl.chat_template_utils import qwen3_chat_template
 
@@ -12,20 +11,9 @@ from gd2po_trl import GD2POTrainer
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Reward, completion_length
 from tests.support import runs, tiny
-from tests.support.verdicts import FAILS, IS_OPEN, MISSES, PASSES, read
+from tests.support.verdicts import FAILS, HELD_OUT, IS_OPEN, MISSES, PASSES, make, read, sound
 
 pytestmark = pytest.mark.slow
-
-HELD_OUT = Dataset.from_dict({"prompt": [f"held out {number}" for number in range(40)]})
-
-
-def sound(prompts, **_):
-    return [not prompt.endswith("0") for prompt in prompts]
-
-
-def make(model, goals=PASSES, eval_dataset=HELD_OUT, **options):
-    settings = {"rewards": [runs.parity, sound], "per_device_eval_batch_size": 16, "num_generations_eval": 1}
-    return runs.sampling(model, eval_dataset=eval_dataset, reward_goals=goals, **settings | options)
 
 
 def test_it_takes_its_own_sets_others_and_streams(model):
@@ -131,7 +119,7 @@ def test_the_controller_aims_further_inside_where_the_limits_will_rest_on_a_rang
 def test_save_model_keeps_the_verdict_for_the_card_and_for_compare(model, command):
     trainer = make(model, save_strategy="no")
     trainer.train()
-    assert "6 of the 6 prompts of test are in the training data" in trainer.verify(trainer.train_dataset).notes[0]
+    assert "All 6 prompts of test are in the training data" in trainer.verify(trainer.train_dataset).notes[0]
     trainer.verify()
     trainer.save_model()
     assert "PASS: with 95%" in Path("out/README.md").read_text(encoding="utf-8")
@@ -191,8 +179,8 @@ def test_without_a_pass_the_model_is_saved_and_no_call_pushes_it(model, warned):
 
 
 def test_a_grader_that_fails_at_the_end_costs_only_the_verdict(model, warned):
-    def sound(prompts, **_):
-        return [bool(1 / ("held" not in prompt)) for prompt in prompts]
+    def sound(prompts, trainer_state, **_):
+        return [bool(1 / ("held" not in prompt or not trainer_state.global_step)) for prompt in prompts]
 
     with pytest.raises(Exception, match="ZeroDivisionError"):
         make(model, rewards=[runs.parity, sound], require_goals=True, save_strategy="no").train()

@@ -110,7 +110,7 @@ def test_a_reward_rises_and_the_run_stops_and_resumes(gd2po, model, url, monkeyp
     assert start < 0.6 and min(stop, resumed) > start + 0.2
     assert after[0]["gd2po/weight/stopping"] > -1  # where a controller that began afresh would stand
     assert entries[0]["sampling/sampling_logp_difference/mean"] < 0.05
-    assert "| stopping | ≤ 2 |" in Path("out/README.md").read_text(encoding="utf-8")
+    assert "| stopping | the end of training | ≤ 2 |" in Path("out/README.md").read_text(encoding="utf-8")
     assert Path("out/curves.png").is_file() and "low (weight 1)" in gd2po("diagnose", "out", "--output_dir", "report")
     assert [served["id"] for served in requests.get(f"{url}/v1/models", timeout=30).json()["data"]] == [model]
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset
+from safetensors.torch import load_file
 from trl.chat_template_utils import qwen3_chat_template
 
-from tests.support import processes, runs
+from tests.support import processes, runs, verdicts
 
 # The engine computes in bfloat16 and the trainer in float32, so their log-probabilities differ by about 0.01.
 ROUNDING = 0.05
@@ -68,3 +69,17 @@ def test_an_evaluation_with_an_environment(gd2po, model, colocated, engines):
     gd2po("eval", "rewards", "--config", recipe, "--use_vllm", "--output_dir", "eval")
     assert json.loads(Path("eval/metrics.json").read_text())["sets"]["test"]["rewards"]["Game"]["mean"] == 3
     assert len(engines) == 1
+
+
+@pytest.mark.parametrize(("dtype", "uses_engine"), [("bfloat16", True), ("float32", False)])
+def test_the_merged_model_is_verified_by_the_engine_where_that_has_its_dtype(model, colocated, dtype, uses_engine):
+    options = {"require_goals": True, "merge_adapter": True, "model_init_kwargs": {"dtype": dtype}}
+    trainer = verdicts.make(model, adapter=True, **colocated, **options)
+    engine, synced = trainer.vllm_generation, []
+    sync = engine.sync_weights
+    engine.sync_weights = lambda: synced.append(engine.model) or sync()
+    trainer.train()
+    assert trainer.verdict.bounds[0]["prompts"] == 40 and (synced[-1] is not trainer.model) == uses_engine
+    if uses_engine:
+        stored = load_file("out/model.safetensors")
+        assert all(weight.equal(stored[name]) for name, weight in synced[-1].named_parameters())

@@ -85,15 +85,17 @@ class RewardModel:
         if max_length and max_length > context:
             raise UserError(f"Reward model {self.__name__!r}: max_length must be from 1 to the model's {context}.")
         self._max_length = max_length or min(context, self._tokenizer.model_max_length)
-        self._model = _load_classifier(model, config, dtype, hub_options)
+        self.model = _load_classifier(model, config, dtype, hub_options)
         self._label = self._label_index(label)
-        self._output = output or ("logit" if self._model.config.num_labels == 1 else "probability")
+        self._output = output or ("logit" if self.model.config.num_labels == 1 else "probability")
         self.declared_range = (0.0, 1.0) if self._output == "probability" else None
         self._batch_size = batch_size
         self._device = device
         self._offload = offload
         self._warned_of_cuts = False
         self.origin = Origin(model, {"label": label} if label is not None else {})
+        self.settings = [input_format, template, self._label, self._output, self._max_length, truncation_side]
+        self.settings += [chat_template_kwargs, self._tokenizer.chat_template]  # all that shapes a score
         logger.info(f"Reward model {self.__name__!r} reads {self._format}, up to {self._max_length} tokens.")
 
     def __call__(
@@ -113,7 +115,7 @@ class RewardModel:
         by_length = sorted(range(len(inputs)), key=lambda row: -len(inputs[row]["input_ids"]))
         scores = [0.0] * len(inputs)
         device = self._device or _process_device()
-        self._model.to(device)
+        self.model.to(device)
         try:
             for start in range(0, len(inputs), self._batch_size):
                 rows = by_length[start : start + self._batch_size]
@@ -121,7 +123,7 @@ class RewardModel:
                     scores[row] = score
         finally:
             if self._offload:
-                self._model.to("cpu")
+                self.model.to("cpu")
         return scores
 
     def _score(self, inputs: list[dict[str, list[int]]], device: str | torch.device) -> list[float]:
@@ -129,12 +131,12 @@ class RewardModel:
         pad_id = self._tokenizer.pad_token_id or 0
         if self._format.name == "trl":  # it reads the last token that is not the pad token, even a real one
             pad_id = self._tokenizer.eos_token_id if self._tokenizer.pad_token_id is None else pad_id
-            self._model.config.get_text_config().pad_token_id = pad_id
-        elif hasattr(self._model, "score"):
+            self.model.config.get_text_config().pad_token_id = pad_id
+        elif hasattr(self.model, "score"):
             # A decoder is read at its last token that is not the pad token, so no input may end in that one.
             last_tokens = {ids[-1] for ids in sequences}
             pad_id = next(candidate for candidate in count() if candidate not in last_tokens)
-            self._model.config.get_text_config().pad_token_id = pad_id
+            self.model.config.get_text_config().pad_token_id = pad_id
         width = max(map(len, sequences))
 
         def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
@@ -144,12 +146,12 @@ class RewardModel:
             "input_ids": padded(sequences, pad_id),
             "attention_mask": padded([[1] * len(ids) for ids in sequences], 0),
         }
-        if "token_type_ids" in inputs[0] and not hasattr(self._model, "score"):
+        if "token_type_ids" in inputs[0] and not hasattr(self.model, "score"):
             batch["token_type_ids"] = padded([encoded["token_type_ids"] for encoded in inputs], 0)
         with torch.no_grad(), torch.autocast(torch.device(device).type, enabled=False):
-            logits = self._model(**batch).logits.float()
+            logits = self.model(**batch).logits.float()
         if self._output == "probability":
-            independent = logits.size(1) == 1 or self._model.config.problem_type == "multi_label_classification"
+            independent = logits.size(1) == 1 or self.model.config.problem_type == "multi_label_classification"
             logits = logits.sigmoid() if independent else logits.softmax(1)
         return logits[:, self._label].tolist()
 
@@ -164,7 +166,7 @@ class RewardModel:
             )
 
     def _label_index(self, label: str | int | None) -> int:
-        names = [name for _, name in sorted(self._model.config.id2label.items())]
+        names = [name for _, name in sorted(self.model.config.id2label.items())]
         if label is None and len(names) == 1:
             return 0
         if type(label) is int and 0 <= label < len(names):

@@ -15,7 +15,7 @@ import torch
 from accelerate.utils import gather_object
 from datasets import IterableDataset
 from torch import Tensor
-from transformers import Trainer, set_seed
+from transformers import GenerationConfig, Trainer, set_seed
 from trl import GRPOTrainer
 
 from gd2po_trl.common.files import Stateful
@@ -23,10 +23,12 @@ from gd2po_trl.common.messages import RewardError, UserError, excerpt
 from gd2po_trl.common.rows import continuing_prefills, has_prefill
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import completion_budget
-from gd2po_trl.data.preprocessing import WholeStream
+from gd2po_trl.data.preprocessing import WholeStream, prompt_identity
 from gd2po_trl.data.tokens import PromptLimit, Stops, for_vllm, refuse_prefills_beside, stop_strings
+from gd2po_trl.evaluation.key import generation_settings
 from gd2po_trl.evaluation.metrics import goal_metrics
 from gd2po_trl.evaluation.scores import Rollout, RowId
+from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.goals.goal import Range
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
@@ -41,6 +43,8 @@ from gd2po_trl.rewards.environments import EnvironmentKind
 from gd2po_trl.rewards.scorer import RewardStandIns, ScoredBatch, Scorer
 from gd2po_trl.rewards.text import Completion, Prompt, transcript
 from gd2po_trl.runs.layout import checkpoint_folder
+from gd2po_trl.runs.policy import Policy
+from gd2po_trl.shipping.saving import load_beside_the_trained_model
 from gd2po_trl.trainer import completions_table
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
@@ -55,7 +59,7 @@ from gd2po_trl.trainer.checkpoints.exact_resume import (
     save_reference,
 )
 from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
-from gd2po_trl.trainer.preflight import check_adapter_can_be_served
+from gd2po_trl.trainer.preflight import DataChecks, check_adapter_can_be_served
 from gd2po_trl.trainer.update.passes import Pass, Passes
 from gd2po_trl.trainer.update.speed_ups import (
     SpeedUps,
@@ -105,8 +109,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     _scorer: Scorer
     _slice_reader: SliceReader
     _has_own_scoring = False
+    _stand_in: Any = None  # a saved model that generates in place of the trained one
 
-    def _attach_grpo_parts(self, stateful: Mapping[str, Stateful], data: str | None) -> None:
+    def _attach_grpo_parts(self, stateful: Mapping[str, Stateful], data: DataChecks) -> None:
         check_torch_version(self._dist.fsdp_version)
         if self.use_vllm:
             self.vllm_generation.generation_kwargs = for_vllm(self.vllm_generation.generation_kwargs)
@@ -141,9 +146,6 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         raise NotImplementedError
 
     def _make_refilled_batch(self) -> Batch:
-        raise NotImplementedError
-
-    def _measure_start(self) -> None:
         raise NotImplementedError
 
     def _check_new_ranges(self) -> None:
@@ -231,6 +233,10 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         methods = (vars(cls).get("_calculate_rewards") for cls in type(self).__mro__)
         return any(not each.__module__.startswith(_OWN_MODULES) for each in methods if each) or self._has_own_scoring
 
+    @property
+    def _scoring_override(self) -> Any:
+        return type(self)._calculate_rewards if self._reads_raw_rewards else None
+
     def _environment_kinds(self) -> list[EnvironmentKind]:
         return [EnvironmentKind.of_instance(name, pool[0]) for name, pool in self._environment_pool.items()]
 
@@ -253,7 +259,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         self._speed_ups.choose()  # its check runs the model, which must come before the resharding
         reshard(self.model)
-        generated = super()._generate(*args, **kwargs)
+        with self._generating_with(self._stand_in) if self._stand_in else nullcontext():
+            generated = super()._generate(*args, **kwargs)
         self._scorer.decoder.note_tool_masks(completion_ids=generated[1], masks=generated[2])
         return generated
 
@@ -263,11 +270,68 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         model = self.accelerator.unwrap_model(self.model_wrapped)
         stops = self._stops
         generate = partial(model.generate, tokenizer=self._tokenizer) if stops.strings else model.generate
-        if prefill := self._speed_ups.choose().prefill:
+        if not self._stand_in and (prefill := self._speed_ups.choose().prefill):
             generate = partial(prefill.generate, model, generate)
         with replaced(model, generate=generate):
             completion_ids, *others = super()._generate_single_turn(*args, **kwargs)
         return [*map(stops.until_stop, completion_ids)], *others
+
+    @contextmanager
+    def _sampling_as_shipped(self, stand_in: Policy | None = None) -> Iterator[None]:
+        """Around sampling for a verdict: with the trained model or a `stand_in`, and in the precision of its files.
+
+        Mixed precision would round a model in float32 as a merge in bfloat16 does, and so would vLLM's engine.
+        """
+        model = self._trained_model.model
+        with ExitStack() as stack:
+            stack.enter_context(self._own_random_numbers())
+            if stand_in:
+                model = load_beside_the_trained_model(stand_in, self.args)
+                stack.enter_context(replaced(self, _stand_in=model))
+            elif hasattr(model, "_original_forward"):
+                stack.enter_context(replaced(model, forward=model._original_forward))
+            if self.use_vllm and not self._engine_can_hold(model):
+                settings = generation_settings(self._question().decoding)
+                self.generation_kwargs = settings | {"pad_token_id": self._tokenizer.pad_token_id}
+                self.generation_config = GenerationConfig(**self.generation_kwargs, disable_compile=True)
+                stack.enter_context(replaced(self, use_vllm=False))
+            stack.callback(setattr, self, "_last_loaded_step", -1)  # vLLM may now hold the stand-in
+            yield
+
+    def _engine_can_hold(self, model: Any) -> bool:
+        """Whether vLLM can sample `model` as it is. A rollout_func or an option of its own needs it anyway."""
+        if self._stand_in and self.vllm_generation.lora_sync:  # the server keeps its base, and takes only an adapter
+            return False
+        dtype = model.get_input_embeddings().weight.dtype
+        if self.vllm_mode == "colocate":
+            is_exact = dtype == self.vllm_generation.llm.model_config.dtype
+        else:
+            is_exact = dtype != torch.float32  # a server does not tell its own
+        options = {key: 0 for key in Sampling.of_training(self.args, is_random=True).options if key != "stop"}
+        return is_exact or bool(self.rollout_func) or generation_settings(options) != options
+
+    @contextmanager
+    def _generating_with(self, model: Any) -> Iterator[None]:
+        """Around TRL's `_generate`, so that it takes a whole and unwrapped `model` for the one that it trains."""
+        unsharded = {"zero_stage": 0, "fsdp_version": None}
+        with ExitStack() as stack:
+            stack.enter_context(replaced(self, model=model, model_wrapped=model))
+            stack.enter_context(replaced(self._dist, **unsharded))
+            stack.enter_context(replaced(self.args, ds3_gather_for_generation=False))
+            if self.use_vllm:
+                stack.enter_context(replaced(self.vllm_generation, model=model, _weight_metadata=None))
+                stack.enter_context(replaced(self.vllm_generation._dist, **unsharded))
+            yield
+
+    @property
+    def _args_in_effect(self) -> Any:
+        """The config, with the sampling that TRL really uses, which a callback may have changed."""
+        args = copy.copy(self.args)
+        source = self.vllm_generation if args.use_vllm else self.generation_config
+        for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
+            setattr(args, name, getattr(source, name, getattr(args, name)))
+        args.max_completion_length = source.max_completion_length if args.use_vllm else source.max_new_tokens
+        return args
 
     @property
     def _stops(self) -> Stops:
@@ -295,6 +359,11 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             self._logs["extra"][name].extend(values)
         self._charts.latest[self._mode] = result.conflicts
 
+    def _note_trained_on(self, rows: list[Row]) -> None:
+        has_environment = self.environment_factories is not None
+        own = [prompt_identity(row, has_environment) for row in rows[:: self.num_generations]]
+        self.evaluations.trained_on.update(gather_object(own))
+
     def _note_for_the_update(self, batch: Batch, rollouts_sampled: int) -> None:
         mean_length = self._metrics["train"]["completions/mean_length"][-1]
         self._passes.note_generation_batch(batch, round(mean_length * rollouts_sampled))
@@ -309,6 +378,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _sample_round(self, rows: list[Row]) -> Round:
         """Sample and score one rollout for each of this process's `rows`, and make no batch of them yet."""
+        if self.model.training:
+            self._note_trained_on(rows)
         generate = self._generate
         get_logps = self._get_per_token_logps_and_entropies
         calculate_rewards = self._calculate_rewards
@@ -401,6 +472,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         if not self.model.training:
             self._held_out_keys = [RowId.of(row, True).key for row in generation_batch]  # before a subclass edits them
             return super()._prepare_inputs(generation_batch)
+        starts_a_batch = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
+        if (starts_a_batch or not self._buffered_inputs) and not self.args.refill_rounds:
+            self._note_trained_on(generation_batch)  # before a subclass edits the rows
         with ExitStack() as stack:
             if self.args.refill_rounds:  # the data loader then only sets the pace, since it cannot give more prompts
                 self._speed_ups.choose()  # while no method is replaced
@@ -517,12 +591,6 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         for _ in range(position[0] if self._train_sampler is not None else 0):
             next(iter(self._train_sampler))
         return self._position.epochs_done, self._position.batches_done
-
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(*args, **kwargs)
-        if self._pipeline.controller.starts.is_due:  # only now can a sharded model generate
-            self._measure_start()
-        return prepared
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         folder = checkpoint_folder(Path(self._get_output_dir(trial)), self.state.global_step)

@@ -3,8 +3,8 @@
 All about the finished model is handed over to the `Shipper`.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,18 +12,23 @@ from typing import TYPE_CHECKING, Any
 import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor
+from transformers.integrations.integration_utils import WandbCallback, WandbLogModel
 from transformers.trainer_utils import rotate_checkpoints
 
 from gd2po_trl.common.files import Stateful
 from gd2po_trl.common.messages import logger
 from gd2po_trl.common.scoped import replaced
+from gd2po_trl.config import SharedConfig
+from gd2po_trl.evaluation.key import Key, describe_decoding
 from gd2po_trl.evaluation.verdict import Verdict
+from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline
 from gd2po_trl.reporting import model_card
 from gd2po_trl.reporting.history import Results
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.runs import layout, output_folder
+from gd2po_trl.shipping.gate import requires_goals
 from gd2po_trl.shipping.saving import TrainedModel, check_merging
 from gd2po_trl.shipping.shipper import Shipper
 from gd2po_trl.trainer import preflight
@@ -44,24 +49,26 @@ class TrainerAdapter(_Trainer):
     _name = "GD²PO"
     _paper = model_card.PAPER
     recipe: dict[str, Any] | None = None  # set by `gd2po train`; otherwise one is made from `args`
+    recipe_folder: Path | None = None  # where that recipe's reward files are looked for
+    model_was_named = True
     reward_funcs: list[RewardFunc]
     reward_func_names: list[str]
     reward_weights: Tensor
     _pipeline: AdvantagePipeline
 
-    def _attach_parts(self, stateful: Mapping[str, Stateful], data: str | None, **for_recipe: Any) -> None:
+    def _attach_parts(self, stateful: Mapping[str, Stateful], data: "preflight.DataChecks", **for_recipe: Any) -> None:
         """Call after TRL's constructor.
 
         Args:
             stateful: The parts whose state goes into a checkpoint, by their keys there.
-            data: The training data's fingerprint.
+            data: What the checks have found out about the training data.
             for_recipe: What a recipe of this run needs, and `args` does not tell.
         """
-        self._data_fingerprint = data
+        self._data_fingerprint, self._is_chat = data.fingerprint, data.is_chat
         self._has_own_optimizer = self.optimizer is not None
         self._checkpointer = Checkpointer(self.args, stateful)
         self.evaluations = Evaluations(self.args, self._pipeline.controller)
-        self.shipper = Shipper(self, self._results, for_recipe)
+        self.shipper = Shipper(self, self._results, self._question, for_recipe)
         self.callback_handler.call_event = partial(_call_without_uploads, self.callback_handler.call_event)
         preflight.warn_about_settings(self.args, self._trained_model)
 
@@ -79,9 +86,21 @@ class TrainerAdapter(_Trainer):
         """Take the epochs and batches that transformers thinks are done, and return the true ones."""
         raise NotImplementedError
 
+    def _question(self) -> Key:
+        """What a verdict would now be about, but for the model. Without evaluation, that is only the decoding."""
+        return Key(decoding=self._decoding(self.args))
+
+    def _decoding(self, args: SharedConfig, **code: Any) -> dict[str, Any]:
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        sampling, defaults = Sampling.of_training(args, is_random=True), self._trained_model.model.generation_config
+        return describe_decoding(args, sampling, defaults, tokenizer, self._is_chat, **code)
+
     def _save_own_files(self, checkpoint: Path) -> dict[str, Any]:
         """Write this trainer's further files, and return its further entries for the manifest."""
         return {}
+
+    def _measure_start(self) -> None:
+        """Sample the model before its first update, if the goals or a verdict need that."""
 
     def _rewind_to_last_step(self) -> bool:
         """Undo what a failed step has changed, and return whether there is a finished step to save."""
@@ -95,10 +114,23 @@ class TrainerAdapter(_Trainer):
         check_merging(self.args, self._trained_model)
         self.shipper.set_report(None)
         with output_folder.claimed(Path(self.args.output_dir)), sigterm.listening():
-            with self._around_training():
+            with self._around_training(), self._holding_back_wandbs_model() as is_held_back:
                 result = super().train(find_checkpoint(self.args, request, self._trained_model), *args, **kwargs)
+            self.evaluations.save_prompts()
             self.shipper.finish_run()
+            if is_held_back:
+                self.shipper.log_to_wandb()
         return result
+
+    @contextmanager
+    def _holding_back_wandbs_model(self) -> Iterator[bool]:
+        """With `require_goals`, keep `WANDB_LOG_MODEL` from uploading a model without a verdict."""
+        callbacks = (each for each in self.callback_handler.callbacks if isinstance(each, WandbCallback))
+        held_back = [each for each in callbacks if each._log_model.is_enabled and requires_goals(self.args)]
+        with ExitStack() as stack:
+            for callback in held_back:
+                stack.enter_context(replaced(callback, _log_model=WandbLogModel.FALSE))
+            yield bool(held_back)
 
     def _results(self) -> Results:
         explain = self._pipeline.bound_watch.explain
@@ -111,7 +143,7 @@ class TrainerAdapter(_Trainer):
         resumed = self._checkpointer.start(
             resume_from_checkpoint, self.state, self._describe_run, self._has_own_optimizer
         )
-        if resumed:
+        if resumed and self.state.global_step < max_steps:
             self._pipeline.controller.starts.check_can_resume(resumed.changes.alter)
         self._learning_rate_factor = resumed.changes.learning_rate_factor if resumed else 1.0
         if resumed and self.recipe is not None:
@@ -128,6 +160,9 @@ class TrainerAdapter(_Trainer):
         prepared = super()._prepare_for_training(*args, **kwargs)  # loads the checkpoint's optimizer and scheduler
         if self.state.global_step:
             _resume_learning_rate(self.optimizer, self.lr_scheduler, self._learning_rate_factor)
+        else:
+            self._measure_start()  # only now can a sharded model generate
+        self.shipper.start_training()
         return prepared
 
     def _describe_run(self) -> dict[str, Any]:
@@ -150,6 +185,7 @@ class TrainerAdapter(_Trainer):
             with replaced(self.args, save_total_limit=None, push_to_hub=False):
                 super()._save_checkpoint(model, trial)
             manifest |= self._save_own_files(folder)
+            self.evaluations.save_prompts()
         # Only a checkpoint that is marked complete is uploaded, or lets an older one be deleted.
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(folder))
@@ -249,7 +285,7 @@ class TrainerAdapter(_Trainer):
         self.shipper.push_checkpoint(Path(checkpoint_folder))
 
     def _finish_current_push(self) -> None:
-        self.shipper.publisher.wait()
+        self.shipper.door.wait()
 
 
 def _resume_learning_rate(optimizer: Any, scheduler: Any, factor: float) -> None:

@@ -107,7 +107,7 @@ class AsyncGD2POTrainer(AsyncGRPOAdapter):
             buffer = self.rollout_worker.rollout_buffer
             self.rollout_queue = SamplesOnly(buffer, self._group_log.receive, self._stop_while_waiting)
         stateful: dict[str, Stateful] = {"conflict_log": self._pipeline.conflict_log, "window": self._window}
-        self._attach_parts(stateful, checks.fingerprint, trainer="async", max_steps=max_steps)
+        self._attach_parts(stateful, checks, trainer="async", max_steps=max_steps)
 
     @property
     def reward_weights(self) -> Tensor:  # type: ignore[override]
