@@ -66,7 +66,7 @@ def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         command.add_argument("--samples", type=_count, metavar="K", help=about_samples)
     for command in (api_bank, rewards, verify):
         command.add_argument("--output_dir", required=True)
-        command.add_argument("--batch_size", type=_count, default=8, help="prompts decoded at once (default: 8)")
+        command.add_argument("--batch_size", type=_count, default=8, help="completions decoded at once (default: 8)")
         command.add_argument("--use_vllm", action="store_true", help="decode with vLLM")
 
     merge = add(commands, "merge", "merge", _MERGE_HELP, epilog=_OVERRIDES)
@@ -74,7 +74,7 @@ def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     merge.add_argument("--output_dir", required=True)
     merge.add_argument("--verdict", metavar="FOLDER", help="the output_dir of gd2po verify; default: the run's own")
     merge.add_argument("--config", help="the recipe by which to verify the merged model; default: the verdict's own")
-    merge.add_argument("--batch_size", type=_count, default=8, help="prompts decoded at once (default: 8)")
+    merge.add_argument("--batch_size", type=_count, default=8, help="completions decoded at once (default: 8)")
     merge.add_argument("--base", help="the base model, where it is not where the adapter says")
     merge.add_argument("--dtype", choices=_DTYPES, help="default: as in training, or else the base's")
     merge.add_argument("--trust_remote_code", action="store_true")

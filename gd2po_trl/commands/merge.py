@@ -4,11 +4,12 @@ import argparse
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from gd2po_trl.commands.startup import check_is_free, hide_bars_in_logs, load_recipe, make_output_dir, tune_for_cpu
-from gd2po_trl.commands.verification import Request, question_of, verify
+from gd2po_trl.commands.verification import VerifyOptions, question_of, verify
 from gd2po_trl.common.files import DamagedFile, digest
 from gd2po_trl.common.messages import RewardError, UserError, first_line, logger, printable, warn_on_error
 from gd2po_trl.evaluation.key import Key, model_differences
@@ -19,83 +20,130 @@ from gd2po_trl.recipe.files import SAVED_RECIPE
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.reporting.bounds import statement
 from gd2po_trl.reporting.model_card import Usage, write_card_of_merged
+from gd2po_trl.reporting.verdict_report import with_later_verdicts
 from gd2po_trl.runs import layout
 from gd2po_trl.runs.hashes import hash_model
 from gd2po_trl.runs.migrations import read_current
 from gd2po_trl.runs.output_folder import claimed
 from gd2po_trl.runs.policy import Policy
 from gd2po_trl.runs.stored_settings import stored_goals
+from gd2po_trl.runs.verdict_record import run_of
 from gd2po_trl.shipping import hub
-from gd2po_trl.shipping.gate import Gate
+from gd2po_trl.shipping.gate import Gate, another_question, requires_goals
 from gd2po_trl.shipping.merging import Source, holds_merge_of, read_source, write_merged
 
-_HOW_TO_VERIFY = "--config with a recipe gives the merged model one."
+_HOW_TO_VERIFY = "To give the merged model one, run this where its data and rewards are, or with --config."
 
 
 class Verifier(NamedTuple):
     """A recipe whose data and graders are at hand, and the question that they now ask."""
 
     recipe: Recipe
-    request: Request
+    request: VerifyOptions
     question: Key
+
+
+class Plan(NamedTuple):
+    """What a merge has found out before it writes anything."""
+
+    origin: Source  # what the user has named
+    source: Source  # that, or the merge which its run has saved, where the verdict is about this one
+    given: Verdict | None  # by --verdict, or the run's own
+    in_folder: Verdict | None  # of an earlier merge into output_dir
+    verifier: Verifier | None
+    gate: Gate
+
+    @property
+    def question(self) -> Key | None:
+        """What the merged model's verdict has to answer."""
+        return (
+            self.verifier.question if self.verifier else self.given.key if self.given and self.given.key.goals else None
+        )
+
+    def usage(self, name: str) -> Usage:
+        """How the merged model is to be run: as its verdict asks, or else as it was trained."""
+        asked, source = self.question, self.source
+        system_prompt = (asked.prompts if asked else source.settings).get("system_prompt")
+        own_code = {"trust_remote_code": True} if getattr(source.policy.config, "auto_map", None) else {}
+        return Usage(name, asked.decoding if asked else source.decoding, system_prompt, own_code)
 
 
 def run(options: argparse.Namespace) -> int:
     tune_for_cpu()
     hide_bars_in_logs()
-    loading = {"dtype": options.dtype, "trust_remote_code": options.trust_remote_code or None}
-    loading = {key: value for key, value in (loading | {"token": options.hub_token}).items() if value is not None}
+    plan = _plan(options)
+    folder = Path(options.output_dir)
+    name = options.hub_model_id or folder.absolute().name
+    check_access = partial(hub.check_write_access, token=options.hub_token)
+    is_likely_pushed = options.push_to_hub and not (plan.gate.is_required and plan.given and not plan.given.passed)
+    if is_likely_pushed:  # now, so that a wrong token costs no merge
+        name = check_access(name, private=_is_private(options, plan.source))
+    with claimed(make_output_dir(options.output_dir)):
+        merged, verdict = _merge_and_verify(plan, folder, plan.usage(name), options.batch_size)
+        if not options.push_to_hub:
+            return 0
+        if verdict and not verdict.passed and (obstacle := plan.gate.obstacle(verdict)):
+            logger.warning(f"Nothing was pushed: {obstacle}.")
+            return EXIT_STATUS[verdict.verdict]
+        if not is_likely_pushed:
+            name = check_access(name, private=_is_private(options, plan.source))
+            _write_card(folder, plan.origin, plan.usage(name), verdict)
+        files = hub.model_files(folder, merged.processor, is_adapter=False) | hub.files_about(folder)
+        to = hub.Destination(name, options.hub_token, options.hub_revision)
+        hub.Door().push(files, folder, plan.gate, to, "Merge the adapter")
+    print(f"Pushed it to the Hub as {name}")
+    return 0
+
+
+def _plan(options: argparse.Namespace) -> Plan:
+    loading = {"dtype": options.dtype, "trust_remote_code": options.trust_remote_code, "token": options.hub_token}
+    loading = {key: value for key, value in loading.items() if value}
     origin = read_source(options.adapter, options.base, loading, bool(options.verdict or options.config))
     folder = Path(options.output_dir)
     check_is_free(options.output_dir, is_own=holds_merge_of(folder, origin))
     in_folder = _verdict_in(folder)
-    source, given, its_folder = _given_verdict(options, origin, in_folder)
-    is_gated = bool(source.settings.get("require_goals") and options.push_to_hub)
-    verifier = _verifier(options, source, its_folder) if given or is_gated or options.config else None
+    source, given, place_of_recipe = _given_verdict(options, origin, in_folder)
+    is_gated = bool(options.push_to_hub and source.settings.get("require_goals"))
+    verifier = _verifier(options, source, place_of_recipe) if given or is_gated or options.config else None
     gate = _gate(source, verifier) if is_gated else Gate()
-    # Where a verdict is yet to come, only one that answers another question is sure to stay in the way.
-    is_final = given and given.passed and given.key.goals and options.verdict and not options.config
-    if (is_final or not (given or verifier)) and (obstacle := gate.obstacle(given)):
+    if verifier and options.push_to_hub and not is_gated and requires_goals(verifier.recipe.args):
+        gate = Gate(True, verifier.question)
+    # Refuse now only where verifying the merged model could not open the gate either.
+    is_asked_again = options.verdict and not options.config and given and given.passed and given.key.goals
+    if (is_asked_again or not (given or verifier)) and (obstacle := gate.obstacle(given)):
         raise UserError(f"Nothing was merged or pushed: {obstacle}.{f' {_HOW_TO_VERIFY}' * (not given)}")
-    name = options.hub_model_id or folder.absolute().name
-    if has_access := bool(options.push_to_hub and not (given and not given.passed and is_gated)):
-        name = hub.check_write_access(name, options.hub_token, _is_private(options, source))
+    if verifier and gate.question and (found := _completed(verifier.question, gate.question).shortfalls(gate.question)):
+        raise UserError(f"Nothing was merged or pushed: the recipe's files now ask {another_question(found)}.")
+    return Plan(origin, source, given, in_folder, verifier, gate)
 
-    asked = verifier.question if verifier else given.key if given and given.key.goals else None
-    decoding = asked.decoding if asked else source.decoding
-    system_prompt = asked.prompts.get("system_prompt") if asked else source.settings.get("system_prompt")
-    own_code = {"trust_remote_code": True} if getattr(source.policy.config, "auto_map", None) else {}
-    usage = Usage(name, decoding, system_prompt, own_code)
+
+def _completed(asked: Key, runs: Key) -> Key:
+    """A recipe's question, with what only sampling would tell as the `runs` own question has it."""
+    of_environments = {name: sign for name, sign in runs.goals["maximized"].items() if name not in runs.graders}
+    known = {"start": runs.goals["start"], "slices": runs.goals["slices"]}
+    return asked._replace(goals={**asked.goals, **known, "maximized": of_environments | asked.goals["maximized"]})
+
+
+def _merge_and_verify(plan: Plan, folder: Path, usage: Usage, batch_size: int) -> tuple[Policy, Verdict | None]:
+    """Write the merged model with its card, and with its verdict if it can have one."""
+    given, source = plan.given, plan.source
+    if (folder / layout.MODEL_CARD).is_file():
+        _write_card(folder, plan.origin, usage, None)  # so that a failure leaves no PASS there
     is_about_source = bool(given and given.key.model == source.policy.description)
-    with claimed(make_output_dir(options.output_dir)):
-        if (folder / layout.MODEL_CARD).is_file():
-            _write_card(folder, origin, usage, None)  # so that a failure leaves no PASS there
-        merged, is_exact = write_merged(folder, source, origin, decoding, is_about_source)
-        print(printable(f"Saved the merged model in {folder}"))
-        _write_card(folder, origin, usage, None)
-        if given and is_exact:
-            note = "It was measured before the merge, which has left the model's logits as they were."
-            given = replace(given.with_notes([note]), key=given.key._replace(model=merged.description))
-        verdict = _verdict_on(merged, [given, in_folder], asked, verifier, options.batch_size)
-        if verdict:
-            differences = verdict.key.shortfalls(source.question) if source.question.decoding else []
-            note = f"This is not the run's own question: {'; '.join(differences)}."
-            verdict = verdict.with_notes([note] * (bool(differences) and note not in verdict.notes))
-            write_verdict(folder, verdict)
-            _write_card(folder, origin, usage, verdict)
-        if not options.push_to_hub:
-            return 0
-        if verdict and not verdict.passed and (obstacle := gate.obstacle(verdict)):
-            logger.warning(f"Nothing was pushed: {obstacle}.")
-            return EXIT_STATUS[verdict.verdict]
-        if not has_access:
-            name = hub.check_write_access(name, options.hub_token, _is_private(options, source))
-            _write_card(folder, origin, usage._replace(name=name), verdict)
-        files = hub.model_files(folder, merged.processor, is_adapter=False) | hub.files_about(folder)
-        to = hub.Destination(name, options.hub_token, options.hub_revision)
-        hub.Door().push(files, folder, gate, to, "Merge the adapter")
-    print(f"Pushed it to the Hub as {name}")
-    return 0
+    merged, is_exact = write_merged(folder, source, plan.origin, usage.decoding, checks_logits=is_about_source)
+    print(printable(f"Saved the merged model in {folder}"))
+    if given and is_exact:
+        note = "It was measured before the merge, which has left the model's logits as they were."
+        given = replace(given.with_notes([note]), key=given.key._replace(model=merged.description))
+    if verdict := _verdict_on(merged, [given, plan.in_folder], plan.question, plan.verifier, batch_size):
+        differences = verdict.key.shortfalls(source.question) if source.question.decoding else []
+        verdict = verdict.with_notes(
+            [f"This is not the run's own question: {'; '.join(differences)}."] * bool(differences)
+        )
+        verdict = with_later_verdicts(verdict, run_of(merged.name))
+        write_verdict(folder, verdict)
+    _write_card(folder, plan.origin, usage, verdict)
+    return merged, verdict
 
 
 def _verdict_in(folder: Path) -> Verdict | None:
@@ -145,7 +193,7 @@ def _verifier(options: argparse.Namespace, source: Source, place: Path) -> Verif
     fixed |= {"model_name_or_path": options.base} if options.base else {}
     try:
         recipe = load_recipe(options.config or str(place / SAVED_RECIPE), options.overrides, trains=False, **fixed)
-        request = Request() if options.config else Request(**stored.get("request", {}))
+        request = VerifyOptions() if options.config else VerifyOptions(**stored.get("request", {}))
         if not options.config:
             recipe.folder = recipe.data.folder = Path(stored.get("recipe_folder") or "")
         check_request(parse_goals(recipe.args.reward_goals), request.confidence)

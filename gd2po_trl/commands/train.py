@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _verdict_holds(recipe: "Recipe", run: Path) -> bool:
     """Whether a finished run's verdict, if it needs one, is still about its files and the recipe's data and graders."""
-    from gd2po_trl.commands.verification import Request, question_of
+    from gd2po_trl.commands.verification import VerifyOptions, question_of
     from gd2po_trl.common.processes import on_main_process
     from gd2po_trl.evaluation.decoding import policy_of
     from gd2po_trl.evaluation.key import model_differences
@@ -71,7 +71,7 @@ def _verdict_holds(recipe: "Recipe", run: Path) -> bool:
         key, policy = read_verdict(run / layout.VERDICT).key, policy_of(recipe, str(run))
         model = on_main_process(lambda: {**policy.description, "loading": key.model.get("loading")})
         changes = [f"{name} has changed" for name in model_differences(key.model, model)]
-        changes += key.shortfalls(question_of(recipe, Request(), policy))
+        changes += key.shortfalls(question_of(recipe, VerifyOptions(), policy))
     found = f"The run in {run} has finished, but its verdict no longer holds: {'; '.join(changes)}."
     if changes and not layout.list_checkpoints(run):
         raise UserError(f"{found} It has no checkpoint to go on from, so run gd2po verify with --model {run}.")

@@ -36,7 +36,7 @@ from gd2po_trl.runs.policy import Policy
 from gd2po_trl.runs.verdict_record import read_trained_on, run_of
 
 
-class Request(NamedTuple):
+class VerifyOptions(NamedTuple):
     """The flags of `gd2po verify` that a recipe does not hold."""
 
     confidence: float = CONFIDENCE
@@ -58,9 +58,12 @@ def _is_own(folder: Path) -> bool:
 
 
 def verify(
-    recipe: Recipe, request: Request, policy: Policy, is_trained: bool, folder: Path, batch_size: int
+    recipe: Recipe, request: VerifyOptions, policy: Policy, is_given: bool, folder: Path, batch_size: int
 ) -> VerdictReport:
-    """Sample `policy` into `folder`, and write its verdict there. Unless it `is_trained`, it is the recipe's model."""
+    """Sample `policy` into `folder`, and write its verdict there.
+
+    A policy that `is_given`, as by --model, counts as trained from the recipe's own model.
+    """
     goals = parse_goals(recipe.args.reward_goals)
     check_request(goals, request.confidence)
     check_is_free(str(folder), _is_own(folder))
@@ -71,14 +74,14 @@ def verify(
     notes: list[str] = []
     sample = partial(_sample, recipe, request, datasets, batch_size)
     with claimed(make_output_dir(str(folder))):
-        training = _training_data(recipe, datasets, run, notes) if is_trained or run else None
+        training = _training_data(recipe, datasets, run, notes) if is_given or run else None
         evaluation = sample(policy, folder, training)
-        if is_trained or any(goal.is_relative for goal in goals.values()):
-            evaluation = evaluation.with_start(_start(recipe, evaluation, run, is_trained, folder, sample, notes))
+        if is_given or any(goal.is_relative for goal in goals.values()):
+            evaluation = evaluation.with_start(_start(recipe, evaluation, run, is_given, folder, sample, notes))
         notes += [CHOSE_THE_CHECKPOINT] * has_chosen_the_checkpoint(policy.name, evaluation.sets.values())
         report = VerdictReport.of(recipe.args, evaluation, request.confidence, run, notes)
         if migrations.is_of_format_1(folder / layout.GENERATION):  # its completions may be of other files
-            report = report.about({})
+            report = report.about(model={})  # so it ships with no model
         evaluation.write(folder, recipe.args, policy.name, _sampling(recipe), report.verdict.results)
         save_recipe(recipe.values, folder)
         write_json(folder / layout.QUESTION, {"request": request._asdict(), "recipe_folder": str(recipe.folder)})
@@ -93,7 +96,7 @@ def _sampling(recipe: Recipe) -> Sampling:
 
 def _sample(
     recipe: Recipe,
-    request: Request,
+    request: VerifyOptions,
     datasets: Mapping[str, Data],
     batch_size: int,
     policy: Policy,
@@ -147,7 +150,7 @@ def _start(
     recipe: Recipe,
     evaluation: Evaluation,
     run: Path | None,
-    is_trained: bool,
+    is_given: bool,
     folder: Path,
     sample: Callable[[Policy, Path, Seen], Evaluation],
     notes: list[str],
@@ -155,10 +158,10 @@ def _start(
     """The scores of the recipe's model: those that the `run` has stored where they fit, and otherwise new ones."""
     goals = parse_goals(recipe.args.reward_goals)
     name = recipe.model.model_name_or_path
-    stored = read_scores(run / layout.START) if run and is_trained else {}
+    stored = read_scores(run / layout.START) if run and is_given else {}
     stored = stored if stored and evaluation.is_covered_by(stored) else {}
     try:
-        if run and is_trained and is_at(name, run):
+        if run and is_given and is_at(name, run):
             raise UserError(f"The model before training is gone, since the run has saved its result in {name}.")
         untrained = policy_of(recipe, None)
         model = {"files": untrained.base_hashes}
@@ -179,13 +182,13 @@ def _start(
     results = judge(goals, start.sets).results
     start.write(folder / layout.START_EVALUATION, recipe.args, name, _sampling(recipe), results)
     sets = {name: replace(scores, key=scores.key._replace(model=model)) for name, scores in start.sets.items()}
-    if run and is_trained and not (run / layout.START).exists():
+    if run and is_given and not (run / layout.START).exists():
         with warn_on_error(f"The scores before training were not kept in {run}"):
             write_scores(run / layout.START, sets)
     return sets
 
 
-def question_of(recipe: Recipe, request: Request, policy: Policy) -> Key:
+def question_of(recipe: Recipe, request: VerifyOptions, policy: Policy) -> Key:
     """What `verify` would now ask of `policy`, as far as that is known without sampling."""
     args = recipe.args
     _, datasets = load_splits(recipe.data, train=False, evaluation=True)

@@ -14,14 +14,14 @@ def run(options: argparse.Namespace) -> int:
         advice = "A verdict samples as training did. For greedy decoding, give --top_k 1."
         recipe = load_evaluation_recipe(options, advice)
     finally:  # only now, since the recipe's `env` must be set before the libraries load
-        from gd2po_trl.commands.verification import Request, verify, withdraw_earlier_verdict
+        from gd2po_trl.commands.verification import VerifyOptions, verify, withdraw_earlier_verdict
 
         withdraw_earlier_verdict(folder)
 
     from gd2po_trl.evaluation.decoding import policy_of
     from gd2po_trl.evaluation.verdict import EXIT_STATUS
 
-    request = Request(options.confidence, options.samples or 1, options.limit, options.unique_prompts)
+    request = VerifyOptions(options.confidence, options.samples or 1, options.limit, options.unique_prompts)
     report = verify(recipe, request, policy_of(recipe, options.model), bool(options.model), folder, options.batch_size)
     with warn_on_error("The verdict's files were not named"):
         print(printable(f"Wrote {folder / layout.VERDICT} and {layout.VERDICT_PAGE}"))

@@ -68,7 +68,8 @@ def _is_shown_positive(changes: NDArray[np.float64], error: float) -> bool:
 
 def _floor(after: Scores, before: Scores, reward: str, direction: int, gains: NDArray[np.float64]) -> str:
     """A bound relative to start that the model would be shown to meet."""
-    room = 1.5 * abs(gains.mean())
+    seen = np.concatenate([each.of(reward)[0].ravel() for each in (after, before)])
+    room = min(1.5 * abs(gains.mean()), 0.99 * (np.nanmax(seen) - np.nanmin(seen)))  # or it might not be missed
     pairs = np.flatnonzero(after.applies(reward) & before.applies(reward)).tolist()
     if (ends := after.ranges[reward]) and pairs:
         start = Evidence.of(

@@ -25,7 +25,8 @@ from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.runs import layout
-from gd2po_trl.runs.stored_run import StoredRun, read_run
+from gd2po_trl.runs.stored_run import read_run
+from gd2po_trl.runs.verdict_record import source_of
 
 
 class Evaluation(NamedTuple):
@@ -185,7 +186,7 @@ def _start_of_row(start: Scores, row: int) -> Record:
 def describe_origin(model: str) -> dict[str, Any]:
     """The model's name, with its run's settings and cost: copies, since the run may move or be trained again."""
     try:
-        if Path(model).is_dir() and (run := _run_of(model)).has_log:
+        if Path(model).is_dir() and (run := read_run(source_of(model))).has_log:
             return {"model": model, "run": {"settings": run.settings, "cost": run.cost._asdict()}}
     except UserError as error:  # a damaged run must not cost the evaluation its results
         logger.warning(f"The evaluation does not record its run's settings and cost. {error}")
@@ -195,7 +196,7 @@ def describe_origin(model: str) -> dict[str, Any]:
 def has_chosen_the_checkpoint(model: str, sets: Iterable[Scores]) -> bool:
     """Whether `model` is the one that its run has chosen as the best, by an evaluation on some of these prompts."""
     try:
-        run = _run_of(model)
+        run = read_run(source_of(model))
         best = run.has_log and layout.best_step(read_run(run.folder).state.get("best_model_checkpoint"))
         if not best or run.model_step != best:
             return False
@@ -204,8 +205,3 @@ def has_chosen_the_checkpoint(model: str, sets: Iterable[Scores]) -> bool:
         return False
     prompts = {row.prompt for scores in sets for row in scores.rows}
     return not stored or any(row.prompt in prompts for scores in stored if scores for row in scores.rows)
-
-
-def _run_of(model: str) -> StoredRun:
-    folder = Path(model)
-    return read_run(folder.parent if folder.name == layout.ADAPTER else folder)

@@ -71,8 +71,11 @@ class Key(NamedTuple):
         for name, grader in other.graders.items():
             if name not in self.graders:
                 found.append(f"it lacks the reward {name}")
-            elif parts := [part for part in differing(self.graders[name], grader) if part != "source"]:
-                found.append(f"its reward {name} differs in {' and '.join(parts)}")
+                continue
+            # A range changes no score, and a floor on a maximized reward may need one that the run had not.
+            without_effect = {"source", *([] if grader["range"] and self.graders[name]["range"] else ["range"])}
+            if parts := [part for part in differing(self.graders[name], grader) if part not in without_effect]:
+                found.append(f"its reward {name} differs in {' and '.join(parts)} ({grader['source']})")
         return found
 
 

@@ -149,6 +149,7 @@ class Verdict:
     falls: list[Fall] = field(default_factory=list)
     trained_on: dict[str, int] = field(default_factory=dict)  # by set, the prompts that are in the training data
     earlier_verdicts: int | None = None  # of the run on these prompts, where that is known
+    name: str = ""  # under which the run has recorded it
     key: Key = field(default_factory=Key)
 
     @property
@@ -164,7 +165,7 @@ class Verdict:
         return [asdict(result) for result in self.results]
 
     def with_notes(self, notes: Iterable[str]) -> "Verdict":
-        return replace(self, notes=[*self.notes, *notes])
+        return replace(self, notes=list(dict.fromkeys([*self.notes, *notes])))
 
 
 def overall(results: Iterable[BoundResult | Fall]) -> Outcome:

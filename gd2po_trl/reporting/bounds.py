@@ -136,8 +136,10 @@ def statement(verdict: Verdict) -> str:
         if outcome == "fail":
             return f"FAIL: with {confidence}, training has made {rewards} worse, and no maximized reward better."
         return f"UNDECIDED: {rewards} has a value for fewer answers than before training, so it may have got worse."
+    own_code = (name for name in verdict.key.decoding if name == "rollout_func" or name.startswith("override of"))
+    proviso = f" That holds only with the run's own {code}." if (code := " and ".join(own_code)) else ""
     return {
-        "pass": f"PASS: with {confidence}, the model meets {bounds}.",
+        "pass": f"PASS: with {confidence}, the model meets {bounds}.{proviso}",
         "fail": f"FAIL: with {confidence}, the model misses {bounds}.",
         "undecided": f"UNDECIDED: these prompts do not show {bounds} with {confidence}, and do not refute it.",
     }[outcome]

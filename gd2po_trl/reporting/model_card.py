@@ -38,7 +38,7 @@ PAPER = {
     ),
 }
 _QUICK_START_HEADING = "## Quick start"
-_NOT_FOR_THE_SNIPPET = {"seed", "is_chat", "chat_template_kwargs", "max_prompt_length", "overlong_prompts", "scoring"}
+_NOT_FOR_THE_SNIPPET = {"seed", "is_chat", "chat_template_kwargs", "max_prompt_length", "overlong_prompts"}
 _GOALS_HEADING = "### Goals"
 _TRLS_NEXT_HEADING = "### Framework versions"
 _FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fraction))$")
@@ -66,7 +66,7 @@ def _with_quick_start(text: str, usage: Usage) -> str:
         parts += ["The model needs this system prompt:", quoted]
     parts.append(f"```python\n{_snippet(usage)}\n```")
     if lacking := sorted(usage.decoding.keys() - generation_settings(usage.decoding).keys() - _NOT_FOR_THE_SNIPPET):
-        parts.append(f"This snippet lacks these parts of the recipe: {_as_text(', '.join(lacking))}.")
+        parts.append(f"This snippet lacks these parts of the run: {_as_text(', '.join(lacking))}.")
     earlier = re.search(rf"(?ms)^{_QUICK_START_HEADING}$.*?(?=^## |^### |\Z)", text)
     start, end = earlier.span() if earlier else (len(text), len(text))
     return "\n\n".join([text[:start].rstrip(), *parts, text[end:]])
@@ -175,7 +175,8 @@ def write_card_of_merged(folder: Path, source: Path | None, base: str, usage: Us
     text = re.sub(r"(?m)^# Model Card for .*", lambda _: f"# Model Card for {_name_as_text(name)}", card.text, count=1)
     text = _with_quick_start(text, usage)
     earlier = re.search(rf"(?ms)^{_GOALS_HEADING}$.*?(?=^#+ |\Z)", text)
-    start, end = earlier.span() if earlier else (len(text), len(text))
+    later = re.search(rf"(?m)^(?=(### Conflict filter|{_TRLS_NEXT_HEADING})$)", text)
+    start, end = place.span() if (place := earlier or later) else (len(text), len(text))
     section = "".join(f"{part}\n\n" for part in _verdict_section(verdict)) if verdict else ""
     card.text = f"{text[:start].rstrip()}\n\n{section}{text[end:]}"
     card.save(folder / MODEL_CARD)
@@ -187,7 +188,7 @@ def _goals_section(results: Results) -> list[str]:
 
 def _verdict_section(verdict: Verdict) -> list[str]:
     table = verdict_table(verdict)
-    scope = f"{table.caption} The verdict holds for those settings, and for prompts as in the recipe."
+    scope = f"{table.caption} The verdict holds for those settings, and for prompts like the held-out ones."
     return [
         _GOALS_HEADING,
         _as_text(statement(verdict)),

@@ -1,7 +1,7 @@
 """Shows a verdict with its evidence, the worst completions of each bound: in the terminal, and as a page."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 
 from gd2po_trl.common.files import digest
-from gd2po_trl.common.messages import UserError, printable, warn_on_error
+from gd2po_trl.common.messages import UserError, logger, printable, warn_on_error
 from gd2po_trl.config import SharedConfig
 from gd2po_trl.evaluation.falls import find_falls
 from gd2po_trl.evaluation.folder import Evaluation
@@ -33,12 +33,13 @@ from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, Chart, label, tidy, wr
 from gd2po_trl.reporting.text_tables import print_table
 from gd2po_trl.runs.layout import VERDICT, VERDICT_PAGE
 from gd2po_trl.runs.output_folder import withdraw_verdict
-from gd2po_trl.runs.verdict_record import add_verdict
+from gd2po_trl.runs.verdict_record import add_verdict, verdicts_after
 
 _ON_THE_PAGE = 10  # completions for each bound
 _SLICES_ON_THE_PAGE = 6  # of each bound, with a chart and completions. The table has all
 _IN_THE_TERMINAL = {"pass": 1, "undecided": 3, "fail": 3}
 _PAGE_CHARACTERS, _TERMINAL_CHARACTERS = 20_000, 100
+_SINCE = "Since this verdict, the run has had more on these prompts:"
 _COLOURS = {"pass": BLUE, "fail": ORANGE, "undecided": GREY}
 
 
@@ -57,6 +58,7 @@ class VerdictReport:
 
     verdict: Verdict
     sets: Mapping[str, Scores]
+    chosen: Mapping[str, Sequence[int]]  # by set, the index of each row that was sampled
 
     @classmethod
     def of(
@@ -90,14 +92,18 @@ class VerdictReport:
         )
         advice = advice_on(verdict.results, evaluation.rewards, explain)
         verdict = verdict.with_notes([*_rows_left_out(evaluation, is_trained_on), *notes, *advice])
-        return cls(_counted(verdict, sets, run) if run else verdict, sets)
+        return cls(_counted(verdict, sets, run) if run else verdict, sets, evaluation.chosen)
+
+    def _worst(self, result: BoundResult) -> list[Example]:
+        numbers = self.chosen[result.set]
+        return [each._replace(row=numbers[each.row - 1] + 1) for each in _worst(result, self.sets[result.set])]
 
     @warn_on_error("The verdict was not printed")
     def print(self) -> None:
         """Print the worst completions, the table, and last the verdict itself."""
         verdict = self.verdict
         for result, *_ in by_bound(verdict.results):
-            if examples := _worst(result, self.sets[result.set])[: _IN_THE_TERMINAL[result.verdict]]:
+            if examples := self._worst(result)[: _IN_THE_TERMINAL[result.verdict]]:
                 print(f"\nThe worst for {_on_one_line(name_of(verdict, result))}:")
             for example in examples:
                 print(f"  {example.value}, in row {example.row}")
@@ -126,7 +132,7 @@ class VerdictReport:
                 remarks=remarks(verdict),
                 table=verdict_table(verdict, MOST_SLICES),
                 charts=[Chart(name, partial(_draw_interval, each), each.verdict.upper(), 1.3) for name, each in bounds],
-                evidence=[(name, each, _worst(each, self.sets[each.set])) for name, each in bounds],
+                evidence=[(name, each, self._worst(each)) for name, each in bounds],
             )
 
 
@@ -145,10 +151,23 @@ def _counted(verdict: Verdict, sets: Mapping[str, Scores], run: Path) -> Verdict
     prompts = {row.identity for scores in sets.values() for row in scores.rows}
     name = digest([verdict.key, verdict.bounds, verdict.means])
     earlier = add_verdict(run, name, verdict.verdict, prompts)
-    outcomes = ", ".join(f"{count} {outcome.upper()}" for outcome, count in Counter(earlier).items())
     how_many = f"{len(earlier)} verdict{'s' * (len(earlier) > 1)}" if earlier else "no verdict"
-    note = f"This run has had {how_many} before on these prompts{f': {outcomes}' * bool(earlier)}."
-    return replace(verdict.with_notes([note]), earlier_verdicts=len(earlier))
+    note = f"This run has had {how_many} before on these prompts{f': {_tally(earlier)}' * bool(earlier)}."
+    return replace(verdict.with_notes([note]), earlier_verdicts=len(earlier), name=name)
+
+
+def with_later_verdicts(verdict: Verdict, run: Path | None) -> Verdict:
+    """For a verdict that is about to ship: name those that its run has had since, so that it hides no FAIL."""
+    if not (run and (later := verdicts_after(run, verdict.name))):
+        return verdict
+    note = f"{_SINCE} {_tally(later)}."
+    if set(later) != {"pass"}:
+        logger.warning(note)
+    return replace(verdict, notes=[*(each for each in verdict.notes if not each.startswith(_SINCE)), note])
+
+
+def _tally(outcomes: Iterable[str]) -> str:
+    return ", ".join(f"{count} {outcome.upper()}" for outcome, count in Counter(outcomes).items())
 
 
 def _worst(result: BoundResult, scores: Scores) -> list[Example]:

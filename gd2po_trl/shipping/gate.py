@@ -155,7 +155,7 @@ class Gate(NamedTuple):
         if self.question is None:
             return "require_goals is set, and the run's prompts and graders are not known. Give its recipe as --config"
         if found := verdict.key.shortfalls(self.question):
-            return f"require_goals is set, and the PASS is on another question than the run's: {'; '.join(found)}"
+            return f"require_goals is set, and the PASS is on {another_question(found)}"
         return None
 
     def check(self, folder: Path) -> None:
@@ -165,6 +165,13 @@ class Gate(NamedTuple):
             check_is_about({"files": verdict.key.model.get("files")}, {"files": hash_model(folder)})
         if obstacle := self.obstacle(verdict):
             raise UserError(f"Nothing was pushed: {obstacle}.")
+
+
+def another_question(shortfalls: Iterable[str]) -> str:
+    return (
+        f"another question than the run's: {'; '.join(shortfalls)}. To change what the run asks, resume it from "
+        "its last checkpoint with the new recipe, which takes no further step"
+    )
 
 
 def check_is_about(verified: Mapping[str, Any], model: Mapping[str, Any]) -> None:

@@ -157,6 +157,7 @@ def superseded_by(names: Collection[str]) -> list[str]:
 def failed_upload(error: BaseException, repo: str, folder: Path, names: list[str], revision: str | None) -> UserError:
     """The error for a failed upload, with the shell command that repeats it."""
     options = [word for name in names for word in ("--include", name)] + (["--revision", revision] if revision else [])
+    options += [word for pattern in superseded_by(names) for word in ("--delete", pattern)]
     return UserError(
         f"The upload to {repo} failed: {first_line(error)}\nThe model is saved in {folder}. "
         f"To try again:\n  {shlex.join(['hf', 'upload', repo, str(folder), '.', *options])}"

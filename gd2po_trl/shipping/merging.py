@@ -175,7 +175,10 @@ def write_merged(
             report_what_is_kept(kept, model)
     except Unmergeable as reason:
         raise UserError(f"The adapter {policy.name!r} cannot be merged, since {reason}.") from reason.__cause__
-    mark = {"adapter": hashes.weights_digest(origin.policy.description["files"]), "run": str(source.run.resolve())}
+    mark = {
+        "adapter": hashes.weights_digest(origin.policy.description["files"]),
+        "source": str(origin.policy.folder.resolve()),
+    }
     write_json(folder / layout.MERGED, mark)
     withdraw_verdict(folder)
     write_whole_model(folder, model, policy.processor, decoding, policy.base_folder)

@@ -26,7 +26,7 @@ from gd2po_trl.reporting import model_card, wandb_run
 from gd2po_trl.reporting.curves import plot_curves
 from gd2po_trl.reporting.history import Results
 from gd2po_trl.reporting.terminal import print_results
-from gd2po_trl.reporting.verdict_report import VerdictReport
+from gd2po_trl.reporting.verdict_report import VerdictReport, with_later_verdicts
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.runs import layout
 from gd2po_trl.runs.hashes import hash_model
@@ -354,6 +354,9 @@ class Shipper:
             verified = self._report.verdict.key.model
             base = self._trained.stored_base(self._args) if "base" in verified else None
             check_is_about(verified, {**verified, "files": hash_model(self._folder), "base": base and base.base_hashes})
+            self._report = dataclasses.replace(
+                self._report, verdict=with_later_verdicts(self._report.verdict, self._folder)
+            )
             self._report.write(self._folder)
 
     def push_checkpoint(self, folder: Path) -> None:

@@ -24,7 +24,7 @@ from gd2po_trl.reporting.history import Results, bounds_at_the_end, bounds_of_me
 from gd2po_trl.rewards.scorer import ScoredBatch
 from gd2po_trl.runs import layout
 from gd2po_trl.runs.stored_run import LoggedEvaluation, LoggedReward, logged_evaluations, logged_rewards
-from gd2po_trl.runs.verdict_record import read_trained_on, write_trained_on
+from gd2po_trl.runs.verdict_record import read_trained_on, run_of, write_trained_on
 
 
 class Evaluations:
@@ -45,8 +45,10 @@ class Evaluations:
         self.expect_sets(0)
         self.begin_set()
 
-    def start_run(self, checkpoint: Path | None, state: TrainerState, is_outdated: Callable[[str], bool]) -> None:
-        """Begin afresh, or read what the run of `checkpoint` has stored. An outdated reward's start is left out."""
+    def start_run(
+        self, model: str, checkpoint: Path | None, state: TrainerState, is_outdated: Callable[[str], bool]
+    ) -> None:
+        """Begin afresh from `model`, or read what the run of `checkpoint` has stored. An outdated start is left out."""
 
         def read(checkpoint: Path) -> tuple[dict[str, Scores], dict[str, Scores], set[str]]:
             scores = {}
@@ -61,6 +63,8 @@ class Evaluations:
         self._folder = Path(self._args.output_dir)
         stored = on_main_process(partial(read, checkpoint)) if checkpoint else ({}, {}, self.trained_on)
         self._scores, self.start, self.trained_on = stored
+        if model and (earlier_stage := run_of(model)):
+            self.trained_on |= read_trained_on(earlier_stage)
 
     def keep_start(self, start: dict[str, Scores]) -> None:
         """Take the scores of the model before training, and store them for `gd2po verify`."""

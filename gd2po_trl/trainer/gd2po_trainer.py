@@ -330,7 +330,7 @@ class GD2POTrainer(GRPOAdapter):
 
     def _question(self) -> Key:
         code = {"tools": self._given_tools, "environment_factory": self._given_environments}
-        code |= {"rollout_func": self.rollout_func, "scoring": self._scoring_override}
+        code |= {"rollout_func": self.rollout_func, **self._sampling_overrides}
         decoding = self._decoding(self._args_in_effect, **code)
         if not self._can_be_verified:
             return Key(decoding=decoding)

@@ -144,6 +144,7 @@ def test_a_set_that_chose_the_checkpoint_is_named(command, model):
     write_recipe(model, load_best_model_at_end=True, num_generations_eval=1, **steps)
     assert "too kind" in command("train", "--config", "recipe.yaml")
     assert "too kind" in command(*VERIFY, "--model", "out")
+    assert "too kind" in command("merge", "out", "--config", "recipe.yaml", "--output_dir", "merged")
     shutil.rmtree("v")
     assert "too kind" not in command(*VERIFY, "--model", "out", "--eval_datasets", "{a: prompts.jsonl}", status=4)
 

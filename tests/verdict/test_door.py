@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
+from gd2po_trl import GD2POTrainer
 from gd2po_trl.commands.main import main
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.rewards import Reward
@@ -94,8 +95,8 @@ def test_after_any_change_nothing_goes_up_with_that_pass(passed, hub, command, s
     shutil.copytree(passed, ".", dirs_exist_ok=True)
     name = list(CHANGES)[seed % len(CHANGES)]
     CHANGES[name](random.Random(seed))
-    command(*PUSH, status=None)
-    assert len(list(Path("out/gd2po_verdicts").iterdir())) == 2, name
+    output = command(*PUSH, status=None)
+    assert "Verifying the merged model itself" in output or "now ask another question" in output, name
     if files := hub.repos.get("user/merged"):
         verdict = json.loads(files["verdict.json"])
         assert (verdict["verdict"], verdict["earlier_verdicts"]) == ("pass", 1)
@@ -212,6 +213,29 @@ def test_a_finished_run_is_verified_anew_when_its_evaluation_file_has_grown(hub,
     shutil.rmtree("out/checkpoint-2")
     assert "no checkpoint to go on from" in command(*TRAIN, status=1)
     assert Path("out/model.safetensors").read_bytes() == weights
+
+
+def test_a_recipe_that_is_given_can_ask_for_the_gate(hub, command, model):
+    write_recipe(model, MISSES, use_peft=True)
+    command(*TRAIN)
+    command(*PUSH, "--config", "recipe.yaml", "--require_goals", status=3)
+    assert not hub.uploads and card("merged").index("FAIL: with") < card("merged").index("### Conflict filter")
+
+
+def test_a_pass_that_ships_names_a_later_fail(passed, hub, command):
+    shutil.copytree(passed, ".", dirs_exist_ok=True)
+    shutil.copy("held.jsonl", "hard.jsonl")
+    add_rows("hard.jsonl", *({"prompt": f"hard {n}0"} for n in range(60)))
+    command(*VERIFY, "--eval_datasets", "{held: hard.jsonl}", status=3)
+    note = "Since this verdict, the run has had more on these prompts: 1 FAIL."
+    assert note in command(*PUSH) and note in hub.repos["user/merged"]["README.md"].decode()
+
+
+@pytest.mark.parametrize("method", ["_generate_single_turn", "_calculate_rewards"])
+def test_a_pass_says_where_it_needs_a_subclass(model, method):
+    subclass = type("Own", (GD2POTrainer,), {method: lambda *given: getattr(GD2POTrainer, method)(*given)})
+    make(model, require_goals=True, trainer_class=subclass).train()
+    assert f"That holds only with the run's own override of {method}." in card("out")
 
 
 def lax(prompts, **_):

@@ -37,6 +37,10 @@ def test_the_floor_that_is_named_accepts_the_fall_and_a_ceiling_does_not():
     assert falls(SILENT, BEFORE, goal=[{}, {"at_most": 0.9}])
 
 
+def test_without_a_range_the_floor_stays_within_the_values_that_were_seen():
+    assert falls(SILENT, [1] * 100, ends=None)[0].floor == "{at_least: start - 0.99}"
+
+
 def test_a_fall_beside_a_rise_is_a_trade():
     fallen, risen = scores_of(SILENT, start=BEFORE), scores_of(BEFORE, start=SILENT)
 
@@ -86,7 +90,7 @@ def test_a_collapsed_run_fails_and_its_floor_ships_it_without_training(command, 
     floor = ("--reward_goals.skill", re.search(r"add skill: (\{.*?\})", output)[1])
     verify = ("verify", "--config", "recipe.yaml", "--model", "out", "--output_dir", "v")
     command(*verify, status=3)
-    command(*verify, *floor)
+    command(*verify, *floor, "--reward_funcs", "[{func: 'my_rewards.py:skill', range: [0, 1]}, my_rewards.py:sound]")
     command("merge", "out", "--verdict", "v", "--output_dir", "merged", "--push_to_hub")
     command("train", "--config", "recipe.yaml", *floor, "--resume_from_checkpoint", "true")
     assert all(json.loads(hub.repos[f"user/{name}"]["verdict.json"])["verdict"] == "pass" for name in ("merged", "out"))

@@ -58,6 +58,9 @@ def test_training_prompts_are_left_out_and_counted(command, model, source):
         verdict = read(f"{folder}/verdict.json")
         assert (verdict["bounds"][0]["prompts"], verdict["trained_on"]) == (34, {"held": 6})
     assert "6 prompts of held are left out" in card("out")
+    assert "in row 11\n    prompt:     held out 10" in command(
+        *VERIFY, "v", "--reward_goals.sound.at_least", 0.89, status=4
+    )
 
 
 @pytest.mark.slow
@@ -117,3 +120,11 @@ def test_each_verdict_counts_those_before_it_on_the_same_prompts(command, model)
     command(*VERIFY, "w", "--model", "merged", status=4)
     assert read("w/verdict.json")["earlier_verdicts"] == 2
     assert "no verdict before" in command(*TRAIN, status=4) and "no verdict before" in card("out")
+
+
+@pytest.mark.slow
+def test_a_second_stage_leaves_out_the_prompts_of_the_first(command, model):
+    write_recipe(model)
+    write_rows("part.jsonl", [{"prompt": f"held out {n}"} for n in range(1, 5)])
+    command(*TRAIN, "--dataset_name", "part.jsonl", "--output_dir", "first")
+    assert "4 prompts of held are left out" in command(*TRAIN, "--model_name_or_path", "first", "--require_goals")

@@ -79,6 +79,14 @@ _UPDATE_HOOKS = (
     "_prepare_inputs",
     "_get_per_token_logps_and_entropies",
 )
+# And one that overrides one of these has a part in a verdict, which the saved model lacks.
+_SAMPLING_HOOKS = (
+    "_generate_and_score_completions",
+    "_tokenize_prompts",
+    "_generate",
+    "_generate_single_turn",
+    "_calculate_rewards",
+)
 _OWN_MODULES = ("gd2po_trl.", "trl.trainer.grpo_trainer", "transformers.trainer")
 
 
@@ -232,10 +240,6 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         """Whether a subclass may change the rewards, and so the rollouts that `only_if` gates out."""
         methods = (vars(cls).get("_calculate_rewards") for cls in type(self).__mro__)
         return any(not each.__module__.startswith(_OWN_MODULES) for each in methods if each) or self._has_own_scoring
-
-    @property
-    def _scoring_override(self) -> Any:
-        return type(self)._calculate_rewards if self._reads_raw_rewards else None
 
     def _environment_kinds(self) -> list[EnvironmentKind]:
         return [EnvironmentKind.of_instance(name, pool[0]) for name, pool in self._environment_pool.items()]
@@ -451,15 +455,20 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             reads_images=self._is_vlm,
             generates_sharded=self.is_fsdp_enabled or (self._dist.is_zero3 and not self.args.ds3_gather_for_generation),
             splits_rows=not self.get_tp_size() == self.get_cp_size() == self.get_sp_size() == 1,
-            update_override=next(self._update_overrides(), None),
+            update_override=next((f"{who} overrides {name}" for who, name, _ in self._overrides(_UPDATE_HOOKS)), None),
         )
 
-    def _update_overrides(self) -> Iterator[str]:
-        for name in _UPDATE_HOOKS:
+    def _overrides(self, names: Iterable[str]) -> Iterator[tuple[str, str, Any]]:
+        """Yield who has replaced one of these methods, with its name and the replacement."""
+        for name in names:
             for owner in (self, *type(self).__mro__):
                 module = getattr(vars(owner).get(name), "__module__", None) or ""
                 if name in vars(owner) and not module.startswith(_OWN_MODULES):
-                    yield f"{getattr(owner, '__name__', 'this trainer')} overrides {name}"
+                    yield getattr(owner, "__name__", "this trainer"), name, vars(owner)[name]
+
+    @property
+    def _sampling_overrides(self) -> dict[str, Any]:
+        return {f"override of {name}": method for _, name, method in self._overrides(_SAMPLING_HOOKS)}
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any) -> Tensor:
         with self._passes.micro_step():

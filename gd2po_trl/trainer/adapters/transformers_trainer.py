@@ -148,7 +148,9 @@ class TrainerAdapter(_Trainer):
         self._learning_rate_factor = resumed.changes.learning_rate_factor if resumed else 1.0
         if resumed and self.recipe is not None:
             self.recipe = {**self.recipe, **resumed.changes.kept}
-        self.evaluations.start_run(resumed and resumed.folder, self.state, resumed.changes.alter if resumed else bool)
+        self.evaluations.start_run(
+            self._trained_model.base, resumed and resumed.folder, self.state, resumed.changes.alter if resumed else bool
+        )
         position = self._start_run(resumed, max_steps, guess)
         self.shipper.start_run(self._checkpointer.settings)
         if resumed and self.state.global_step >= max_steps:
