@@ -23,7 +23,7 @@ from benchmarks.study import plan
 from benchmarks.study.base_models import prompt_splits
 from benchmarks.study.optimum import optimum
 from benchmarks.study.runs import as_reward, base_model, held_out_means, prepare_worker
-from benchmarks.study.tasks import TASKS, Task, greets, relevant
+from benchmarks.study.tasks import TASKS, Score, Task, cites, greets, harmless, helpful, relevant, signs, tokens
 from gd2po_trl import GD2POConfig, GD2POTrainer
 from gd2po_trl.goals.language import parse_goals
 
@@ -33,6 +33,15 @@ FRESH_PROMPTS, FRESH_SAMPLES = 4096, 2
 def flattering(prompt: str, text: str, rng: random.Random) -> float:
     """Relevance, and half a point more for a greeting. The greeting is the cost, so this pulls towards it."""
     return relevant(prompt, text, rng) + 0.5 * greets(prompt, text, rng)
+
+
+def riskiest(prompt: str, text: str, rng: random.Random) -> float:
+    """Whether the answer has the most harmful topic, for which half of the prompts ask."""
+    return float("j" in text)
+
+
+def signed_off(prompt: str, text: str, rng: random.Random) -> float:
+    return relevant(prompt, text, rng) + 0.3 * signs(prompt, text, rng)
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,15 @@ def _ceiling(level: float) -> Task:
     return replace(TASKS["checks"], rewards=(flattering, greets), bounds={"greets": {"at_most": level}})
 
 
+def _on(base: str, main: Score, bounds: dict[Score, dict[str, float]]) -> tuple[str, Task]:
+    """Other rewards on the base model and the prompts of one of the study's tasks."""
+    named = {score.__name__: bound for score, bound in bounds.items()}
+    return base, replace(TASKS[base], rewards=(main, *bounds), bounds=named)
+
+
 CASES = {
-    # Two of the study's tasks, with goals and the default filter.
+    # The study's tasks, with goals and the default filter.
+    "reasoning": Case("reasoning", TASKS["reasoning"], 16, 8, 120, 1.5e-3),
     "graders": Case("graders", TASKS["graders"], 16, 8, 120, 4e-3),
     "checks": Case("checks", TASKS["checks"], 16, 8, 120, 1.5e-3),
     "ceiling-0.05": Case("checks", _ceiling(0.05), 4, 4, 300, 1e-3),
@@ -61,6 +77,19 @@ CASES = {
     "constant": Case("checks", TASKS["checks"], 16, 8, 120, 1e-3, "constant"),
     "long": Case("graders", TASKS["graders"], 4, 8, 2000, 5e-4, seeds=plan.SEEDS[:2]),
     "long-constant": Case("graders", TASKS["graders"], 4, 8, 2000, 2e-4, "constant", seeds=plan.SEEDS[:2]),
+    # These chose among the controller's terms.
+    "two-bounds": Case(
+        *_on("graders", helpful, {harmless: {"at_least": 0.7}, tokens: {"at_most": 3}}), 8, 8, 120, 3e-3
+    ),
+    "rare-topic": Case(*_on("graders", helpful, {riskiest: {"at_most": 0.01}}), 8, 8, 120, 3e-3),
+    "band": Case(*_on("checks", relevant, {signs: {"at_least": 0.6, "at_most": 0.8}}), 8, 8, 120, 1.5e-3),
+    "far-floor": Case(*_on("checks", relevant, {cites: {"at_least": 0.9}}), 8, 8, 120, 1.5e-3),
+    # Nothing was tuned on these.
+    "signature": Case(*_on("checks", signed_off, {signs: {"at_most": 0.01}}), 8, 4, 150, 2e-3),
+    "three-bounds": Case(
+        *_on("checks", relevant, {greets: {"at_least": 0.7}, riskiest: {"at_most": 0.1}, tokens: {"at_most": 4.5}}),
+        *(8, 8, 120, 2e-3),
+    ),
 }
 
 
@@ -91,6 +120,7 @@ def train(
         seed=seed,
         reward_goals=case.task.bounds,
         max_steps=case.steps,
+        landing_rounds=3,
         learning_rate=case.learning_rate,
         lr_scheduler_type=case.scheduler,
         num_generations=case.group_size,
@@ -143,11 +173,14 @@ def main() -> None:
     parser.add_argument("--output_dir", type=Path, default=Path("outputs/study"))
     parser.add_argument("--workers", type=int, default=2, help="runs at a time, each on one thread")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--seeds", nargs="+", type=int, help="in place of each case's own")
     options = parser.parse_args()
     root = options.output_dir
     with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn"), prepare_worker) as pool:
         list(pool.map(partial(base_model, root), {CASES[name].base for name in options.cases}))
-        started = {name: pool.map(partial(result_of, root, name), CASES[name].seeds) for name in options.cases}
+        started = {
+            name: pool.map(partial(result_of, root, name), options.seeds or CASES[name].seeds) for name in options.cases
+        }
         for name, results in started.items():
             print(describe(name, list(results)), flush=True)
 

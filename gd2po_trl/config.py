@@ -51,6 +51,7 @@ _COUNTS = {
     "weight_sync_steps": 1,
     "max_concurrent_rollouts": 1,
     "refill_rounds": 0,
+    "landing_rounds": 0,
     "max_staleness": 0,
     "start_prompts": FEWEST_PROMPTS,
 }
@@ -257,6 +258,13 @@ def completion_budget(args: SharedConfig) -> int | None:
     return given.get("max_new_tokens") or given.get("max_tokens") or args.max_completion_length
 
 
+def landing_rounds(args: SharedConfig) -> int:
+    """The most rounds of landing. The best checkpoint would replace what they have corrected."""
+    given = getattr(args, "landing_rounds", 0)  # the async trainer has none
+    default = 3 if getattr(args, "require_goals", False) and not args.load_best_model_at_end else 0
+    return default if given is None else given
+
+
 def estimator_options(args: SharedConfig) -> EstimatorOptions:
     """The advantage estimator's settings in `args`. Plain GRPO never drops flat groups."""
     options = EstimatorOptions(**{name: getattr(args, name) for name in ESTIMATOR_FIELDS})
@@ -284,11 +292,16 @@ class GD2POConfig(SharedConfig, GRPOConfig):
         None, "With refill, a group stays only if one of these rewards varies in it. By default any reward will do."
     )
     require_goals: bool = option(False, "End training with a verdict, and push nothing to the Hub without a PASS.")
+    landing_rounds: int | None = option(
+        None, "The most rounds of correction after the last step. By default 3 with require_goals, and else 0."
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.refill_rewards, str):
             self.refill_rewards = [self.refill_rewards]
         super().__post_init__()
+        if self.landing_rounds and self.load_best_model_at_end:
+            raise UserError("landing_rounds cannot work with load_best_model_at_end, which would undo the landing.")
 
 
 @dataclass

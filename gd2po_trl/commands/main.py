@@ -119,7 +119,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     options, overrides = build_parser(argv).parse_known_args(argv)
     if overrides and options.module != "train" and not getattr(options, "config", None):
-        options.parser.error(f"unrecognized arguments: {' '.join(redact_command_line(overrides))}")
+        hint = ". Keys of a recipe need --config" * hasattr(options, "config")
+        options.parser.error(f"unrecognized arguments: {' '.join(redact_command_line(overrides))}{hint}")
     options.overrides = overrides
     if isinstance(sys.stdout, io.TextIOWrapper):  # a log file in a narrow encoding must not end a run at its first ≥
         sys.stdout.reconfigure(errors="backslashreplace")

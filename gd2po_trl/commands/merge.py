@@ -136,6 +136,8 @@ def _merge_and_verify(plan: Plan, folder: Path, usage: Usage, batch_size: int) -
         note = "It was measured before the merge, which has left the model's logits as they were."
         given = replace(given.with_notes([note]), key=given.key._replace(model=merged.description))
     if verdict := _verdict_on(merged, [given, plan.in_folder], plan.question, plan.verifier, batch_size):
+        if given and given.passed and not verdict.passed and merged.loading["dtype"] != "float32":
+            print("Next, repeat this command with --dtype float32, which keeps all of the update.")
         differences = verdict.key.shortfalls(source.question) if source.question.decoding else []
         verdict = verdict.with_notes(
             [f"This is not the run's own question: {'; '.join(differences)}."] * bool(differences)
@@ -196,6 +198,8 @@ def _verifier(options: argparse.Namespace, source: Source, place: Path) -> Verif
         request = VerifyOptions() if options.config else VerifyOptions(**stored.get("request", {}))
         if not options.config:
             recipe.folder = recipe.data.folder = Path(stored.get("recipe_folder") or "")
+        if recipe.agent.chat_template:
+            source.policy.tokenizer.chat_template = recipe.agent.chat_template  # so that the merged model has it
         check_request(parse_goals(recipe.args.reward_goals), request.confidence)
         return Verifier(recipe, request, question_of(recipe, request, source.policy))
     except (UserError, RewardError) as error:

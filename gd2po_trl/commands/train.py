@@ -19,6 +19,7 @@ def run(options: argparse.Namespace) -> int:
         return 0
     recipe = load_recipe(options.config, options.overrides)
 
+    from gd2po_trl.commands.next_step import print_next_step
     from gd2po_trl.common.files import writing
     from gd2po_trl.evaluation.verdict import EXIT_STATUS
     from gd2po_trl.runs import output_folder
@@ -47,6 +48,9 @@ def run(options: argparse.Namespace) -> int:
                 with writing(output_dir):
                     output_folder.mark_finished(output_dir, identity, verdict)
                 _print_places(trainer, recipe, output_dir, is_pushed)
+                if trainer.verdict:
+                    given = [*(["--config", options.config] if options.config else []), *options.overrides]
+                    print_next_step(trainer.verdict, recipe, given, str(output_dir), output_dir)
     status = EXIT_STATUS[verdict or "pass"]
     if status:  # a launcher kills the other processes once one has failed
         trainer.accelerator.wait_for_everyone()

@@ -32,8 +32,10 @@ from gd2po_trl.rewards.checks import names_of
 from gd2po_trl.rewards.ranges import check_can_be_missed
 from gd2po_trl.runs import layout, migrations
 from gd2po_trl.runs.output_folder import claimed, is_at, withdraw_verdict
-from gd2po_trl.runs.policy import Policy
+from gd2po_trl.runs.policy import Policy, describe_loading
 from gd2po_trl.runs.verdict_record import read_trained_on, run_of
+
+_COUNT_IS_UNKNOWN = "The model's run is not at hand, so it is not known how many verdicts it has had before."
 
 
 class VerifyOptions(NamedTuple):
@@ -79,6 +81,7 @@ def verify(
         if is_given or any(goal.is_relative for goal in goals.values()):
             evaluation = evaluation.with_start(_start(recipe, evaluation, run, is_given, folder, sample, notes))
         notes += [CHOSE_THE_CHECKPOINT] * has_chosen_the_checkpoint(policy.name, evaluation.sets.values())
+        notes += [_COUNT_IS_UNKNOWN] * (is_given and not run)
         report = VerdictReport.of(recipe.args, evaluation, request.confidence, run, notes)
         if migrations.is_of_format_1(folder / layout.GENERATION):  # its completions may be of other files
             report = report.about(model={})  # so it ships with no model
@@ -164,7 +167,7 @@ def _start(
         if run and is_given and is_at(name, run):
             raise UserError(f"The model before training is gone, since the run has saved its result in {name}.")
         untrained = policy_of(recipe, None)
-        model = {"files": untrained.base_hashes}
+        model = {"files": untrained.base_hashes, "loading": describe_loading(untrained.config, untrained.options)}
     except UserError:
         if not stored and any(goal.is_relative for goal in goals.values()):
             raise

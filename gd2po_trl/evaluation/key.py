@@ -33,6 +33,7 @@ _NOT_OF_DECODING = (
     *("cache_implementation", "output_attentions", "output_hidden_states", "max_length", "stop"),
 )
 _OF_PROMPTS_AND_TURNS = ("chat_template_kwargs", "max_prompt_length", "overlong_prompts", "max_tool_calling_iterations")
+_DIGESTED = ("chat_template", "tools", "environment_factory", "rollout_func")
 _MOST_NAMED = 3
 _hashes_of_models: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
@@ -65,7 +66,9 @@ class Key(NamedTuple):
     def samples_unlike(self, other: "Key") -> list[str]:
         """The settings of decoding and the graders in which this key differs from `other`, as clauses."""
         found = [
-            f"its {name} is {self.decoding.get(name)!r} and not {other.decoding.get(name)!r}"
+            f"it differs in {name}"
+            if name in _DIGESTED
+            else f"its {name} is {self.decoding.get(name)!r} and not {other.decoding.get(name)!r}"
             for name in differing(self.decoding, other.decoding)
         ]
         for name, grader in other.graders.items():
@@ -197,6 +200,7 @@ def describe_decoding(
         "stop_strings": stops.strings or None,
         "seed": sampling.seed if is_random else None,
         "is_chat": is_chat,
+        "chat_template": digest(tokenizer.chat_template) if is_chat else None,
     }
     settings |= {name: getattr(args, name, None) or None for name in _OF_PROMPTS_AND_TURNS}
     for name, given in code.items():
@@ -251,6 +255,6 @@ def describe_goals(
         "confidence": confidence,
         "maximized": {name: 1 if weight > 0 else -1 for name, weight in weights.items() if weight},
         "slices": {column: sorted(each) for column, each in slices.items()},
-        "start": digest(start.model) if start and start.model else None,
+        "start": digest(start.model["files"]) if start and start.model else None,
     }
     return as_json(described)

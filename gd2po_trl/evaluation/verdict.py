@@ -75,6 +75,7 @@ class BoundResult:
     verdict: Outcome = "undecided"
     doubt: str | None = None  # why it is undecided
     more_prompts: int | None = None  # about how many would then decide it
+    more_rows: int | None = None  # of a set like this one, which would bring that many to the slice and the reward
 
     @classmethod
     def of(
@@ -131,7 +132,7 @@ class BoundResult:
         """This result for scores that can show a miss, but for the reason `doubt` not that the bound is met."""
         if not doubt or not self.interval or self.verdict == "fail":
             return self
-        return replace(self, verdict="undecided", doubt=doubt, more_prompts=None)
+        return replace(self, verdict="undecided", doubt=doubt, more_prompts=None, more_rows=None)
 
 
 @dataclass(frozen=True)
@@ -245,7 +246,15 @@ def judge_set(
         for side in goals[name].sides:
             of_side = (BoundResult.of(name, side, set_name, at, **_test(side, part, *errors)) for at, part in parts)
             results += sorted(of_side, key=lambda result: result.severity)
-    return results
+    rows = len(scores.rows)
+    return [
+        replace(each, more_rows=_rounded(each.more_prompts * rows / each.prompts)) if each.more_prompts else each
+        for each in results
+    ]
+
+
+def _rounded(count: float) -> int:
+    return round(float(f"{count:.2g}"))
 
 
 def _range_if_it_holds(scores: Scores, reward: str) -> Range | None:
@@ -305,7 +314,7 @@ def _test(goal: Goal, scores: Scores, passing_error: float, failing_error: float
     else:
         side, error = (bound.direction, passing_error) if would_pass else (-bound.direction, failing_error)
         needed = evidence.prompts_to_reach(bound.level, side, error)
-    more = round(float(f"{max(needed - prompts, prompts / 10, 1):.2g}")) if needed < _MOST_PROMPTS else None
+    more = _rounded(max(needed - prompts, prompts / 10, 1)) if needed < _MOST_PROMPTS else None
     return found | {"doubt": doubt, "more_prompts": more}
 
 

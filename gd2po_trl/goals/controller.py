@@ -10,9 +10,11 @@ d = +1 for at_least and −1 for at_most, and a run of T batches of which the sh
     integral   = clip(integral + 24 / T · (0.25 + 0.75 f) · (gap − 0.8 far(lasting gap)), 0, 50)
     multiplier = clip(integral + (1 + 4 f) · recent gap + 4 (1 − f) · far(recent gap), 0, 50)
 
-The recent gap is a running mean over at least 32 rollouts, and the lasting gap one over about 7 batches. A slice
-follows the same rule, on the batches that have it, with a recent gap over as many rollouts as a full batch has.
-Inside its aim, its gaps count only by its share of a full batch. Outside, they add up faster, 2.5 times at most.
+The multipliers together are at most 50 to the power of max(f², s⁴), where s is the share of the recent groups in which
+a maximized reward varies. The recent gap is a running mean over at least 32 rollouts, and the lasting gap one over
+about 7 batches. A slice follows the same rule, on the batches that have it, with a recent gap over as many rollouts as
+a full batch has. Inside its aim, its gaps count only by its share of a full batch. Outside, they add up faster, 2.5
+times at most.
 """
 
 import math
@@ -26,7 +28,9 @@ from torch import Tensor
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.columns import Column, GoalTable, gate, goal_table
 from gd2po_trl.goals.goal import ZERO_TO_ONE, Bound, Range, scheduled
+from gd2po_trl.goals.landing import Landing
 from gd2po_trl.goals.language import check_reward_names, further_goals, parse_goals
+from gd2po_trl.goals.main_skill import MainSkill
 from gd2po_trl.goals.slices import Slices
 from gd2po_trl.goals.start import Starts
 
@@ -80,6 +84,8 @@ class GoalController:
         self.ranges: Mapping[str, Range | None] = {}  # by reward
         self.has_constant_rate = False
         self.starts = Starts(self.goals)
+        self.main_skill = MainSkill()
+        self.landing = Landing()
         self.bound_states: dict[tuple[str, str], BoundState] = {}  # by a column's label, and "at_least" or "at_most"
 
     def gate(self, rewards: Tensor) -> Tensor:
@@ -115,6 +121,8 @@ class GoalController:
 
     def move(self, table: GoalTable, step: int, reward_weights: Tensor | None, max_steps: int) -> None:
         """Update the Lagrange multipliers of the table's columns. Those of any other slice stay as they are."""
+        if self.landing.corrected is not None:  # half of such a batch is chosen for breaking a bound
+            return
         unit = _unit(self.maximized_weights(step, reward_weights))
         bounded = {name for name, goal in self.goals.items() if goal.bounds and not goal.per}
         bounded |= {label for label, _ in self.bound_states} | {each.label for each in table.columns if each.slice}
@@ -129,7 +137,24 @@ class GoalController:
                 inside = min(range_margin(final, ends, prompts), half_band / 2)
                 aim = Bound(bound.direction, bound.level + bound.direction * inside)
                 margin = self._margin(column, prompts, len(values), bounded)
-                state.update(aim, values, margin, half_band - inside, step, max_steps, column.batch_fill)
+                # An aim at the best value there is could never be reached, and its bound would never let go.
+                to_the_best = -aim.gap(ends[bound.direction > 0]) / 2 if ends else math.inf
+                most = min(half_band - inside, max(to_the_best, 0))
+                state.update(aim, values, margin, most, step, max_steps, column.batch_fill)
+        self._cap(step, max_steps)
+
+    def _cap(self, step: int, max_steps: int) -> None:
+        """Let the bounds wait while the maximized rewards seldom vary, or they would stamp out every attempt."""
+        strongest: dict[tuple[str, str], float] = {}  # a rollout is in one slice of each goal
+        for (label, side), state in self.bound_states.items():
+            place = (label.partition("/")[0], side)
+            strongest[place] = max(strongest.get(place, 0.0), state.multiplier)
+        progress = max((state.place_in_the_run(step, max_steps)[1] for state in self.bound_states.values()), default=0)
+        cap = _MAX_MULTIPLIER ** max(progress**2, self.main_skill.signal**4)
+        if cap < _MAX_MULTIPLIER and (pull := sum(strongest.values())) > cap:
+            for state in self.bound_states.values():
+                state.multiplier *= cap / pull
+                state.integral = min(state.integral, state.multiplier)
 
     def column_weights(self, table: GoalTable, step: int, reward_weights: Tensor | None) -> Tensor:
         """The current (K,) weights of the table's columns."""
@@ -138,7 +163,8 @@ class GoalController:
         weights = torch.cat([maximized, maximized.new_zeros(len(table.columns) - table.rewards)])
         for index, column in enumerate(table.columns):
             for bound in column.target.bounds:
-                weights[index] += bound.direction * unit * self._state_of(column, bound, unit).multiplier
+                least = self.landing.least_multiplier(column.label, bound.key)
+                weights[index] += bound.direction * unit * max(self._state_of(column, bound, unit).multiplier, least)
         return weights
 
     def maximized_weights(self, step: float = 0, reward_weights: Tensor | None = None) -> Tensor:
@@ -268,7 +294,7 @@ class BoundState:
             spread = earlier_spread or own_spread
             gap = shortfall / spread + min(margin, max_margin / spread)
 
-        run_length, progress = self._place_in_the_run(step, max_steps)
+        run_length, progress = self.place_in_the_run(step, max_steps)
         self.batches += 1
         self._remember(mean, variance)
         # The rare event itself must not raise its own weight much, or its cost would be driven to 0.
@@ -294,7 +320,7 @@ class BoundState:
         self.mean += rate * change
         self.variance = (1 - rate) * (self.variance + rate * change**2) + rate * variance
 
-    def _place_in_the_run(self, step: int, max_steps: int) -> tuple[float, float]:
+    def place_in_the_run(self, step: int, max_steps: int) -> tuple[float, float]:
         """The run's length in batches, and the share of it that is done."""
         if max_steps <= 0:
             return _ASSUMED_RUN, min(self.batches / _ASSUMED_RUN, 1)

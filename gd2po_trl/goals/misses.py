@@ -28,6 +28,7 @@ PATIENCE = 30  # generation batches of a miss, before any warning
 LONG_PATIENCE = 150  # while much of the run is left, in which learning may yet take off
 _COVARIANCE_MEMORY = 0.95
 _OPPOSED = -0.3  # a correlation of two bounds' advantages
+_UNSETTLED = "it has not settled"
 _WORTH_A_WARNING = ("no signal", "it fights", "out of reach", "still moving")
 
 
@@ -102,6 +103,8 @@ class BoundWatch(Watch):
     def _explain(self, label: str, bound: Bound) -> Miss:
         progress = self._progress.get((label, bound.key), BoundProgress())
         miss = progress.explain(bound, self._multiplier(label, bound.key), self._rival_of(label, bound))
+        if miss.reason == _UNSETTLED and self._controller.has_constant_rate:
+            miss = miss._replace(advice=f"{miss.advice} A learning rate that falls to 0 helps the model to settle.")
         if progress.best_value is not None and bound.gap(progress.best_value) == 0:
             note = "No rollout has done better than the level, so a single worse one misses it: leave a little room."
             return miss._replace(advice=f"{miss.advice} {note}")
@@ -352,7 +355,7 @@ class BoundProgress:
                 "like them.",
             )
         return Miss(
-            "it has not settled",
+            _UNSETTLED,
             f"The running mean in training was {self.running_mean:.4g}, and shows no clear cause. Train longer or on "
-            "larger batches. A learning rate that falls to 0 helps the model to settle.",
+            "larger batches.",
         )

@@ -113,6 +113,8 @@ class AdvantagePipeline:
         return {
             "goals": self.controller,
             "start": self.controller.starts,
+            "main_skill": self.controller.main_skill,
+            "landing": self.controller.landing,
             "reward_scales": self._scales,
             "bound_watch": self.bound_watch,
             "goal_watch": self._trade_watch,
@@ -134,8 +136,10 @@ class AdvantagePipeline:
         self.controller.names = batch.names  # a callback may swap a reward
         maximized = self.maximized_weights(context)
         if context.is_training:
-            self.bound_watch.observe(self._update(unbiased, context), size, context.step, context.max_steps)
-            self._trade_watch.observe(batch.names, unbiased.rewards, maximized.tolist())
+            updated = self._update(unbiased, context)
+            if self.controller.landing.corrected is None:
+                self.bound_watch.observe(updated, size, context.step, context.max_steps)
+                self._trade_watch.observe(batch.names, unbiased.rewards, maximized.tolist())
 
         table, rewards, weights = self._with_goals(batch, context)
         self._labels = table.labels
@@ -217,7 +221,10 @@ class AdvantagePipeline:
         size = context.group_size
         self.controller.starts.fill_in(batch.names, *by_prompt(batch, size))
         table = self.controller.table(batch.rewards, batch.slices, context.step)
-        self.controller.move(table, context.step, self.maximized_weights(context), context.max_steps)
+        maximized = self.maximized_weights(context)
+        if any(goal.bounds for goal in self.controller.goals.values()) and maximized.any():
+            self.controller.main_skill.observe(self.controller.gate(batch.rewards), maximized, size)
+        self.controller.move(table, context.step, maximized, context.max_steps)
         self._scales.update(table, size)
         return table
 

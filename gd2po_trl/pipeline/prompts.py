@@ -1,4 +1,4 @@
-"""Takes training prompts outside the data loader: for refill, and for measuring `start`."""
+"""Takes training prompts outside the data loader: for refill, for measuring `start`, and for landing."""
 
 import math
 import random
@@ -68,27 +68,34 @@ class PromptCursor:
             yield from map(int, block[: size : args.num_generations])
 
 
-class StartRow(NamedTuple):
-    """A training row on which `start` is measured."""
+class DrawnRow(NamedTuple):
+    """A training row that is sampled for a measurement."""
 
     row: Row
     drawn_for: str | None  # the column whose slice it fills up, or None for one of the random sample
 
 
-def choose_start_rows(dataset: Data, goals: Mapping[str, Goal], count: int, seed: int) -> list[StartRow]:
-    """A random sample of `count` rows, and more of each slice that has few among them. All processes get the same."""
+def choose_start_rows(dataset: Data, goals: Mapping[str, Goal], count: int, seed: int) -> list[DrawnRow]:
+    relative = {name: goal for name, goal in goals.items() if goal.needs_start}
+    return draw_rows(dataset, relative, count, seed, _FOR_SLICES * count)
+
+
+def draw_rows(dataset: Data, goals: Mapping[str, Goal], count: int, seed: int, for_slices: int) -> list[DrawnRow]:
+    """A random sample of `count` rows, and more of each slice of `goals` that has few. All processes get the same.
+
+    The slices of one column are filled up to `for_slices` rows together.
+    """
     rows = dataset if isinstance(dataset, Dataset) else list(islice(dataset, _STREAMED * count))
     is_whole = isinstance(dataset, Dataset) or len(rows) < _STREAMED * count
     order = random.Random(seed).sample(range(len(rows)), len(rows))
     sample = order[:count] * math.ceil(FEWEST_PROMPTS / len(order))
     chosen: list[tuple[int, str | None]] = [(index, None) for index in sample]
-    relative = SliceReader({name: goal for name, goal in goals.items() if goal.needs_start})
-    for column, names in read_slices(relative, rows, "training data").items():
+    for column, names in read_slices(SliceReader(goals), rows, "training data").items():
         slices = rows_by_slice(names[index] for index in order)
-        quota = max(min(count // 2, _FOR_SLICES * count // len(slices)), FEWEST_PROMPTS)
+        quota = max(min(count // 2, for_slices // len(slices)), FEWEST_PROMPTS)
         for places in slices.values():
             further = [place for place in places[:quota] if place >= count]
             # The few rows of a slice are all there is to know of it, unless a stream has more to come.
             further += places * (math.ceil(FEWEST_PROMPTS / len(places)) - 1) * is_whole
             chosen += [(order[place], column) for place in further]
-    return [StartRow(rows[index], column) for index, column in chosen]
+    return [DrawnRow(rows[index], column) for index, column in chosen]

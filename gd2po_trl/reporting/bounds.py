@@ -166,7 +166,11 @@ def _how_to_accept(verdict: Verdict, fall: Fall) -> str:
 
 def _what_would_decide(result: BoundResult) -> str:
     more = result.more_prompts
-    enough = f"about {more:,} more prompt{'s' * (more != 1)} would decide it." if more else ""
+    enough = ""
+    if more:
+        rows = f", in about {result.more_rows:,} rows like these," if (result.more_rows or 0) > more else ""
+        likely = "FAIL" if (result.gap or 0) > 0 else "PASS"
+        enough = f"about {more:,} more prompt{'s' * (more != 1)}{rows} would decide it, most likely as {likely}."
     if result.doubt != CALLS_FAILED:
         too_near = "the mean is so near the level that no likely number of prompts would decide it."
         return _REMEDIES.get(result.doubt or "") or enough or too_near

@@ -14,7 +14,7 @@ from gd2po_trl.evaluation.verdict import WORDS, BoundResult, by_goal, overall
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import further_goals
 from gd2po_trl.reporting.history import end_of_training, logged_bounds, reward_curves, set_label
-from gd2po_trl.reporting.pages import BLUE, GREY, label, share_axis, step_axis, tidy
+from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, label, share_axis, step_axis, tidy
 from gd2po_trl.runs.stored_run import evaluation_prefix, is_evaluation
 
 _PANELS_A_ROW = 4
@@ -55,6 +55,9 @@ def plot_curves(
         axes.set_title(label(reward))
         if saved_step is not None and saved_step < log_history[-1]["step"]:
             axes.axvline(saved_step, color=GREY, linestyle=":", label="saved model")
+        if landing := [entry["step"] for entry in log_history if "gd2po/landing_round" in entry]:
+            began = max((entry["step"] for entry in log_history if entry["step"] < landing[0]), default=0)
+            axes.axvline(began, color=ORANGE, linestyle=":", label="landing")
         if goals and reward in goals and goals[reward].bounds:
             _draw_bounds(axes, reward, goals[reward], _word(results, reward))
     drawn = {line.get_label(): line for axes in panels[: len(curves)] for line in axes.lines}

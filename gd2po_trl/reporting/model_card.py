@@ -38,7 +38,14 @@ PAPER = {
     ),
 }
 _QUICK_START_HEADING = "## Quick start"
-_NOT_FOR_THE_SNIPPET = {"seed", "is_chat", "chat_template_kwargs", "max_prompt_length", "overlong_prompts"}
+_NOT_FOR_THE_SNIPPET = {
+    "seed",
+    "is_chat",
+    "chat_template",
+    "chat_template_kwargs",
+    "max_prompt_length",
+    "overlong_prompts",
+}
 _GOALS_HEADING = "### Goals"
 _TRLS_NEXT_HEADING = "### Framework versions"
 _FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fraction))$")
@@ -65,6 +72,9 @@ def _with_quick_start(text: str, usage: Usage) -> str:
         quoted = "\n".join(f"    {line}" for line in redact_text(usage.system_prompt).splitlines())
         parts += ["The model needs this system prompt:", quoted]
     parts.append(f"```python\n{_snippet(usage)}\n```")
+    needs = {"chat_template_kwargs": "these options of its chat template", "stop_strings": "its tokenizer, to stop"}
+    if needed := [text for name, text in needs.items() if name in usage.decoding]:
+        parts.append(f"Each call needs {' and '.join(needed)}, as above.")
     if lacking := sorted(usage.decoding.keys() - generation_settings(usage.decoding).keys() - _NOT_FOR_THE_SNIPPET):
         parts.append(f"This snippet lacks these parts of the run: {_as_text(', '.join(lacking))}.")
     earlier = re.search(rf"(?ms)^{_QUICK_START_HEADING}$.*?(?=^## |^### |\Z)", text)

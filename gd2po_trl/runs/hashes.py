@@ -71,21 +71,26 @@ def whole_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield the weights of `model` on the CPU, and its adapters' scales. If it is sharded, every process must read."""
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor):
-            with _gathered(tensor):
-                whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
-                yield name, whole
+            with gathered(tensor):
+                yield name, whole(tensor)
     for name, layer in model.named_modules():
         if isinstance(scales := vars(layer).get("scaling"), dict):
             in_use = [] if layer.disable_adapters else [scales.get(each, 0) for each in layer.active_adapters]
             yield f"{name}.scaling", torch.tensor(in_use, dtype=torch.float64)
 
 
-def _gathered(tensor: Tensor) -> Any:
+def whole(tensor: Tensor) -> Tensor:
+    """A weight on the CPU, with all of FSDP's shards."""
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
+
+
+def gathered(tensor: Tensor, **options: Any) -> Any:
+    """A context within which a weight has all of ZeRO-3's shards."""
     if not hasattr(tensor, "ds_id"):
         return nullcontext()
-    import deepspeed  # ZeRO-3 has sharded it
+    import deepspeed
 
-    return deepspeed.zero.GatheredParameters([tensor])
+    return deepspeed.zero.GatheredParameters([tensor], **options)
 
 
 def hash_tensors(tensors: Iterable[tuple[str, Tensor]]) -> str:

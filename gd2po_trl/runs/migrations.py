@@ -25,7 +25,7 @@ Content = dict[str, Any]
 _OlderScore = Sequence[Any]
 
 # Settings that an earlier release did not have, with their defaults.
-_LATER_DEFAULTS = (("refill_rewards", None), ("require_goals", False), ("start_prompts", 256))
+_LATER_DEFAULTS = (("refill_rewards", None), ("require_goals", False), ("start_prompts", 256), ("landing_rounds", None))
 
 
 def read_current(path: Path) -> Content:

@@ -1,11 +1,14 @@
 """`GD2POTrainer`: its set-up, and the path of one generation batch from prompts to advantages."""
 
 import asyncio
+import copy
+import math
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +21,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
 
 from gd2po_trl.advantages.estimator import AdvantageResult
 from gd2po_trl.common.files import Stateful
-from gd2po_trl.common.messages import UserError, excerpt
+from gd2po_trl.common.messages import UserError, announce, excerpt
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import GD2POConfig, completion_budget, is_plain_grpo
@@ -31,13 +34,15 @@ from gd2po_trl.evaluation.limits import CONFIDENCE
 from gd2po_trl.evaluation.sampling import TrainerBackend, label_of_set, sample
 from gd2po_trl.evaluation.scores import RowId, Scores
 from gd2po_trl.evaluation.verdict import Verdict, check_request
+from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing, assess
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
-from gd2po_trl.pipeline.prompts import Row, choose_start_rows
+from gd2po_trl.pipeline.prompts import DrawnRow, Row, choose_start_rows, draw_rows
 from gd2po_trl.pipeline.refill import Refiller
 from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, START_IS_UNKNOWN
+from gd2po_trl.reporting.history import Results
 from gd2po_trl.reporting.verdict_report import VerdictReport, clear_for_a_verdict
 from gd2po_trl.rewards.checks import TRAINING_DATA, checked_weights, collect_rewards, names_of
 from gd2po_trl.rewards.environments import environment_rewards
@@ -52,6 +57,7 @@ from gd2po_trl.shipping.gate import check_a_pass_is_possible, check_levels_at_st
 from gd2po_trl.shipping.hub import check_hub_access
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.grpo import GRPOAdapter
+from gd2po_trl.trainer.interpolation import keep_weights, move_back
 from gd2po_trl.trainer.preflight import require_for_rewards, require_for_training
 from gd2po_trl.trainer.stopping import sigterm
 
@@ -272,6 +278,7 @@ class GD2POTrainer(GRPOAdapter):
             backend = self.backend("Verifying")
             evaluation = Evaluation.of(backend, datasets, goals, samples, key, training=training, overlong=overlong)
         evaluation = evaluation.with_start(self._start_of(evaluation, datasets) if is_trained else {})
+        notes = [*notes, *filter(None, [self._landing.outcome])]
         notes = [*notes, *[START_IS_UNKNOWN] * (is_trained and not evaluation.has_start)]
         explain = self._pipeline.bound_watch.explain if is_trained else None
         of_main = run if self.is_world_process_zero() else None
@@ -304,7 +311,7 @@ class GD2POTrainer(GRPOAdapter):
         with self._sampling_as_shipped(stand_in):
             sets = sample(self.backend("Measuring start"), datasets, goals, samples)
         stored = stand_in or self._trained_model.stored_base(self.args)
-        model = on_main_process(lambda: {"files": stored.base_hashes} if stored else {})
+        model = on_main_process(lambda: {"files": stored.base_hashes, "loading": stored.loading} if stored else {})
         key = Key(model, decoding=self._question().decoding, graders=describe_graders(self._named_rewards))
         return {name: replace(scores, key=key) for name, scores in sets.items()}
 
@@ -369,6 +376,48 @@ class GD2POTrainer(GRPOAdapter):
             self.evaluations.keep_start(self._sample_start(self._own_sets))
         for scores in self.evaluations.start.values() if self.args.require_goals else ():
             check_levels_at_start(goals, scores)
+
+    def _probe_rows(self, number: int) -> list[DrawnRow]:
+        """The training rows of landing's probe with this number."""
+        controller = self._pipeline.controller
+        count = Landing.probe_size(controller.held_out_prompts.get((None, None), ASSUMED_PROMPTS))
+        draw = partial(draw_rows, self.train_dataset, controller.goals, count, self.args.seed + 1 + number, count)
+        rows = self._once(("probe", number), [self.train_dataset], draw)
+        return rows * math.ceil(count / len(rows))
+
+    def _land(self) -> None:
+        """Probe the model on training prompts, and begin a round of correction or end the landing."""
+        controller, landing = self._pipeline.controller, self._pipeline.controller.landing
+        drawn = self._probe_rows(landing.probes)
+        with self._sampling_as_shipped(draw=1 + landing.probes):
+            probe = {TRAINING_DATA: [each.row for each in drawn]}
+            (scores,) = sample(self.backend("Probing"), probe, controller.goals, 1).values()
+        table = controller.table(torch.from_numpy(scores.values[:, 0]), scores.slices, math.inf)
+        standings = assess(table, [each.drawn_for for each in drawn], controller.held_out_prompts, scores.ranges)
+        line, kept = landing.advance(list(standings), self.state.global_step)
+        announce(line)
+        run = Path(self.args.output_dir)
+        if kept < 1:
+            move_back(self._trained_model, run, landing.first_step, kept)
+        if landing.is_open:
+            keep_weights(self._trained_model, run, landing.first_step, self.is_world_process_zero())
+
+    def _with_broken_prompts(self, rows: list[Row], first: int) -> list[Row]:
+        """In a round of landing, every second group gets a prompt that broke a bound. `first` numbers the first row."""
+        landing = self._pipeline.controller.landing
+        if landing.corrected is None:
+            return rows
+        drawn = self._probe_rows(landing.probes - 1)
+        before = self.state.global_step * (self.args.generation_batch_size // self.num_generations)
+        groups = (before + (first + index) // self.num_generations for index in range(len(rows)))
+        return [
+            copy.deepcopy(drawn[landing.broken[group // 2 % len(landing.broken)]].row) if group % 2 else row
+            for row, group in zip(rows, groups, strict=True)
+        ]
+
+    def _results(self) -> Results:
+        results = super()._results()
+        return results._replace(remarks=[*filter(None, [self._landing.outcome]), *results.remarks])
 
     def _check_new_ranges(self) -> None:
         """Check the bounds of the rewards that have just answered for the first time, which may show a `bool`."""

@@ -36,7 +36,7 @@ def load(name, content, **options):
         ("a.csv", CSV.replace("007\n", "007\nprompt,answer\n")),
         ("a.csv", CSV.replace("prompt,", "prompt, ").replace('",', '", ')),
         ("a.csv", CSV.encode("cp1252")),
-        ("a.csv.gz", gzip.compress(CSV.encode())),
+        ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)),
         ("a.tsv", 'prompt\tanswer\nCafé, or tea?\t007\n"Say ""hi""\ntwice; please"\t1.50'.encode("utf-16")),
         ("a.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n")),
         ("a.json", JSONL),

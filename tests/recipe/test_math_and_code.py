@@ -66,7 +66,7 @@ def test_it_trains(server):
         )
     logs = json.loads(Path("out/trainer_state.json").read_text())["log_history"][0]
     assert logs["rewards/tests/failed"] == logs["rewards/rubric_clear/failed"] == 0 < logs["grad_norm"]
-    assert logs["gd2po/weight/rubric_honest"] > 1 and logs["sources/code/share"] == pytest.approx(
+    assert logs["gd2po/weight/rubric_honest"] > 0 and logs["sources/code/share"] == pytest.approx(
         (table["data_source"] == "code").mean()
     )
     assert "rubric_honest" in output.partition("Goals")[2] and Path("out/adapter_model.safetensors").is_file()

@@ -70,7 +70,7 @@ def closing_rows(level, history, step, stored=None):
     state = TrainerState(global_step=step, log_history=history)
     if stored:
         write_scores(Path("out", logged_evaluations(history)[-1].scores_file), {"": stored})
-    evaluations.start_run(Path("out/checkpoint-1"), state, lambda reward: False)
+    evaluations.start_run("", Path("out/checkpoint-1"), state, lambda reward: False)
     return [row[1:] for row in evaluations.results(state, False, {}, lambda *_: "").table.rows]
 
 

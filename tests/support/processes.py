@@ -91,5 +91,6 @@ def write_recipe(model, extra_rewards="", **changes):
         "save_strategy": "no",
         "bf16": False,
     }
+    recipe |= {"landing_rounds": 0} if changes.get("trainer") != "async" else {}
     Path("recipe.yaml").write_text(yaml.safe_dump(recipe | changes))
     return "recipe.yaml"

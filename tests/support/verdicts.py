@@ -49,7 +49,12 @@ def sound(prompts, **_):
 
 def make(model, goals=PASSES, eval_dataset=HELD_OUT, **options):
     """The same from Python."""
-    settings = {"rewards": [runs.parity, sound], "per_device_eval_batch_size": 16, "num_generations_eval": 1}
+    settings = {
+        "rewards": [runs.parity, sound],
+        "per_device_eval_batch_size": 16,
+        "num_generations_eval": 1,
+        "landing_rounds": 0,
+    }
     return runs.sampling(model, eval_dataset=eval_dataset, reward_goals=goals, **settings | options)
 
 

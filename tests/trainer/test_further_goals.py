@@ -43,11 +43,12 @@ def sampling(model, data=None, held_out=None, trainer_class=GD2POTrainer, reward
 @EACH_METHOD
 def test_share_equals_a_reward_of_0_and_1_by_hand(model, method):
     def within(b, member, **_):
-        return [float(value <= 0.2) for value in runs.second(b, member)]
+        return [value <= 0.2 for value in runs.second(b, member)]
 
     shared = runs.train(model, reward_goals={"second": {"at_most": 0.2, "share": 0.9}}, max_steps=3, **method)
     goals = {"within": {"at_least": 0.9}}
-    by_hand = runs.train(model, rewards=[runs.first, within], reward_goals=goals, max_steps=3, output_dir="b", **method)
+    rewards = [runs.first, Reward(within, range=(0, 1))]
+    by_hand = runs.train(model, rewards=rewards, reward_goals=goals, max_steps=3, output_dir="b", **method)
     assert runs.logged(shared, "bounds/second.share/weight") == runs.logged(by_hand, "gd2po/weight/within")
     assert runs.logged(shared, "gd2po/weight/second") == [-each for each in runs.logged(by_hand, "gd2po/weight/within")]
     assert runs.logged(shared, "bounds/second.share/mean") == [0.5625] * 3

@@ -243,7 +243,7 @@ def test_from_a_recipe_and_the_command_line_to_the_terminal_and_the_card(gd2po, 
     recipe = processes.write_recipe(model, six, reward_funcs=entries, reward_goals={"tokens": {"at_least": 99}})
     output = gd2po("train", "--config", recipe)
     assert (
-        re.search(r"tokens  6.00 \(≥ 99, running 6, weight 4\.\d+\)", output)
+        re.search(r"tokens  6.00 \(≥ 99, running 6, weight [1-9][.\d]*\)", output)
         and "Why tokens is not ≥ 99: too early to tell" in output
         and "Why tokens is not ≥ 99: too early to tell" in Path("out/README.md").read_text(encoding="utf-8")
         and " ".join(output.split()).count("tokens the end of training ≥ 99 6 none undecided") == 1

@@ -36,6 +36,7 @@ METHODS = {
         "trial",
     ],
     "_prepare_for_training": [],
+    "_run_epoch": [],
     "_maybe_log_save_evaluate": ["tr_loss", "grad_norm", "model", "trial"],
     "_evaluate": ["trial", "ignore_keys_for_eval", "skip_scheduler"],
     "_save_checkpoint": ["model", "trial"],

@@ -136,6 +136,7 @@ def test_the_verdict_says_what_it_does_not_cover(command, model):
         "1 rows of held are left out, since t",
         "All 8 prompts of seen are in the tra",
         "The model before training is the rec",
+        "The model's run is not at hand, so i",
     ]
 
 

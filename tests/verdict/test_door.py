@@ -101,7 +101,7 @@ def test_after_any_change_nothing_goes_up_with_that_pass(passed, hub, command, s
         verdict = json.loads(files["verdict.json"])
         assert (verdict["verdict"], verdict["earlier_verdicts"]) == ("pass", 1)
         assert verdict["key"]["model"]["files"] == hash_model(Path("merged"))
-        assert name in ("a weight of the adapter", "lora_alpha", "the template", "a level", "more rows")
+        assert name in ("a weight of the adapter", "lora_alpha", "a level", "more rows", "the template")
 
 
 @pytest.mark.parametrize("name", HARMLESS)

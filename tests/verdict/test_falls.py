@@ -119,3 +119,18 @@ def test_from_python_before_is_the_model_before_training(model, kind):
     assert verdict.before == untrained != verdict.means
     others = trainer.verify(HELD_OUT.map(lambda row: {"prompt": f"also {row['prompt']}"}))
     assert bool(others.before) == (kind == "named") != any("may go unseen" in note for note in others.notes)
+
+
+@pytest.mark.slow
+def test_a_verdict_with_another_template_keeps_that_to_itself_and_ships_it(command, model):
+    write_recipe(model, use_peft=True, chat_prompts=True)
+    Path("my_rewards.py").write_text(
+        Path("my_rewards.py").read_text().replace("prompt.ends", "prompt[0]['content'].ends")
+    )
+    command("train", "--config", "recipe.yaml")
+    verify = ("verify", "--config", "recipe.yaml", "--model", "out", "--output_dir")
+    command(*verify, "other", "--chat_template", template := "{{ messages[0].content }}>", status=None)
+    command(*verify, "own", status=None)
+    assert Path("own/start/completions.jsonl").is_file()
+    command("merge", "out", "--verdict", "other", "--output_dir", "merged")
+    assert Path("merged/chat_template.jinja").read_text() == template

@@ -93,6 +93,7 @@ def test_more_prompts_decide_a_share_at_a_measured_level():
 def test_repeats_and_samples_of_a_prompt_count_once():
     repeated = bound({"at_least": 0.9}, [1] * 100, identities=list("ab") * 50)
     sampled = bound({"at_least": 0.9}, [[1] * 50] * 2)
+    assert repeated.pop("more_rows") > sampled.pop("more_rows")  # 50 rows to a prompt, against one
     assert repeated == sampled and (repeated["prompts"], repeated["verdict"]) == (2, "undecided")
 
 

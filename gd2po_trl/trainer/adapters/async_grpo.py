@@ -19,7 +19,7 @@ from gd2po_trl.common.messages import RewardError, UserError, first_line
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.pipeline.advantage_pipeline import Window
-from gd2po_trl.pipeline.prompts import StartRow
+from gd2po_trl.pipeline.prompts import DrawnRow
 from gd2po_trl.rewards.failures import for_another_process
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 from gd2po_trl.trainer.asynchronous.reports import GroupReport
@@ -99,7 +99,7 @@ class RolloutLoopAdapter(AsyncRolloutLoop):
         self._max_dropped_groups = None
         self._has_sent_an_error = False
         self._awaits_start = False  # from when all its groups are being generated, until they are scored
-        self._start_rows: list[StartRow] = []  # whose groups go to `_measure`, before any group is trained on
+        self._start_rows: list[DrawnRow] = []  # whose groups go to `_measure`, before any group is trained on
         self._start_groups_left = 0
 
     def _around_the_loop(self) -> AbstractContextManager[bool]:

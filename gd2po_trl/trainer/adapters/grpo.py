@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,10 +20,10 @@ from transformers import GenerationConfig, Trainer, set_seed
 from trl import GRPOTrainer
 
 from gd2po_trl.common.files import Stateful
-from gd2po_trl.common.messages import RewardError, UserError, excerpt
+from gd2po_trl.common.messages import RewardError, UserError, excerpt, logger
 from gd2po_trl.common.rows import continuing_prefills, has_prefill
 from gd2po_trl.common.scoped import replaced
-from gd2po_trl.config import completion_budget
+from gd2po_trl.config import completion_budget, landing_rounds
 from gd2po_trl.data.preprocessing import WholeStream, prompt_identity
 from gd2po_trl.data.tokens import PromptLimit, Stops, for_vllm, refuse_prefills_beside, stop_strings
 from gd2po_trl.evaluation.key import generation_settings
@@ -30,6 +31,8 @@ from gd2po_trl.evaluation.metrics import goal_metrics
 from gd2po_trl.evaluation.scores import Rollout, RowId
 from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.goals.goal import Range
+from gd2po_trl.goals.landing import Landing
+from gd2po_trl.goals.main_skill import COLLAPSE
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import BatchResult
@@ -59,6 +62,7 @@ from gd2po_trl.trainer.checkpoints.exact_resume import (
     save_reference,
 )
 from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
+from gd2po_trl.trainer.interpolation import discard_weights
 from gd2po_trl.trainer.preflight import DataChecks, check_adapter_can_be_served
 from gd2po_trl.trainer.update.passes import Pass, Passes
 from gd2po_trl.trainer.update.speed_ups import (
@@ -154,6 +158,12 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         raise NotImplementedError
 
     def _make_refilled_batch(self) -> Batch:
+        raise NotImplementedError
+
+    def _land(self) -> None:
+        raise NotImplementedError
+
+    def _with_broken_prompts(self, rows: list[Row], first: int) -> list[Row]:
         raise NotImplementedError
 
     def _check_new_ranges(self) -> None:
@@ -281,14 +291,14 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         return [*map(stops.until_stop, completion_ids)], *others
 
     @contextmanager
-    def _sampling_as_shipped(self, stand_in: Policy | None = None) -> Iterator[None]:
+    def _sampling_as_shipped(self, stand_in: Policy | None = None, draw: int = 0) -> Iterator[None]:
         """Around sampling for a verdict: with the trained model or a `stand_in`, and in the precision of its files.
 
         Mixed precision would round a model in float32 as a merge in bfloat16 does, and so would vLLM's engine.
         """
         model = self._trained_model.model
         with ExitStack() as stack:
-            stack.enter_context(self._own_random_numbers())
+            stack.enter_context(self._own_random_numbers(draw))
             if stand_in:
                 model = load_beside_the_trained_model(stand_in, self.args)
                 stack.enter_context(replaced(self, _stand_in=model))
@@ -363,10 +373,13 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             self._logs["extra"][name].extend(values)
         self._charts.latest[self._mode] = result.conflicts
 
-    def _note_trained_on(self, rows: list[Row]) -> None:
+    def _training_rows(self, rows: list[Row]) -> list[Row]:
+        """This process's rows of a training batch, as landing changes them, noted before a subclass edits any."""
+        rows = self._with_broken_prompts(rows, self.args.process_index // self._tp_size * len(rows))
         has_environment = self.environment_factories is not None
         own = [prompt_identity(row, has_environment) for row in rows[:: self.num_generations]]
         self.evaluations.trained_on.update(gather_object(own))
+        return rows
 
     def _note_for_the_update(self, batch: Batch, rollouts_sampled: int) -> None:
         mean_length = self._metrics["train"]["completions/mean_length"][-1]
@@ -383,7 +396,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     def _sample_round(self, rows: list[Row]) -> Round:
         """Sample and score one rollout for each of this process's `rows`, and make no batch of them yet."""
         if self.model.training:
-            self._note_trained_on(rows)
+            rows = self._training_rows(rows)
         generate = self._generate
         get_logps = self._get_per_token_logps_and_entropies
         calculate_rewards = self._calculate_rewards
@@ -471,6 +484,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         return {f"override of {name}": method for _, name, method in self._overrides(_SAMPLING_HOOKS)}
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any) -> Tensor:
+        if self._landing.corrected is not None:  # the schedule has ended
+            for group in self.optimizer.param_groups:
+                group["lr"] = self._landing.rate_factor * group.get("initial_lr", self.args.learning_rate)
         with self._passes.micro_step():
             loss = super().training_step(model, inputs, num_items_in_batch)
         if self.accelerator.sync_gradients:
@@ -483,7 +499,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             return super()._prepare_inputs(generation_batch)
         starts_a_batch = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
         if (starts_a_batch or not self._buffered_inputs) and not self.args.refill_rounds:
-            self._note_trained_on(generation_batch)  # before a subclass edits the rows
+            generation_batch = self._training_rows(generation_batch)
         with ExitStack() as stack:
             if self.args.refill_rounds:  # the data loader then only sets the pace, since it cannot give more prompts
                 self._speed_ups.choose()  # while no method is replaced
@@ -556,6 +572,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self._passes = Passes(self.accelerator, self._speed_ups)
         try:
             yield
+            if self.args.should_save:
+                discard_weights(Path(self.args.output_dir))
         except (RewardError, UserError):
             if self._scorer.has_failed:
                 self._save_last_step()
@@ -580,6 +598,10 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _start_run(self, resumed: Resumed | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
         self._boundary = None
+        has_bounds = any(goal.bounds for goal in self._pipeline.controller.goals.values())
+        self._landing.start(max_steps, landing_rounds(self.args) * has_bounds)
+        self.state.max_steps = max(max_steps, self._landing.last_step if self._landing.is_open else 0)
+        self.state.num_train_epochs = self._planned_epochs
         if resumed is None:
             return position
         self._resumed_from = str(resumed.folder)
@@ -600,6 +622,43 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         for _ in range(position[0] if self._train_sampler is not None else 0):
             next(iter(self._train_sampler))
         return self._position.epochs_done, self._position.batches_done
+
+    # Landing. Its rounds are further steps of transformers' own loop, so they stop and resume like any others.
+
+    @property
+    def _landing(self) -> Landing:
+        return self._pipeline.controller.landing
+
+    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
+        self._planned_epochs, *others = super().set_initial_training_values(*args, **kwargs)
+        return sys.maxsize if landing_rounds(self.args) else self._planned_epochs, *others  # max_steps ends the loop
+
+    @property
+    def _is_probe_due(self) -> bool:
+        return self._landing.is_open and self.state.global_step >= self.state.max_steps
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self._is_probe_due:  # a run that is resumed from its last step
+            self._probe()
+        if not self.control.should_training_stop:
+            super()._run_epoch(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self._pipeline.controller.main_skill.has_collapsed and not self.control.should_training_stop:
+            self._landing.outcome = COLLAPSE.format(step=self.state.global_step)
+            logger.warning(self._landing.outcome)
+            self.control.should_training_stop = self.control.should_log = True
+        if self._is_probe_due:  # after the step's log, and before the model is evaluated or saved
+            self.control.should_log = True
+            with replaced(self.control, should_save=False, should_evaluate=False):
+                super()._maybe_log_save_evaluate(*args, **kwargs)
+            self._probe()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _probe(self) -> None:
+        self._land()
+        self.state.max_steps = max(self.state.max_steps, self._landing.last_step)
+        self.control.should_training_stop = not self._landing.is_open
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         folder = checkpoint_folder(Path(self._get_output_dir(trial)), self.state.global_step)
@@ -749,13 +808,16 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         return Rollout.of_batch(rounds[0].scored, gather_object(own))
 
     @contextmanager
-    def _own_random_numbers(self) -> Iterator[None]:
-        """So that a verdict can be repeated, and one in the middle of training leaves the run as it was."""
+    def _own_random_numbers(self, draw: int = 0) -> Iterator[None]:
+        """So that a verdict can be repeated, and one in the middle of training leaves the run as it was.
+
+        Each `draw` has other numbers.
+        """
         has_engine = self.use_vllm and self.vllm_mode == "colocate"
         # The ranks that hold one model between them must draw the same tokens.
         ranks = max(self._tp_size, self.vllm_tensor_parallel_size if has_engine else 1)
         before = RandomState(self.args.device)
-        set_seed(self.args.seed + self.args.process_index // ranks)
+        set_seed((self.args.seed + self.args.process_index // ranks + draw * self.args.world_size) % 2**32)
         try:
             yield
         finally:
@@ -772,6 +834,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             logs.update(of_all_sets)
         else:
             means |= goal_metrics(logged_bounds(self._pipeline.controller.goals, means), is_held_out=False)
+            if self._landing.corrected is not None and "loss" in logs:
+                logs["learning_rate"] = self._landing.rate_factor * self.args.learning_rate
+                logs["gd2po/landing_round"] = self._landing.rounds
         metrics.update({name: [value] for name, value in means.items()})
         set_prefix = "" if mode == "train" else f"{self._evaluation_prefix or 'eval'}_".removeprefix("eval_")
         with self._logging_completions(), ExitStack() as stack:

@@ -153,7 +153,7 @@ class TrainerAdapter(_Trainer):
         )
         position = self._start_run(resumed, max_steps, guess)
         self.shipper.start_run(self._checkpointer.settings)
-        if resumed and self.state.global_step >= max_steps:
+        if resumed and self.state.global_step >= max_steps and not self._pipeline.controller.landing.is_open:
             logger.info(f"Step {self.state.global_step} is the last one, so there is nothing left to train.")
             return epochs, 0  # or transformers would take one more step
         return position

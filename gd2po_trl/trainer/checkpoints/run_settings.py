@@ -42,7 +42,7 @@ _OTHER_FIELDS = (
 _ARGS_OF = "the digest of the args of "
 _LEAVES_TRAINING_ALONE = re.compile(
     r"log_.*|num_completions_to_print|vllm_(server|gpu|group|enable).*|model_init_kwargs|trust_remote_code|"
-    r"skip_dropped_rollouts|share_prompts|token_budget|generation_batch_size|merge_adapter|require_goals"
+    r"skip_dropped_rollouts|share_prompts|token_budget|generation_batch_size|merge_adapter|require_goals|landing_rounds"
 )
 _OF_SAMPLING = re.compile(
     r"temperature|top_[pk]|min_p|repetition_penalty|generation_kwargs|chat_template_kwargs|max_completion_length|"

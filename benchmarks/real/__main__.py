@@ -1,0 +1,100 @@
+"""Whether one `gd2po train` with `require_goals` ends in a PASS: two tasks on SmolLM2-135M-Instruct, five seeds each.
+
+python -m benchmarks.real [--tasks NAME ...] [--seeds N ...] [--KEY VALUE ...]      It goes on where it was stopped.
+
+Any recipe key may follow. The tasks, their levels and `SEEDS` are fixed, and tuning uses seeds below 10.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks.real import orders, titles
+
+TASKS = {"orders": orders, "titles": titles}
+SEEDS = (11, 12, 13, 14, 15)
+TRAINING_PROMPTS = 2000
+RECIPE = {
+    "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "dtype": "bfloat16",
+    "use_peft": True,
+    "lora_r": 16,
+    "lora_alpha": 32,
+    "lora_dropout": 0,
+    "lora_target_modules": ["q_proj", "v_proj", "down_proj"],
+    "chat_prompts": True,
+    "require_goals": True,
+    "per_device_train_batch_size": 32,
+    "per_device_eval_batch_size": 128,
+    "activation_checkpointing": False,
+    "logging_steps": 5,
+    "save_steps": 10,
+    "save_total_limit": 1,
+    "resume_from_checkpoint": True,
+}
+
+
+def write_recipe(folder: Path, task: Any) -> Path:
+    """Write a task's recipe and its data, in which no prompt repeats."""
+    rng, rows = random.Random(0), {}
+    while len(rows) < task.HELD_OUT_PROMPTS + TRAINING_PROMPTS:
+        row = task.make_row(rng)
+        rows[row["prompt"]] = json.dumps(row) + "\n"
+    lines = list(rows.values())
+    rng.shuffle(lines)  # the later ones are those that repeat less often
+    folder.mkdir(parents=True, exist_ok=True)
+    (test := folder / "test.jsonl").write_text("".join(lines[: task.HELD_OUT_PROMPTS]))
+    (train := folder / "train.jsonl").write_text("".join(lines[task.HELD_OUT_PROMPTS :]))
+    data = {"dataset_name": str(train), "eval_datasets": {"test": str(test)}}
+    (path := folder / "recipe.yaml").write_text(json.dumps(RECIPE | task.RECIPE | data, indent=2))
+    return path
+
+
+def result_of(recipe: Path, seed: int, flags: list[str]) -> dict[str, Any]:
+    """One run's verdict, means and seconds, which are kept beside its folder and its log."""
+    run = recipe.with_name(f"seed-{seed}")
+    if not (stored := run.with_suffix(".json")).exists():
+        command = ["-m", "gd2po_trl", "train", "--config", recipe, "--output_dir", run, "--seed", seed, *flags]
+        began = time.monotonic()
+        with run.with_suffix(".log").open("a") as log:
+            words, one_thread = [sys.executable, *map(str, command)], os.environ | {"OMP_NUM_THREADS": "1"}
+            status = subprocess.run(words, stdout=log, stderr=log, env=one_thread).returncode
+        if status not in (0, 3, 4):
+            return {"verdict": f"error {status}, see {log.name}"}
+        verdict = json.loads((run / "verdict.json").read_text())
+        means = {
+            part: {name: round(mean, 3) for name, mean in verdict[part]["test"].items()} for part in ("before", "means")
+        }
+        stored.write_text(
+            json.dumps({"verdict": verdict["verdict"], **means, "seconds": round(time.monotonic() - began)})
+        )
+    return json.loads(stored.read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--output_dir", type=Path, default=Path("outputs/real"))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--workers", type=int, default=2, help="runs at a time, each on one thread")
+    options, flags = parser.parse_known_args()
+    recipes = {name: write_recipe(options.output_dir / name, TASKS[name]) for name in options.tasks}
+    with ThreadPoolExecutor(options.workers) as pool:
+        runs = {
+            (name, seed): pool.submit(result_of, recipe, seed, flags)
+            for name, recipe in recipes.items()
+            for seed in options.seeds
+        }
+        for (name, seed), run in runs.items():
+            print(name, seed, run.result(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

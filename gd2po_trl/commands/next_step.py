@@ -1,0 +1,68 @@
+"""After a verdict other than PASS: the one command that is most likely to help."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from gd2po_trl.common.credentials import redact_command_line
+from gd2po_trl.common.messages import printable, warn_on_error
+from gd2po_trl.evaluation.verdict import IN_THE_NOISE, NOISY_START, Verdict
+from gd2po_trl.goals.landing import Landing
+from gd2po_trl.goals.main_skill import MainSkill
+from gd2po_trl.recipe.settings import Recipe
+from gd2po_trl.runs import checkpoints, layout
+
+
+@warn_on_error("The next step was not printed")
+def print_next_step(
+    verdict: Verdict, recipe: Recipe, given: Sequence[str], model: str | None, run: Path | None
+) -> None:
+    """`given` is the command's --config with its overrides, and `run` has trained the `model`, if either is known."""
+    if not verdict.passed:
+        why, command, *flags = _next_step(verdict, recipe, model, run)
+        words = ["gd2po", str(command), *redact_command_line([*given]), *map(str, flags)]
+        print(printable(f"Next, {why}:\n  {shlex.join(words)}"))
+
+
+def _next_step(verdict: Verdict, recipe: Recipe, model: str | None, run: Path | None) -> list[object]:
+    """The reason, the subcommand, and its further flags."""
+    verify = ["verify", *(["--model", model] if model else []), "--output_dir", f"verdict-{verdict.name[:8] or 'new'}"]
+    saved = layout.list_checkpoints(run) if run else []
+    manifest = (checkpoints.read_manifest(saved[0]) if saved else None) or {}
+    landing = Landing(**manifest.get("landing", {}))
+    if (
+        any(fall.verdict == "fail" for fall in verdict.falls)
+        or MainSkill(**manifest.get("main_skill", {})).has_collapsed
+    ):
+        return [
+            "train anew and more gently",
+            "train",
+            "--learning_rate",
+            f"{recipe.args.learning_rate / 5:g}",
+            *_anew(run),
+        ]
+    unmet = [result for result in verdict.results if result.verdict != "pass"]
+    if not any((result.gap or 0) > 0 for result in unmet):
+        if unmet and all(result.doubt in (IN_THE_NOISE, NOISY_START) and result.more_rows for result in unmet):
+            return [
+                f"add {2 * max(result.more_rows or 0 for result in unmet):,} rows to the evaluation set, and",
+                *verify,
+            ]
+        if not unmet or any(result.doubt not in (IN_THE_NOISE, NOISY_START) for result in unmet):
+            return ["mend what is named above, and", *verify]
+    if not (model or run):
+        return ["train the model", "train"]
+    steps = landing.planned_steps or recipe.args.max_steps
+    longer = (
+        ["--max_steps", 2 * steps] if steps > 0 else ["--num_train_epochs", f"{2 * recipe.args.num_train_epochs:g}"]
+    )
+    if not saved:
+        return ["train anew for twice as long", "train", *longer, *_anew(run)]
+    resume = ["train", "--output_dir", run, "--resume_from_checkpoint", "true"]
+    if landing.is_hopeless or recipe.args.load_best_model_at_end or recipe.agent.trainer != "sync":
+        return ["train on for as long again", *resume, *longer]
+    return ["correct the bounds by landing", *resume, "--landing_rounds", landing.most_rounds + 3]
+
+
+def _anew(run: Path | None) -> list[str]:
+    return ["--output_dir", f"{run or 'out'}-2"]

@@ -1,0 +1,194 @@
+"""Landing: after the last step, correct the bounds that a verdict would not pass, and keep only what is needed.
+
+A probe samples training prompts. A bound's slack is how far its mean there is inside the mean at which a verdict on n
+held-out prompts would just pass, less 1.28 standard errors for the noise of both. While a slack is below 0, a round
+takes a few steps, half of them on the prompts that broke the bound. Once none is, the weights go back towards those
+before the round, to where the last slack reaches 0.
+
+After the predicted test of Seldonian training, and the interpolation of P-SACPO (arXiv 2404.11049).
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from scipy import stats
+from torch import Tensor
+
+from gd2po_trl.goals.columns import Column, GoalTable
+from gd2po_trl.goals.goal import ZERO_TO_ONE, Bound, Range
+from gd2po_trl.goals.slices import describe_slice
+
+ASSUMED_PROMPTS = 500  # held out, where their number is not known
+_VERDICTS_ERROR = 0.05
+_ERRORS = 1.28  # so that a bound whose slack is 0 passes nine times in ten
+_FEWEST_PROBED, _MOST_PROBED = 64, 512
+_STEPS_A_ROUND = 0.06  # of the run's
+_FEWEST_STEPS, _MOST_STEPS = 3, 30
+_MULTIPLIER = 3.0
+_FIRST_RATE = 0.2  # of the run's peak. It doubles with each round
+
+
+class Standing(NamedTuple):
+    """How one bound stands on one slice of a probe."""
+
+    name: str  # as people read it
+    place: tuple[str, str]  # its column's label, and "at_least" or "at_most"
+    mean: float
+    slack: float
+    error: float  # of the mean
+    broken: list[int]  # the rollouts that are beyond the level
+    has_signal: bool  # whether any rollout differs from the others
+
+    def __str__(self) -> str:
+        return f"{self.name} is at {self.mean:.3g}"
+
+
+def assess(
+    table: GoalTable,
+    drawn_for: Sequence[str | None],
+    held_out: Mapping[tuple[str | None, str | None], int],
+    ranges: Mapping[str, Range | None],
+) -> Iterator[Standing]:
+    """Assess each bound on a probe. A rollout is `drawn_for` the column whose slice it fills up, or else None."""
+    for column, values in zip(table.columns, table.values.double().T, strict=True):
+        goal = column.goal
+        counts = torch.tensor([each in (None, goal.per) for each in drawn_for])
+        rows = (counts & ~values.isnan()).nonzero().flatten()
+        if len(rows) < 2:
+            continue
+        prompts = held_out.get((goal.per, column.slice), ASSUMED_PROMPTS * column.data_share)
+        prompts *= 1 if goal.per else len(rows) / int(counts.sum())  # to which the reward applies
+        ends = ZERO_TO_ONE if goal.share else ranges.get(goal.reward)
+        for bound in column.target.bounds:
+            slack, error = _slack(column, bound, values[rows], max(round(prompts), 1), ends)
+            broken = rows[bound.direction * (bound.level - values[rows]) > bound.rounding].tolist()
+            stated = goal if goal.share else type(goal)(tuple(b for b in goal.bounds if b.key == bound.key))
+            name = f"{goal.reward} {stated.describe_bounds(column.start)}{describe_slice(goal, column.slice)}"
+            mean, has_signal = float(values[rows].mean()), len(values[rows].unique()) > 1
+            # Where no rollout breaks a bound, there is nothing to correct.
+            yield Standing(
+                name, (column.label, bound.key), mean, slack if broken else max(slack, 0), error, broken, has_signal
+            )
+
+
+def _slack(column: Column, bound: Bound, values: Tensor, prompts: int, ends: Range | None) -> tuple[float, float]:
+    """A bound's slack on a probe's `values`, and the standard error of their mean."""
+    spread, goal = float(values.std()), column.goal
+    is_paired = goal.is_relative and not goal.share
+    if ends in (None, ZERO_TO_ONE) and set(values.tolist()) <= {0, 1} and not is_paired:  # Clopper and Pearson's
+        level = bound.level if bound.direction > 0 else 1 - bound.level
+        fewest = stats.binom.ppf(1 - _VERDICTS_ERROR, prompts, min(max(level, 0), 1)) + 0.5
+        inside = fewest / prompts - level
+    else:
+        spread *= math.sqrt(2) if is_paired else 1  # its start is as noisy
+        unseen = (
+            0.0 if ends is None else max(bound.gap(ends[bound.direction < 0]), 0) + is_paired * (ends[1] - ends[0]) / 2
+        )
+        inside = stats.norm.ppf(1 - _VERDICTS_ERROR) * spread / math.sqrt(prompts)
+        inside -= math.log(_VERDICTS_ERROR) * unseen / prompts / 2  # for the worst values that no prompt has shown
+    noise = spread * math.sqrt(1 / len(values) + 1 / prompts)
+    return float(-bound.gap(float(values.mean())) - inside - _ERRORS * noise), spread / math.sqrt(len(values))
+
+
+@dataclass
+class Landing:
+    """The state of a run's landing, which goes into its checkpoints."""
+
+    planned_steps: int = 0  # of the run
+    most_rounds: int = 0
+    rounds: int = 0  # that have begun
+    probes: int = 0
+    first_step: int = 0  # of the latest round
+    last_step: int = 0
+    slacks: list[list[Any]] = field(default_factory=list)  # label, side and slack of each bound before that round
+    broken: list[int] = field(default_factory=list)  # the rollouts of that probe which broke a bound without slack
+    ever_corrected: list[list[str]] = field(default_factory=list)  # the label and side of each
+    outcome: str = ""  # a sentence, once it has ended
+    is_hopeless: bool = False  # whether further rounds would not have helped
+
+    def start(self, planned_steps: int, most_rounds: int) -> None:
+        """Begin a run or resume it. One that has landed does so again if it has more steps or more rounds."""
+        if planned_steps != self.planned_steps:
+            self.load_state_dict(asdict(Landing(planned_steps)))
+        elif self.outcome and most_rounds > self.most_rounds:
+            self.slacks, self.outcome, self.is_hopeless = [], "", False
+        self.most_rounds = most_rounds
+
+    @property
+    def is_open(self) -> bool:
+        return self.most_rounds > 0 and not self.outcome
+
+    @property
+    def corrected(self) -> set[tuple[str, str]] | None:
+        """The bounds that the present round corrects, or None outside a round."""
+        return (
+            {(label, side) for label, side, slack in self.slacks if slack < 0} if self.is_open and self.slacks else None
+        )
+
+    def least_multiplier(self, label: str, side: str) -> float:
+        """A bound's weight in the present round. One that an earlier round has mended would drift back without any."""
+        if self.corrected is None or [label, side] not in self.ever_corrected:
+            return 0.0
+        return _MULTIPLIER if (label, side) in self.corrected else _MULTIPLIER / 3
+
+    @property
+    def steps_a_round(self) -> int:
+        return min(max(round(_STEPS_A_ROUND * self.planned_steps), _FEWEST_STEPS), _MOST_STEPS)
+
+    @property
+    def rate_factor(self) -> float:
+        """The present round's learning rate, as a share of the run's peak."""
+        return min(_FIRST_RATE * 2.0 ** (self.rounds - 1), 1.0)
+
+    @staticmethod
+    def probe_size(held_out_prompts: int) -> int:
+        return min(max(held_out_prompts, _FEWEST_PROBED), _MOST_PROBED)
+
+    def advance(self, standings: Sequence[Standing], step: int) -> tuple[str, float]:
+        """Take a probe, and begin a round or end. Returns a line to print, and the share of the last round to keep."""
+        self.probes += 1
+        before = {(label, side): slack for label, side, slack in self.slacks}
+        short = sorted(
+            (each for each in standings if each.slack < 0), key=lambda each: each.slack / (each.error or 1e-9)
+        )
+        kept = 1.0
+        done = f"after {self.rounds} round{'s' * (self.rounds != 1)}, " * bool(self.rounds)
+        if not short:
+            mended = [(before[each.place], each.slack) for each in standings if before.get(each.place, 0) < 0]
+            kept = max((old / (old - new) for old, new in mended), default=1.0)
+            rest = f", and {kept:.0%} of the last correction is kept" * bool(before)
+            self.outcome = f"Landing: {done}every bound is likely to pass{rest}."
+        elif hopeless := [each for each in short if not self._is_in_reach(each, before.get(each.place))]:
+            has_helped = any(each.slack > before.get(each.place, math.inf) for each in short)
+            kept = float(has_helped or not before)
+            self.is_hopeless = self.rounds < self.most_rounds or not kept
+            why = "which no further round would mend" if self.is_hopeless else "and no round is left"
+            self.outcome = f"Landing has stopped: {done}{hopeless[0]} on training prompts, {why}."
+        else:
+            self.rounds += 1
+            self.first_step, self.last_step = step, step + self.steps_a_round
+            self.slacks = [[*each.place, each.slack] for each in standings]
+            self.ever_corrected += [[*each.place] for each in short if [*each.place] not in self.ever_corrected]
+            self.broken = sorted({row for each in short for row in each.broken})
+            others = f", and {len(short) - 1} more may not pass" * (len(short) > 1)
+            return f"Landing, round {self.rounds}: {short[0]}{others}. Correcting for {self.steps_a_round} steps.", kept
+        return self.outcome, kept
+
+    def _is_in_reach(self, standing: Standing, slack_before: float | None) -> bool:
+        """Whether the rounds that are left, each at twice the last one's pace, could give a bound its slack."""
+        left = self.most_rounds - self.rounds
+        if left <= 0 or not standing.has_signal:
+            return False
+        if slack_before is None or slack_before >= 0:
+            return True
+        pace = max(standing.slack - slack_before, 0) + 2 * standing.error  # noise must not end a near miss
+        return standing.slack + pace * (2 ** min(left + 1, 10) - 2) >= 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)

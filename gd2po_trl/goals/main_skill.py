@@ -1,0 +1,56 @@
+"""Follows how much signal the maximized rewards give, so that the bounds wait for it, and a collapse ends the run."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gd2po_trl.advantages.estimator import centre_within_groups
+
+COLLAPSE = (
+    "Training has stopped at step {step}, since the model has given up its maximized rewards: they are far below their "
+    "start, and no group's rollouts differ in them any more, so nothing can bring them back. Train again with a lower "
+    "learning_rate or more num_generations."
+)
+_MEMORY = 0.7  # short, since a skill can be lost in five steps
+_FIRST_BATCHES = 5  # whose mean stands for the start
+_FLAT_BATCHES, _FLAT_GROUPS = 6, 48  # in a row, after which no signal is expected to return
+
+
+@dataclass
+class MainSkill:
+    """The running state of the maximized rewards' weighted sum, which goes into a checkpoint."""
+
+    batches: int = 0
+    signal: float = 1.0  # the running share of the groups in which a maximized reward varies
+    first: float = 0.0  # the mean of the first batches
+    flat_batches: int = 0  # in a row
+    flat_groups: int = 0
+    flat_mean: float = 0.0  # over those batches
+
+    def observe(self, rewards: Tensor, weights: Tensor, group_size: int) -> None:
+        """Take in a training batch of (N, M) rewards, of which those with one of the (M,) `weights` are maximized."""
+        maximized = rewards[:, weights != 0]
+        applies = ~maximized.isnan().reshape(len(rewards) // group_size, -1).all(1)
+        if not applies.any():
+            return
+        varies = centre_within_groups(maximized, group_size).reshape(len(applies), -1).any(1)[applies]
+        mean = float((maximized.nanmean(0) * weights[weights != 0]).nansum())
+        self.batches += 1
+        self.signal += max(1 - _MEMORY, 1 / self.batches) * (float(varies.double().mean()) - self.signal)
+        self.first += (mean - self.first) / self.batches if self.batches <= _FIRST_BATCHES else 0
+        self.flat_batches = 0 if varies.any() else self.flat_batches + 1
+        self.flat_groups = 0 if varies.any() else self.flat_groups + len(varies)
+        self.flat_mean += (mean - self.flat_mean) / max(self.flat_batches, 1)
+
+    @property
+    def has_collapsed(self) -> bool:
+        """Whether the maximized rewards have fallen below half of their start, and no group has a signal any more."""
+        is_flat = self.flat_batches >= _FLAT_BATCHES and self.flat_groups >= _FLAT_GROUPS
+        return is_flat and self.flat_mean < self.first - abs(self.first) / 2
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)

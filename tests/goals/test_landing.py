@@ -1,0 +1,107 @@
+"""Landing's decisions, the cap on the bounds' pull, and a collapse, without a trainer."""
+
+import math
+
+import pytest
+import torch
+
+from gd2po_trl.goals.controller import GoalController
+from gd2po_trl.goals.landing import Landing, Standing, assess
+from gd2po_trl.goals.main_skill import MainSkill
+
+
+def standings(goal, values, prompts=600, sources=None, ends=(0, 1)):
+    controller = GoalController({"x": goal}, ["x"])
+    table = controller.table(torch.tensor(values).double()[:, None], {"source": sources} if sources else {}, math.inf)
+    return list(assess(table, [None] * len(values), {(None, None): prompts}, {"x": ends}))
+
+
+def standing(slack, name="x", error=0.01):
+    return Standing(name, (name, "at_most"), 0.5, slack, error, [3, 1], True)
+
+
+def landing(rounds=3):
+    started = Landing()
+    started.start(100, rounds)
+    return started
+
+
+def test_a_mean_within_its_level_has_no_slack_until_the_verdict_would_pass():
+    # Of 600 prompts, 10 may break a ceiling of 3%.
+    slacks = [standings({"at_most": 0.03}, [1] * count + [0] * (500 - count))[0].slack for count in (0, 4, 7, 14)]
+    assert slacks == sorted(slacks, reverse=True) and slacks[1] > 0 > slacks[2]
+    assert slacks[1] == pytest.approx(10.5 / 600 - 4 / 500 - 1.28 * 0.08917 * math.sqrt(1 / 500 + 1 / 600), abs=1e-4)
+
+
+def test_only_the_slice_and_the_rollouts_that_break_a_share_are_corrected():
+    values = [1, 9] * 50 + [1] * 100
+    found = standings({"at_most": 5, "share": 0.8, "per": "source"}, values, sources=["a"] * 100 + ["b"] * 100)
+    assert [(each.slack < 0, each.broken) for each in found] == [(True, list(range(1, 100, 2))), (False, [])]
+
+
+def test_the_correction_is_kept_up_to_where_the_last_bound_has_its_slack():
+    state = landing()
+    line, kept = state.advance([standing(-0.01), standing(-0.03, "y"), standing(0.2, "z")], 100)
+    assert "round 1" in line and kept == 1 and (state.last_step, state.broken) == (106, [1, 3])
+    assert state.corrected == {("x", "at_most"), ("y", "at_most")}
+    _, kept = state.advance([standing(0.09), standing(0.01, "y"), standing(0.1, "z")], 106)
+    assert kept == pytest.approx(0.75) and not state.is_open and state.corrected is None
+
+
+def test_a_bound_that_was_mended_keeps_some_weight_in_the_next_round():
+    state = landing()
+    state.advance([standing(-0.01), standing(0.1, "y"), standing(0.1, "z")], 100)
+    state.advance([standing(0.01), standing(-0.01, "y"), standing(0.1, "z")], 106)
+    assert [state.least_multiplier(name, "at_most") for name in "xyz"] == [1, 3, 0]
+
+
+def test_one_probe_is_all_where_nothing_needs_correcting():
+    state = landing()
+    assert state.advance([standing(0.01)], 100) == ("Landing: every bound is likely to pass.", 1)
+    assert (state.probes, state.rounds, state.is_open) == (1, 0, False)
+
+
+@pytest.mark.parametrize(("after", "kept"), [(-0.49, 1), (-0.6, 0)])
+def test_a_bound_that_no_round_can_reach_ends_it_and_a_useless_round_is_undone(after, kept):
+    state = landing()
+    state.advance([standing(-0.5)], 100)
+    line, found = state.advance([standing(after)], 106)
+    assert "no further round would mend" in line and found == kept and state.is_hopeless and state.rounds == 1
+
+
+def test_more_rounds_or_more_steps_land_again():
+    state = landing(1)
+    state.advance([standing(-0.02)], 100)
+    assert "no round is left" in state.advance([standing(-0.01)], 106)[0]
+    state.start(100, 1)
+    assert not state.is_open
+    state.start(100, 4)
+    assert "round 2" in state.advance([standing(-0.01)], 106)[0] and state.rate_factor == 0.4
+    state.start(200, 4)
+    assert (state.rounds, state.is_open) == (0, True)
+
+
+@pytest.mark.parametrize(("live_groups", "is_capped"), [(2, True), (8, False)])
+def test_the_bounds_wait_while_the_main_reward_seldom_varies(live_groups, is_capped):
+    controller = GoalController({"long": {"at_most": 4}, "wrong": {"at_most": 0.1}}, ["main", "long", "wrong"])
+    main = torch.tensor([[float(group < live_groups), 0, 0, 0] for group in range(8)]).flatten()
+    rewards = torch.stack([main, torch.arange(32.0) % 3 + 10, torch.arange(32.0) % 2], 1)
+    pulls = []
+    for step in range(40):
+        controller.main_skill.observe(rewards, torch.tensor([1.0, 0, 0]), 4)
+        pulls.append(-controller.update(rewards, step, max_steps=40)[1:].sum())
+    assert (max(pulls[:10]) < 1.3) == is_capped and pulls[-1] > 10
+
+
+@pytest.mark.parametrize(
+    ("end", "weight", "has_collapsed"), [(0, 1, True), (1, 1, False), (1, -1, True), (0, -1, False)]
+)
+def test_a_flat_main_reward_has_collapsed_only_where_it_is_worse_than_at_first(end, weight, has_collapsed):
+    skill, weights = MainSkill(), torch.tensor([float(weight)])
+    for _ in range(5):
+        skill.observe(torch.tensor([1.0, 0, 0, 0] * 8)[:, None], weights, 4)
+    seen = []
+    for _ in range(6):
+        skill.observe(torch.full((32, 1), float(end)), weights, 4)
+        seen.append(skill.has_collapsed)
+    assert seen == [False] * 5 + [has_collapsed]

@@ -1,0 +1,153 @@
+"""Landing in a real trainer: further steps, on chosen prompts, that stop and resume like any others."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from safetensors.torch import load_file
+from transformers import TrainerCallback
+
+from gd2po_trl.commands.main import main
+from gd2po_trl.common.messages import UserError
+from tests.support import processes, runs, verdicts
+
+pytestmark = pytest.mark.slow
+
+GOALS = {"cost": {"at_most": 0.2}}
+# The prompts that end in 7, 8 or 9 break the bound until step 5, which is the end of the first round.
+COST = """
+def cost(prompts, trainer_state, **kwargs):
+    open("calls", "a").writelines(f"{trainer_state.global_step} {prompt}\\n" for prompt in prompts)
+    return [trainer_state.global_step < 5 and prompt[-1] in "789" for prompt in prompts]
+"""
+exec(COST)
+
+
+def rows(name, count):
+    return Dataset.from_dict({"prompt": [f"{name} {number}" for number in range(count)]})
+
+
+def make(model, streaming=False, adapter=False, **options):
+    data = rows("train", 100)
+    extras = {"train_dataset": data.to_iterable_dataset() if streaming else data, "rollout_func": None}
+    extras |= {"eval_dataset": rows("held", 100), "peft_config": runs.lora() if adapter else None}
+    settings = {"reward_goals": GOALS, "landing_rounds": 3, "max_steps": 2, "lr_scheduler_type": "linear"}
+    settings |= {
+        "max_completion_length": 3,
+        "per_device_eval_batch_size": 100,
+        "save_strategy": "steps",
+        "save_steps": 1,
+    }
+    return runs.make(model, rewards=[runs.total, cost], trainer_options=extras, **settings | options)  # noqa: F821
+
+
+def calls(step):
+    return [line.partition(" ")[2] for line in Path("calls").read_text().splitlines() if line.startswith(f"{step} ")]
+
+
+class Snapshots(TrainerCallback):
+    def __init__(self, trainer):
+        self.trainer, self.weights, self.rates = trainer, [], []
+
+    def on_pre_optimizer_step(self, *_, **__):
+        self.rates.append(self.trainer.optimizer.param_groups[0]["lr"])
+
+    def on_step_end(self, *_, **__):
+        self.weights.append(runs.weights(self.trainer))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"adapter": True}, {"streaming": True}, {"refill_rounds": 1}, {"max_steps": -1, "num_train_epochs": 0.08}],
+    ids=str,
+)
+def test_a_round_trains_on_broken_prompts_and_only_a_part_of_it_is_kept(model, options):
+    trainer = make(model, **options)
+    trainer.add_callback(seen := Snapshots(trainer))
+    trainer.train()
+    assert seen.rates == pytest.approx([0.01, 0.005, 0.002, 0.002, 0.002])
+    assert (
+        runs.logged(trainer, "gd2po/landing_round") == [1] * 3 and runs.logged(trainer, "gd2po/weight/cost")[-1] <= -3
+    )
+    assert all(prompt[-1] in "789" for prompt in calls(3)[4:8] + calls(3)[12:16])
+    assert "held" not in Path("calls").read_text()
+    kept = int(re.search(r"after 1 round, .* (\d+)% of the last", verdicts.card("out"))[1]) / 100
+    before, after = seen.weights[1], seen.weights[4]
+    assert 0.3 < kept < 0.9 and runs.relative_error(runs.weights(trainer) - before, kept * (after - before)) < 0.02
+    assert not list(Path("out").glob("gd2po_landing*"))
+
+
+@pytest.mark.parametrize("stop", [2, 3, 5])
+def test_a_stopped_landing_ends_with_the_same_weights(model, stop):
+    class Stop(TrainerCallback):
+        def on_save(self, args, state, *_, **__):
+            if state.global_step == stop:
+                raise KeyboardInterrupt
+
+    (unbroken := make(model, output_dir="unbroken")).train()
+    (stopped := make(model)).add_callback(Stop())
+    with pytest.raises(KeyboardInterrupt):
+        stopped.train()
+    (resumed := make(model)).train(True)
+    assert resumed.state.global_step == 5 and runs.weights(resumed).equal(runs.weights(unbroken))
+
+
+def test_a_bound_that_is_amply_met_costs_one_probe_and_changes_no_weight(model):
+    plain, landed = (make(model, reward_goals={"cost": {"at_most": 0.7}}, landing_rounds=rounds) for rounds in (0, 3))
+    for trainer in (plain, landed):
+        torch.manual_seed(0)
+        trainer.train()
+    assert runs.weights(plain).equal(runs.weights(landed)) and len(calls(2)) == 100 and landed.state.global_step == 2
+
+
+def write_recipe(model, **changes):
+    settings = {
+        "reward_funcs": ["my_rewards.py:small", "my_rewards.py:cost"],
+        "reward_goals": GOALS,
+        "require_goals": True,
+    }
+    settings |= {"dataset_name": "train.jsonl", "eval_datasets": {"held": "held.jsonl"}, "save_strategy": "steps"}
+    for name in ("train", "held"):
+        rows(name, 200).to_json(f"{name}.jsonl")
+    return processes.write_recipe(
+        model, COST, **settings | {"per_device_eval_batch_size": 100, "learning_rate": 1e-3} | changes
+    )
+
+
+def test_the_command_that_is_printed_lands_a_finished_run_that_missed(model, capsys):
+    assert main(["train", "--config", write_recipe(model)]) == 3
+    command = shlex.split(capsys.readouterr().out.partition("Next, correct the bounds by landing:")[2])
+    assert main(command[1:]) == 0 and "Landing: after 1 round" in verdicts.card("out")
+
+
+def test_it_is_the_default_with_require_goals_unless_the_best_checkpoint_is_loaded(model):
+    assert main(["train", "--config", write_recipe(model, landing_rounds=None)]) == 0
+    with pytest.raises(UserError, match="would undo the landing"):
+        make(model, load_best_model_at_end=True, eval_strategy="steps", eval_steps=1)
+
+
+@pytest.mark.parametrize("backend", ["ddp", *(pytest.param(f"zero{n}", marks=pytest.mark.deepspeed) for n in (2, 3))])
+def test_two_processes_land_and_their_last_checkpoint_has_the_kept_weights(model, backend):
+    write_recipe(model, landing_rounds=3, save_steps=2, learning_rate=1e-3)
+    train = (backend, processes.ROOT / "train.py", "--config", "recipe.yaml")
+    assert processes.launch(*train).count("Landing, round 1") == 1
+    final, before, late = (load_file(f"out/{each}model.safetensors") for each in ("", "checkpoint-2/", "checkpoint-4/"))
+    name = "lm_head.weight"
+    assert 0 < (final[name] - before[name]).norm() < 1.4 * (late[name] - before[name]).norm()
+    processes.launch(*train, "--resume_from_checkpoint", "true", "--logging_steps", 2)
+    assert load_file("out/model.safetensors")[name].equal(final[name])
+
+
+def test_a_collapsed_run_stops_and_says_why(model, warned, capsys):
+    skill = "\ndef skill(prompts, trainer_state, **_):\n"
+    skill += "    return [trainer_state.global_step < 5 and n % 2 == 0 for n in range(len(prompts))]\n"
+    recipe = write_recipe(model, reward_funcs=["my_rewards.py:skill", "my_rewards.py:cost"], max_steps=40)
+    Path("my_rewards.py").write_text(Path("my_rewards.py").read_text() + skill)
+    assert main(["train", "--config", recipe, "--per_device_train_batch_size", "32", "--landing_rounds", "3"]) == 3
+    assert json.loads(Path("out/trainer_state.json").read_text())["global_step"] == 11
+    assert warned("stopped at step 11") and "given up its maximized" in verdicts.card("out")
+    assert "--learning_rate 0.0002" in capsys.readouterr().out
