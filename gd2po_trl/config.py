@@ -200,7 +200,7 @@ class SharedConfig(_TrlConfig):
                 self.reward_goals = json.loads(self.reward_goals)
         goals = parse_goals(self.reward_goals)
         self.target_keep_fraction = keep_fraction_under(goals, self.conflict_filter, self.target_keep_fraction)
-        if self.conflict_filter == "hard" and any(goal.bounds for goal in goals.values()):
+        if self.conflict_filter == "hard" and any(goal.bounds and goal.train for goal in goals.values()):
             logger.warning(
                 "A bound asks for a trade-off, and conflict_filter 'hard' drops every rollout that makes one, so the "
                 "bound may be missed. Use 'snr' or 'none'."

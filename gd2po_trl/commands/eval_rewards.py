@@ -16,9 +16,8 @@ if TYPE_CHECKING:
 def run(options: argparse.Namespace) -> None:
     recipe = load_evaluation_recipe(options, "For greedy decoding, leave out --temperature and --samples.")
 
-    from gd2po_trl.commands.wiring import backend_for, decoding_of
+    from gd2po_trl.commands.wiring import backend_for, decoding_of, policy_named
     from gd2po_trl.data.splits import load_splits
-    from gd2po_trl.evaluation.decoding import policy_of
     from gd2po_trl.evaluation.folder import Evaluation
     from gd2po_trl.evaluation.key import Key
     from gd2po_trl.evaluation.sampling import Store
@@ -38,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
     _, datasets = load_splits(recipe.data, train=False, evaluation=True)
     folder = make_output_dir(options.output_dir)
     first_set = next(iter(datasets.values()))
-    policy = policy_of(recipe, options.model)
+    policy = policy_named(recipe, options)
     with claimed(folder), backend_for(recipe, policy, sampling, first_set, options.batch_size) as backend:
         key = Key(policy.description, decoding=decoding_of(recipe, policy, sampling, first_set))
         store = Store(folder, policy, key.decoding)
@@ -60,6 +59,8 @@ def load_evaluation_recipe(options: argparse.Namespace, how_to_decode_greedily: 
     """The recipe of a command that has the flags of `eval rewards`."""
     if re.fullmatch(r"0*\.?0+\.?", " ".join(split_flags(options.overrides).get("temperature", []))):
         raise UserError(how_to_decode_greedily)
+    if options.base_url is not None and (options.use_vllm or not (options.model and options.base_url)):
+        raise UserError("--base_url needs a URL, and the server's name for the model as --model, and no --use_vllm.")
     # With the correction on, TRL refuses some sampling settings, though only training needs it.
     fixed = {"use_vllm": options.use_vllm, "vllm_importance_sampling_correction": False}
     return load_recipe(options.config, options.overrides, trains=False, **fixed)

@@ -60,6 +60,11 @@ def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     for command, without_samples in ((rewards, "greedy"), (verify, "1")):
         command.add_argument("--config", required=True, help=_RECIPE_HELP)
         command.add_argument("--model", help="a model, adapter or checkpoint; default: the recipe's model")
+        served = command.add_argument_group("a served model")
+        served.add_argument("--base_url", help="of an OpenAI-compatible server, whose name for the model is --model")
+        served.add_argument("--api_key_env", default="OPENAI_API_KEY", help="holds its key (default: %(default)s)")
+        served.add_argument("--concurrency", type=_count, default=32, help="requests at once (default: %(default)s)")
+        served.add_argument("--timeout", type=_count, default=600, help="seconds a request (default: %(default)s)")
         command.add_argument("--limit", type=_count, help="only the first rows of each set")
         command.add_argument("--unique_prompts", action="store_true", help="leave out the repeats of a prompt")
         about_samples = f"sample K completions a prompt, as training does; default: {without_samples}"

@@ -12,7 +12,7 @@ from gd2po_trl.commands.startup import check_is_free, hide_bars_in_logs, load_re
 from gd2po_trl.commands.verification import VerifyOptions, question_of, verify
 from gd2po_trl.common.files import DamagedFile, digest
 from gd2po_trl.common.messages import RewardError, UserError, first_line, logger, printable, warn_on_error
-from gd2po_trl.evaluation.key import Key, model_differences
+from gd2po_trl.evaluation.key import SERVER, Key, model_differences
 from gd2po_trl.evaluation.limits import CONFIDENCE
 from gd2po_trl.evaluation.verdict import EXIT_STATUS, Verdict, check_request, read_verdict, write_verdict
 from gd2po_trl.goals.language import parse_goals
@@ -165,6 +165,8 @@ def _given_verdict(
             raise UserError(f"There is no {path}. --verdict takes the output_dir of gd2po verify.")
         return origin, in_folder, origin.run
     verdict = read_verdict(path)
+    if SERVER in verdict.key.model:
+        raise UserError(f"{path} is about a served model, whose weights are not known. Verify the model's own files.")
     place = path.parent if (path.parent / layout.QUESTION).is_file() else origin.run
     has_merged = origin.policy.folder.resolve().name == layout.ADAPTER and layout.weight_files(origin.run)
     if has_merged and (whole := origin.whole()).has_files_of(verdict):

@@ -8,6 +8,7 @@ from gd2po_trl.common.credentials import redact_command_line
 from gd2po_trl.common.messages import printable, warn_on_error
 from gd2po_trl.evaluation.verdict import IN_THE_NOISE, NOISY_START, Verdict
 from gd2po_trl.goals.landing import Landing
+from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.main_skill import MainSkill
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.runs import checkpoints, layout
@@ -15,12 +16,25 @@ from gd2po_trl.runs import checkpoints, layout
 
 @warn_on_error("The next step was not printed")
 def print_next_step(
-    verdict: Verdict, recipe: Recipe, given: Sequence[str], model: str | None, run: Path | None
+    verdict: Verdict,
+    recipe: Recipe,
+    given: Sequence[str],
+    model: str | None,
+    run: Path | None,
+    served: Sequence[str] = (),
 ) -> None:
-    """`given` is the command's --config with its overrides, and `run` has trained the `model`, if either is known."""
+    """`given` is the command's --config with its overrides, and `run` has trained the `model`, if either is known.
+
+    `served` has the flags of the model's server, if it has one.
+    """
     if not verdict.passed:
         why, command, *flags = _next_step(verdict, recipe, model, run)
-        words = ["gd2po", str(command), *redact_command_line([*given]), *map(str, flags)]
+        if served and command == "verify":
+            flags += served
+        elif served:
+            why, command = "see by the model's own files whether the serving is at fault", "verify"
+            flags = ["--model", model if run else recipe.args.output_dir, "--output_dir", "verdict-of-the-files"]
+        words = ["gd2po", str(command), *redact_command_line([*given, *map(str, flags)])]
         print(printable(f"Next, {why}:\n  {shlex.join(words)}"))
 
 
@@ -52,6 +66,9 @@ def _next_step(verdict: Verdict, recipe: Recipe, model: str | None, run: Path | 
             return ["mend what is named above, and", *verify]
     if not (model or run):
         return ["train the model", "train"]
+    goals = parse_goals(recipe.args.reward_goals)
+    if not any(goals[result.goal].train for result in unmet):
+        return ["make the rewards or the data cover what the model was not trained for, and", "train", *_anew(run)]
     steps = landing.planned_steps or recipe.args.max_steps
     longer = (
         ["--max_steps", 2 * steps] if steps > 0 else ["--num_train_epochs", f"{2 * recipe.args.num_train_epochs:g}"]

@@ -16,11 +16,12 @@ from gd2po_trl.data.tokens import PromptLimit
 from gd2po_trl.evaluation.decoding import policy_of
 from gd2po_trl.evaluation.folder import Evaluation, has_chosen_the_checkpoint, has_decoded, rows_asked_for
 from gd2po_trl.evaluation.held_out import Seen
-from gd2po_trl.evaluation.key import Key, describe_goals, describe_graders, describe_prompts
+from gd2po_trl.evaluation.key import SERVER, Key, describe_goals, describe_graders, describe_prompts
 from gd2po_trl.evaluation.limits import CONFIDENCE
 from gd2po_trl.evaluation.sampling import Store, label_of_set
 from gd2po_trl.evaluation.scores import Scores, read_scores, write_scores
 from gd2po_trl.evaluation.verdict import check_request, judge
+from gd2po_trl.evaluation.with_server import ServedPolicy
 from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import SliceReader
@@ -36,6 +37,7 @@ from gd2po_trl.runs.policy import Policy, describe_loading
 from gd2po_trl.runs.verdict_record import read_trained_on, run_of
 
 _COUNT_IS_UNKNOWN = "The model's run is not at hand, so it is not known how many verdicts it has had before."
+_IS_SERVED = "The server's weights are not known, nor whether it follows each setting, so this verdict opens no gate."
 
 
 class VerifyOptions(NamedTuple):
@@ -72,8 +74,9 @@ def verify(
     _, datasets = load_splits(recipe.data, train=False, evaluation=True)
     for name, dataset in datasets.items():
         read_slices(SliceReader(goals), dataset, label_of_set(name))
-    run = run_of(policy.name)
-    notes: list[str] = []
+    is_served = isinstance(policy, ServedPolicy)
+    run = run_of(policy.name) or (run_of(recipe.args.output_dir) if is_served else None)
+    notes = [f"The model is {policy.server}. {_IS_SERVED}"] if isinstance(policy, ServedPolicy) else []
     sample = partial(_sample, recipe, request, datasets, batch_size)
     with claimed(make_output_dir(str(folder))):
         training = _training_data(recipe, datasets, run, notes) if is_given or run else None
@@ -81,8 +84,8 @@ def verify(
         if is_given or any(goal.is_relative for goal in goals.values()):
             evaluation = evaluation.with_start(_start(recipe, evaluation, run, is_given, folder, sample, notes))
         notes += [CHOSE_THE_CHECKPOINT] * has_chosen_the_checkpoint(policy.name, evaluation.sets.values())
-        notes += [_COUNT_IS_UNKNOWN] * (is_given and not run)
-        report = VerdictReport.of(recipe.args, evaluation, request.confidence, run, notes)
+        notes += [_COUNT_IS_UNKNOWN] * (is_given and not run and not is_served)
+        report = VerdictReport.of(recipe.args, evaluation, request.confidence, None if is_served else run, notes)
         if migrations.is_of_format_1(folder / layout.GENERATION):  # its completions may be of other files
             report = report.about(model={})  # so it ships with no model
         evaluation.write(folder, recipe.args, policy.name, _sampling(recipe), report.verdict.results)
@@ -163,6 +166,11 @@ def _start(
     name = recipe.model.model_name_or_path
     stored = read_scores(run / layout.START) if run and is_given else {}
     stored = stored if stored and evaluation.is_covered_by(stored) else {}
+    if SERVER in evaluation.key.model and (stored or not any(goal.is_relative for goal in goals.values())):
+        notes.append(
+            f"The scores before training are those of the run {run.name}." if run and stored else START_IS_UNKNOWN
+        )
+        return stored  # only a bound on start is worth loading weights for
     try:
         if run and is_given and is_at(name, run):
             raise UserError(f"The model before training is gone, since the run has saved its result in {name}.")

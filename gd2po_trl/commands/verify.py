@@ -19,15 +19,17 @@ def run(options: argparse.Namespace) -> int:
         withdraw_earlier_verdict(folder)
 
     from gd2po_trl.commands.next_step import print_next_step
-    from gd2po_trl.evaluation.decoding import policy_of
+    from gd2po_trl.commands.wiring import policy_named
     from gd2po_trl.evaluation.verdict import EXIT_STATUS
     from gd2po_trl.runs.verdict_record import run_of
 
     request = VerifyOptions(options.confidence, options.samples or 1, options.limit, options.unique_prompts)
-    report = verify(recipe, request, policy_of(recipe, options.model), bool(options.model), folder, options.batch_size)
+    report = verify(recipe, request, policy_named(recipe, options), bool(options.model), folder, options.batch_size)
     with warn_on_error("The verdict's files were not named"):
         print(printable(f"Wrote {folder / layout.VERDICT} and {layout.VERDICT_PAGE}"))
     report.print()
     run = run_of(options.model) if options.model else None
-    print_next_step(report.verdict, recipe, ["--config", options.config, *options.overrides], options.model, run)
+    given = ["--config", options.config, *options.overrides]
+    served = ["--base_url", options.base_url, "--api_key_env", options.api_key_env] if options.base_url else []
+    print_next_step(report.verdict, recipe, given, options.model, run, served)
     return EXIT_STATUS[report.verdict.verdict]

@@ -1,5 +1,6 @@
 """Builds what a recipe describes: its rewards, its trainer, and the back end that samples its model."""
 
+import argparse
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,9 +18,10 @@ from gd2po_trl.common.optional_packages import install_advice
 from gd2po_trl.common.pretrained import hub_options, load_processor
 from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, SharedConfig
 from gd2po_trl.data.preprocessing import Data, is_chat
-from gd2po_trl.evaluation.decoding import DecodingBackend, trainer_state_of
+from gd2po_trl.evaluation.decoding import DecodingBackend, policy_of, trainer_state_of
 from gd2po_trl.evaluation.key import describe_decoding
 from gd2po_trl.evaluation.sampling import Backend
+from gd2po_trl.evaluation.with_server import ServedPolicy, Server, ServerBackend
 from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.recipe.settings import Recipe, RewardEntry, load_rewards
 from gd2po_trl.rewards.text import RewardFunc
@@ -79,6 +81,19 @@ def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, D
         return GD2POTrainer(*given, held_out, quantization_config=get_quantization_config(recipe.model), **options)
 
 
+def policy_named(recipe: Recipe, options: argparse.Namespace) -> Policy:
+    """The model that the flags of `verify` or `eval rewards` name, as files or behind a server."""
+    if not options.base_url:
+        return policy_of(recipe, options.model)
+    if recipe.agent.tools or recipe.agent.environment_factory:
+        raise UserError(
+            "--base_url cannot run tools or environments: their turns need the model's own tokens, which a server "
+            "does not give. Verify the model's files."
+        )
+    server = Server(options.base_url, options.model, options.api_key_env, options.concurrency, options.timeout)
+    return ServedPolicy(policy_of(recipe, None), server)
+
+
 @contextmanager
 def backend_for(recipe: Recipe, policy: Policy, sampling: Sampling, data: Data, batch_size: int) -> Iterator[Backend]:
     """The back end that samples `policy` as the recipe says. An environment may be tried on a row of `data`.
@@ -87,7 +102,8 @@ def backend_for(recipe: Recipe, policy: Policy, sampling: Sampling, data: Data, 
     """
     rewards = build_rewards(recipe)
     if not (recipe.agent.tools or recipe.agent.environment_factory):
-        yield DecodingBackend(recipe, policy, rewards, batch_size, sampling)
+        kind = ServerBackend if isinstance(policy, ServedPolicy) else DecodingBackend
+        yield kind(recipe, policy, rewards, batch_size, sampling)
         return
     options = agent_options(recipe)
     # transformers takes a quantized model only with an adapter, and a new one changes nothing.

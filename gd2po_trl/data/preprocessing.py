@@ -214,7 +214,7 @@ def read_slices(reader: SliceReader, rows: Iterable[Mapping[str, Any]], label: s
     reader.check_columns(columns, label)
     if isinstance(rows, IterableDataset):
         rows = islice(rows, _STREAMED_ROWS)
-    elif isinstance(rows, Dataset) and rows.format["type"] != "custom":
+    elif isinstance(rows, Dataset) and rows.format["type"] != "custom" and reader.spellings(columns):
         rows = rows_of(rows.select_columns(list(reader.spellings(columns).values())).with_format(None))
     return reader.read(rows, label)
 

@@ -19,7 +19,7 @@ from gd2po_trl.diagnosis.simulation import Simulation
 from gd2po_trl.evaluation.limits import CONFIDENCE, fewest_prompts
 from gd2po_trl.goals.columns import is_within
 from gd2po_trl.goals.goal import ZERO_TO_ONE, Goal, Range, needs_a_range
-from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.language import parse_goals, steering_goals
 from gd2po_trl.goals.slices import describe_slice
 from gd2po_trl.reporting.bounds import MOST_SHOWN, more_slices
 
@@ -105,7 +105,7 @@ class _SampledBound:
 
 def outlook(simulation: Simulation, held_out: HeldOut | None) -> Outlook:
     """Assess each bound on the latest rollouts. With `held_out`, also say what it would take to verify it."""
-    goals = parse_goals(simulation.goals)
+    goals = steering_goals(parse_goals(simulation.goals))
     bounds, unseen = [], []
     for name, goal in goals.items():
         found = list(_sampled_bounds(name, goal, simulation)) if goal.bounds else []
@@ -185,7 +185,7 @@ def _curve(
     simulation: Simulation, reweighting: "_Reweighting", moved: list[_SampledBound], held: list[_SampledBound]
 ) -> dict[str, Any] | None:
     """Trace the main reward against the level of the `moved` bounds, while the other `held` ones stay at theirs."""
-    goals, first = parse_goals(simulation.goals), moved[0]
+    goals, first = steering_goals(parse_goals(simulation.goals)), moved[0]
     weights = {n: w for n, w in simulation.active_weights.items() if goals.get(n, Goal()).is_maximized}
     if not weights or (main := max(weights, key=lambda name: abs(weights[name]))) == first.goal.reward:
         return None

@@ -60,7 +60,7 @@ def findings(summary: Summary, simulation: Simulation, source: LoggedRollouts) -
             "those prompts are too easy or too hard, or the model has settled on one reply."
         )
     # The filter did harm in the project's study where a reward was rare, and there were no bounds.
-    has_bounds = any(goal.bounds for goal in parse_goals(simulation.goals).values())
+    has_bounds = any(goal.bounds and goal.train for goal in parse_goals(simulation.goals).values())
     varies = {name: summary["varies_in_groups"][name] for name in names}
     rare = [name for name, share in varies.items() if 0 < share < _RARE * max(varies.values())]
     if rare and not has_bounds and summary["conflict_rate"] >= _RARE_CONFLICT:

@@ -19,7 +19,7 @@ from gd2po_trl.diagnosis.rollout_table import RolloutTable
 from gd2po_trl.goals.columns import goal_table
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.goals.language import keep_fraction_under, parse_goals
+from gd2po_trl.goals.language import keep_fraction_under, parse_goals, steering_goals
 from gd2po_trl.goals.slices import FURTHER, label_of, rows_by_slice
 from gd2po_trl.runs.stored_run import Entry, LoggedRollouts
 
@@ -110,7 +110,8 @@ class Simulation:
         is_first = self.steps <= first + (last - first) / _PARTS
         logged = {key: value for entry in self.history for key, value in entry.items() if key.endswith("/start")}
         starts = {}
-        for name, goal in ((name, goal) for name, goal in parse_goals(self.goals).items() if goal.needs_start):
+        goals = steering_goals(parse_goals(self.goals))
+        for name, goal in ((name, goal) for name, goal in goals.items() if goal.needs_start):
             values = self.rewards[is_first, self.names.index(goal.reward)]
             slices = self.rows_by_slice(goal.per, is_first)
             means = {each: float(values[rows].nanmean()) for each, rows in slices.items()}

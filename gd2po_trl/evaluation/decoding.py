@@ -23,7 +23,7 @@ from gd2po_trl.evaluation.with_transformers import TOKENS_WITHOUT_A_LIMIT, Sampl
 from gd2po_trl.evaluation.with_vllm import decode_with_vllm, engine_options
 from gd2po_trl.goals.goal import Range
 from gd2po_trl.recipe.settings import Recipe
-from gd2po_trl.rewards.checks import check_reward_columns, collect_rewards
+from gd2po_trl.rewards.checks import TRAINING_DATA, check_reward_columns, closed_gates, collect_rewards
 from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.text import Completion, ReplyDecoder, RewardFunc, Rollouts
 from gd2po_trl.runs.layout import TRAINER_STATE
@@ -38,6 +38,15 @@ class Request(NamedTuple):
     place: Record  # names it in the file of completions
     prompt: list[int]
     budget: int  # of new tokens
+
+
+class Reply(NamedTuple):
+    """One completion that is yet to be scored."""
+
+    text: str
+    ids: list[int]
+    is_cut_off: bool
+    keywords: Mapping[str, Any] = {}  # that the rewards get beside its row's columns
 
 
 @dataclass
@@ -109,7 +118,7 @@ class DecodingBackend:
     def __init__(
         self, recipe: Recipe, policy: Policy, funcs: list[RewardFunc], batch_size: int, sampling: Sampling
     ) -> None:
-        args = recipe.args
+        args = self._args = recipe.args
         self._funcs = collect_rewards(funcs, args, has_environment=False)
         vllm = engine_options(recipe) if args.use_vllm else None
         self._decoder = Decoder(policy, batch_size, vllm, sampling, is_chat=False)
@@ -124,7 +133,7 @@ class DecodingBackend:
 
     def usable(self, dataset: Data, label: str) -> Data:
         first = next(iter(dataset))
-        check_reward_columns(self._funcs, dataset, list(first), label)
+        check_reward_columns(self._funcs, self._args, dataset, list(first), label)
         self._decoder.is_chat |= not isinstance(first["prompt"], str)
         return self._limit.apply(dataset, label)
 
@@ -137,23 +146,31 @@ class DecodingBackend:
         records = self._decoder.load_or_decode(
             store, origin, requests, lambda ids: {"completion": self._decoder.text(ids), "completion_ids": ids}
         )
+        ids = (self._decoder.stops.until_stop(record["completion_ids"]) for record in records)
+        replies = [Reply(self._decoder.text(each), each, self._decoder.stops.is_cut_off(each)) for each in ids]
+        return self._score_sets(sets, draws, replies)
+
+    def _score_sets(
+        self, sets: Mapping[str, Sequence[Row]], draws: Sequence[Draw], replies: Sequence[Reply]
+    ) -> list[Rollout]:
         rollouts = []
-        for name, of_set in groupby(zip(draws, records, strict=True), lambda pair: pair[0].set):
-            rows, tokens = zip(*((sets[name][d.index], record["completion_ids"]) for d, record in of_set), strict=True)
-            rollouts += self._score(rows, tokens, label_of_set(name))
+        for name, pairs in groupby(zip(draws, replies, strict=True), lambda pair: pair[0].set):
+            rows, of_set = zip(*((sets[name][draw.index], reply) for draw, reply in pairs), strict=True)
+            given = (self._args, self._scorer.names, self._scorer.columns)
+            self._scorer.gates = closed_gates(*given) if name == TRAINING_DATA else {}
+            rollouts += self._score(rows, of_set, label_of_set(name))
         return rollouts
 
     def _tokenize(self, rows: Sequence[Row]) -> list[list[int]]:
         prompts = [row["prompt"] for row in rows]
         return self._limit.cut(tokenize_prompts(self._decoder.tokenizer, prompts, **self._limit.template_options))
 
-    def _score(self, rows: Sequence[Row], tokens: Sequence[list[int]], when: str) -> list[Rollout]:
-        """Score one completion, given as `tokens`, for each row. `when` is for messages."""
-        decoder = self._decoder
-        ids = [decoder.stops.until_stop(each) for each in tokens]
-        completions = list(map(self._completion, rows, self._tokenize(rows), ids))
-        pairs = zip(rows, ids, strict=True)
-        texts = [(row["prompt"], decoder.text(each), decoder.stops.is_cut_off(each)) for row, each in pairs]
+    def _score(self, rows: Sequence[Row], replies: Sequence[Reply], when: str) -> list[Rollout]:
+        """Score one reply for each row. `when` is for messages."""
+        ids = [reply.ids for reply in replies]
+        completions = list(map(self._completion, rows, self._tokenize(rows), replies))
+        texts = [(row["prompt"], reply.text, reply.is_cut_off) for row, reply in zip(rows, replies, strict=True)]
+        rows = [{**row, **reply.keywords} for row, reply in zip(rows, replies, strict=True)]
         starts = range(0, len(rows), _ROLLOUTS_A_CALL)
         rollouts = []
         try:
@@ -168,12 +185,12 @@ class DecodingBackend:
         self._scorer.failures.check_all_have_answered()
         return rollouts
 
-    def _completion(self, row: Row, prompt_ids: list[int], ids: list[int]) -> Completion:
+    def _completion(self, row: Row, prompt_ids: list[int], reply: Reply) -> Completion:
         if isinstance(row["prompt"], str):
-            return self._decoder.text(ids)
+            return reply.text
         if self._scorer.decoder.is_needed:
-            return [parse_response(self._decoder.tokenizer, ids, prefix=prompt_ids)]
-        return [{"role": "assistant", "content": self._decoder.text(ids)}]
+            return [parse_response(self._decoder.tokenizer, reply.ids, prefix=prompt_ids)]
+        return [{"role": "assistant", "content": reply.text}]
 
 
 def policy_of(recipe: Recipe, model: str | None) -> Policy:

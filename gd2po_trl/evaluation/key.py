@@ -27,6 +27,7 @@ from gd2po_trl.rewards.text import content_text
 from gd2po_trl.rewards.verl import VerlReward
 from gd2po_trl.runs.hashes import hash_tensors, whole_tensors
 
+SERVER = "server"  # all that the model's part has of a served model, since its files are not known
 # Of a generation config: what changes no token, and what `max_new_tokens` and `stop_strings` stand for.
 _NOT_OF_DECODING = (
     *("transformers_version", "_from_model_config", "bos_token_id", "pad_token_id", "use_cache"),
@@ -89,7 +90,7 @@ def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
 
 def model_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """The files and the options of loading in which two `Policy.description`s differ."""
-    labels = {"files": "{}", "base": "the base's {}", "loading": "{}"}
+    labels = {"files": "{}", "base": "the base's {}", "loading": "{}", SERVER: "the server's {}"}
     names = [label.format(name) for at, label in labels.items() for name in differing(*_at(at, first, second))]
     return names[:_MOST_NAMED] + [f"{len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED)
 
@@ -161,16 +162,16 @@ def describe_prompts(sets: Mapping[str, Iterable[Mapping[str, Any]]]) -> dict[st
         first_turns = (row["prompt"][0] for row in data if row.get("prompt") and isinstance(row["prompt"], list))
         openings |= {content_text(turn["content"]) if turn["role"] == "system" else None for turn in first_turns}
         stored = data.with_format(None) if isinstance(data, Dataset) else data  # a transform may differ each time
-        rows[name] = sorted({row_digest(_without_gaps(row)) for row in stored})
+        rows[name] = sorted({row_digest(without_gaps(row)) for row in stored})
     shared = openings.pop() if len(openings) == 1 else None
     return {"system_prompt": shared and redact_text(shared), "rows": rows}
 
 
-def _without_gaps(value: Any) -> Any:
+def without_gaps(value: Any) -> Any:
     """Leave out the None that a row gets for each key which only other rows have."""
     if isinstance(value, Mapping):
-        return {name: _without_gaps(each) for name, each in value.items() if each is not None}
-    return [*map(_without_gaps, value)] if isinstance(value, list) else value
+        return {name: without_gaps(each) for name, each in value.items() if each is not None}
+    return [*map(without_gaps, value)] if isinstance(value, list) else value
 
 
 def describe_decoding(

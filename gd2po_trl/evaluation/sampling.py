@@ -16,7 +16,7 @@ from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.common.processes import with_progress
 from gd2po_trl.data.preprocessing import Data, row_digest
 from gd2po_trl.data.tables import read_rows
-from gd2po_trl.evaluation.key import as_json, differing, model_differences
+from gd2po_trl.evaluation.key import SERVER, as_json, differing, model_differences
 from gd2po_trl.evaluation.scores import Rollout, RowId, Scores
 from gd2po_trl.goals.goal import Goal, Range
 from gd2po_trl.goals.slices import SliceReader
@@ -64,7 +64,7 @@ class Store:
 
         `origin` has what the completions depend on beside the policy and the decoding, such as the prompts.
         `make` takes the indices of the places that the folder lacks and the number of its records, and yields each of
-        those indices with its record.
+        those indices with its record. One that has an "error" is not stored, so that it is tried again.
         """
         done = self._resume(self.folder, origin, fields) if self.folder else {}
         waiting = [index for index, place in enumerate(places) if digest(place) not in done]
@@ -72,7 +72,7 @@ class Store:
             logger.info(f"{stored} of {len(places)} completions are already in {self.folder}.")
         for index, made in with_progress(make(waiting, len(done)), activity, len(places), stored):
             record = done[digest(places[index])] = {**places[index], **made}
-            if self.folder:
+            if self.folder and "error" not in made:
                 with writing(self.folder), (self.folder / layout.COMPLETIONS).open("a", encoding="utf-8") as file:
                     print(json.dumps(record), file=file)
         return [done[digest(place)] for place in places]
@@ -81,11 +81,15 @@ class Store:
         """The folder's records by the digest of their place. Those of another model or `origin` are refused."""
         assert self.policy
         model = self.policy.description
-        now = as_json({**origin, "model": model, "dtype": model["loading"]["dtype"], "decoding": self.decoding})
+        dtype = model.get("loading", {}).get("dtype")
+        now = as_json({**origin, "model": model, "dtype": dtype, "decoding": self.decoding})
         path = folder / layout.COMPLETIONS
         done: dict[str, Record] = {}
         if path.exists() and path.stat().st_size:
             _check_same_evaluation(folder, now, self.policy)
+            if SERVER in model and (folder / layout.METRICS).exists():  # it may serve other weights by now
+                path.write_bytes(b"")
+                (folder / layout.METRICS).unlink()
             for line, record in _read_whole_lines(path):
                 if lacking := [name for name in fields if name not in record]:
                     raise DamagedFile(f"{path} is damaged: {line} has no {lacking[0]!r}. Remove it to decode it again.")
@@ -207,7 +211,7 @@ class TrainerBackend:
     has_environment: bool
     ranges: Callable[[], dict[str, Range | None]]
     usable: Callable[[Data, str], Data]
-    play: Callable[[Iterable[Row], int], Iterator[Rollout]]  # so many rollouts of each row, as they end
+    play: Callable[[str, Iterable[Row], int], Iterator[Rollout]]  # so many rollouts of each of a named set's rows
     returns_bool: dict[str, bool]  # the scorer's own record, to which stored episodes add
     origin: Record = field(default_factory=dict)  # what stored episodes depend on, but for the prompts
     seed_after: Callable[[int], int] | None = None  # from the number of stored episodes. None leaves the seeding
@@ -222,7 +226,7 @@ class TrainerBackend:
                 set_seed(self.seed_after(already_done))
             for name, rows in sets.items():  # their columns may differ, so no batch mixes them
                 places = [place for place in waiting if draws[place].set == name]
-                episodes = self.play(map(rows.__getitem__, (draws[place].index for place in places[::group])), group)
+                episodes = self.play(name, (rows[draws[place].index] for place in places[::group]), group)
                 records = (episode._asdict() | {"returns_bool": dict(self.returns_bool)} for episode in episodes)
                 yield from zip(places, records, strict=True)
 

@@ -29,7 +29,7 @@ from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.columns import Column, GoalTable, gate, goal_table
 from gd2po_trl.goals.goal import ZERO_TO_ONE, Bound, Range, scheduled
 from gd2po_trl.goals.landing import Landing
-from gd2po_trl.goals.language import check_reward_names, further_goals, parse_goals
+from gd2po_trl.goals.language import check_reward_names, further_goals, parse_goals, steering_goals
 from gd2po_trl.goals.main_skill import MainSkill
 from gd2po_trl.goals.slices import Slices
 from gd2po_trl.goals.start import Starts
@@ -75,9 +75,10 @@ class GoalController:
     def __init__(
         self, reward_goals: Mapping[str, Any] | None, names: Sequence[str], *, margin: float | None = None
     ) -> None:
-        self.goals = parse_goals(reward_goals)
+        self.judged_goals = parse_goals(reward_goals)  # with those that have `train: false`
+        self.goals = steering_goals(self.judged_goals)
         self.names = names
-        check_reward_names(self.goals, names)
+        check_reward_names(self.judged_goals, names)
         self._fixed_margin = margin
         # What a trainer knows of its run, from which the margins follow.
         self.held_out_prompts: HeldOutPrompts = {}

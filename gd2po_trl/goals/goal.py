@@ -72,6 +72,7 @@ class Goal:
     schedule: Mapping[int, float] = field(default_factory=dict)  # the weight by optimizer step, in order
     share: float | None = None  # of the rollouts that must each be within the bounds
     per: str | None = None  # the column of the data for each of whose values the bounds hold
+    train: bool = True  # whether it steers training. If not, only evaluations and the verdict judge it
     reward: str = ""
     is_placeholder: bool = False  # under the name of a reward that has only further goals
 

@@ -2,7 +2,7 @@
 
 import graphlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, product
 from numbers import Real
@@ -11,7 +11,7 @@ from gd2po_trl.common.messages import UserError, excerpt, suggest
 from gd2po_trl.goals.goal import Bound, Goal
 
 KEPT_UNDER_A_BOUND = 0.75
-GOAL_KEYS = ("at_least", "at_most", "share", "per", "only_if", "weight")
+GOAL_KEYS = ("at_least", "at_most", "share", "per", "only_if", "weight", "train")
 MOST_ENTRIES = 32  # of one reward
 _EXAMPLE = "{format: {at_least: 0.95}}"
 _OTHER_WORDS = {"min": "at_least", "max": "at_most", "floor": "at_least", "ceiling": "at_most", "by": "per"}
@@ -52,12 +52,28 @@ def further_goals(goals: Mapping[str, Goal]) -> dict[str, Goal]:
     return {name: goal for name, goal in goals.items() if name != goal.reward}
 
 
+def steering_goals(goals: Mapping[str, Goal]) -> dict[str, Goal]:
+    """The goals as training sees them. A reward that has only bounds with `train: false` is left with no weight."""
+    return {
+        name: goal if goal.train else Goal(reward=name, is_placeholder=True)
+        for name, goal in goals.items()
+        if goal.train or name == goal.reward
+    }
+
+
+def rewards_outside_training(goals: Mapping[str, Goal], also_needed: Collection[str] = ()) -> set[str]:
+    """The rewards that training never calls: they have only bounds with `train: false`, and decide no `only_if`."""
+    steering = (goal for goal in goals.values() if goal.train and not goal.is_placeholder)
+    needed = {name for goal in steering for name in (goal.reward, *goal.only_if)}
+    return {goal.reward for goal in goals.values()} - needed - {*also_needed}
+
+
 def keep_fraction_under(goals: Mapping[str, Goal], conflict_filter: str, given: float | None) -> float | None:
     """The `target_keep_fraction` to use: the `given` one, or three quarters where there is a bound.
 
     A bound is a trade-off that the user has asked for, and a fixed τ drops exactly the rollouts that make it.
     """
-    has_bound = any(goal.bounds for goal in goals.values())
+    has_bound = any(goal.bounds and goal.train for goal in goals.values())
     return KEPT_UNDER_A_BOUND if has_bound and conflict_filter == "snr" and given is None else given
 
 
@@ -74,12 +90,13 @@ def check_no_contradiction(where: str, goals: Sequence[Goal]) -> None:
 
 def _named(reward: str, entries: list[Goal], taken: set[str]) -> dict[str, Goal]:
     """Name each entry of a reward. A name leaves the levels out, so that a resumed run may change those."""
-    candidates = [goal for goal in entries if not goal.bounds] or [goal for goal in entries if goal.is_plain]
+    steering = [goal for goal in entries if goal.train] or entries
+    candidates = [goal for goal in steering if not goal.bounds] or [goal for goal in steering if goal.is_plain]
     if candidates:
         own = candidates[0]
     else:
-        has_one_condition = all(goal.only_if == entries[0].only_if for goal in entries)
-        own = Goal(only_if=entries[0].only_if if has_one_condition else {}, reward=reward, is_placeholder=True)
+        has_one_condition = all(goal.only_if == steering[0].only_if for goal in steering)
+        own = Goal(only_if=steering[0].only_if if has_one_condition else {}, reward=reward, is_placeholder=True)
     named = {reward: own}
     for goal in (goal for goal in entries if goal is not own):
         traits = {"start": goal.needs_start, "share": goal.share, f"per_{goal.per}": goal.per}
@@ -121,10 +138,15 @@ def _parse_entry(where: str, entry: object) -> Goal:
             raise UserError(f"{where}: unknown key {excerpt(key)}.{nearest} The keys: {GOAL_KEYS}.")
     sides = (("at_least", 1), ("at_most", -1))
     bounds = tuple(_parse_bound(direction, entry[key], f"{where}: {key}") for key, direction in sides if key in entry)
-    for key in (key for key in ("share", "per") if key in entry and not bounds):
+    for key in (key for key in ("share", "per", "train") if key in entry and not bounds):
         raise UserError(f"{where}: {key} needs a bound beside it, at_least or at_most.")
+    if not isinstance(train := entry.get("train", True), bool):
+        raise UserError(f"{where}: train must be true or false, not {excerpt(train)}.")
+    if not train and (entry.keys() & {"weight", "only_if"} or any(bound.schedule for bound in bounds)):
+        raise UserError(f"{where}: weight, only_if and schedules act only in training, and it has train: false.")
     goal = Goal(
         bounds,
+        train=train,
         only_if=_parse_condition(entry["only_if"], where) if "only_if" in entry else {},
         share=_parse_share(entry["share"], where) if "share" in entry else None,
         per=_parse_column(entry["per"], where) if "per" in entry else None,

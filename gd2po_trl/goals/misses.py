@@ -90,8 +90,12 @@ class BoundWatch(Watch):
 
     def explain(self, label: str, mean: float) -> Miss:
         """Tell why the column `label` misses its bound, given that it has been measured at `mean`."""
-        column = self._controller.column_called(label)
-        assert column is not None
+        if (column := self._controller.column_called(label)) is None:
+            return Miss(
+                "training does not pursue it",
+                "It has train: false. If the model has gamed a reward, make that one stricter. If it has forgotten a "
+                "skill, train on some prompts for it, or at a lower learning rate.",
+            )
         if column.slice is not None and label not in self.running_means():
             return Miss("training has not measured it", "No batch has had this slice. Train longer, or on more of it.")
         return self._explain(label, max(column.target.bounds, key=lambda bound: bound.gap(mean)))

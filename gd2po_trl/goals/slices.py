@@ -13,6 +13,7 @@ from gd2po_trl.goals.goal import Goal
 
 FURTHER = "bounds/"  # the prefix of the metrics of a goal that is not under its reward's name
 MOST_SLICES = 1000  # of one column
+_NO_SLICE = "(none)"  # of a row without a column that only bounds with `train: false` name
 _LONGEST_NAME = 200  # characters
 
 Slices = Mapping[str, Sequence[str | None]]  # by column, the slice of each rollout
@@ -24,6 +25,7 @@ class SliceReader:
     def __init__(self, goals: Mapping[str, Goal]) -> None:
         self._rewards = {goal.per: goal.reward for goal in goals.values() if goal.per}
         self.columns = list(self._rewards)
+        self._required = {goal.per for goal in goals.values() if goal.train}
         self._seen: dict[str, set[str]] = {column: set() for column in self.columns}
 
     def spellings(self, columns: Collection[str]) -> dict[str, str]:
@@ -36,7 +38,7 @@ class SliceReader:
 
     def check_columns(self, columns: Collection[str], label: str) -> None:
         for name in self.columns:
-            if name not in self.spellings(columns):
+            if name in self._required and name not in self.spellings(columns):
                 raise UserError(
                     f"reward_goals of {self._rewards[name]!r} has per: {name!r}, which is no column of the {label}."
                     f"{suggest(name, columns)} Its columns: {list(columns)}."
@@ -48,7 +50,8 @@ class SliceReader:
         for number, row in enumerate(rows if self.columns else (), 1):
             cells = self.cells(row)
             for column, seen in self._seen.items():
-                if (name := slice_name(cells.get(column))) is None:
+                is_spared = column not in self._required and cells.get(column) in (None, "")
+                if (name := _NO_SLICE if is_spared else slice_name(cells.get(column))) is None:
                     raise UserError(
                         f"{f'Row {number:,}' if is_whole else 'A row'} of the {label} has "
                         f"{excerpt(cells[column]) if cells.get(column) is not None else 'no value'} in the column "

@@ -39,6 +39,7 @@ from gd2po_trl.pipeline.metrics import (
     means_of,
     reward_metrics,
 )
+from gd2po_trl.rewards.checks import outside_training
 from gd2po_trl.rewards.scorer import TABLE_COLUMNS, ScoredBatch
 
 _ROUNDING = 1e-9  # of sums that are equal on paper
@@ -151,7 +152,8 @@ class AdvantagePipeline:
         if context.is_training:
             unbiased_result = self._unscaled(pool, context) if pool else result
             gated = [name for name, goal in self.controller.goals.items() if goal.only_if]
-            self._reward_watch.observe(batch.names, maximized, unbiased.rewards, unbiased_result, gated)
+            uncalled = outside_training(self._args)
+            self._reward_watch.observe(batch.names, maximized, unbiased.rewards, unbiased_result, gated, uncalled)
         return WeightedResult(result, table.weights_by_reward(weights), self._live_groups(batch, unscaled, size))
 
     def describe(

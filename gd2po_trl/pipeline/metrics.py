@@ -2,9 +2,10 @@
 
 import json
 import math
+import re
 import statistics
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -197,6 +198,13 @@ def means_of(per_row: PerRow) -> Metrics:
     return means
 
 
+def of_rewards(metrics: Iterable[str], rewards: Collection[str]) -> list[str]:
+    """Those names of `metrics` that are about one of `rewards`."""
+    escaped = map(re.escape, rewards)
+    patterns = [re.compile(rf"rewards/{name}/\w+|gd2po/\w+/((.+_vs_)?{name}|{name}_vs_.+)") for name in escaped]
+    return [name for name in metrics if any(pattern.fullmatch(name) for pattern in patterns)]
+
+
 def _weighted_mean(pairs: list[tuple[float, int]]) -> float:
     present = [(value, rows) for value, rows in pairs if not math.isnan(value)]
     total = sum(rows for _, rows in present)
@@ -210,12 +218,18 @@ class RewardWatch(Watch):
     streaks: dict[str, int] = field(default_factory=dict)  # by subject, the batches in a row for which it has held
 
     def observe(
-        self, names: Sequence[str], weights: Tensor, rewards: Tensor, result: AdvantageResult, gated: Container[str]
+        self,
+        names: Sequence[str],
+        weights: Tensor,
+        rewards: Tensor,
+        result: AdvantageResult,
+        gated: Container[str],
+        uncalled: Container[str] = (),
     ) -> None:
         lasting = f"for {PATIENCE} generation batches in a row"
         missing = rewards.isnan().all(0).tolist()
         varies = result.reward_advantages.any(0).tolist()
-        for index, name in enumerate(names):
+        for index, name in ((index, name) for index, name in enumerate(names) if name not in uncalled):
             why = ", or its only_if has failed," * (name in gated)
             self._track(
                 f"missing {name!r}", missing[index], f"Reward {name!r} has been None{why} for every rollout {lasting}."

@@ -6,6 +6,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from gd2po_trl.evaluation.falls import Fall
+from gd2po_trl.evaluation.key import SERVER
 from gd2po_trl.evaluation.verdict import (
     CALLS_FAILED,
     CANNOT_MISS,
@@ -138,9 +139,11 @@ def statement(verdict: Verdict) -> str:
         return f"UNDECIDED: {rewards} has a value for fewer answers than before training, so it may have got worse."
     own_code = (name for name in verdict.key.decoding if name == "rollout_func" or name.startswith("override of"))
     proviso = f" That holds only with the run's own {code}." if (code := " and ".join(own_code)) else ""
+    server = verdict.key.model.get(SERVER)
+    model = f"{server['model']!r}, as served at {server['base_url']}," if server else "the model"
     return {
-        "pass": f"PASS: with {confidence}, the model meets {bounds}.{proviso}",
-        "fail": f"FAIL: with {confidence}, the model misses {bounds}.",
+        "pass": f"PASS: with {confidence}, {model} meets {bounds}.{proviso}",
+        "fail": f"FAIL: with {confidence}, {model} misses {bounds}.",
         "undecided": f"UNDECIDED: these prompts do not show {bounds} with {confidence}, and do not refute it.",
     }[outcome]
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import transformers
-from huggingface_hub import ModelCard
+from huggingface_hub import EvalResult, ModelCard
 
 from gd2po_trl.advantages.options import ESTIMATOR_FIELDS
 from gd2po_trl.common.credentials import redact_text
 from gd2po_trl.config import SharedConfig
 from gd2po_trl.evaluation.key import generation_settings
-from gd2po_trl.evaluation.verdict import Verdict
+from gd2po_trl.evaluation.verdict import NOT_HELD_OUT, Verdict
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.recipe.files import SAVED_RECIPE
@@ -46,6 +46,7 @@ _NOT_FOR_THE_SNIPPET = {
     "max_prompt_length",
     "overlong_prompts",
 }
+_OUR_RESULTS = "held-out mean"  # marks them in the `model-index`
 _GOALS_HEADING = "### Goals"
 _TRLS_NEXT_HEADING = "### Framework versions"
 _FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fraction))$")
@@ -153,6 +154,25 @@ def add_method_section(
         parts += ["### Final metrics", _table(["Metric", "Value", "Step"], rows)]
     before, heading, after = card.read_text(encoding="utf-8").partition(_TRLS_NEXT_HEADING)
     card.write_text(before + "\n\n".join([*parts, heading]) + after, encoding="utf-8")
+    if verdict:
+        with_results = ModelCard(card.read_text(encoding="utf-8"))
+        _index_results(with_results, verdict)
+        with_results.save(card)
+
+
+def _index_results(card: ModelCard, verdict: Verdict | None) -> None:
+    """Put the verdict's held-out means into the card's `model-index`, in place of those of any earlier verdict."""
+    results = [each for each in card.data.get("eval_results") or () if each.metric_config != _OUR_RESULTS]
+    trained_on = {each.set for each in verdict.results if each.doubt == NOT_HELD_OUT} if verdict else ()
+    results += [
+        EvalResult(
+            "text-generation", name, name, reward, float(f"{mean:.4g}"), metric_name=reward, metric_config=_OUR_RESULTS
+        )
+        for name, means in (verdict.means if verdict else {}).items()
+        for reward, mean in means.items()
+        if mean is not None and name not in trained_on
+    ]
+    card.data["eval_results"] = results or None
 
 
 def mend_names(card: Path, model_name: str, base: str) -> None:
@@ -189,6 +209,7 @@ def write_card_of_merged(folder: Path, source: Path | None, base: str, usage: Us
     start, end = place.span() if (place := earlier or later) else (len(text), len(text))
     section = "".join(f"{part}\n\n" for part in _verdict_section(verdict)) if verdict else ""
     card.text = f"{text[:start].rstrip()}\n\n{section}{text[end:]}"
+    _index_results(card, verdict)
     card.save(folder / MODEL_CARD)
 
 
@@ -230,7 +251,10 @@ def _weight(goals: Mapping[str, Goal], reward: str, weight: float) -> str:
     schedule = ", ".join(f"{value:g} at step {step}" for step, value in goal.schedule.items())
     conditions = [f"{name} > 0" if least is None else f"{name} ≥ {least:g}" for name, least in goal.only_if.items()]
     size = schedule or f"{weight:g}" if goal.is_maximized else "set by its bound"
-    if goal.is_maximized and any(other.bounds and other.reward == reward for other in goals.values()):
+    is_steered = any(other.bounds and other.train and other.reward == reward for other in goals.values())
+    if not (goal.is_maximized or is_steered):
+        return "none: it is only judged"
+    if goal.is_maximized and is_steered:
         size += ", and what its bound adds"
     return f"{size}, only if {' and '.join(conditions)}" if conditions else size
 

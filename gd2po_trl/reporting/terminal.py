@@ -45,7 +45,7 @@ class StepLines(TrainerCallback):
         if is_evaluation(logs):
             results = by_goal(self._latest_results())
         else:
-            goals = {name: goal.at(state.global_step - 1) for name, goal in goals.items()}
+            goals = {name: goal.at(state.global_step - 1) for name, goal in goals.items() if goal.train}
             results = logged_bounds(goals, logs)
         for (_, name), value in means.items():
             own = [[each for each in results if each.goal == key] for key, goal in goals.items() if goal.reward == name]

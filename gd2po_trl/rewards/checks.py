@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -16,7 +17,8 @@ from gd2po_trl.advantages.estimator import check_weights
 from gd2po_trl.common.messages import UserError, excerpt, logger, suggest
 from gd2po_trl.config import SharedConfig
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.goals.language import check_reward_names, parse_goals
+from gd2po_trl.goals.language import check_reward_names, parse_goals, rewards_outside_training, steering_goals
+from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.rewards.builtin import built_in_name
 from gd2po_trl.rewards.builtin.from_trl import wrapped_if_trls
 from gd2po_trl.rewards.builtin.tool_calling import true_calls
@@ -117,9 +119,21 @@ def _largest_weight(goal: Goal | None, given: float) -> float:
     return max(map(abs, goal.schedule.values()), default=1.0)
 
 
+def outside_training(args: SharedConfig) -> set[str]:
+    """The names of the rewards that are never called on training prompts."""
+    return rewards_outside_training(parse_goals(args.reward_goals), getattr(args, "refill_rewards", None) or ())
+
+
+def closed_gates(args: SharedConfig, names: Sequence[str], columns: Sequence[RewardColumn]) -> Gates:
+    """Gates that let no rollout through, for each function whose rewards are all `outside_training`."""
+    outside = outside_training(args)
+    needed = {column.runner for name, column in zip(names, columns, strict=True) if name not in outside}
+    return {column.runner: [] for column in columns if column.runner not in needed}
+
+
 def find_gates(args: SharedConfig, names: Sequence[str], columns: Sequence[RewardColumn]) -> Gates:
     """Find the judges and reward models that need not be called on rollouts which `only_if` gates out."""
-    goals = parse_goals(args.reward_goals)
+    goals = steering_goals(parse_goals(args.reward_goals))
     runners = dict(zip(names, (column.runner for column in columns), strict=True))
     # A bound is measured on every rollout, and refill looks at the values before the gates.
     needed = {goal.reward for goal in goals.values() if goal.bounds} | {*(getattr(args, "refill_rewards", None) or ())}
@@ -130,7 +144,7 @@ def find_gates(args: SharedConfig, names: Sequence[str], columns: Sequence[Rewar
         if isinstance(getattr(runner.func, "__wrapped__", runner.func), JudgeCall | RewardModel)
     }
     waiting = [runner for runner, own in candidates.items() if set(own) <= set(gated)]
-    gates = {}
+    gates: Gates = {}
     for place, runner in enumerate(waiting):
         # Only what is scored earlier can decide, so two judges never wait for each other.
         known = {name for name in names if runners[name] not in waiting[place:]}
@@ -149,22 +163,34 @@ def _known_conditions(goals: Mapping[str, Goal], name: str, known: set[str]) -> 
 
 
 def check_reward_columns(
-    funcs: Sequence[Any], dataset: _Data, columns: Sequence[str], label: str, columns_are_complete: bool = True
+    funcs: Sequence[Any], args: SharedConfig, dataset: _Data, columns: Sequence[str], label: str, are_all: bool = True
 ) -> None:
-    """Refuse data whose `columns` do not fit the rewards' parameters. `label` names the data in a message."""
+    """Refuse data whose `columns` do not fit the rewards' parameters. `label` names the data in a message.
+
+    Unless they `are_all` that the rewards get, only a run can show what is lacking.
+    """
     for column in ("prompts", "completions"):
         if column in columns:
             raise UserError(f"The {label} has a column {column!r}, the name of a reward's own argument. Rename it.")
-    for func in funcs:
+    goals = parse_goals(args.reward_goals)
+    spared = outside_training(args) if label == TRAINING_DATA else ()
+    for reward, func in zip(names_of(funcs), funcs, strict=True):
+        if reward in spared:
+            continue
+        # A bound with `train: false` needs its `per` column only where its reward applies.
+        own_goals = {name: replace(goal, train=True) for name, goal in goals.items() if goal.reward == reward}
+        check_slices = SliceReader({} if label == TRAINING_DATA else own_goals).check_columns
         if isinstance(func, str | torch.nn.Module):
+            check_slices(columns, label)
             continue
         name, runner = get_callable_name(func), RewardColumn.of(func).runner
         called = runner.func.__wrapped__ if isinstance(runner.func, Imported) else runner.func
         spellings = runner.respelled_columns(columns)
         when = {spellings.get(column, column): values for column, values in runner.options.when.items()}
-        if columns_are_complete:
+        if are_all:
             _check_takes_everything(name, called, columns)
             if not when or _applies(name, when, dataset, columns, label):
+                check_slices(columns, label)
                 _check_parameters_are_filled(name, called, columns, spellings, label)
         truth = spellings.get("ground_truth", "ground_truth")
         if truth in columns and built_in_name(called) in ("tool_correctness_reward", "tool_format_reward"):

@@ -26,8 +26,9 @@ from gd2po_trl.rewards.reward import RewardColumn
 from gd2po_trl.rewards.runner import Results, RewardLog, Runner, take_hooks
 from gd2po_trl.rewards.text import ReplyDecoder, RewardFunc, Rollouts, ScoreList
 
-# By runner, its rewards' `only_if` conditions. It is called on a rollout that meets all those of any one mapping.
-Gates = Mapping[Runner, Sequence[Mapping[str, float | None]]]
+# By runner, its rewards' `only_if` conditions. It is called on a rollout that meets all those of any one mapping,
+# and so never if there is none.
+Gates = dict[Runner, Sequence[Mapping[str, float | None]]]
 
 TABLE_COLUMNS = ("step", "prompt", "completion", "advantage", "kept", "snr", "group")
 
@@ -263,7 +264,7 @@ class Scoring:
         """The keywords for `runner`, and the rows that its conditions gate out. Those must have been scored."""
         keywords = runner.keywords(self._keywords, self._scorer.opening, self._scorer.decoder)
         if not (conditions := self._conditions(runner)):
-            return keywords, set()
+            return keywords, set(range(len(self.rollouts.prompts)) if runner in self._gates else ())
         values = self._matrix(conditions.values())
         holds = torch.stack([conditions_hold(each, list(conditions), values) for each in self._gates[runner]])
         return keywords, set((~holds.any(0)).nonzero()[:, 0].tolist())

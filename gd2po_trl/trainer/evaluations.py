@@ -119,7 +119,7 @@ class Evaluations:
         if self._folder and self._args.should_save:
             with warn_on_error(f"The record of this run in {self._folder} is incomplete"):
                 write_scores(self._folder / path, {layout.set_name(prefix): scores})
-        self.latest = judge_set(self._controller.goals, prefix, scores, self._set_count)
+        self.latest = judge_set(self._controller.judged_goals, prefix, scores, self._set_count)
         self._awaits_logging = True
 
     def metrics(self, means: Mapping[str, float], weights: Tensor) -> tuple[dict[str, float], dict[str, float]]:
@@ -128,7 +128,7 @@ class Evaluations:
             return {}, {}
         self._awaits_logging = False
         self._sets_so_far.append((logged_rewards(means), self.latest))
-        goals = self._controller.goals
+        goals = self._controller.judged_goals
         own = goal_metrics(self.latest, is_held_out=True)
         own |= {"goals": self._score("goals", weights, self._sets_so_far[-1:])} if goals else {}
         if len(self._sets_so_far) != self._set_count:
@@ -183,12 +183,13 @@ class Evaluations:
         controller = self._controller
         by_name = dict(zip(controller.names, controller.maximized_weights(math.inf, weights).tolist(), strict=True))
         total = fmean(sum(by_name.get(name, 0) * (each.mean or 0) for name, each in means.items()) for means, _ in sets)
-        results = [result for _, of_set in sets for result in of_set]
+        steering = {name for name, goal in controller.goals.items() if goal.bounds}
+        results = [result for _, of_set in sets for result in of_set if result.goal in steering]
         return goal_score(controller, results, total) if measure == "goals" else total
 
     def _judge(self, evaluation: LoggedEvaluation, set_count: int) -> list[BoundResult]:
         """Judge an earlier evaluation by today's goals. A checkpoint that was copied alone has only its means."""
-        goals = self._controller.goals
+        goals = self._controller.judged_goals
         name = f"{set_label(evaluation.set)}, step {evaluation.step}"
         scores = self._scores.get(evaluation.scores_file)
         return judge_set(goals, name, scores, set_count) if scores else bounds_of_means(goals, name, evaluation.rewards)
@@ -200,7 +201,7 @@ class Evaluations:
         if not (rows := [index for index, row in enumerate(scores.rows) if row.identity not in self.trained_on]):
             return [result.doubted(NOT_HELD_OUT) for result in self._judge(evaluation, set_count)]
         name = f"{set_label(evaluation.set)}, step {evaluation.step}"
-        return judge_set(self._controller.goals, name, scores.only(rows), set_count)
+        return judge_set(self._controller.judged_goals, name, scores.only(rows), set_count)
 
     def results(self, state: TrainerState, is_in_train: bool, rewards: Mapping[str, Any], explain: Explain) -> Results:
         """How the model stands: on each set's last evaluation, and on the end of training for what no set has."""
@@ -216,8 +217,8 @@ class Evaluations:
             for result in self._judge_held_out(each, len(sets))
         ]
         judged = {result.label for result in results}
-        goals = self._controller.goals
-        results += [result for result in bounds_at_the_end(goals, history, step) if result.label not in judged]
+        goals = self._controller.judged_goals
+        results += [each for each in bounds_at_the_end(goals, history, step) if each.label not in judged]
         results = with_unjudged_bounds(goals, results, ["training"])
         is_too_kind = best is not None and any(result.verdict == "pass" for result in results)
         return Results(history, results, advice_on(results, rewards, explain) + [CHOSE_THE_CHECKPOINT] * is_too_kind)

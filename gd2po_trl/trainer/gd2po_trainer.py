@@ -25,17 +25,18 @@ from gd2po_trl.common.messages import UserError, announce, excerpt
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import GD2POConfig, completion_budget, is_plain_grpo
-from gd2po_trl.data.preprocessing import Data, count_prompts, with_gaps_of
+from gd2po_trl.data.preprocessing import Data, count_prompts, rows_of, with_gaps_of
 from gd2po_trl.data.tokens import Processor, PromptLimit
 from gd2po_trl.evaluation.folder import Evaluation, is_sampled_alike
-from gd2po_trl.evaluation.held_out import Seen
+from gd2po_trl.evaluation.held_out import Seen, is_selected
 from gd2po_trl.evaluation.key import Key, describe_goals, describe_graders, describe_prompts
 from gd2po_trl.evaluation.limits import CONFIDENCE
 from gd2po_trl.evaluation.sampling import TrainerBackend, label_of_set, sample
 from gd2po_trl.evaluation.scores import RowId, Scores
 from gd2po_trl.evaluation.verdict import Verdict, check_request
+from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing, assess
-from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.language import parse_goals, steering_goals
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
@@ -153,7 +154,7 @@ class GD2POTrainer(GRPOAdapter):
             args,
             self.reward_func_names,
             lambda *a, **k: self.compute_advantages(*a, **k),
-            count_prompts(goals, self._own_sets.values()),
+            count_prompts(steering_goals(goals), self._sets_that_steer(goals)),
             self._reward_ranges(),
         )
         self.reward_weights = self._pipeline.controller.with_stated_weights(self.reward_weights)
@@ -167,6 +168,12 @@ class GD2POTrainer(GRPOAdapter):
         }
         self._attach_grpo_parts(stateful, data_checks)
         self.shipper.verify = self._verify_own_sets
+
+    def _sets_that_steer(self, goals: Mapping[str, Goal]) -> list[Data]:
+        """The evaluation sets on which a bound that training pursues is judged. Their sizes set its margin."""
+        funcs = [self._named_rewards.get(goal.reward) for goal in goals.values() if goal.bounds and goal.train]
+        tables = (data for data in self._own_sets.values() if isinstance(data, Dataset))
+        return [data for data in tables if any(is_selected(func, row) for func in funcs for row in rows_of(data))]
 
     def _add_environment_rewards(self, count: int) -> None:
         """After the first `count` rewards, TRL has put one for each kind of environment. Ours may have several keys."""
@@ -226,7 +233,7 @@ class GD2POTrainer(GRPOAdapter):
         Returns:
             An object with `verdict` ("pass", "fail" or "undecided"), `passed`, and `bounds` as in verdict.json.
         """
-        check_request(self._pipeline.controller.goals, confidence)
+        check_request(self._judged_goals, confidence)
         if type(samples) is not int or samples < 1:
             raise UserError(f"samples must be a whole number of 1 or more, not {excerpt(samples)}.")
         if output_dir is not None:
@@ -268,7 +275,7 @@ class GD2POTrainer(GRPOAdapter):
         stand_in: Policy | None = None,
         notes: Sequence[str] = (),
     ) -> VerdictReport:
-        goals = self._pipeline.controller.goals
+        goals = self._judged_goals
         is_trained = self.state.global_step > 0
         run = Path(self.args.output_dir) if is_trained else run_of(self._trained_model.base)
         drawn = self.evaluations.trained_on if is_trained or not run else read_trained_on(run)
@@ -306,7 +313,7 @@ class GD2POTrainer(GRPOAdapter):
         return self.model_was_named and not is_at(self._trained_model.base, Path(self.args.output_dir))
 
     def _sample_start(self, datasets: Mapping[str, Data], stand_in: Policy | None = None) -> dict[str, Scores]:
-        goals = self._pipeline.controller.goals
+        goals = self._judged_goals
         samples = self.num_generations_eval if any(goal.needs_start for goal in goals.values()) else 1
         with self._sampling_as_shipped(stand_in):
             sets = sample(self.backend("Measuring start"), datasets, goals, samples)
@@ -328,12 +335,16 @@ class GD2POTrainer(GRPOAdapter):
         )
 
     @property
+    def _judged_goals(self) -> Mapping[str, Goal]:
+        return self._pipeline.controller.judged_goals
+
+    @property
     def _own_sets(self) -> dict[str, Data]:
         return named_sets(self.eval_dataset) if self.eval_dataset not in (None, {}) else {}
 
     @property
     def _can_be_verified(self) -> bool:
-        return bool(self._own_sets) and any(goal.bounds for goal in self._pipeline.controller.goals.values())
+        return bool(self._own_sets) and any(goal.bounds for goal in self._judged_goals.values())
 
     def _question(self) -> Key:
         code = {"tools": self._given_tools, "environment_factory": self._given_environments}
@@ -341,7 +352,7 @@ class GD2POTrainer(GRPOAdapter):
         decoding = self._decoding(self._args_in_effect, **code)
         if not self._can_be_verified:
             return Key(decoding=decoding)
-        goals = self._pipeline.controller.goals
+        goals = self._judged_goals
         slices = self._training_data.slices_by_column(goals) if self.args.require_goals else {}
         start = next((each.key for each in self.evaluations.start.values()), None)
         of_goals = describe_goals(self.args, self.reward_func_names, CONFIDENCE, slices, start)
@@ -349,7 +360,7 @@ class GD2POTrainer(GRPOAdapter):
 
     @property
     def _training_data(self) -> Seen:
-        given = (self._pipeline.controller.goals, self._named_rewards, self.environment_factories is not None)
+        given = (self._judged_goals, self._named_rewards, self.environment_factories is not None)
         return self._once("training", [self.train_dataset], lambda: Seen.of(self.train_dataset, *given))
 
     def _prompts(self, sets: Mapping[str, Data]) -> dict[str, Any]:
@@ -364,18 +375,18 @@ class GD2POTrainer(GRPOAdapter):
     def _measure_start(self) -> None:
         """On training prompts for the controller, and on each evaluation set for the verdict."""
         goals, starts = self._pipeline.controller.goals, self._pipeline.controller.starts
-        needs_start = starts.is_due
-        if needs_start:
+        is_due = starts.is_due or any(goal.needs_start and not goal.train for goal in self._judged_goals.values())
+        if starts.is_due:
             chosen = choose_start_rows(self.train_dataset, goals, self.args.start_prompts, self.args.seed)
             with self._own_random_numbers():
                 training = {TRAINING_DATA: [each.row for each in chosen]}
                 (scores,) = sample(self.backend("Measuring start"), training, goals, self.num_generations).values()
             drawn_for = [each.drawn_for for each in chosen]
             starts.measure(self.reward_func_names, torch.from_numpy(scores.values), scores.slices, drawn_for)
-        if self._can_be_verified and (needs_start or self.args.require_goals or not self._can_reload_the_start):
+        if self._can_be_verified and (is_due or self.args.require_goals or not self._can_reload_the_start):
             self.evaluations.keep_start(self._sample_start(self._own_sets))
         for scores in self.evaluations.start.values() if self.args.require_goals else ():
-            check_levels_at_start(goals, scores)
+            check_levels_at_start(self._judged_goals, scores)
 
     def _probe_rows(self, number: int) -> list[DrawnRow]:
         """The training rows of landing's probe with this number."""
@@ -425,7 +436,7 @@ class GD2POTrainer(GRPOAdapter):
             return
         ranges = {name: ends for name, ends in self._reward_ranges().items() if name in new}
         self._scorer.has_failed = True  # unless both checks pass. The steps so far are then saved
-        check_can_be_missed(self._pipeline.controller.goals, ranges)
+        check_can_be_missed(self._judged_goals, ranges)
         if self.args.require_goals:
             has_environment = self.environment_factories is not None
             given = (self._named_rewards, ranges, has_environment, self._training_data)
@@ -475,4 +486,5 @@ class GD2POTrainer(GRPOAdapter):
     def _keeps_trls_advantages(self) -> bool:
         """Plain GRPO keeps TRL's own numbers, which differ from ours by their rounding alone."""
         is_overridden = getattr(self.compute_advantages, "__func__", None) is not GD2POTrainer.compute_advantages
-        return is_plain_grpo(self.args) and not (is_overridden or self._pipeline.controller.goals)
+        has_goals = any(not goal.is_placeholder for goal in self._pipeline.controller.goals.values())
+        return is_plain_grpo(self.args) and not (is_overridden or has_goals)

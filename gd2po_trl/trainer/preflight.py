@@ -20,11 +20,11 @@ from gd2po_trl.common.optional_packages import require
 from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, SharedConfig, is_plain_grpo
 from gd2po_trl.data.preprocessing import Data, is_chat, read_slices, with_gaps_of
 from gd2po_trl.data.tokens import PromptLimit
-from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.language import parse_goals, steering_goals
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.reporting.bounds import unseen_slices
 from gd2po_trl.rewards.builtin.from_trl import AccuracyWrapper
-from gd2po_trl.rewards.checks import TRAINING_DATA, check_reward_columns
+from gd2po_trl.rewards.checks import TRAINING_DATA, check_reward_columns, names_of, outside_training
 from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.shipping.saving import TrainedModel
 
@@ -113,6 +113,8 @@ class DataChecks:
 
     def check_columns(self, train_dataset: Data | None, eval_dataset: EvalData) -> None:
         if train_dataset is not None:
+            if not self.has_environment and {*names_of(self.reward_funcs)} <= outside_training(self.args):
+                raise UserError("Every reward has only bounds with train: false, so there is nothing to train on.")
             self.check_columns_of(train_dataset, TRAINING_DATA)
             self.is_chat = is_chat(train_dataset)
         _map_sets(eval_dataset, self.check_columns_of)
@@ -133,8 +135,8 @@ class DataChecks:
             raise UserError(f"The {label} has no 'prompt' column. Its columns: {columns}.")
         # These two hand the rewards further arguments, which only a run reveals.
         complete = not self.has_rollout_func and not self.has_environment
-        check_reward_columns(self.reward_funcs, dataset, columns, label, columns_are_complete=complete)
-        slices = read_slices(SliceReader(parse_goals(self.args.reward_goals)), dataset, label)
+        check_reward_columns(self.reward_funcs, self.args, dataset, columns, label, are_all=complete)
+        slices = read_slices(SliceReader(steering_goals(parse_goals(self.args.reward_goals))), dataset, label)
         self.slices[label] = {column: set(names) for column, names in slices.items()}
 
     def fit_prompts(

@@ -65,7 +65,10 @@ class _Handler(BaseHTTPRequestHandler):
         server.times.append(time.monotonic())
         if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
             return self._reply(401, {"error": {"message": f"bad key {self.headers['Authorization'][7:]}"}})
-        if self.path != "/v1/chat/completions" or request["model"] != MODEL:
+        if (
+            self.path != ("/v1/chat/completions" if "messages" in request else "/v1/completions")
+            or request["model"] != MODEL
+        ):
             return self._reply(404, {"error": {"message": "no such model"}})
         answer = server.script.pop(0) if server.script else server.answer(request)
         if isinstance(answer, int):

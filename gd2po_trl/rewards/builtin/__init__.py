@@ -18,9 +18,12 @@ _EXTREMES: dict[str, Callable[[Any], Iterable[float]]] = {
 }
 
 
+SERVED_TOKENS = "served_tokens"  # the keyword with a server's own count for each completion
+
+
 def completion_length(completion_ids: Sequence[Sequence[int]], **kwargs: Any) -> list[float]:
     """Count each completion's tokens, with its end token and tool results. Give it `at_most`, or a negative weight."""
-    return [float(len(ids)) for ids in completion_ids]
+    return [*map(float, kwargs.get(SERVED_TOKENS) or map(len, completion_ids))]
 
 
 def built_in_name(func: Any) -> str:

@@ -10,7 +10,14 @@ from gd2po_trl.common.messages import UserError, excerpt, logger
 from gd2po_trl.common.optional_packages import require
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.rewards.failures import GivenUp, retrying
-from gd2po_trl.rewards.judges.client import CHECK_SERVER, JudgeClient, Unavailable, describe
+from gd2po_trl.rewards.judges.client import (
+    CHECK_SERVER,
+    MAX_WAIT,
+    RETRIES,
+    JudgeClient,
+    Unavailable,
+    describe,
+)
 from gd2po_trl.rewards.judges.grading import Criterion, Refusal, ask, parse_criteria, read_verdict, without_thinking
 from gd2po_trl.rewards.options import OnError, check_options, for_each_key, naming
 from gd2po_trl.rewards.origin import Origin
@@ -54,7 +61,7 @@ class Judge(Reward):
         base_url: str | None = None,
         concurrency: int = 32,
         timeout: float = 120,
-        retries: int = 3,
+        retries: int = RETRIES,
         reference_column: str | None = None,
         instructions: str | None = None,
         api_key_env: str = "OPENAI_API_KEY",
@@ -62,7 +69,7 @@ class Judge(Reward):
         when: Mapping[str, Any] | None = None,
         on_error: OnError = "missing",
         on_refusal: OnRefusal = "worst",
-        max_wait: float = 600,
+        max_wait: float = MAX_WAIT,
         hide_thinking: bool = False,
     ) -> None:
         require("openai", "A judge")

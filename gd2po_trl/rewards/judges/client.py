@@ -1,4 +1,4 @@
-"""Sends a judge's requests. All of a process's requests to one server wait out its rate limit together."""
+"""Sends requests to a judge or a served model. A process's requests to one server wait out its rate limit together."""
 
 import asyncio
 import email.utils
@@ -19,6 +19,9 @@ from gd2po_trl.rewards.failures import GivenUp
 from gd2po_trl.rewards.judges.grading import Refusal
 
 MAX_COMPLETION_TOKENS = 4096
+RETRIES = 3
+MAX_WAIT = 600  # seconds
+_SECONDS_TO_CONNECT = 5
 _CAPS = {"max_tokens", "max_completion_tokens"}
 _SHORTEST_PAUSE = 0.5  # seconds
 _LONGEST_BACKOFF = 20.0
@@ -42,11 +45,6 @@ CHECK_SERVER = "Check base_url, and that the server is up."
 _ADVICE = {
     **dict.fromkeys([401, 403], "Put its key in {api_key_env}."),
     404: "Check the model's name, and that base_url ends in /v1 or the like.",
-    **dict.fromkeys(
-        [400, 422],
-        "In `request`, null leaves out a field that it does not take: temperature, response_format or "
-        "max_completion_tokens, which max_tokens also replaces.",
-    ),
 }
 
 
@@ -90,7 +88,7 @@ _PAUSES: WeakValueDictionary[str, Pause] = WeakValueDictionary()  # by base URL,
 
 @dataclass
 class JudgeClient:
-    """One judge's connection to its server. `Judge` describes the fields."""
+    """The connection to one model on an OpenAI-compatible server. `Judge` describes the fields."""
 
     model: str
     base_url: str | None
@@ -98,6 +96,10 @@ class JudgeClient:
     timeout: float
     max_wait: float
     request: dict[str, Any]
+    advice_on_fields: str = (  # for a server that refuses those of its first request
+        "In `request`, null leaves out a field that it does not take: temperature, response_format or "
+        "max_completion_tokens, which max_tokens also replaces."
+    )
     _clients: dict[asyncio.AbstractEventLoop, Any] = field(default_factory=dict)  # a client is bound to its loop
     _pause: Pause | None = None
     _has_answered: bool = False
@@ -106,7 +108,7 @@ class JudgeClient:
         return {**vars(self), "_clients": {}, "_pause": None}  # and so without the key
 
     async def complete(self, fields: dict[str, Any]) -> Any:
-        """Request a chat completion, again after each rate limit. Any other failure is a `UserError`."""
+        """Request a completion of `messages` or a `prompt`, again after each rate limit. Others are `UserError`s."""
         import openai
 
         client = self._client()
@@ -115,16 +117,15 @@ class JudgeClient:
         while True:
             while seconds := pause.seconds_left(time.monotonic(), start, self.max_wait):
                 await asyncio.sleep(seconds)
-            cap = {} if self.request.keys() & _CAPS else {"max_completion_tokens": MAX_COMPLETION_TOKENS}
+            cap = {} if (self.request | fields).keys() & _CAPS else {"max_completion_tokens": MAX_COMPLETION_TOKENS}
             merged = {"temperature": 0, **cap, **fields, **self.request}
             body = {name: value for name, value in merged.items() if value is not None}
-            messages = body.pop("messages")
+            route, key = (client.chat.completions, "messages") if "messages" in body else (client.completions, "prompt")
+            asked = {key: body.pop(key)}
             try:
                 # The client's own timeout is for each read, and a server could dribble for ever.
                 async with asyncio.timeout(self.timeout):
-                    raw = await client.chat.completions.with_raw_response.create(
-                        model=self.model, messages=messages, extra_body=body
-                    )
+                    raw = await route.with_raw_response.create(model=self.model, **asked, extra_body=body)
                 response = raw.parse()
                 _raise_error_in_body(response, raw.http_response)
             except openai.APIStatusError as error:
@@ -164,27 +165,29 @@ class JudgeClient:
         if status in (402, 403, 429) and _QUOTA_USED_UP.search(said) and not lifts_soon:
             raise GivenUp(f"the account has no quota or credit left. {describe(error)}") from None
         if _NEVER_FITS in said or (status < 500 and status not in (408, 409, 429)):
-            advice = "" if self._has_answered else _ADVICE.get(status, "").format(api_key_env=self.api_key_env)
+            advice = self.advice_on_fields if status in (400, 422) else _ADVICE.get(status, "")
+            advice = "" if self._has_answered else advice.format(api_key_env=self.api_key_env)
             raise GivenUp(f"{describe(error)}. {advice}".rstrip()) from None
         if status not in (429, 503, 529):  # 529 is Anthropic's "overloaded"
             raise Unavailable(describe(error)) from None
         if not pause.cause:
             logger.warning(
-                f"The server of the judge {self.model!r} is busy or at its rate limit. Requests to it now pause "
+                f"The server of {self.model!r} is busy or at its rate limit. Requests to it now pause "
                 f"together, for up to max_wait = {self.max_wait:g} s. {describe(error)}"
             )
         pause.extend(time.monotonic(), retry_after, self.max_wait, describe(error))
 
     def _client(self) -> Any:
-        from openai import AsyncOpenAI
+        from openai import AsyncOpenAI, Timeout
 
         loop = asyncio.get_running_loop()
         if loop not in self._clients:
             key = clean_token(os.environ.get(self.api_key_env), self.api_key_env)
             remember_secrets(key, "api_key")
             # The client insists on a key, and a local server often has none. Its retries would ignore the pause.
+            timeout = Timeout(self.timeout, connect=_SECONDS_TO_CONNECT)
             self._clients[loop] = AsyncOpenAI(
-                api_key=key or "none", base_url=self.base_url, timeout=self.timeout, max_retries=0
+                api_key=key or "none", base_url=self.base_url, timeout=timeout, max_retries=0
             )
         return self._clients[loop]
 

@@ -36,12 +36,12 @@ from gd2po_trl.goals.main_skill import COLLAPSE
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import BatchResult
-from gd2po_trl.pipeline.metrics import RowMeans, failure_rows, with_failures
+from gd2po_trl.pipeline.metrics import RowMeans, failure_rows, of_rewards, with_failures
 from gd2po_trl.pipeline.prompts import PromptSource, Row
 from gd2po_trl.pipeline.refill import Refilled, Round
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.reporting.history import logged_bounds
-from gd2po_trl.rewards.checks import find_gates
+from gd2po_trl.rewards.checks import TRAINING_DATA, closed_gates, find_gates, outside_training
 from gd2po_trl.rewards.environments import EnvironmentKind
 from gd2po_trl.rewards.scorer import RewardStandIns, ScoredBatch, Scorer
 from gd2po_trl.rewards.text import Completion, Prompt, transcript
@@ -121,6 +121,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     _scorer: Scorer
     _slice_reader: SliceReader
     _has_own_scoring = False
+    _samples_training_data = False  # for `start` or for a probe
     _stand_in: Any = None  # a saved model that generates in place of the trained one
 
     def _attach_grpo_parts(self, stateful: Mapping[str, Stateful], data: DataChecks) -> None:
@@ -230,11 +231,17 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self, inputs: list[Row], prompts: list[Prompt], completions: list[Completion], completion_ids_list: list[Any]
     ) -> Tensor:
         funcs = list(self.reward_funcs)
+        is_on_training_data = self.model.training or self._samples_training_data
+        for place, name in enumerate(self.reward_func_names if is_on_training_data else ()):
+            if isinstance(funcs[place], torch.nn.Module) and name in outside_training(self.args):
+                funcs[place] = lambda prompts, **_: [None] * len(prompts)
         places = [place for place, func in enumerate(funcs) if not isinstance(func, torch.nn.Module)]  # TRL runs those
         self._scorer.use([funcs[place] for place in places], [self.reward_func_names[place] for place in places])
         when = f"step {self.state.global_step + 1}" if self.model.training else "evaluation"
         spares_calls = self.model.training and not self._reads_raw_rewards
-        self._scorer.gates = find_gates(self.args, self._scorer.names, self._scorer.columns) if spares_calls else {}
+        given = (self.args, self._scorer.names, self._scorer.columns)
+        self._scorer.gates = closed_gates(*given) if is_on_training_data else {}
+        self._scorer.gates |= find_gates(*given) if spares_calls else {}
         with closing(RewardStandIns(self._scorer, when, self.args.process_index * len(prompts))) as stand_ins:
             for index, place in enumerate(places):
                 funcs[place] = stand_ins.function(index)
@@ -760,7 +767,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         longest = None if self.rollout_func else completion_budget(self.args)
         return {name: self._scorer.range_of(name, func, longest) for name, func in self._named_rewards.items()}
 
-    def _roll_out(self, rows: Iterable[Row], samples: int) -> Iterator[Rollout]:
+    def _roll_out(self, set_name: str, rows: Iterable[Row], samples: int) -> Iterator[Rollout]:
         """Yield `samples` scored rollouts of each row. Every process must read all, and gets the same."""
         # The ranks of a tensor-parallel group hold one replica of the model, and must be given the same rows.
         replicas, replica = self.args.world_size // self._tp_size, self.args.process_index // self._tp_size
@@ -771,7 +778,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             while batch := list(islice(remaining, most)):
                 share = math.ceil(len(batch) / replicas)  # the last batch is filled up with repeats
                 own = islice(cycle(batch), replica * share, (replica + 1) * share)
-                rollouts = self._held_out_round([copy.deepcopy(row) for row in own for _ in range(samples)], samples)
+                repeated = [copy.deepcopy(row) for row in own for _ in range(samples)]
+                with replaced(self, _samples_training_data=set_name == TRAINING_DATA):
+                    rollouts = self._held_out_round(repeated, samples)
                 distinct = (each for at, each in enumerate(rollouts) if at // (share * samples) % self._tp_size == 0)
                 yield from islice(distinct, len(batch) * samples)
         finally:
@@ -838,6 +847,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
                 logs["learning_rate"] = self._landing.rate_factor * self.args.learning_rate
                 logs["gd2po/landing_round"] = self._landing.rounds
         metrics.update({name: [value] for name, value in means.items()})
+        for name in of_rewards(metrics, outside_training(self.args)) if mode == "train" else ():
+            del metrics[name]
         set_prefix = "" if mode == "train" else f"{self._evaluation_prefix or 'eval'}_".removeprefix("eval_")
         with self._logging_completions(), ExitStack() as stack:
             if self._charts.are_due(mode, set_prefix):

@@ -30,7 +30,7 @@ from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.pipeline.advantage_pipeline import Window, by_prompt
 from gd2po_trl.pipeline.metrics import failure_rows
 from gd2po_trl.pipeline.prompts import choose_start_rows
-from gd2po_trl.rewards.checks import checked_weights, collect_rewards, find_gates
+from gd2po_trl.rewards.checks import checked_weights, closed_gates, collect_rewards, find_gates
 from gd2po_trl.rewards.environments import EnvironmentKind, FinishedEpisode, environment_rewards
 from gd2po_trl.rewards.models import RewardModel
 from gd2po_trl.rewards.origin import Origin
@@ -75,8 +75,8 @@ class GD2PORolloutLoop(RolloutLoopAdapter):
         if controller.starts.is_due:
             self._start_rows = choose_start_rows(self.dataset, controller.goals, config.start_prompts, config.seed)
         self._start_groups: dict[int, ScoredBatch] = {}  # by their place among those rows
-        if not self._reads_raw_rewards:
-            self._scorer.gates = find_gates(config, self._scorer.names, self._scorer.columns)
+        given = (config, self._scorer.names, self._scorer.columns)
+        self._scorer.gates = closed_gates(*given) | ({} if self._reads_raw_rewards else find_gates(*given))
         self._first_step = first_step
         self._first_version = first_version
         self._max_steps = max_steps
