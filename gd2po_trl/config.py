@@ -87,7 +87,7 @@ class SharedConfig(_TrlConfig):
         None, "Lower τ for each generation batch, until it keeps this share of the rollouts that have a signal."
     )
     reward_goals: dict[str, Any] | str | None = option(  # noqa: RUF009
-        None, "By reward: at_least, at_most, share, per, only_if and weight, as in {format: {at_least: 0.95}}."
+        None, "By reward: at_least, at_most, share, per, only_if, weight and train, as in {format: {at_least: 0.95}}."
     )
     start_prompts: int = option(256, "The training prompts on which a goal's `start` is measured, before training.")
     max_prompt_length: int | None = option(

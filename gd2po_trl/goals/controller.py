@@ -5,16 +5,14 @@ After Stooke et al. (arXiv 2007.03964) and Constrained GRPO (arXiv 2602.05863). 
 d = +1 for at_least and −1 for at_most, and a run of T batches of which the share f is done:
 
     spread     = √(running mean of (r − c)² over the earlier batches)
+    margin     = 3 / √(held-out prompts)
     gap        = d · (c − mean) / spread + margin
-    far(x)     = max(x − 0.3, 0)
-    integral   = clip(integral + 24 / T · (0.25 + 0.75 f) · (gap − 0.8 far(lasting gap)), 0, 50)
-    multiplier = clip(integral + (1 + 4 f) · recent gap + 4 (1 − f) · far(recent gap), 0, 50)
+    integral   = max(integral + 24 / T · (0.25 + 0.75 f) · (gap − 0.8 max(lasting gap − 0.3, 0)), 0)
+    multiplier = max(integral + 5 · recent gap, 0)
+    Σ multipliers ≤ 50 ^ max(f², s⁴)
 
-The multipliers together are at most 50 to the power of max(f², s⁴), where s is the share of the recent groups in which
-a maximized reward varies. The recent gap is a running mean over at least 32 rollouts, and the lasting gap one over
-about 7 batches. A slice follows the same rule, on the batches that have it, with a recent gap over as many rollouts as
-a full batch has. Inside its aim, its gaps count only by its share of a full batch. Outside, they add up faster, 2.5
-times at most.
+The recent gap is a running mean over 32 rollouts, and the lasting gap one over about 7 batches. s is the share of the
+recent groups in which a maximized reward varies. A slice follows the same rule, on the batches that have it.
 """
 
 import math
@@ -28,7 +26,7 @@ from torch import Tensor
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.columns import Column, GoalTable, gate, goal_table
 from gd2po_trl.goals.goal import ZERO_TO_ONE, Bound, Range, scheduled
-from gd2po_trl.goals.landing import Landing
+from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing
 from gd2po_trl.goals.language import check_reward_names, further_goals, parse_goals, steering_goals
 from gd2po_trl.goals.main_skill import MainSkill
 from gd2po_trl.goals.slices import Slices
@@ -43,21 +41,15 @@ _STORED_AS = {"integral": "held", "multiplier": "pull"}  # the keys of format 1
 _MAX_MULTIPLIER = 50.0
 _MEMORY = 0.95
 _INTEGRAL_GAIN = 24.0  # for a whole run
+_PROPORTIONAL_GAIN = 5.0
 _RECENT_ROLLOUTS = 32
 _LASTING_MEMORY = 0.85
-_MAX_SLICE_GAIN = 2.5
 _FAR = 0.3  # spreads
-_WIDEST_RECENT_GAP = 3.0
-_WIDEST_GAP = 20.0  # so wide that one rare event in a small batch counts in full
+_ERRORS = 3.0  # of a held-out mean: 1.65 for the verdict's limit, and the rest so that nine verdicts in ten pass
+_FEWEST_PROMPTS = 30
+# Limits for a reward that has hardly varied so far, and for runs of unusual length.
+_WIDEST_RECENT_GAP, _WIDEST_GAP = 3.0, 20.0  # the latter lets one rare event in a small batch count in full
 _SHORTEST_RUN, _ASSUMED_RUN, _LONGEST_RUN = 40, 120, 2000  # batches
-
-# The margin.
-_ONE_SIDED_95 = 1.65
-_FEWEST_PROMPTS, _ASSUMED_PROMPTS = 30, 500
-_UNSEEN_WORST_VALUES = 3.0  # −ln 0.05
-_CONSTANT_RATE_MARGIN = 0.075  # spreads
-_SLICE_MARGIN = 0.15  # spreads
-_NOISE_MARGIN = 0.35  # standard errors of a batch's mean
 
 
 class GoalController:
@@ -122,27 +114,24 @@ class GoalController:
 
     def move(self, table: GoalTable, step: int, reward_weights: Tensor | None, max_steps: int) -> None:
         """Update the Lagrange multipliers of the table's columns. Those of any other slice stay as they are."""
-        if self.landing.corrected is not None:  # half of such a batch is chosen for breaking a bound
-            return
+        corrected = self.landing.corrected
         unit = _unit(self.maximized_weights(step, reward_weights))
-        bounded = {name for name, goal in self.goals.items() if goal.bounds and not goal.per}
-        bounded |= {label for label, _ in self.bound_states} | {each.label for each in table.columns if each.slice}
         for column, values in zip(table.columns, table.values.double().T, strict=True):
             values = values[~values.isnan()]
             for final in column.target.bounds if len(values) > 1 else ():
                 bound = final.at(step)
                 state = self.bound_states.setdefault((column.label, bound.key), self._state_of(column, bound, unit))
                 prompts = self.held_out_prompts.get((column.goal.per, column.slice))
-                ends = ZERO_TO_ONE if column.goal.share else self.ranges.get(column.goal.reward)
-                half_band = self._half_band(column, bound, step)
-                inside = min(range_margin(final, ends, prompts), half_band / 2)
-                aim = Bound(bound.direction, bound.level + bound.direction * inside)
-                margin = self._margin(column, prompts, len(values), bounded)
-                # An aim at the best value there is could never be reached, and its bound would never let go.
-                to_the_best = -aim.gap(ends[bound.direction > 0]) / 2 if ends else math.inf
-                most = min(half_band - inside, max(to_the_best, 0))
-                state.update(aim, values, margin, most, step, max_steps, column.batch_fill)
-        self._cap(step, max_steps)
+                margin = margin_for(prompts, column.data_share) if self._fixed_margin is None else self._fixed_margin
+                gap = state.gap(bound, values, margin, self._room(column, bound, step))
+                if corrected is None:
+                    state.update(bound, values, gap, step, max_steps, column.batch_fill)
+                else:
+                    place = (column.label, bound.key)
+                    state.follow(gap, len(values), column.batch_fill)
+                    state.set_for_landing(self.landing.least_multiplier(*place), place in corrected)
+        if corrected is None:
+            self._cap(step, max_steps)
 
     def _cap(self, step: int, max_steps: int) -> None:
         """Let the bounds wait while the maximized rewards seldom vary, or they would stamp out every attempt."""
@@ -164,8 +153,7 @@ class GoalController:
         weights = torch.cat([maximized, maximized.new_zeros(len(table.columns) - table.rewards)])
         for index, column in enumerate(table.columns):
             for bound in column.target.bounds:
-                least = self.landing.least_multiplier(column.label, bound.key)
-                weights[index] += bound.direction * unit * max(self._state_of(column, bound, unit).multiplier, least)
+                weights[index] += bound.direction * unit * self._state_of(column, bound, unit).multiplier
         return weights
 
     def maximized_weights(self, step: float = 0, reward_weights: Tensor | None = None) -> Tensor:
@@ -204,20 +192,11 @@ class GoalController:
         column = self.column_called(label)
         return next((bound for bound in column.target.bounds if bound.key == key), None) if column else None
 
-    def _margin(self, column: Column, prompts: int | None, rollouts: int, bounded_labels: set[str]) -> float:
-        """By how many spreads to aim inside a level of `column`, of which the batch has so many `rollouts`."""
-        margin = self._fixed_margin
-        if margin is None:
-            margin = margin_for(prompts, self.has_constant_rate, column.data_share)
-        # The worst of several slices decides. A rare one has enough of a margin already.
-        if sum(label.startswith(f"{column.name}/") for label in bounded_labels) > 1:
-            margin += min(_SLICE_MARGIN, max(margin_for(_FEWEST_PROMPTS) - margin, 0.0))
-        margin += self.starts.error(column.goal, column.slice)
-        # A batch's noise makes the model swing, and every bound must hold.
-        return margin + _NOISE_MARGIN * math.sqrt(min(len(bounded_labels), 9) / (rollouts / column.batch_fill))
+    def _room(self, column: Column, bound: Bound, step: int) -> float:
+        """How far inside `bound` its aim may lie: half of the way to an opposite bound, or to the best value.
 
-    def _half_band(self, column: Column, bound: Bound, step: int) -> float:
-        """Half the distance from `bound` to the nearest opposite bound on its mean. The aim must not pass that."""
+        An aim at the best value there is could never be reached, and its bound would never let go.
+        """
         own = column.goal
         alike = (goal for goal in self.goals.values() if (goal.reward, goal.per) == (own.reward, own.per))
         bounds = (
@@ -227,7 +206,9 @@ class GoalController:
             for other in goal.given(self.starts.of(goal, column.slice)).at(step).bounds
         )
         opposite = (other for other in bounds if other.direction != bound.direction and not other.factor)
-        return min((abs(other.level - bound.level) / 2 for other in opposite), default=math.inf)
+        ends = ZERO_TO_ONE if own.share else self.ranges.get(own.reward)
+        to_the_best = max(-bound.gap(ends[bound.direction > 0]), 0) if ends else math.inf
+        return min([to_the_best, *(abs(other.level - bound.level) for other in opposite)]) / 2
 
     def _state_of(self, column: Column, bound: Bound, unit: float) -> "BoundState":
         weight = column.goal.weight
@@ -270,50 +251,52 @@ class BoundState:
     recent_gap: float = 0.0
     lasting_gap: float = 0.0
 
-    def update(
-        self, bound: Bound, values: Tensor, margin: float, max_margin: float, step: int, max_steps: int, fill: float
-    ) -> None:
-        """Take one step of the rule, from the bounded reward's values in one batch.
+    def gap(self, bound: Bound, values: Tensor, margin: float, room: float) -> float:
+        """By how many spreads the mean of a batch's `values` misses the aim.
 
-        Args:
-            margin: In spreads.
-            max_margin: The most that the aim may lie inside the level, in the reward's units.
-            max_steps: Of the run, or 0 where that is not known.
-            fill: The share of a full batch that `values` are. One prompt of a rare slice must not swing its weight.
+        The aim lies `margin` spreads inside the level, but at most `room` in the reward's units.
         """
-        mean = float(values.mean())
-        variance = float((values - values[0]).var(correction=0))  # exactly 0 for equal values
-        shortfall = bound.gap(mean)
-        self.scale = self.scale or float(values.std()) or abs(shortfall) or 1.0
-        if not self.batches:
-            self.first_step = step
+        shortfall = bound.gap(float(values.mean()))
+        if not (own_spread := math.hypot(math.sqrt(_variance(values)), shortfall)):
+            return 0.0  # where every value is at the level, as under at_least: 1, no model could do better
         # A batch's own spread would bias its gap: one without a rare event has none.
         earlier_spread = math.hypot(math.sqrt(self.variance), bound.gap(self.mean)) if self.batches else 0.0
-        own_spread = math.hypot(math.sqrt(variance), shortfall)
-        gap = 0.0  # where every value is at the level, as under at_least: 1, no model could do better
-        if own_spread:
-            spread = earlier_spread or own_spread
-            gap = shortfall / spread + min(margin, max_margin / spread)
+        spread = earlier_spread or own_spread
+        return shortfall / spread + min(margin, room / spread)
 
+    def follow(self, gap: float, rollouts: int, fill: float) -> None:
+        """Move the recent gap by that of so many `rollouts`, which are the share `fill` of a full batch.
+
+        Neither one rare event nor one prompt of a rare slice must swing the weight.
+        """
+        rate = min(max(rollouts / _RECENT_ROLLOUTS, 1 / max(self.batches, 1)), fill)
+        self.recent_gap += rate * (_clip(gap, -_WIDEST_RECENT_GAP, _WIDEST_RECENT_GAP) - self.recent_gap)
+
+    def set_for_landing(self, least: float, is_corrected: bool) -> None:
+        """In a round of landing the integral rests, and counts for at least `least`. A bound far inside still lets go.
+
+        Half of the prompts have been chosen for breaking a bound that `is_corrected`, so a miss there shows nothing.
+        """
+        recent_gap = min(self.recent_gap, 0) if is_corrected else self.recent_gap
+        self.multiplier = _clip(max(self.integral, least) + _PROPORTIONAL_GAIN * recent_gap, 0, _MAX_MULTIPLIER)
+
+    def update(self, bound: Bound, values: Tensor, gap: float, step: int, max_steps: int, fill: float) -> None:
+        """Take one step of the rule, from one batch's `values` and their `gap`. `max_steps` is 0 if it is not known."""
+        mean = float(values.mean())
+        self.scale = self.scale or float(values.std()) or abs(bound.gap(mean)) or 1.0
+        if not self.batches:
+            self.first_step = step
         run_length, progress = self.place_in_the_run(step, max_steps)
         self.batches += 1
-        self._remember(mean, variance)
-        # The rare event itself must not raise its own weight much, or its cost would be driven to 0.
-        rate = min(max(len(values) / _RECENT_ROLLOUTS, 1 / self.batches), fill)
-        self.recent_gap += rate * (_clip(gap, -_WIDEST_RECENT_GAP, _WIDEST_RECENT_GAP) - self.recent_gap)
+        self._remember(mean, _variance(values))
+        self.follow(gap, len(values), fill)
         self.lasting_gap += max(1 - _LASTING_MEMORY, 1 / self.batches) * (self.recent_gap - self.lasting_gap)
         # A model takes a while to come from far away. Adding all of that gap up would make it overshoot.
         added = _clip(gap, -_WIDEST_GAP, _WIDEST_GAP) - 0.8 * max(self.lasting_gap - _FAR, 0)
-        # A small slice is often inside its level by luck. If its weight let go, it would fall back too late to mend.
-        added, recent = (value * (fill if value < 0 else 1) for value in (added, self.recent_gap))
-        # It also has little say in the update, so its weight has further to rise.
-        added *= min(1 / fill, _MAX_SLICE_GAIN) if added > 0 else 1
-        # Both gains start low, so that the model explores and learns its main skill before the bounds pull hard.
+        # The gain starts low, so that the model explores and learns its main skill before the bounds pull hard.
         integral_gain = _INTEGRAL_GAIN / run_length * (0.25 + 0.75 * progress)
         self.integral = _clip(self.integral + integral_gain * added, 0, _MAX_MULTIPLIER)
-        # A bound that is far away pulls hard at once, or the model may settle on answers that all miss it.
-        pull = (1 + 4 * progress) * recent + 4 * (1 - progress) * max(recent - _FAR, 0)
-        self.multiplier = _clip(self.integral + pull, 0, _MAX_MULTIPLIER)
+        self.multiplier = _clip(self.integral + _PROPORTIONAL_GAIN * self.recent_gap, 0, _MAX_MULTIPLIER)
 
     def _remember(self, mean: float, variance: float) -> None:
         rate = max(1 - _MEMORY, 1 / self.batches)
@@ -330,30 +313,20 @@ class BoundState:
         return length, min(step * batches_a_step / length, 1)
 
 
+def _variance(values: Tensor) -> float:
+    return float((values - values[0]).var(correction=0))  # exactly 0 for equal values
+
+
 def _clip(value: float, lowest: float, highest: float) -> float:
     return float(min(max(value, lowest), highest))
 
 
-def margin_for(held_out_prompts: int | None = None, has_constant_rate: bool = False, share: float = 1.0) -> float:
+def margin_for(held_out_prompts: int | None = None, share: float = 1.0) -> float:
     """By how many spreads to aim inside a level, so that this many held-out prompts can show that it is met.
 
     A set that is too small to show anything counts as none. A larger one than is assumed takes nothing off, since the
-    model's own swings need that much. They last to the end where the learning rate does not fall. A slice that
-    has this `share` of the data is assumed to have that share of the prompts, and swings as much more.
+    model's own swings need that much. A slice with this `share` of the data is assumed to have as much of the prompts.
     """
-    assumed = max(_ASSUMED_PROMPTS * share, _FEWEST_PROMPTS)
-    is_usable = held_out_prompts is not None and held_out_prompts >= _FEWEST_PROMPTS
-    prompts = min(held_out_prompts or 0, assumed) if is_usable else assumed
-    return _ONE_SIDED_95 / math.sqrt(prompts) + _CONSTANT_RATE_MARGIN * has_constant_rate
-
-
-def range_margin(bound: Bound, known_range: Range | None, held_out_prompts: int | None) -> float:
-    """How much further inside to aim, in the reward's units, where a verdict's limits will rest on its range.
-
-    Those allow for about three worst values that the prompts have not shown. A rare cost must not be driven to 0
-    for that, so this takes at most a quarter of the way to the best value.
-    """
-    if not known_range or held_out_prompts is None or held_out_prompts < _FEWEST_PROMPTS:
-        return 0.0
-    worst, best = known_range[:: bound.direction]
-    return max(min(_UNSEEN_WORST_VALUES * bound.gap(worst) / held_out_prompts, -bound.gap(best) / 4), 0.0)
+    assumed = max(ASSUMED_PROMPTS * share, _FEWEST_PROMPTS)
+    prompts = held_out_prompts or 0
+    return _ERRORS / math.sqrt(min(prompts, assumed) if prompts >= _FEWEST_PROMPTS else assumed)

@@ -129,7 +129,7 @@ class Landing:
         )
 
     def least_multiplier(self, label: str, side: str) -> float:
-        """A bound's weight in the present round. One that an earlier round has mended would drift back without any."""
+        """A bound's least weight at its aim in this round. One that an earlier round has mended would drift back."""
         if self.corrected is None or [label, side] not in self.ever_corrected:
             return 0.0
         return _MULTIPLIER if (label, side) in self.corrected else _MULTIPLIER / 3

@@ -26,10 +26,9 @@ HIGH_MULTIPLIER = 2.0
 _DOMINANT_MULTIPLIER = 10.0
 PATIENCE = 30  # generation batches of a miss, before any warning
 LONG_PATIENCE = 150  # while much of the run is left, in which learning may yet take off
-_COVARIANCE_MEMORY = 0.95
 _OPPOSED = -0.3  # a correlation of two bounds' advantages
 _UNSETTLED = "it has not settled"
-_WORTH_A_WARNING = ("no signal", "it fights", "out of reach", "still moving")
+_STRUCTURAL, _OF_A_TREND = ("no signal", "it fights"), ("out of reach", "still moving")  # these get a warning
 
 
 class Miss(NamedTuple):
@@ -76,7 +75,7 @@ class BoundWatch(Watch):
         for (label, row), (other, place) in combinations_with_replacement(places, 2):
             if overlaps[row][place]:
                 before = self._covariances.get((label, other), 0.0)
-                self._covariances[label, other] = _COVARIANCE_MEMORY * before + products[row][place]
+                self._covariances[label, other] = _MEMORY * before + products[row][place]
         for index, column in enumerate(table.columns):
             groups = table.values[:, index].view(-1, group_size)
             for bound in column.target.bounds if overlaps[index][index] > 1 else ():
@@ -146,12 +145,8 @@ class BoundWatch(Watch):
             return
         miss = self._explain(column.label, bound)
         subject = [_describe(column._replace(slice=None, start=None), bound), miss.reason]  # once for all its slices
-        # The multiplier goes on rising, and may yet do what it has not done so far.
-        is_low = self._multiplier(column.label, bound.key) < 2 * HIGH_MULTIPLIER
-        is_premature = (miss.reason == "still moving" and 2 * steps_left > max_steps) or (
-            miss.reason == "out of reach" and is_low and 4 * steps_left > max_steps
-        )
-        if miss.reason.startswith(_WORTH_A_WARNING) and not is_premature:
+        # A trend may yet change while the multiplier rises, so what rests on one waits for the run's second half.
+        if miss.reason.startswith(_STRUCTURAL + _OF_A_TREND * (2 * steps_left <= max_steps)):
             self.warn_once(
                 subject,
                 f"The bound {_describe(column, bound)} will not be met as things are, at a running mean of "
@@ -173,7 +168,7 @@ class BoundWatch(Watch):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         moved = {name for name, levels in self._shares().items() if state.get("shares", {}).get(name) != levels}
         self._progress = {
-            (name, key): BoundProgress(**progress)
+            (name, key): BoundProgress(**{k: v for k, v in progress.items() if k in BoundProgress.__dataclass_fields__})
             for name, key, progress in state["progress"]
             if self._controller.bound_called(name, key)  # a resumed run may have other goals
             if not ((column := self._controller.column_called(name)) and column.name in moved)
@@ -216,7 +211,6 @@ class BoundProgress:
 
     batches: int = 0
     running_mean: float = 0.0
-    latest_mean: float = 0.0  # over the last three or so batches
     best_mean: float | None = None  # of the running means
     best_value: float | None = None  # of single rollouts
     has_varied: bool = False  # within any group
@@ -237,7 +231,6 @@ class BoundProgress:
         self.batches += 1
         rate = max(1 - _MEMORY, 1 / self.batches)
         self.running_mean += rate * (mean - self.running_mean)
-        self.latest_mean += max(1 / 3, 1 / self.batches) * (mean - self.latest_mean)
         is_first = self.best_mean is None or self.batches <= FEWEST_BATCHES  # so that no lucky first batch counts
         self.best_mean = self.running_mean if is_first else better(self.best_mean or 0.0, self.running_mean)
         self.best_value = better(values.tolist() + ([] if self.best_value is None else [self.best_value]))
@@ -351,7 +344,7 @@ class BoundProgress:
         )
 
     def _unsettled(self, bound: Bound) -> Miss:
-        if max(bound.gap(self.running_mean), bound.gap(self.latest_mean)) <= 0:
+        if bound.gap(self.running_mean) <= 0:
             return Miss(
                 "it held in training",
                 f"The running mean there was {self.running_mean:.4g}, against {bound.level:.4g}. The prompts that "

@@ -1,6 +1,5 @@
 """`start` for the controller: each reward's mean on training prompts before the first update, also for each slice."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
@@ -19,12 +18,10 @@ _Place = tuple[str, str | None, str | None]  # a reward, a column of the data, a
 
 @dataclass
 class _Sums:
-    """Sums over prompts: of each one's mean reward, of the square of that, and of its rollouts' mean square."""
+    """The number of prompts, and the sum of their mean rewards."""
 
     prompts: int = 0
     means: float = 0.0
-    squared_means: float = 0.0
-    squares: float = 0.0
 
 
 class Starts:
@@ -46,14 +43,6 @@ class Starts:
         """The start of `goal` on a slice, or None where the goal needs none or too few prompts have shown it."""
         sums = self._sums.get((goal.reward, goal.per, slice_), _Sums())
         return sums.means / sums.prompts if goal.needs_start and sums.prompts >= FEWEST_PROMPTS else None
-
-    def error(self, goal: Goal, slice_: str | None) -> float:
-        """The standard error of a level that is relative to start, in spreads of its reward."""
-        if (mean := self.of(goal, slice_)) is None or goal.share:
-            return 0.0
-        sums = self._sums[goal.reward, goal.per, slice_]
-        of_prompts, of_rollouts = (total / sums.prompts - mean**2 for total in (sums.squared_means, sums.squares))
-        return math.sqrt(min(of_prompts / of_rollouts, 1) / sums.prompts) if min(of_prompts, of_rollouts) > 0 else 0.0
 
     def measure(self, names: Sequence[str], rewards: Tensor, slices: Slices, drawn_for: Sequence[str | None]) -> None:
         """Take the (P, G, M) rewards of the model before training.
@@ -107,8 +96,6 @@ class Starts:
             sums = self._sums.setdefault(place, _Sums())
             sums.prompts += len(groups)
             sums.means += float(groups.nanmean(1).sum())
-            sums.squared_means += float(groups.nanmean(1).square().sum())
-            sums.squares += float(groups.square().nanmean(1).sum())
 
     def _check_levels(self) -> None:
         """Refuse goals that contradict each other at the measured start, which could not be told before."""
@@ -125,5 +112,5 @@ class Starts:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.columns = state["columns"]
-        self._sums = {(reward, column, slice_): _Sums(*sums) for reward, column, slice_, *sums in state["sums"]}
+        self._sums = {(reward, column, slice_): _Sums(*sums[:2]) for reward, column, slice_, *sums in state["sums"]}
         self._has_warned = state["has_warned"]

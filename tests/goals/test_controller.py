@@ -8,8 +8,7 @@ import torch
 from gd2po_trl import compute_advantages
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.columns import RunningScales
-from gd2po_trl.goals.controller import GoalController, margin_for, range_margin
-from gd2po_trl.goals.goal import Bound
+from gd2po_trl.goals.controller import GoalController, margin_for
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.pipeline.metrics import TradeWatch
 from tests.support import docs
@@ -31,21 +30,17 @@ def steps(goal, *batches, reward_weights=None, max_steps=0):
 
 
 def halves(low, high):
-    """49 values of each, so that the margin for noise is 0.35 / √98, and about 0.135 in all."""
     return [low, high] * 49
 
 
-MARGIN = 0.1 + 0.35 / math.sqrt(98)
-
-
 def test_a_floor_by_hand():
-    first = 3 / 5 + MARGIN  # the mean is 3 short, and the spread about the level is √(3² + 4²)
-    second = -1 / 5 + MARGIN  # by the earlier batch's spread, and not by its own
+    first = 3 / 5 + 0.1  # the mean is 3 short, and the spread about the level is √(3² + 4²)
+    second = -1 / 5 + 0.1  # by the earlier batch's spread, and not by its own
     lasting = (first + second) / 2
     integrals = [0.24 * 0.25 * (first - 0.8 * (first - 0.3))]
-    integrals.append(integrals[0] + 0.24 * 0.2575 * (second - 0.8 * (lasting - 0.3)))
+    integrals.append(integrals[0] + 0.24 * 0.2575 * (second - 0.8 * max(lasting - 0.3, 0)))
     weights = steps({"at_least": 5, "weight": 1}, halves(-2, 6), halves(6, 6), max_steps=100)
-    assert weights == pytest.approx([1 + integrals[0] + first + 4 * (first - 0.3), 1 + integrals[1] + 1.04 * second])
+    assert weights == pytest.approx([1 + integrals[0] + 5 * first, 1 + integrals[1] + 5 * second])
 
 
 def test_a_ceiling_mirrors_a_floor_in_units_of_the_largest_maximized_weight():
@@ -62,16 +57,15 @@ def test_it_aims_inside_a_level_but_never_past_the_middle_of_a_band():
     assert below == pytest.approx(-above) and below > 0
 
 
-def test_a_range_adds_a_margin_for_worst_values_that_the_prompts_have_not_shown():
-    ceiling, rare = Bound(-1, 600), Bound(-1, 0.01)
-    assert [range_margin(ceiling, (0, 4100), prompts) for prompts in (500, 5000, 8, None)] == [21, 2.1, 0, 0]
-    assert (range_margin(rare, (0, 1), 500), range_margin(ceiling, (0, 256), 500)) == (0.0025, 0)
+def test_it_aims_at_most_halfway_to_the_best_value():
+    controller = GoalController({"b": {"at_most": 0.02}}, ["b"], margin=1)
+    controller.ranges = {"b": (0, 1)}
+    assert controller.update(batch([1] + [0] * 124)).item() == 0 > controller.update(batch([1] + [0] * 79)).item()
 
 
 def test_the_margin_is_what_a_verdict_needs():
-    assert margin_for(100) == pytest.approx(0.165)
-    assert margin_for() == margin_for(8) == margin_for(500) == margin_for(9000) == pytest.approx(0.0738, abs=1e-4)
-    assert margin_for(100, has_constant_rate=True) == pytest.approx(0.24)
+    assert margin_for(100) == margin_for(None, share=0.2) == pytest.approx(0.3)
+    assert margin_for() == margin_for(8) == margin_for(500) == margin_for(9000) == pytest.approx(0.1342, abs=1e-4)
 
 
 @pytest.mark.parametrize(("level", "size"), [(0.05, 16), (0.01, 64), (0.01, 16)])
@@ -175,7 +169,7 @@ def test_the_state_survives_json_and_the_docs_example_runs():
     first.update(batch([0, 0, 0], [1.1, 4, 6]))
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert second.weights().equal(first.weights()) and second.weights()[1] > 1
-    assert docs.run_example("method.md", "GoalController")["weights"].tolist() == pytest.approx([1, -2.8], abs=0.05)
+    assert docs.run_example("method.md", "GoalController")["weights"].tolist() == pytest.approx([1, -3.3], abs=0.05)
 
 
 def watch(batches):

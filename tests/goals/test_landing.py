@@ -105,3 +105,15 @@ def test_a_flat_main_reward_has_collapsed_only_where_it_is_worse_than_at_first(e
         skill.observe(torch.full((32, 1), float(end)), weights, 4)
         seen.append(skill.has_collapsed)
     assert seen == [False] * 5 + [has_collapsed]
+
+
+def test_in_a_round_a_bound_that_is_far_inside_lets_go_and_the_chosen_prompts_raise_no_weight():
+    controller = GoalController({"b": {"at_most": 4}}, ["a", "b"], margin=0)
+
+    def weight(low, high):
+        return controller.update(torch.tensor([[0.0, low], [0.0, high]] * 16))[1].item()
+
+    assert weight(3, 5) == 0
+    controller.landing = Landing(100, 3, 1, slacks=[["b", "at_most", -1]], ever_corrected=[["b", "at_most"]])
+    assert [weight(3, 5), weight(8, 9), weight(3, 4.5), weight(2, 3)] == pytest.approx([-3, -3, -1.75, 0])
+    assert controller.bound_states["b", "at_most"].integral == 0

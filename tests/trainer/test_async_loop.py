@@ -20,7 +20,7 @@ from trl.trainer.async_grpo_trainer import RolloutGroup, RolloutQueueDataset, Tr
 from gd2po_trl import AsyncGD2POConfig, AsyncGD2POTrainer, compute_advantages
 from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.goals.columns import RunningScales
-from gd2po_trl.goals.controller import GoalController, margin_for
+from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.pipeline.advantage_pipeline import Window
 from gd2po_trl.rewards import Judge, Reward, RewardModel
 from gd2po_trl.rewards.failures import FailureWatch
@@ -118,8 +118,7 @@ def as_matrix(groups):
 def test_group_by_group_the_advantages_are_those_of_compute_advantages(options):
     harness, groups = Harness(window_groups=5, **options), list(random_groups(24))
     options = dict(options)
-    margin = margin_for(has_constant_rate=harness.window._args.lr_scheduler_type == "constant")
-    controller = GoalController(options.pop("reward_goals", None), ["first", "second"], margin=margin)
+    controller = GoalController(options.pop("reward_goals", None), ["first", "second"])
     scales = RunningScales(controller.column_called)
     given, live = torch.tensor(options.pop("reward_weights", [1.0, 1.0])), 0
     for count, (rewards, lengths) in enumerate(groups, 1):

@@ -13,7 +13,7 @@ from trl.chat_template_utils import qwen3_chat_template
 
 from gd2po_trl import GD2POTrainer
 from gd2po_trl.common.messages import RewardError
-from gd2po_trl.goals.controller import GoalController, margin_for
+from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.pipeline.refill import PATIENCE
 from tests.support import families, processes, runs, tiny
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
@@ -89,7 +89,7 @@ def test_metrics_and_the_controller_see_every_sampled_rollout(model):
     keys += ["frac_reward_zero_std", "num_tokens"]
     assert len(keys) > 20 and {key: ours[key] for key in keys} == pytest.approx({key: theirs[key] for key in keys})
     rewards = torch.tensor([pair for a, b in SPARSE for pair in zip(a, b, strict=True)])
-    controller = GoalController(goals, ["first", "second"], margin=margin_for(has_constant_rate=True))
+    controller = GoalController(goals, ["first", "second"])
     assert ours["gd2po/weight/second"] == pytest.approx(float(controller.update(rewards, max_steps=1)[1]))
     assert ours["gd2po/refill_tokens"] == sum(len(ids) for ids in sampled_ids(refilled, data["prompt"][4:]))
 

@@ -3,9 +3,6 @@
 import json
 import os
 import signal
-import socket
-import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +18,7 @@ from gd2po_trl.common.messages import RewardError, UserError
 from gd2po_trl.runs.checkpoints import defect, read_manifest
 from gd2po_trl.trainer.asynchronous.server import Server, with_adapter
 from tests.support import async_on_cpu, hub_server, processes, runs
+from tests.vllm.serving import free_port, serving
 
 pytestmark = pytest.mark.slow
 
@@ -42,29 +40,14 @@ def stopping(completion_ids, trainer_state, **kwargs):
 @pytest.fixture(scope="module")
 def url(model, tmp_path_factory):
     """Of a server that is started with the very command that our message gives."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"http://127.0.0.1:{probe.getsockname()[1]}"
+    address = f"http://127.0.0.1:{free_port()}"
     args = AsyncGD2POConfig("unused", vllm_server_base_url=address, max_prompt_length=64, max_completion_length=64)
     command = (
         Server(args, model, with_adapter(model, runs.lora(), args))._advice.splitlines()[-1]
         + " --enforce-eager --dtype bfloat16"
     )
-    variables = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
-    log = tmp_path_factory.mktemp("server") / "log"
-    with log.open("w") as file:
-        server = subprocess.Popen(
-            command, shell=True, env=os.environ | variables, stdout=file, stderr=file, start_new_session=True
-        )
-    try:
-        deadline = time.monotonic() + 400
-        while "Application startup complete" not in log.read_text():
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
-            time.sleep(1)
+    with serving(command, tmp_path_factory.mktemp("server") / "log"):
         yield address
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 @pytest.fixture(autouse=True)
