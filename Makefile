@@ -24,9 +24,8 @@ $(VLLM)/.installed: pyproject.toml constraints.txt tests/vllm/requirements.txt
 	$(VLLM)/bin/python tests/vllm/name_as_vllm.py
 	touch $@
 
-# Status 4 is the verdict UNDECIDED, which so few prompts can give, and no fault of the demo.
 demo: $(INSTALLED)
-	$(BIN)/gd2po train --config configs/demo.yaml || test $$? -eq 4
+	$(BIN)/gd2po train --config configs/demo.yaml
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not deepspeed" $(ARGS)
@@ -57,6 +56,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.rewards
 	$(BIN)/python -m benchmarks.diagnose
 	$(BIN)/python -m benchmarks.slow_rewards
+	$(BIN)/python -m benchmarks.served
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.balance $(ARGS)
 	$(BIN)/python -m benchmarks.speed $(ARGS)

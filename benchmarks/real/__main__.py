@@ -57,24 +57,35 @@ def write_recipe(folder: Path, task: Any) -> Path:
     return path
 
 
+def landing_of(times: dict[str, float]) -> dict[str, int]:
+    """The probes of a run's landing and its seconds, from when each line of the run was printed."""
+    probes = [at for line, at in times.items() if line.startswith("Landing")]
+    steps = [at for line, at in times.items() if line.startswith("step") and probes and at < probes[0]]
+    return {"probes": len(probes), "landing_seconds": round(probes[-1] - steps[-1])} if steps else {}
+
+
 def result_of(recipe: Path, seed: int, flags: list[str]) -> dict[str, Any]:
     """One run's verdict, means and seconds, which are kept beside its folder and its log."""
     run = recipe.with_name(f"seed-{seed}")
     if not (stored := run.with_suffix(".json")).exists():
         command = ["-m", "gd2po_trl", "train", "--config", recipe, "--output_dir", run, "--seed", seed, *flags]
         began = time.monotonic()
-        with run.with_suffix(".log").open("a") as log:
-            words, one_thread = [sys.executable, *map(str, command)], os.environ | {"OMP_NUM_THREADS": "1"}
-            status = subprocess.run(words, stdout=log, stderr=log, env=one_thread).returncode
+        times: dict[str, float] = {}  # when each line was first printed
+        words, one_thread = [sys.executable, *map(str, command)], os.environ | {"OMP_NUM_THREADS": "1"}
+        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with run.with_suffix(".log").open("a", 1) as log, subprocess.Popen(words, env=one_thread, **pipes) as process:
+            for line in process.stdout or ():
+                log.write(line)
+                times.setdefault(line, time.monotonic())
+        status = process.returncode
         if status not in (0, 3, 4):
             return {"verdict": f"error {status}, see {log.name}"}
         verdict = json.loads((run / "verdict.json").read_text())
         means = {
             part: {name: round(mean, 3) for name, mean in verdict[part]["test"].items()} for part in ("before", "means")
         }
-        stored.write_text(
-            json.dumps({"verdict": verdict["verdict"], **means, "seconds": round(time.monotonic() - began)})
-        )
+        timing = {"seconds": round(time.monotonic() - began), **landing_of(times)}
+        stored.write_text(json.dumps({"verdict": verdict["verdict"], **means, **timing}))
     return json.loads(stored.read_text())
 
 

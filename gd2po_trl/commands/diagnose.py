@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
 from gd2po_trl.common.messages import UserError, logger, printable
-from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.language import parse_goals, rewards_outside_training
 from gd2po_trl.recipe.files import format_yaml, parse_yaml
 
 if TYPE_CHECKING:
@@ -65,6 +65,8 @@ def run(options: argparse.Namespace) -> None:
     simulation = simulate(table, source, options.reward_weights, given_goals, options.snr_threshold)
     summary = {**summarize(table, simulation), "unscored": unscored_shares(table, source)}
     goals, about_goals = starting_goals(summary, simulation, unscored_shares(table, source, simulation.latest_from))
+    if goals and given_goals is None:  # so that pasting them drops no bound that training has never scored
+        goals |= {name: source.goals[name] for name in sorted(rewards_outside_training(parse_goals(source.goals)))}
     expected = outlook(simulation, held_out)
     summary.update(
         outlook=expected.content,

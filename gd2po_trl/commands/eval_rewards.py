@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> None:
         doubt = None if sampling.is_as_in_training(args) else GREEDY
         sets = evaluation.sets
         results = [each.doubted(doubt) for name in sets for each in judge_set(goals, name, sets[name], len(sets))]
-        _print_means(evaluation.write(folder, args, policy.name, sampling, results))
+        _print_means(evaluation.write(folder, args, policy.label, sampling, results))
     if results:
         caption = "Slices that these sets lack are not judged. " * any(goal.per for goal in goals.values())
         caption += "gd2po verify samples as training did, and gives a verdict."

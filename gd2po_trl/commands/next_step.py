@@ -11,7 +11,9 @@ from gd2po_trl.goals.landing import Landing
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.main_skill import MainSkill
 from gd2po_trl.recipe.settings import Recipe
+from gd2po_trl.recipe.values import split_flags
 from gd2po_trl.runs import checkpoints, layout
+from gd2po_trl.runs.verdict_record import run_of
 
 
 @warn_on_error("The next step was not printed")
@@ -32,9 +34,16 @@ def print_next_step(
         if served and command == "verify":
             flags += served
         elif served:
+            if not (run or run_of(recipe.args.output_dir)):  # none of our commands can change another's model
+                return
             why, command = "see by the model's own files whether the serving is at fault", "verify"
             flags = ["--model", model if run else recipe.args.output_dir, "--output_dir", "verdict-of-the-files"]
-        words = ["gd2po", str(command), *redact_command_line([*given, *map(str, flags)])]
+        merged = split_flags([*given, *map(str, flags)])  # of a flag that is repeated, the last counts
+        words = [
+            "gd2po",
+            str(command),
+            *redact_command_line([w for key, values in merged.items() for w in (f"--{key}", *values)]),
+        ]
         print(printable(f"Next, {why}:\n  {shlex.join(words)}"))
 
 
@@ -58,10 +67,8 @@ def _next_step(verdict: Verdict, recipe: Recipe, model: str | None, run: Path | 
     unmet = [result for result in verdict.results if result.verdict != "pass"]
     if not any((result.gap or 0) > 0 for result in unmet):
         if unmet and all(result.doubt in (IN_THE_NOISE, NOISY_START) and result.more_rows for result in unmet):
-            return [
-                f"add {2 * max(result.more_rows or 0 for result in unmet):,} rows to the evaluation set, and",
-                *verify,
-            ]
+            rows = 2 * max(result.more_rows or 0 for result in unmet)
+            return [f"add {rows:,} rows to the evaluation set (twice the estimate), and", *verify]
         if not unmet or any(result.doubt not in (IN_THE_NOISE, NOISY_START) for result in unmet):
             return ["mend what is named above, and", *verify]
     if not (model or run):
@@ -70,8 +77,11 @@ def _next_step(verdict: Verdict, recipe: Recipe, model: str | None, run: Path | 
     if not any(goals[result.goal].train for result in unmet):
         return ["make the rewards or the data cover what the model was not trained for, and", "train", *_anew(run)]
     steps = landing.planned_steps or recipe.args.max_steps
+    # Landing has taken steps of its own, which count towards max_steps.
     longer = (
-        ["--max_steps", 2 * steps] if steps > 0 else ["--num_train_epochs", f"{2 * recipe.args.num_train_epochs:g}"]
+        ["--max_steps", max(steps, landing.last_step) + steps]
+        if steps > 0
+        else ["--num_train_epochs", f"{2 * recipe.args.num_train_epochs:g}"]
     )
     if not saved:
         return ["train anew for twice as long", "train", *longer, *_anew(run)]

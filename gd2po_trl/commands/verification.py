@@ -88,7 +88,7 @@ def verify(
         report = VerdictReport.of(recipe.args, evaluation, request.confidence, None if is_served else run, notes)
         if migrations.is_of_format_1(folder / layout.GENERATION):  # its completions may be of other files
             report = report.about(model={})  # so it ships with no model
-        evaluation.write(folder, recipe.args, policy.name, _sampling(recipe), report.verdict.results)
+        evaluation.write(folder, recipe.args, policy.label, _sampling(recipe), report.verdict.results)
         save_recipe(recipe.values, folder)
         write_json(folder / layout.QUESTION, {"request": request._asdict(), "recipe_folder": str(recipe.folder)})
         report.write(folder)

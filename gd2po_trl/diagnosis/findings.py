@@ -21,7 +21,7 @@ from torch import Tensor
 from gd2po_trl.common.files import without_nan
 from gd2po_trl.diagnosis.rollout_table import RolloutTable, find_column
 from gd2po_trl.diagnosis.simulation import Simulation, Summary
-from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.language import parse_goals, rewards_outside_training
 from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, Chart, label, share_axis, step_axis, tidy
 from gd2po_trl.rewards.text import completion_text, content_text
 from gd2po_trl.runs.stored_run import LoggedRollouts
@@ -96,7 +96,9 @@ def describe_input(summary: Summary, table: RolloutTable, source: LoggedRollouts
 def _describe_missing(summary: Summary, name: str) -> str:
     failed = summary["unscored"][name]
     reason = f"{100 * failed:.3g}% of its calls failed" if failed else "It does not apply to the others"
-    if failed is None:
+    if name in rewards_outside_training(parse_goals(summary["reward_goals"])):
+        reason = "It has train: false, so it is not called on training prompts, and its bounds are left out here"
+    elif failed is None:
         reason = "Whether its calls failed on the others is not recorded"
     return f"{name} has a value for {summary['reward_rollouts'][name]:,} of the rollouts. {reason}."
 

@@ -1,6 +1,7 @@
 """Samples through an OpenAI-compatible server, with the client that judges use. It loads no weights."""
 
 import asyncio
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -21,12 +22,13 @@ from gd2po_trl.evaluation.scores import Rollout
 from gd2po_trl.rewards.builtin import SERVED_TOKENS
 from gd2po_trl.rewards.failures import GivenUp, retrying
 from gd2po_trl.rewards.judges.client import CHECK_SERVER, MAX_WAIT, RETRIES, JudgeClient, describe
-from gd2po_trl.rewards.text import content_text, transcript
+from gd2po_trl.rewards.text import content_text, encodable, transcript
 from gd2po_trl.runs.policy import Policy
 
 # Servers have defaults of their own, such as a top_k of 40, so even a setting that is off is sent.
 _WITHOUT_EFFECT = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
 _HINTS = ("seed", "include_stop_str_in_output")  # which change no token's chance
+_WHOLE_REPLIES = (None, "stop", "length", "eos", "eos_token", "stop_sequence", "end_turn")  # by finish_reason
 _FAILURES_IN_A_ROW = 64  # beyond those that were under way together. The server then counts as gone
 
 
@@ -42,7 +44,10 @@ class Server:
 
     def __post_init__(self) -> None:
         require("openai", "--base_url")
-        self._client = JudgeClient(self.model, self.base_url, self.api_key_env, self.timeout, MAX_WAIT, {}, "")
+        if not self.base_url.lower().startswith(("http://", "https://")):
+            raise UserError("--base_url must begin with http:// or https://, as in http://localhost:8000/v1.")
+        advice = "If that is about a setting of the recipe, give one that the server takes, as with --temperature 1."
+        self._client = JudgeClient(self.model, self.base_url, self.api_key_env, self.timeout, MAX_WAIT, {}, advice)
         self.description = redact({"base_url": self.base_url, "model": self.model})
 
     def __str__(self) -> str:
@@ -76,10 +81,15 @@ class Server:
             raise UserError(f"its answer has no completion: {excerpt(response, 200)}. {CHECK_SERVER}")
         choice = response.choices[0]
         message = choice.message.model_dump(warnings=False) if "messages" in fields else {"content": choice.text}
+        tokens, limit = getattr(response.usage, "completion_tokens", None), fields.get("max_tokens", math.inf)
+        if choice.finish_reason not in _WHOLE_REPLIES:  # what is left of such a reply would meet most ceilings
+            raise GivenUp(f"its reply has ended with the finish_reason {excerpt(choice.finish_reason)}.")
+        if 1 < limit < (tokens or 0):  # the trial asks for one token, which some servers round up
+            raise GivenUp(f"it has ignored max_tokens = {limit}, and written {tokens} tokens.")
         return {
-            "completion": content_text(message.get("content")),
-            "reasoning": message.get("reasoning") or message.get("reasoning_content") or "",
-            "tokens": getattr(response.usage, "completion_tokens", None),
+            "completion": encodable(content_text(message.get("content") or message.get("refusal"))),
+            "reasoning": encodable(content_text(message.get("reasoning") or message.get("reasoning_content"))),
+            "tokens": tokens,
             "is_cut_off": choice.finish_reason == "length",
         }
 
@@ -122,6 +132,7 @@ class ServedPolicy(Policy):
         vars(self).update(vars(own))
         self.server = server
         self.name = server.model
+        self.label = "{model} at {base_url}".format(**server.description)
         self.folder = Path()
         self.description = {SERVER: server.description}
 
@@ -156,8 +167,8 @@ class ServerBackend(DecodingBackend):
             each._replace(tokens=reply.keywords[SERVED_TOKENS]) for each, reply in zip(scored, replies, strict=True)
         )
         return [
-            next(counted) if has_reply else self._failed(sets[draw.set][draw.index])
-            for draw, has_reply in zip(draws, is_answered, strict=True)
+            next(counted) if has_reply else self._failed(sets[draw.set][draw.index], record["error"])
+            for draw, record, has_reply in zip(draws, records, is_answered, strict=True)
         ]
 
     def _sendable(self, rows: Sequence[Row], label: str) -> list[Any]:
@@ -197,8 +208,10 @@ class ServerBackend(DecodingBackend):
             text = opening + thought + f"</think>{text}" * bool(text or not record["is_cut_off"])
         ids = self._decoder.tokenizer.encode(text, add_special_tokens=False)
         ids += stops.tokens[:1] if not record["is_cut_off"] and stops.is_cut_off(ids) else []
-        return Reply(text, ids, record["is_cut_off"], {SERVED_TOKENS: record["tokens"] or len(ids)})
+        return Reply(text, ids, record["is_cut_off"], {SERVED_TOKENS: record["tokens"] or min(len(ids), self._budget)})
 
-    def _failed(self, row: Row) -> Rollout:
+    def _failed(self, row: Row, error: str) -> Rollout:
         failed = [name for name, func in self.rewards.items() if is_selected(func, row)]
-        return Rollout(transcript(row["prompt"]), "", dict.fromkeys(self.rewards), failed)
+        return Rollout(
+            transcript(row["prompt"]), f"(The request has failed: {error})", dict.fromkeys(self.rewards), failed
+        )

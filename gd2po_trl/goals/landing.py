@@ -28,7 +28,7 @@ _FEWEST_PROBED, _MOST_PROBED = 64, 512
 _STEPS_A_ROUND = 0.06  # of the run's
 _FEWEST_STEPS, _MOST_STEPS = 3, 30
 _MULTIPLIER = 3.0
-_FIRST_RATE = 0.2  # of the run's peak. It doubles with each round
+_FIRST_RATE = 0.2  # of the run's peak. It doubles after a round that has not got halfway
 
 
 class Standing(NamedTuple):
@@ -101,6 +101,7 @@ class Landing:
     most_rounds: int = 0
     rounds: int = 0  # that have begun
     probes: int = 0
+    rate_factor: float = _FIRST_RATE  # the latest round's learning rate, as a share of the run's peak
     first_step: int = 0  # of the latest round
     last_step: int = 0
     slacks: list[list[Any]] = field(default_factory=list)  # label, side and slack of each bound before that round
@@ -138,11 +139,6 @@ class Landing:
     def steps_a_round(self) -> int:
         return min(max(round(_STEPS_A_ROUND * self.planned_steps), _FEWEST_STEPS), _MOST_STEPS)
 
-    @property
-    def rate_factor(self) -> float:
-        """The present round's learning rate, as a share of the run's peak."""
-        return min(_FIRST_RATE * 2.0 ** (self.rounds - 1), 1.0)
-
     @staticmethod
     def probe_size(held_out_prompts: int) -> int:
         return min(max(held_out_prompts, _FEWEST_PROBED), _MOST_PROBED)
@@ -168,6 +164,8 @@ class Landing:
             why = "which no further round would mend" if self.is_hopeless else "and no round is left"
             self.outcome = f"Landing has stopped: {done}{hopeless[0]} on training prompts, {why}."
         else:
+            if self.rounds and any(each.slack < before.get(each.place, 0) / 2 <= 0 for each in short):
+                self.rate_factor = min(2 * self.rate_factor, 1.0)
             self.rounds += 1
             self.first_step, self.last_step = step, step + self.steps_a_round
             self.slacks = [[*each.place, each.slack] for each in standings]

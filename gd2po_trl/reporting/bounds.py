@@ -132,15 +132,17 @@ def statement(verdict: Verdict) -> str:
     names = list(dict.fromkeys(names))
     bounds = " and ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
     confidence = f"{100 * verdict.confidence:g}% confidence"
+    server = verdict.key.model.get(SERVER)
+    model = f"{server['model']!r}, as served at {server['base_url']}," if server else "the model"
     if not names:
         rewards = " and ".join(dict.fromkeys(each.reward for each in verdict.falls if each.verdict == outcome))
+        if outcome == "fail" and server:
+            return f"FAIL: with {confidence}, {model} is worse in {rewards} than the recipe's model before training."
         if outcome == "fail":
             return f"FAIL: with {confidence}, training has made {rewards} worse, and no maximized reward better."
         return f"UNDECIDED: {rewards} has a value for fewer answers than before training, so it may have got worse."
     own_code = (name for name in verdict.key.decoding if name == "rollout_func" or name.startswith("override of"))
     proviso = f" That holds only with the run's own {code}." if (code := " and ".join(own_code)) else ""
-    server = verdict.key.model.get(SERVER)
-    model = f"{server['model']!r}, as served at {server['base_url']}," if server else "the model"
     return {
         "pass": f"PASS: with {confidence}, {model} meets {bounds}.{proviso}",
         "fail": f"FAIL: with {confidence}, {model} misses {bounds}.",
@@ -152,7 +154,9 @@ def remarks(verdict: Verdict) -> list[str]:
     """What would decide each undecided bound, and what the reader should know before relying on the verdict."""
     shown = (result for slices in by_bound(verdict.results) for result in slices[:MOST_SHOWN])
     undecided = (result for result in shown if result.doubt not in (None, NO_RANGE))  # a note has the range to add
-    lines = [f"{name_of(verdict, result)}: {_what_would_decide(result)}" for result in undecided]
+    lines = [
+        f"{name_of(verdict, result)}: {_what_would_decide(result, SERVER in verdict.key.model)}" for result in undecided
+    ]
     return [*lines, *(_how_to_accept(verdict, fall) for fall in verdict.falls), *verdict.notes]
 
 
@@ -167,7 +171,7 @@ def _how_to_accept(verdict: Verdict, fall: Fall) -> str:
     )
 
 
-def _what_would_decide(result: BoundResult) -> str:
+def _what_would_decide(result: BoundResult, is_served: bool) -> str:
     more = result.more_prompts
     enough = ""
     if more:
@@ -178,7 +182,8 @@ def _what_would_decide(result: BoundResult) -> str:
         too_near = "the mean is so near the level that no likely number of prompts would decide it."
         return _REMEDIES.get(result.doubt or "") or enough or too_near
     failed = f"calls failed on {result.failed:,} of {result.prompts:,} prompts"
-    return f"{failed}, and count as the worst case. Mend the reward{f', or {enough}' if more else '.'}"
+    culprit = "the server or the reward, as verdict.html shows" if is_served else "the reward"
+    return f"{failed}, and count as the worst case. Mend {culprit}{f', or {enough}' if more else '.'}"
 
 
 def advice_on(results: Sequence[BoundResult], rewards: Mapping[str, Any], explain: Explain | None = None) -> list[str]:

@@ -63,6 +63,7 @@ class Policy:
         if Path(name).is_dir():
             _check_files(Path(name))
         self.name = name
+        self.label = name  # in an evaluation's files
         self._hub_options = hub_options(options_for(name), False)
         del self._hub_options["trust_remote_code"]
         with loading("model", name):

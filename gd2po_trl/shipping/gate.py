@@ -59,6 +59,13 @@ def check_a_pass_is_possible(
         if advice := [how_to_give_a_range(name, funcs[name]) for name in dict.fromkeys(lacking)]:
             raise UserError("\n".join(advice))
         for name, goal in goals.items():
+            rows = (row for data in sets.values() for row in data)
+            if (
+                goal.bounds
+                and not has_environment
+                and not any(is_selected(funcs.get(goal.reward), row) for row in rows)
+            ):
+                raise UserError(f"The `when` of {goal.reward} selects no row of any evaluation set.")
             for side in goal.sides if goal.share or goal.reward in ranges else ():
                 ends, needed = ranges.get(side.reward) or ZERO_TO_ONE, training.slices.get(name, ())
                 _check_size(side, funcs.get(side.reward), ends, sets, has_environment, training.prompts, needed)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -220,5 +221,6 @@ class Evaluations:
         goals = self._controller.judged_goals
         results += [each for each in bounds_at_the_end(goals, history, step) if each.label not in judged]
         results = with_unjudged_bounds(goals, results, ["training"])
+        results = [each if sets or goals[each.goal].train else replace(each, doubt=NOT_HELD_OUT) for each in results]
         is_too_kind = best is not None and any(result.verdict == "pass" for result in results)
         return Results(history, results, advice_on(results, rewards, explain) + [CHOSE_THE_CHECKPOINT] * is_too_kind)

@@ -124,6 +124,15 @@ def test_the_command_that_is_printed_lands_a_finished_run_that_missed(model, cap
     assert main(command[1:]) == 0 and "Landing: after 1 round" in verdicts.card("out")
 
 
+def test_training_on_after_a_hopeless_landing_counts_its_steps(model, capsys):
+    write_recipe(model, landing_rounds=3, reward_goals={"cost": {"at_most": 0.05}})
+    Path("my_rewards.py").write_text(Path("my_rewards.py").read_text().replace("step < 5", "step < 99"))
+    assert main(["train", "--config", "recipe.yaml", "--output_dir", "out"]) == 3
+    command = capsys.readouterr().out.partition("Next, train on for as long again:")[2].split()
+    step = verdicts.read("out/trainer_state.json")["global_step"]
+    assert step > 4 and command[-2:] == ["--max_steps", str(step + 2)] and command.count("--output_dir") == 1
+
+
 def test_it_is_the_default_with_require_goals_unless_the_best_checkpoint_is_loaded(model):
     assert main(["train", "--config", write_recipe(model, landing_rounds=None)]) == 0
     with pytest.raises(UserError, match="would undo the landing"):

@@ -80,16 +80,29 @@ def test_plain_prompts_go_to_the_completions_route_and_greedy_is_temperature_0(v
 
 def test_a_thought_that_the_server_has_split_off_is_put_back(verify, server, model):
     write_recipe(model)
-    server.answer = lambda request: completion("yes", reasoning_content="hm")
+    server.answer = lambda request: completion("yes\ud83d", reasoning_content="hm")
     verify()
     assert "<think>hm</think>yes" in Path("seen").read_text()
 
 
-@pytest.mark.parametrize("failure", [500, 400, b"<html>", error(400, "content_filter"), Response(200, {"choices": []})])
+@pytest.mark.parametrize(
+    "failure",
+    [
+        500,
+        400,
+        b"<html>",
+        error(400, "content_filter"),
+        completion("ye", "abort"),
+        completion(None, "content_filter"),
+        Response(200, {"choices": []}),
+    ],
+)
 def test_a_failed_request_is_a_failed_call_and_no_missing_row(verify, server, model, failure):
     write_recipe(model)
     server.answer = lambda request: failure if "Hello." not in str(request) and row_of(request) < 8 else "yes"
-    assert "8 of 40 requests" in verify(status=4)
+    assert (
+        "8 of 40 requests" in verify(status=4) and "The request has failed" in Path("served/verdict.html").read_text()
+    )
     (bound,) = verdicts.read("served/verdict.json")["bounds"]
     assert (bound["prompts"], bound["failed"], bound["doubt"]) == (40, 8, "calls failed")
 
@@ -104,7 +117,7 @@ def test_stored_completions_finish_a_stopped_command_and_serve_no_later_one(veri
     verify("--samples", 4)
     assert len(asked(server)) == 160 - 30
     server.requests, server.answer = [], lambda request: "no"
-    assert "gd2po verify --config recipe.yaml --model out" in verify("--samples", 4, status=3)
+    assert "Next" not in verify("--samples", 4, status=3)  # there is no run whose files could be verified
     assert len(asked(server)) == 160
 
 
@@ -150,8 +163,10 @@ def test_what_keeps_it_from_the_server_is_said_in_one_line(verify, server, model
     assert "the server is up" in verify("--base_url", gone.url, status=1)
     assert "no --use_vllm" in verify("--use_vllm", status=1)
     assert "cannot run tools" in verify("--tools", "my_rewards.py:says_yes", status=1)
-    server.key = "another"
-    assert "Put its key in OPENAI_API_KEY" in verify(status=1).splitlines()[-1]
+    assert "must begin with http" in verify("--base_url", "localhost:1/v1", status=1)
+    assert "ignored max_tokens = 8" in verify("--max_completion_length", 8, status=1)
+    server.requests, server.key = [], "another"
+    assert "Put its key in OPENAI_API_KEY" in verify("--output_dir", "other", status=1).splitlines()[-1]
     assert not asked(server)
 
 
@@ -166,4 +181,7 @@ def test_start_is_the_runs_or_else_the_recipes_model_and_a_pass_opens_no_gate(ve
         patch.delattr(Policy, "load")
         assert "those of the run out" in verify()
     assert json.loads(Path("served/verdict.json").read_text())["bounds"][0]["start"] == 0
+    assert "--model out --output_dir verdict-of-the-files" in verify(
+        "--reward_goals.says_yes", "{at_most: 0.5}", status=3
+    )
     assert "about a served model" in command("merge", "out", "--verdict", "served", "--output_dir", "m", status=1)

@@ -105,6 +105,12 @@ def test_its_per_column_is_needed_where_its_reward_applies(model):
         make(model, {"knows": ONLY_JUDGED | {"per": "topics"}})
 
 
+def test_require_goals_refuses_a_reward_that_applies_to_no_held_out_row(model):
+    with pytest.raises(UserError, match="The `when` of knows selects no row"):
+        rewards = [runs.total, Reward(knows, when={"kind": ["typo"]})]
+        verdicts.make(model, {"knows": {"at_least": 0.5, "train": False}}, rewards=rewards, require_goals=True)
+
+
 def test_a_condition_keeps_its_reward_in_training():
     goals = parse_goals(
         {"a": {"only_if": "b"}, "b": {"at_least": 1, "train": False}, "c": ONLY_JUDGED, "d": ONLY_JUDGED}
@@ -134,7 +140,7 @@ def test_a_run_with_nothing_else_is_refused(model):
 def write_recipe(model, answer, **changes):
     funcs = ["my_rewards.py:letters", "my_rewards.py:knows"]
     goals = {"knows": {"at_least": 0.8, "train": False}}
-    verdicts.write_recipe(model, goals, reward_funcs=funcs, require_goals=True, landing_rounds=3, **changes)
+    verdicts.write_recipe(model, goals, require_goals=True, landing_rounds=3, **{"reward_funcs": funcs} | changes)
     Path("my_rewards.py").write_text(processes.REWARD_FILE + KNOWS)
     Path("held.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows("general", 40, answer=answer)))
 
@@ -157,10 +163,18 @@ def test_it_gates_the_push_and_the_card_has_the_held_out_means(model, command, h
 
 
 def test_diagnose_and_compare_take_such_a_run(model, command):
-    write_recipe(model, "yes", log_completions=True)
+    write_recipe(
+        model,
+        "yes",
+        log_completions=True,
+        reward_funcs=[f"my_rewards.py:{name}" for name in ("letters", "small", "knows")],
+    )
     command("train", "--config", "recipe.yaml")
     for source in (["--config", "recipe.yaml"], ["out"]):
-        assert "Traceback" not in command("diagnose", *source, "--output_dir", f"diagnosis{len(source)}")
+        output = command("diagnose", *source, "--output_dir", f"diagnosis{len(source)}")
+        assert ("left out here" in output) == (source != ["out"]) and "train: false" in output.partition(
+            "reward_goals:"
+        )[2]
     command("train", "--config", "recipe.yaml", "--output_dir", "other", "--seed", 1)
     assert "knows" in command("compare", "out", "other", "--output_dir", "comparison")
 
