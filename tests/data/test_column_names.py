@@ -9,12 +9,13 @@ from gd2po_trl.common.messages import UserError
 from gd2po_trl.data.splits import DataSettings, Source, load_splits
 from gd2po_trl.rewards import Judge, Reward
 from gd2po_trl.rewards.checks import TRAINING_DATA, check_reward_columns
+from tests.support import runs
 from tests.support.judge_server import MODEL, material
 from tests.support.scoring import score
 
 
 def checked_scores(entry, columns):
-    check_reward_columns(entry.columns, Dataset.from_dict(columns), list(columns), TRAINING_DATA)
+    check_reward_columns(entry.columns, runs.config(), Dataset.from_dict(columns), list(columns), TRAINING_DATA)
     return score(entry, ["a", "b"], **columns)
 
 

@@ -106,11 +106,11 @@ def test_a_runs_and_a_recipes_goals_are_applied(gd2po, diagnose, model):
     gd2po("train", "--config", recipe)
     logged, summary = json.loads(Path("out/trainer_state.json").read_text())["log_history"][0], diagnose("out")
     assert summary["reward_weights"] == [1, logged["gd2po/weight/small"]] and printed_goals(summary) == goals
-    reported = (summary["conflict_rate"], summary["keep_fraction"]["snr"], summary["snr_threshold"])
-    assert reported == pytest.approx(
-        tuple(logged[f"gd2po/{n}"] for n in ("conflict_rate", "keep_fraction", "snr_threshold"))
-    )
-    assert diagnose("--config", recipe)["reward_weights"] == pytest.approx([1, -4.5], abs=0.1)
+    reported = {name: summary[name] for name in ("conflict_rate", "conflict_snr", "snr_threshold")}
+    reported["keep_fraction"] = summary["keep_fraction"]["snr"]
+    assert reported == pytest.approx({name: logged[f"gd2po/{name}"] for name in reported}, rel=1e-4)
+    first_weights = diagnose("--config", recipe)["reward_weights"]
+    assert first_weights == pytest.approx([1, logged["gd2po/weight/small"]], abs=0.1)
     late = diagnose("--config", recipe, "--reward_goals", "{small: {at_most: {0: 99, 9: -5}}}")
     assert late["reward_weights"][1] < -4  # as at its last level
     assert diagnose("out", "--rewards", "small")["reward_goals"] == {}

@@ -135,4 +135,4 @@ def test_a_think_tag_that_was_written_for_the_model_counts(options, expected):
 def test_a_wrapped_reward_keeps_its_name_pickles_and_needs_its_column():
     funcs = pickle.loads(pickle.dumps(collect_rewards(trl.rewards.accuracy_reward, runs.config(), False)))
     with pytest.raises(UserError, match="'accuracy_reward' takes 'solution'"):
-        check_reward_columns(funcs, Dataset.from_dict({"prompt": ["p"]}), ["prompt"], "data")
+        check_reward_columns(funcs, runs.config(), Dataset.from_dict({"prompt": ["p"]}), ["prompt"], "data")

@@ -72,7 +72,7 @@ def test_in_training_the_text_has_the_models_turns_and_no_tool_results(model):
 def test_the_text_parameter_may_have_another_name(func):
     columns = {"ground_truth": ["a", "c"], "answer": ["A", "C"], "output": ["a", "b"]}
     entry = Reward(func, "r")
-    check_reward_columns(entry.columns, Dataset.from_dict(columns), list(columns), "data")
+    check_reward_columns(entry.columns, runs.config(), Dataset.from_dict(columns), list(columns), "data")
     assert score(entry, ["a", "b"], **columns) == {"r": [1, 0]}
     assert score(func, ["a", "b"], **columns) == {"<lambda>": [1, 0]}
 
@@ -98,7 +98,9 @@ def test_args_are_bound_and_a_builder_stays_a_builder():
 )
 def test_a_parameter_that_nothing_fills_is_refused_before_training(func, missing):
     with pytest.raises(UserError, match=f"'r' takes '{missing}'"):
-        check_reward_columns(Reward(func, "r").columns, Dataset.from_dict({"prompt": ["p"]}), ["prompt"], "data")
+        check_reward_columns(
+            Reward(func, "r").columns, runs.config(), Dataset.from_dict({"prompt": ["p"]}), ["prompt"], "data"
+        )
 
 
 def test_the_text_is_not_guessed_among_several_parameters():

@@ -38,10 +38,10 @@ def advantages(trainer):
 
 def test_weights_gaps_and_advantages_by_hand(model):
     trainer = runs.train(model, [BY_TWOS], reward_goals={"second": {"at_most": 1.5}}, max_steps=2, **ONE_GROUP)
-    gap = 0.5 / math.sqrt(1.25) + 1.65 / math.sqrt(500) + 0.075 + 0.35 / 2  # the rate is constant
+    gap = 0.5 / math.sqrt(1.25) + 3 / math.sqrt(500)
     added = 24 / 40 * (gap - 0.8 * (gap - 0.3))  # a run counts as 40 batches at least
-    weight = -(added * (0.25 + 0.25 + 0.75 / 40) + (1 + 4 / 40) * gap + 4 * 39 / 40 * (gap - 0.3))
-    first_weight = -(added * 0.25 + gap + 4 * (gap - 0.3))
+    weight = -(added * (0.25 + 0.25 + 0.75 / 40) + 5 * gap)
+    first_weight = -(added * 0.25 + 5 * gap)
     assert runs.logged(trainer, "gd2po/weight/second") == pytest.approx([first_weight, weight])
     names = ("gd2po/weight/first", "gd2po/goal_gap/second", "gd2po/goals_met", "reward", "gd2po/running_mean/second")
     assert [runs.logged(trainer, name)[-1] for name in names] == [1, 0.5, 0, 0.5, 2]

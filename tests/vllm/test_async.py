@@ -168,15 +168,17 @@ def on_the_server(model, url, adapter, **options):
     return runs.make(model, trainer_options=extras, **settings | options)
 
 
-def test_the_ordinary_trainer_sends_only_its_adapter(model, url):
-    goals = {"parity": {"at_least": 1, "share": 0.5}}
-    trainer = on_the_server(model, url, runs.lora(), reward_goals=goals, generation_kwargs={"stop_strings": ["e", "a"]})
+@pytest.mark.parametrize(("dtype", "uses_server"), [("bfloat16", True), ("float32", False)])
+def test_the_ordinary_trainer_sends_only_its_adapter(model, url, dtype, uses_server):
+    settings = {"reward_goals": {"parity": {"at_least": 1, "share": 0.5}}, "model_init_kwargs": {"dtype": dtype}}
+    trainer = on_the_server(model, url, runs.lora(), generation_kwargs={"stop_strings": ["e", "a"]}, **settings)
     trainer.train()
     gaps = runs.logged(trainer, "sampling/sampling_logp_difference/mean")
     assert trainer.vllm_generation.lora_sync and len(gaps) == 3 and max(gaps) < 0.05
     before = trainer.vllm_generation.lora_name
     trainer.verify()
-    assert trainer.vllm_generation.lora_name != before  # so the verdict is on the last step's adapter
+    # The verdict is on the last step's adapter, and never from a server that may round the model.
+    assert (trainer.vllm_generation.lora_name != before) == uses_server
 
 
 def test_an_adapter_that_has_changed_its_base_is_not_sent_alone(model, url):
