@@ -66,7 +66,7 @@ def test_a_run_without_goals_can_be_given_some(model, warned):
 
 
 def test_a_run_stopped_on_a_levels_schedule_equals_an_unbroken_one(model, warned):
-    goals = {"reward_goals": {"second": {"at_most": {1: 9, 3: 0.1}}}}
+    goals = {"reward_goals": {"second": {"at_most": {1: 9, 3: -2}}}}
     unbroken = runs.train(model, **SAVING, **goals)
     weights = runs.logged(unbroken, "gd2po/weight/second")
     assert weights[:3] == [0, 0, 0] and weights[3] < 0
