@@ -57,7 +57,9 @@ def test_flat_groups_do_not_fill_the_keep_target(diagnose):
     rows = [{"group": n // 4, "a": a, "b": b} for n, (a, b) in enumerate(rewards)]
     flags = ["--reward_goals", "{b: {at_least: 9}}", "--reward_weights", 1, 1]
     summary = diagnose("a.json", *flags, content=json.dumps(rows))
-    trained = compute_advantages(torch.tensor(rewards).double(), 4, target_keep_fraction=0.75)
+    values = torch.tensor(rewards).double()
+    scales = [0, float(values[:, 1].view(4, 4).var(1).mean().sqrt())]  # b has a bound
+    trained = compute_advantages(values, 4, reward_scales=scales, target_keep_fraction=0.75)
     assert summary["keep_fraction"] == {"hard": 12 / 16, "snr": 15 / 16}
     assert summary["snr_threshold"] == pytest.approx(trained.snr_threshold)
 
