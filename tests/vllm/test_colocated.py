@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from trl.chat_template_utils import qwen3_chat_template
 
 from tests.support import processes, runs, verdicts
+from tests.trainer.test_landing import make as landing_trainer
 
 # The engine computes in bfloat16 and the trainer in float32, so their log-probabilities differ by about 0.01.
 ROUNDING = 0.05
@@ -83,3 +84,13 @@ def test_the_merged_model_is_verified_by_the_engine_where_that_has_its_dtype(mod
     if uses_engine:
         stored = load_file("out/model.safetensors")
         assert all(weight.equal(stored[name]) for name, weight in synced[-1].named_parameters())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_landing(model, colocated, dtype):
+    settings = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 1, "save_strategy": "no"}
+    trainer = landing_trainer(model, adapter=True, model_init_kwargs={"dtype": dtype}, **colocated, **settings)
+    trainer.train()
+    assert runs.logged(trainer, "gd2po/landing_round") == [1] * 3
+    gaps = runs.logged(trainer, "sampling/sampling_logp_difference/mean")
+    assert len(gaps) == 5 and max(gaps) < ROUNDING  # so the engine sampled the round, with the latest weights
