@@ -57,8 +57,7 @@ class Simulation:
     def result(self) -> AdvantageResult:
         """The advantages and the kept rollouts, after the goals' gates and the conflict filter."""
         gated = GoalController(self.goals, self.names).gate(self.rewards) if self.goals else self.rewards
-        given = (gated, self.groups, self.weights, self.conflict_filter)
-        apply_filter = partial(conflicts.filter_uneven_groups, *given, scales=self._scales(gated))
+        apply_filter = partial(conflicts.filter_uneven_groups, gated, self.groups, self.weights, self.conflict_filter)
         result = apply_filter(self.snr_threshold)
         target = keep_fraction_under(parse_goals(self.goals), self.conflict_filter, self.target_keep_fraction)
         if target is None or self.conflict_filter != "snr":
@@ -66,19 +65,6 @@ class Simulation:
         threshold = highest_threshold(result.signals, result.snr[result.conflict], target, self.snr_threshold)
         del result  # a million rollouts take 80 MB
         return apply_filter(threshold)
-
-    def _scales(self, gated: Tensor) -> Tensor:
-        """(M,) by what training divides a reward with a plain bound: its deviation within groups. Otherwise 0."""
-        goals = steering_goals(parse_goals(self.goals))
-        scales = torch.zeros(len(self.names), dtype=torch.float64)
-        for index, name in enumerate(self.names):
-            goal, is_scored = goals.get(name, Goal()), ~gated[:, index].isnan()
-            if goal.bounds and not (goal.per or goal.share) and is_scored.any():
-                values = gated[is_scored, index].double()
-                _, groups, sizes = self.groups[is_scored].unique(return_inverse=True, return_counts=True)
-                deviations = values - (torch.bincount(groups, values) / sizes)[groups]
-                scales[index] = (deviations.square().sum() / max(len(values) - len(sizes), 1)).sqrt()
-        return scales
 
     @cached_property
     def stats(self) -> conflicts.ConflictStats:
