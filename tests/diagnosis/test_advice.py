@@ -57,8 +57,7 @@ def test_flat_groups_do_not_fill_the_keep_target(diagnose):
     rows = [{"group": n // 4, "a": a, "b": b} for n, (a, b) in enumerate(rewards)]
     flags = ["--reward_goals", "{b: {at_least: 9}}", "--reward_weights", 1, 1]
     summary = diagnose("a.json", *flags, content=json.dumps(rows))
-    values = torch.tensor(rewards).double()
-    trained = compute_advantages(values, 4, target_keep_fraction=0.75)
+    trained = compute_advantages(torch.tensor(rewards).double(), 4, target_keep_fraction=0.75)
     assert summary["keep_fraction"] == {"hard": 12 / 16, "snr": 15 / 16}
     assert summary["snr_threshold"] == pytest.approx(trained.snr_threshold)
 
@@ -107,12 +106,11 @@ def test_a_runs_and_a_recipes_goals_are_applied(gd2po, diagnose, model):
     gd2po("train", "--config", recipe)
     logged, summary = json.loads(Path("out/trainer_state.json").read_text())["log_history"][0], diagnose("out")
     assert summary["reward_weights"] == [1, logged["gd2po/weight/small"]] and printed_goals(summary) == goals
-    reported = {name: summary[name] for name in ("conflict_rate", "snr_threshold")}
+    for name in ("conflict_rate", "snr_threshold"):
+        assert summary[name] == pytest.approx(logged[f"gd2po/{name}"])
     # Training divides a bounded reward by a running scale and diagnose by each group's, so one rollout may differ.
     assert summary["keep_fraction"]["snr"] == pytest.approx(logged["gd2po/keep_fraction"], abs=1 / 32)
-    assert reported == pytest.approx({name: logged[f"gd2po/{name}"] for name in reported}, rel=1e-4)
-    first_weights = diagnose("--config", recipe)["reward_weights"]
-    assert first_weights == pytest.approx([1, logged["gd2po/weight/small"]], abs=0.1)
+    assert diagnose("--config", recipe)["reward_weights"] == pytest.approx([1, -5.7], abs=0.1)
     late = diagnose("--config", recipe, "--reward_goals", "{small: {at_most: {0: 99, 9: -5}}}")
     assert late["reward_weights"][1] < -4  # as at its last level
     assert diagnose("out", "--rewards", "small")["reward_goals"] == {}
