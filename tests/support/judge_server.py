@@ -3,6 +3,7 @@
 import json
 import time
 import zlib
+from collections import defaultdict
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -46,6 +47,7 @@ class JudgeServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.requests, self.times = [], []
+        self.requests_by_key = defaultdict(list)
         self.key = None
         self.answer = by_checksum  # to the text of an answer, a status, the bytes of a whole body, or a `Response`
         self.script = []  # such answers, which come first
@@ -62,6 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append(request)
+        server.requests_by_key[self.headers.get("Authorization", "").removeprefix("Bearer ")].append(request)
         server.times.append(time.monotonic())
         if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
             return self._reply(401, {"error": {"message": f"bad key {self.headers['Authorization'][7:]}"}})

@@ -40,9 +40,9 @@ def verify(command, server, monkeypatch):
     return run
 
 
-def asked(server):
-    """The requests but for the trials."""
-    return [each for each in server.requests if "Hello." not in str(each)]
+def asked(server, key=None):
+    """The requests but for the trials, or those of them that came with one API key."""
+    return [each for each in (server.requests_by_key[key] if key else server.requests) if "Hello." not in str(each)]
 
 
 def row_of(request):
@@ -107,18 +107,22 @@ def test_a_failed_request_is_a_failed_call_and_no_missing_row(verify, server, mo
     assert (bound["prompts"], bound["failed"], bound["doubt"]) == (40, 8, "calls failed")
 
 
-def test_stored_completions_finish_a_stopped_command_and_serve_no_later_one(verify, server, model):
+def test_stored_completions_finish_a_stopped_command_and_serve_no_later_one(verify, server, model, monkeypatch):
     write_recipe(model)
     server.script = ["yes"] * 31
     server.answer = lambda request: 400
     assert "in a row" in verify("--samples", 4, "--concurrency", 2, status=1)
     assert not Path("served/verdict.json").exists()
-    server.requests, server.answer = [], lambda request: "yes"
-    verify("--samples", 4)
-    assert len(asked(server)) == 160 - 30
-    server.requests, server.answer = [], lambda request: "no"
-    assert "Next" not in verify("--samples", 4, status=3)  # there is no run whose files could be verified
-    assert len(asked(server)) == 160
+    # A request that the stopped command had sent may arrive late, so each later command has a key of its own.
+    monkeypatch.setenv("MY_KEY", "second-command")
+    server.answer = lambda request: "yes"
+    verify("--samples", 4, "--api_key_env", "MY_KEY")
+    assert len(asked(server, "second-command")) == 160 - 30
+    monkeypatch.setenv("MY_KEY", "third-command")
+    server.answer = lambda request: "no"
+    output = verify("--samples", 4, "--api_key_env", "MY_KEY", status=3)
+    assert "Next" not in output  # there is no run whose files could be verified
+    assert len(asked(server, "third-command")) == 160
 
 
 def test_it_never_takes_or_empties_the_folder_of_another_evaluation(verify, command, model):
