@@ -34,6 +34,6 @@ def test_the_gradients_pass_on_the_gpus_path_and_fail_where_it_is_wrong(monkeypa
 
     with ragged_kernel.standing_in():
         assert first_results() == ["PASS", "PASS"]
-        blocks = attention.RaggedKernel.blocks  # the check at start-up has passed by now
-        monkeypatch.setattr(attention.RaggedKernel, "blocks", lambda *given: blocks(*given)[:1])
+        blocks = attention.blocks_of  # the check at start-up has passed by now
+        monkeypatch.setattr(attention, "blocks_of", lambda *given: blocks(*given)[:1])
         assert first_results() == ["PASS", "FAIL"]

@@ -2,14 +2,15 @@
 
 | Way | For |
 | --- | --- |
-| `attend_merged` | A CPU, and a GPU where the rollouts share much |
+| `attend_merged` | A GPU, where the rollouts share much |
 | `attend_ragged`: copied keys, and the variable-length kernel | A GPU otherwise, since it is one call; and windows |
-| `attend_by_chain`: copied keys, and SDPA | The rest: dropout, float32 on a GPU, or a kernel that fails its check |
+| `attend_by_chain`: copied keys, and SDPA | The rest: a CPU, dropout, float32, or a kernel that fails its check |
 
 The index of copied keys follows the idea of TRL's `tree_attention`, which itself needs the FlashAttention package.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ Shape = tuple[int, int, int, int]  # the heads, the key heads, and the widths of
 
 PACKED_ATTENTION = "gd2po_packed"
 KEYS_A_TOKEN = 4  # the most copied keys of one part, for each token of the row
+_QUERIES_A_CALL = 256  # of SDPA, up to which short chains are joined
 
 # For the check of the variable-length kernel.
 # Each branch's length, and how many tokens it shares with the one before it. They cross the kernel's tiles of 128.
@@ -65,13 +67,22 @@ def packed_attention(
     q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))  # (S, heads, D)
     if not dropout and _has_ragged_kernel(device, dtype):
         can_copy, can_merge = working_kernels(device, dtype, (q.size(1), k.size(1), q.size(2), v.size(2)))
-        if can_merge and window is None and not (can_copy and _fits_one_call(packed_layout)):
-            return attend_merged(RaggedKernel, q, k, v, packed_layout, scaling)[None], None
+        if can_merge and window is None and len(_parts(packed_layout, None)) > 1:
+            return attend_merged(q, k, v, packed_layout, scaling)[None], None
         if can_copy:
             return attend_ragged(q, k, v, packed_layout, scaling, window)[None], None
-    elif not dropout and device.type == "cpu" and window is None and q.size(2) == v.size(2):
-        return attend_merged(CpuKernel, q, k, v, packed_layout, scaling)[None], None
     return attend_by_chain(q, k, v, packed_layout, scaling, window, dropout)[None], None
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Keep SDPA from choosing cuDNN, which builds and keeps a graph for each shape. Our shapes seldom repeat."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _has_ragged_kernel(device: torch.device, dtype: torch.dtype) -> bool:
@@ -97,7 +108,7 @@ def attend_ragged(
         )
         return output
 
-    return _in_parts(attend, query, key, value, layout, window)
+    return _in_parts(attend, query, key, value, _parts(layout, window))
 
 
 def attend_by_chain(
@@ -109,7 +120,7 @@ def attend_by_chain(
     window: int | None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """Attend to copied keys with one SDPA call a chain."""
+    """Attend to copied keys with SDPA: one call for each long chain, and one for each run of short ones."""
 
     def attend(part: _Part, queries: Tensor, *copies: Tensor) -> Tensor:
         lengths = [chain.length for chain in part.chains]
@@ -117,19 +128,22 @@ def attend_by_chain(
         outputs = []
         for chain, *states in zip(part.chains, queries.split(lengths), keys, values, strict=True):
             q, k, v = map(_as_batch, states)
-            # The causal kernel skips half of its square, so after a short prefix idle queries cost less than a mask.
-            idle = chain.shared if chain.shared < chain.length else 0
+            build_mask = partial(_mask, layout, chain, window, q)
+            mask = layout.remember(("mask", chain.path[-1], window, q.dtype, q.device), build_mask)
+            idle = chain.shared if mask is None else 0  # SDPA's own causal mask starts at the first key
             q = pad(q, (0, 0, idle, 0)) if idle else q
-            mask = _mask(layout, q, k.size(2), window)
-            output = scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.size(1) != k.size(1)
-            )
+            with without_cudnn():
+                output = scaled_dot_product_attention(
+                    q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.size(1) != k.size(1)
+                )
             outputs.append(output[0, :, idle:].transpose(0, 1))
         return torch.cat(outputs)
 
     if query.device.type != "cpu":  # with a mask, only the slowest GPU kernel takes grouped keys
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
-    return _in_parts(attend, query, key, value, layout, window)
+    # A window's keys are cut from one path, and the NaN of an audit would pass through a mask.
+    joined = 0 if window or layout.audit else _QUERIES_A_CALL
+    return _in_parts(attend, query, key, value, _parts(layout, window, joined))
 
 
 class _Part:
@@ -152,9 +166,25 @@ class _Part:
         return RaggedIndex.of(*lengths, self._layout.device)
 
 
-def _in_parts(
-    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, window: int | None
-) -> Tensor:
+def _parts(layout: PackedLayout, window: int | None, joined: int = 0) -> list[_Part]:
+    """Split the chains, `joined` up to that length, into parts that copy `KEYS_A_TOKEN` keys a token at most."""
+
+    def split() -> list[_Part]:
+        parts: list[list[Chain]] = []
+        keys_left = 0
+        for length, path in layout.joined_chains(joined):
+            visible = path if window is None else path[-(length + window - 1) :]
+            if len(visible) > keys_left:
+                parts.append([])
+                keys_left = KEYS_A_TOKEN * layout.size
+            parts[-1].append(Chain(length, visible))
+            keys_left -= len(visible)
+        return [_Part(layout, chains) for chains in parts]
+
+    return layout.remember(("parts", window, joined), split)
+
+
+def _in_parts(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, parts: list[_Part]) -> Tensor:
     """Call `attend` on each part of the row, with the keys and values copied along its chains' paths.
 
     The backward pass makes each part's copies again. So memory follows the row's tokens, however much is shared.
@@ -163,176 +193,103 @@ def _in_parts(
     def run(part: _Part, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attend(part, q[part.queries], part.along_paths(k), part.along_paths(v))
 
-    parts = layout.remember(("parts", window), lambda: [_Part(layout, each) for each in _split(layout, window)])
     if len(parts) == 1:
         return run(parts[0], query, key, value)
     return torch.cat([checkpoint(run, part, query, key, value, use_reentrant=False) for part in parts])
 
 
-def _fits_one_call(layout: PackedLayout) -> bool:
-    return layout.remember(("fits",), lambda: len(_split(layout, None)) == 1)
-
-
-def _split(layout: PackedLayout, window: int | None) -> list[list[Chain]]:
-    """Split the chains into calls that each copy at most `KEYS_A_TOKEN` keys for each token of the row."""
-    parts: list[list[Chain]] = []
-    keys_left = 0
-    for length, path in layout.chains:
-        visible = path if window is None else path[-(length + window - 1) :]
-        if len(visible) > keys_left:
-            parts.append([])
-            keys_left = KEYS_A_TOKEN * layout.size
-        parts[-1].append(Chain(length, visible))
-        keys_left -= len(visible)
-    return parts
-
-
-def _mask(layout: PackedLayout, query: Tensor, num_keys: int, window: int | None) -> Tensor | None:
-    """The additive causal mask for queries that are the last of the keys. None where `is_causal` does the same."""
-    num_queries = query.size(2)
-    window = window if window is not None and window < num_keys else None
-    if num_queries == num_keys and window is None:
+def _mask(layout: PackedLayout, chain: Chain, window: int | None, like: Tensor) -> Tensor | None:
+    """The additive mask by which each of a chain's tokens sees its own path, or None where a causal one is faster."""
+    is_one_path = layout.ends[chain.path].min() > chain.path[-1]
+    # The causal kernel skips half of its square, so after a short prefix idle queries cost less than a mask.
+    if is_one_path and chain.shared < chain.length and (window is None or len(chain.path) <= window):
         return None
-
-    def build() -> Tensor:
-        visible = torch.ones(num_queries, num_keys, dtype=torch.bool, device=query.device).tril(num_keys - num_queries)
-        if window is not None:
-            visible = visible.triu(num_keys - num_queries - window + 1)
-        return query.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)
-
-    return layout.remember(("mask", num_queries, num_keys, window, query.dtype, query.device), build)
-
-
-def attend_merged(
-    kernel: "Kernel", query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scale: float | None
-) -> Tensor:
-    """Attend to each stretch of the tree once, with all of the tokens that can see it, and copy no keys.
-
-    A token's results are merged by their log-sum-exps, as in Hydragen (arXiv 2402.05099):
-
-        lse = log Σ exp(lse_b),    output = Σ exp(lse_b − lse) · output_b
-
-    Given that merged output and lse, a kernel's backward pass for one block gives that block's part of the gradient.
-    """
-    blocks = layout.remember((kernel, query.device), lambda: kernel.blocks(layout, query.device))
-    return _MergedAttention.apply(query, key, value, kernel, blocks, scale)
-
-
-class Block(NamedTuple):
-    """The queries and keys of one call of a kernel. No token is twice in either."""
-
-    queries: slice | Tensor
-    keys: slice | Tensor
-    is_first: bool  # no earlier block has these queries
-    is_causal: bool = True
-    ragged: RaggedIndex | None = None
-
-
-class CpuKernel:
-    """SDPA's own kernel on a CPU. Its causal mask starts at the first key, so a call serves the descendants too."""
-
-    @staticmethod
-    def blocks(layout: PackedLayout, device: torch.device) -> list[Block]:
-        return [Block(slice(s.start, s.end), slice(s.start, s.stop), s.parent is None) for s in layout.stretches]
-
-    @staticmethod
-    def forward(block: Block, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Any]:
-        attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        output, lse = attend(*map(_as_batch, (q, k, v)), is_causal=True, scale=scale)
-        return output[0].transpose(0, 1), lse[0].T, None
-
-    @staticmethod
-    def backward(block: Block, states: list[Tensor], lse: Tensor, saved: Any, scale: float | None) -> list[Tensor]:
-        differentiate = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        gradients = differentiate(*map(_as_batch, states), lse.T[None], 0.0, True, scale=scale)
-        return [gradient[0].transpose(0, 1) for gradient in gradients]
+    keys, ends = (layout.tensor([each]) for each in (chain.path, layout.ends[chain.path]))
+    queries = keys[chain.shared :, None]
+    visible = (keys <= queries) & (queries < ends)
+    if window is not None:
+        visible &= layout.positions[queries] - layout.positions[keys] < window
+    return like.new_zeros(visible.shape).masked_fill(~visible.to(like.device), -torch.inf)
 
 
 def _as_batch(states: Tensor) -> Tensor:
     return states.transpose(0, 1)[None]
 
 
-class RaggedKernel:
-    """The variable-length kernel of a GPU: one call in which each stretch sees itself, and one for each level above."""
+def attend_merged(query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scale: float | None) -> Tensor:
+    """Attend to each stretch of the tree once, with all of the tokens that can see it, and copy no keys.
 
-    @staticmethod
-    def blocks(layout: PackedLayout, device: torch.device) -> list[Block]:
-        lengths = [each.stop - each.start for each in layout.stretches]
-        blocks = [Block(slice(None), slice(None), True, True, RaggedIndex.of(lengths, lengths, device))]
-        for level in layout.levels[:-1]:
-            parents = [each for each in map(layout.stretches.__getitem__, level) if each.end > each.stop]
-            queries = [np.arange(each.stop, each.end) for each in parents]
-            keys = [np.arange(each.start, each.stop) for each in parents]
-            ragged = RaggedIndex.of([*map(len, queries)], [*map(len, keys)], device)
-            blocks.append(
-                Block(layout.tensor(queries).to(device), layout.tensor(keys).to(device), False, False, ragged)
-            )
-        return blocks
+    A token's results are merged by their log-sum-exps, as in Hydragen (arXiv 2402.05099):
 
-    @staticmethod
-    def forward(block: Block, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Any]:
-        output, lse, random_state, unused, _ = torch.ops.aten._flash_attention_forward(
-            q, k, v, *_lengths(block), 0.0, block.is_causal, False, scale=scale
-        )
-        return output, lse.T, (random_state, unused)
+        lse = log Σ exp(lse_b),    output = Σ exp(lse_b − lse) · output_b
 
-    @staticmethod
-    def backward(block: Block, states: list[Tensor], lse: Tensor, saved: Any, scale: float | None) -> list[Tensor]:
-        given = [each.contiguous() for each in (*states, lse.T)]
-        return torch.ops.aten._flash_attention_backward(
-            *given, *_lengths(block), 0.0, block.is_causal, *saved, scale=scale
-        )
+    Given that merged output and lse, the kernel's backward pass for one block gives that block's part of the gradient.
+    """
+    blocks = layout.remember(("blocks", query.device), lambda: blocks_of(layout, query.device))
+    return _MergedAttention.apply(query, key, value, blocks, scale)
 
 
-def _lengths(block: Block) -> RaggedIndex:
-    """The block's lengths for the kernel. A longest query of at least 2 avoids its special path for single ones."""
-    assert block.ragged
-    return block.ragged._replace(longest_query=max(block.ragged.longest_query, 2))
+class Block(NamedTuple):
+    """The queries and keys of one call of the variable-length kernel. No token is twice in either."""
+
+    queries: slice | Tensor
+    keys: slice | Tensor
+    lengths: RaggedIndex
+    is_causal: bool
 
 
-# A kernel's `forward` gives the output, the (S, heads) log-sum-exp in float32 or more, and whatever else `backward`
-# needs. That takes as `states` the output's gradient, q, k, v and the output, and gives the gradients of q, k and v.
-Kernel = type[CpuKernel] | type[RaggedKernel]
+def blocks_of(layout: PackedLayout, device: torch.device) -> list[Block]:
+    """First a block in which each stretch sees itself, and then one for each level in which its descendants see it."""
+
+    def lengths(queries: list[np.ndarray], keys: list[np.ndarray]) -> RaggedIndex:
+        index = RaggedIndex.of([*map(len, queries)], [*map(len, keys)], device)
+        return index._replace(longest_query=max(index.longest_query, 2))  # avoids the kernel's path for single queries
+
+    tokens = [np.arange(each.start, each.stop) for each in layout.stretches]
+    descendants = [np.arange(each.stop, each.end) for each in layout.stretches]
+    blocks = [Block(slice(None), slice(None), lengths(tokens, tokens), is_causal=True)]
+    for level in layout.levels[:-1]:
+        parents = [index for index in level if len(descendants[index])]
+        queries, keys = [descendants[index] for index in parents], [tokens[index] for index in parents]
+        rows, columns = layout.tensor(queries).to(device), layout.tensor(keys).to(device)
+        blocks.append(Block(rows, columns, lengths(queries, keys), is_causal=False))
+    return blocks
 
 
 class _MergedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel, blocks: list[Block], scale: float | None
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float | None
     ) -> Tensor:
-        exact = torch.promote_types(query.dtype, torch.float32)
-        is_merged = not all(block.is_first for block in blocks)
-        output = query.new_empty(query.shape, dtype=exact if is_merged else None)
-        lse = query.new_empty(query.shape[:2], dtype=exact)
-        saved = []
+        ctx.scale, ctx.calls = scale, []
         for block in blocks:
-            rows = block.queries
-            own_output, own_lse, extra = kernel.forward(block, query[rows], key[block.keys], value[block.keys], scale)
-            saved.append(extra)
-            if block.is_first:
-                output[rows] = own_output
-                lse[rows] = own_lse
+            rows, columns, lengths, is_causal = block
+            own_output, own_lse, *random_state, _ = torch.ops.aten._flash_attention_forward(
+                query[rows], key[columns], value[columns], *lengths, 0.0, is_causal, False, scale=scale
+            )
+            ctx.calls.append((block, random_state))
+            if block is blocks[0]:
+                output, lse = own_output.float(), own_lse.T.clone()  # (S, heads, D) and (S, heads)
             else:
-                share = torch.sigmoid(own_lse - lse[rows])  # exp(own lse − merged lse)
-                output[rows] = output[rows].lerp(own_output.to(exact), share[..., None])
-                lse[rows] = torch.logaddexp(lse[rows], own_lse)
+                share = torch.sigmoid(own_lse.T - lse[rows])  # exp(own lse − merged lse)
+                output[rows] = output[rows].lerp(own_output.float(), share[..., None])
+                lse[rows] = torch.logaddexp(lse[rows], own_lse.T)
         output = output.to(query.dtype)
         ctx.save_for_backward(query, key, value, output, lse)
-        ctx.calls = kernel, list(zip(blocks, saved, strict=True)), scale, is_merged
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, lse = ctx.saved_tensors
-        kernel, calls, scale, is_merged = ctx.calls
-        totals = [torch.zeros_like(x, dtype=lse.dtype if is_merged else None) for x in (query, key, value)]
-        for block, saved in calls:
-            rows = block.queries
-            states = [upstream[rows], query[rows], key[block.keys], value[block.keys], output[rows]]
-            gradients = kernel.backward(block, states, lse[rows], saved, scale)
-            for total, place, gradient in zip(totals, (rows, block.keys, block.keys), gradients, strict=True):
+        totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (query, key, value)]
+        for (rows, columns, lengths, is_causal), random_state in ctx.calls:
+            states = (upstream[rows], query[rows], key[columns], value[columns], output[rows], lse[rows].T)
+            gradients = torch.ops.aten._flash_attention_backward(
+                *(x.contiguous() for x in states), *lengths, 0.0, is_causal, *random_state, scale=ctx.scale
+            )
+            for total, place, gradient in zip(totals, (rows, columns, columns), gradients, strict=True):
                 total[place] += gradient
-        return *(total.to(query.dtype) for total in totals), None, None, None
+        return *(total.to(query.dtype) for total in totals), None, None
 
 
 @cache
@@ -345,10 +302,10 @@ def working_kernels(device: torch.device, dtype: torch.dtype, shape: Shape) -> t
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), own_saving:
         copied = compare(partial(attend_ragged, window=None), None)
         copied = copied or compare(partial(attend_ragged, window=_WINDOW), _WINDOW)
-        merged = copied or compare(partial(attend_merged, RaggedKernel), None)
+        merged = copied or compare(attend_merged, None)
     if copied:
         _say_once(
-            f"share_prompts uses one SDPA call a rollout instead of the variable-length kernel: {copied}. That kernel "
+            f"share_prompts uses SDPA instead of the variable-length kernel: {copied}. That kernel "
             "takes an Ampere or newer GPU, and heads at most 256 wide, alike for keys and values."
         )
     elif merged:

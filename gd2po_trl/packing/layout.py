@@ -126,6 +126,21 @@ class PackedLayout:
         return stretches
 
     @cached_property
+    def ends(self) -> np.ndarray:
+        """(S,) where each token's descendants end. A token is on the paths of exactly those from itself up to there."""
+        return np.concatenate([np.full(each.stop - each.start, each.end) for each in self.stretches])
+
+    def joined_chains(self, longest: int) -> list[Chain]:
+        """Join neighbouring chains up to `longest` tokens. A joined path has all that any of its tokens can see."""
+        joined: list[Chain] = []
+        for chain in self.chains:
+            if joined and (length := joined[-1].length + chain.length) <= longest:
+                joined[-1] = Chain(length, np.concatenate([joined[-1].path, chain.path[chain.shared :]]))
+            else:
+                joined.append(chain)
+        return joined
+
+    @cached_property
     def levels(self) -> list[list[int]]:
         """The indices of the stretches at each depth of the tree."""
         levels: list[list[int]] = [[] for _ in range(1 + max(each.level for each in self.stretches))]

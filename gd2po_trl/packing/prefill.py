@@ -22,7 +22,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from gd2po_trl.common.messages import first_line, logger
 from gd2po_trl.common.pretrained import steady_rotary_length
 from gd2po_trl.common.scoped import replaced
-from gd2po_trl.packing.attention import MaskRule
+from gd2po_trl.packing.attention import MaskRule, without_cudnn
 from gd2po_trl.packing.check import (
     PackingSupport,
     errors_by_token,
@@ -185,6 +185,7 @@ def _decoding(
     """Set the model up for decoding, and yield `generate`'s arguments. A cache lacks each prompt's last token."""
     bare = without_adapter_wrapper(model)
     with ExitStack() as stack:
+        stack.enter_context(without_cudnn())  # dropping finished rows gives ever new batch sizes
         stack.enter_context(weights_laid_out_once(model, len(ids)))
         # Like `generate`, this bypasses an adapter's wrapper, and so any autocast on it.
         cache = fill(bare, ids[:, :-1], mask[:, :-1]) if fill else None

@@ -12,11 +12,10 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from gd2po_trl.packing import attention
 from gd2po_trl.packing.attention import (
     KEYS_A_TOKEN,
-    CpuKernel,
     MaskRule,
-    RaggedKernel,
     attend_by_chain,
     attend_merged,
     attend_ragged,
@@ -40,10 +39,9 @@ TREES = {
 WAYS = {
     "copied": (attend_ragged, None),
     "copied with a window": (attend_ragged, 100),
-    "merged": (partial(attend_merged, RaggedKernel), None),
+    "merged": (attend_merged, None),
     "sdpa": (attend_by_chain, None),
     "sdpa with a window": (attend_by_chain, 100),
-    "merged on a cpu": (partial(attend_merged, CpuKernel), None),
 }
 
 
@@ -75,17 +73,18 @@ def test_the_output_and_the_gradients(tree, way, shape, dtype):
     attend, window = WAYS[way]
     attend = attend if "merged" in way else partial(attend, window=window)
     with nullcontext() if ON_GPU else ragged_kernel.standing_in():
-        found = errors(attend, layout_of(TREES[tree], CPU if "cpu" in way else DEVICE), window, dtype, *shape)
+        found = errors(attend, layout_of(TREES[tree], DEVICE), window, dtype, *shape)
     assert max(found) < max(2 * torch.finfo(dtype).eps, 1e-5), found
 
 
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("kernel", [CpuKernel, RaggedKernel])
-def test_merging_on_any_tree(kernel, seed):
+@pytest.mark.parametrize("attend", [attend_merged, partial(attend_by_chain, window=None)])
+def test_any_tree(attend, seed, monkeypatch):
+    monkeypatch.setattr(attention, "_QUERIES_A_CALL", 3 * seed)
     rng = random.Random(seed)
     layout = PackedLayout.of([np.array(rng.choices(range(2), k=rng.randint(1, 9))) for _ in range(20)], CPU)
     with ragged_kernel.standing_in():
-        assert max(errors(partial(attend_merged, kernel), layout, None, torch.float32)) < 1e-5
+        assert max(errors(attend, layout, None, torch.float32)) < 1e-5
 
 
 def as_a_layer_calls_it(q, k, v, layout, scale, window=None):
@@ -93,8 +92,21 @@ def as_a_layer_calls_it(q, k, v, layout, scale, window=None):
     return packed_attention(None, *states, MaskRule(None, window), layout, scaling=scale)[0][0]
 
 
-@pytest.mark.parametrize("window", [None, 100])
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_short_rollouts_share_a_call_of_sdpa_which_leaves_cudnn_out(monkeypatch):
+    calls = []
+
+    def counted(q, k, *others, **options):
+        calls.append((q.size(2), k.size(2), torch.backends.cuda.cudnn_sdp_enabled()))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, *others, **options)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", counted)
+    layout = layout_of(TREES["many short branches"])
+    as_a_layer_calls_it(*torch.randn(3, layout.size, 2, 16), layout, None)
+    # 41 rollouts: the first with 13 more, and the other 27 with one copy of the prompt's 200 keys.
+    assert calls == [(256, 256, False), (108, 308, False)] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(("as_on_a_gpu", "window"), [(False, 100), (True, None), (True, 100)])
 def test_no_pass_holds_a_copy_of_the_keys_for_each_rollout(as_on_a_gpu, window):
     layout = layout_of(TREES["many short branches"])
     states = [torch.randn(layout.size, 2, 16, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
@@ -120,7 +132,7 @@ def test_a_right_kernel_passes_the_check_in_silence(warned, dtype):
 @pytest.mark.parametrize(
     ("fault", "warning"),
     [
-        ("unsupported", "one SDPA call a rollout instead of the variable-length kernel: FlashAttention only"),
+        ("unsupported", "SDPA instead of the variable-length kernel: FlashAttention only"),
         ("mask from the first key", "its output differs from float32's."),
         ("window too wide", "its output differs from float32's with a sliding window"),
         ("one head of a group", "its gradient of k differs"),

@@ -74,6 +74,17 @@ def test_a_model_that_was_saved_without_a_cache_gives_its_own_tokens(tmp_path, w
     assert ours == theirs and warned() == []
 
 
+@torch.no_grad()
+def test_our_decoding_leaves_cudnn_out_and_the_setting_as_it_was(model):
+    loaded = AutoModelForCausalLM.from_pretrained(model).eval()
+    both, enabled = tokens_of_both(loaded, 10, 12), []
+    loaded.lm_head.register_forward_pre_hook(lambda *_: enabled.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    next(both)
+    assert all(enabled)
+    next(both)
+    assert enabled[-12:] == [False] * 12 and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 8.0}
 
