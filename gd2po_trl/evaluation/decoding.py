@@ -23,6 +23,7 @@ from gd2po_trl.evaluation.with_transformers import TOKENS_WITHOUT_A_LIMIT, Sampl
 from gd2po_trl.evaluation.with_vllm import decode_with_vllm, engine_options
 from gd2po_trl.goals.goal import Range
 from gd2po_trl.recipe.settings import Recipe
+from gd2po_trl.rewards.builtin import SERVED_TOKENS
 from gd2po_trl.rewards.checks import TRAINING_DATA, check_reward_columns, closed_gates, collect_rewards
 from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.text import Completion, ReplyDecoder, RewardFunc, Rollouts
@@ -46,7 +47,7 @@ class Reply(NamedTuple):
     text: str
     ids: list[int]
     is_cut_off: bool
-    keywords: Mapping[str, Any] = {}  # that the rewards get beside its row's columns
+    served_tokens: int | None = None  # a server's own count, which stands for the length of `ids`
 
 
 @dataclass
@@ -139,57 +140,52 @@ class DecodingBackend:
 
     def roll_out(self, sets: Mapping[str, Sequence[Row]], draws: Sequence[Draw], store: Store) -> list[Rollout]:
         """Only the completions are stored, and all of them are scored anew."""
+        text, stops = self._decoder.text, self._decoder.stops
         prompts = {name: self._tokenize(rows) for name, rows in sets.items()}
         requests = [Request(draw.place, prompts[draw.set][draw.index], self._budget) for draw in draws]
-        # The number of samples is left out, so that a larger one adds to the stored completions.
-        origin = {"data": digest(prompts), "max_new_tokens": self._budget, **self._decoder.sampling.recorded}
         records = self._decoder.load_or_decode(
-            store, origin, requests, lambda ids: {"completion": self._decoder.text(ids), "completion_ids": ids}
+            store, self._origin(prompts), requests, lambda ids: {"completion": text(ids), "completion_ids": ids}
         )
-        ids = (self._decoder.stops.until_stop(record["completion_ids"]) for record in records)
-        replies = [Reply(self._decoder.text(each), each, self._decoder.stops.is_cut_off(each)) for each in ids]
-        return self._score_sets(sets, draws, replies)
+        ids = (stops.until_stop(record["completion_ids"]) for record in records)
+        replies = {draw: Reply(text(each), each, stops.is_cut_off(each)) for draw, each in zip(draws, ids, strict=True)}
+        return self._score(sets, replies)
 
-    def _score_sets(
-        self, sets: Mapping[str, Sequence[Row]], draws: Sequence[Draw], replies: Sequence[Reply]
-    ) -> list[Rollout]:
-        rollouts = []
-        for name, pairs in groupby(zip(draws, replies, strict=True), lambda pair: pair[0].set):
-            rows, of_set = zip(*((sets[name][draw.index], reply) for draw, reply in pairs), strict=True)
-            given = (self._args, self._scorer.names, self._scorer.columns)
-            self._scorer.gates = closed_gates(*given) if name == TRAINING_DATA else {}
-            rollouts += self._score(rows, of_set, label_of_set(name))
-        return rollouts
+    def _origin(self, prompts: Mapping[str, Any]) -> Record:
+        """What stored completions depend on. The number of samples is left out, so that a larger one adds to them."""
+        return {"data": digest(prompts), "max_new_tokens": self._budget, **self._decoder.sampling.recorded}
 
     def _tokenize(self, rows: Sequence[Row]) -> list[list[int]]:
         prompts = [row["prompt"] for row in rows]
         return self._limit.cut(tokenize_prompts(self._decoder.tokenizer, prompts, **self._limit.template_options))
 
-    def _score(self, rows: Sequence[Row], replies: Sequence[Reply], when: str) -> list[Rollout]:
-        """Score one reply for each row. `when` is for messages."""
-        ids = [reply.ids for reply in replies]
-        completions = list(map(self._completion, rows, self._tokenize(rows), replies))
-        texts = [(row["prompt"], reply.text, reply.is_cut_off) for row, reply in zip(rows, replies, strict=True)]
-        rows = [{**row, **reply.keywords} for row, reply in zip(rows, replies, strict=True)]
-        starts = range(0, len(rows), _ROLLOUTS_A_CALL)
+    def _score(self, sets: Mapping[str, Sequence[Row]], replies: Mapping[Draw, Reply]) -> list[Rollout]:
+        """Score the `replies` in their order, in batches that do not mix sets."""
+        scorer = self._scorer
         rollouts = []
-        try:
-            for start in with_progress(starts, "Scoring batches", len(starts)):
-                part = slice(start, start + _ROLLOUTS_A_CALL)
-                batch = self._scorer.score(
-                    Rollouts.of_rows(rows[part], completions[part], ids[part]), when, self._state
-                )
-                rollouts += Rollout.of_batch(batch, texts[part])
-        finally:
-            self._scorer.end_workers()
-        self._scorer.failures.check_all_have_answered()
+        for name, of_set in groupby(replies, lambda draw: draw.set):
+            scorer.gates = closed_gates(self._args, scorer.names, scorer.columns) if name == TRAINING_DATA else {}
+            pairs = [(sets[name][draw.index], replies[draw]) for draw in of_set]
+            starts = range(0, len(pairs), _ROLLOUTS_A_CALL)
+            try:
+                for start in with_progress(starts, "Scoring batches", len(starts)):
+                    rollouts += self._score_batch(pairs[start : start + _ROLLOUTS_A_CALL], label_of_set(name))
+            finally:
+                scorer.end_workers()
+            scorer.failures.check_all_have_answered()
         return rollouts
 
-    def _completion(self, row: Row, prompt_ids: list[int], reply: Reply) -> Completion:
+    def _score_batch(self, pairs: Sequence[tuple[Row, Reply]], label: str) -> list[Rollout]:
+        rows = [row if each.served_tokens is None else row | {SERVED_TOKENS: each.served_tokens} for row, each in pairs]
+        completions = [self._completion(row, reply) for row, reply in pairs]
+        asked = Rollouts.of_rows(rows, completions, [reply.ids for _, reply in pairs])
+        texts = [(row["prompt"], reply.text, reply.is_cut_off) for row, reply in pairs]
+        return Rollout.of_batch(self._scorer.score(asked, label, self._state), texts)
+
+    def _completion(self, row: Row, reply: Reply) -> Completion:
         if isinstance(row["prompt"], str):
             return reply.text
         if self._scorer.decoder.is_needed:
-            return [parse_response(self._decoder.tokenizer, reply.ids, prefix=prompt_ids)]
+            return [parse_response(self._decoder.tokenizer, reply.ids, prefix=self._tokenize([row])[0])]
         return [{"role": "assistant", "content": reply.text}]
 
 

@@ -14,7 +14,7 @@ from transformers import set_seed
 from gd2po_trl.common.files import DamagedFile, digest, write_json, writing
 from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.common.processes import with_progress
-from gd2po_trl.data.preprocessing import Data, row_digest
+from gd2po_trl.data.preprocessing import Data, Row, row_digest
 from gd2po_trl.data.tables import read_rows
 from gd2po_trl.evaluation.key import SERVER, as_json, differing, model_differences
 from gd2po_trl.evaluation.scores import Rollout, RowId, Scores
@@ -25,7 +25,6 @@ from gd2po_trl.runs import layout
 from gd2po_trl.runs.migrations import read_current, with_described_model
 from gd2po_trl.runs.policy import Policy
 
-Row = dict[str, Any]
 Record = dict[str, Any]  # one line of the stored completions
 
 _PLACE_KEYS = ("set", "level", "index", "sample")  # API-Bank has levels in place of sets

@@ -3,8 +3,6 @@
 import asyncio
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,6 @@ from gd2po_trl.evaluation.held_out import is_selected
 from gd2po_trl.evaluation.key import SERVER, without_gaps
 from gd2po_trl.evaluation.sampling import Draw, Record, Row, Store, label_of_set
 from gd2po_trl.evaluation.scores import Rollout
-from gd2po_trl.rewards.builtin import SERVED_TOKENS
 from gd2po_trl.rewards.failures import GivenUp, retrying
 from gd2po_trl.rewards.judges.client import CHECK_SERVER, MAX_WAIT, RETRIES, JudgeClient, describe
 from gd2po_trl.rewards.text import content_text, encodable, transcript
@@ -32,23 +29,18 @@ _WHOLE_REPLIES = (None, "stop", "length", "eos", "eos_token", "stop_sequence", "
 _FAILURES_IN_A_ROW = 64  # beyond those that were under way together. The server then counts as gone
 
 
-@dataclass
 class Server:
     """A served model, as the flags of `verify` and `eval rewards` name it."""
 
-    base_url: str
-    model: str
-    api_key_env: str
-    concurrency: int
-    timeout: float
-
-    def __post_init__(self) -> None:
+    def __init__(self, base_url: str, model: str, api_key_env: str, concurrency: int, timeout: float) -> None:
         require("openai", "--base_url")
-        if not self.base_url.lower().startswith(("http://", "https://")):
+        if not base_url.lower().startswith(("http://", "https://")):
             raise UserError("--base_url must begin with http:// or https://, as in http://localhost:8000/v1.")
         advice = "If that is about a setting of the recipe, give one that the server takes, as with --temperature 1."
-        self._client = JudgeClient(self.model, self.base_url, self.api_key_env, self.timeout, MAX_WAIT, {}, advice)
-        self.description = redact({"base_url": self.base_url, "model": self.model})
+        self._client = JudgeClient(model, base_url, api_key_env, timeout, MAX_WAIT, {}, advice)
+        self.model = model
+        self.concurrency = concurrency
+        self.description = redact({"base_url": base_url, "model": model})
 
     def __str__(self) -> str:
         return "{model!r} at {base_url}".format(**self.description)
@@ -152,23 +144,21 @@ class ServerBackend(DecodingBackend):
             requests = [self._request(taken[isinstance(asked[at], str)], asked[at], draws[at]) for at in waiting]
             return ((waiting[index], record) for index, record in policy.server.answers(requests))
 
-        origin = {"data": digest(prompts), "max_new_tokens": self._budget, **self._decoder.sampling.recorded}
         fields = ("completion", "reasoning", "tokens", "is_cut_off")
-        records = store.load_or_make(origin, [draw.place for draw in draws], fields, ask, "Requests")
-        is_answered = ["error" not in record for record in records]
-        if errors := [record["error"] for record in records if "error" in record]:
-            failure = f"{len(errors):,} of {len(records):,} requests to {policy.server} have failed"
-            if not any(is_answered):
+        made = store.load_or_make(self._origin(prompts), [draw.place for draw in draws], fields, ask, "Requests")
+        records = dict(zip(draws, made, strict=True))
+        replies = {draw: self._reply(record) for draw, record in records.items() if "error" not in record}
+        if errors := [record["error"] for record in made if "error" in record]:
+            failure = f"{len(errors):,} of {len(draws):,} requests to {policy.server} have failed"
+            if not replies:
                 raise UserError(f"{failure}. The first: {errors[0]}")
             logger.warning(f"{failure}, and count as failed calls of their rewards. The first: {errors[0]}")
-        replies = [*map(self._reply, compress(records, is_answered))]
-        scored = self._score_sets(sets, [*compress(draws, is_answered)], replies)
-        counted = (
-            each._replace(tokens=reply.keywords[SERVED_TOKENS]) for each, reply in zip(scored, replies, strict=True)
-        )
+        scored = dict(zip(replies, self._score(sets, replies), strict=True))
         return [
-            next(counted) if has_reply else self._failed(sets[draw.set][draw.index], record["error"])
-            for draw, record, has_reply in zip(draws, records, is_answered, strict=True)
+            scored[draw]._replace(tokens=replies[draw].served_tokens)
+            if draw in replies
+            else self._failed(sets[draw.set][draw.index], record["error"])
+            for draw, record in records.items()
         ]
 
     def _sendable(self, rows: Sequence[Row], label: str) -> list[Any]:
@@ -205,13 +195,13 @@ class ServerBackend(DecodingBackend):
         text, stops = record["completion"], self._decoder.stops
         if thought := record["reasoning"]:
             opening = "" if "<think>" in self._limit.opening_of_replies else "<think>"
-            text = opening + thought + f"</think>{text}" * bool(text or not record["is_cut_off"])
+            is_closed = text or not record["is_cut_off"]
+            text = f"{opening}{thought}</think>{text}" if is_closed else opening + thought
         ids = self._decoder.tokenizer.encode(text, add_special_tokens=False)
         ids += stops.tokens[:1] if not record["is_cut_off"] and stops.is_cut_off(ids) else []
-        return Reply(text, ids, record["is_cut_off"], {SERVED_TOKENS: record["tokens"] or min(len(ids), self._budget)})
+        return Reply(text, ids, record["is_cut_off"], record["tokens"] or min(len(ids), self._budget))
 
     def _failed(self, row: Row, error: str) -> Rollout:
         failed = [name for name, func in self.rewards.items() if is_selected(func, row)]
-        return Rollout(
-            transcript(row["prompt"]), f"(The request has failed: {error})", dict.fromkeys(self.rewards), failed
-        )
+        text = f"(The request has failed: {error})"
+        return Rollout(transcript(row["prompt"]), text, dict.fromkeys(self.rewards), failed)

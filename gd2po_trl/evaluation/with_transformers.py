@@ -1,6 +1,6 @@
 """Decodes in batches with transformers' `generate`, and has the settings that every way to decode takes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -101,8 +101,11 @@ def decode_with_transformers(
         generate = partial(prefill.generate, model, generate)
     for rows in _batches(policy.config, prompts, budgets, batch_size):
         config = GenerationConfig(**options | sampling.options, max_new_tokens=max(budgets[row] for row in rows))
-        completions = _generate(generate, model.device, sampling, [prompts[row] for row in rows], pad_id, config)
-        yield from (tokens[: budgets[row]] for row, tokens in zip(rows, completions, strict=True))
+        tensors = [torch.tensor(prompts[row], device=model.device) for row in rows]
+        ids, mask = pad(tensors, pad_id, "left"), pad([*map(torch.ones_like, tensors)], 0, "left")
+        with torch.no_grad(), torch.autocast(ids.device.type, sampling.autocast, enabled=bool(sampling.autocast)):
+            completions = generate(input_ids=ids, attention_mask=mask, generation_config=config)[:, ids.size(1) :]
+        yield from (tokens[: budgets[row]] for row, tokens in zip(rows, completions.tolist(), strict=True))
     del model, generate
     release_memory()
 
@@ -125,20 +128,3 @@ def _batches(config: PreTrainedConfig, prompts: list[list[int]], budgets: list[i
             batch = []
         batch.append(row)
     yield batch
-
-
-@torch.no_grad()
-def _generate(
-    generate: Callable[..., torch.Tensor],
-    device: torch.device,
-    sampling: Sampling,
-    prompts: list[list[int]],
-    pad_id: int,
-    config: GenerationConfig,
-) -> list[list[int]]:
-    rows = [torch.tensor(ids, device=device) for ids in prompts]
-    ids = pad(rows, pad_id, "left")
-    mask = pad([torch.ones_like(row) for row in rows], 0, "left")
-    with torch.autocast(device.type, sampling.autocast, enabled=sampling.autocast is not None):
-        output = generate(input_ids=ids, attention_mask=mask, generation_config=config)
-    return output[:, ids.size(1) :].tolist()
