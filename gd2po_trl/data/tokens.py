@@ -5,8 +5,6 @@ turn cannot be continued.
 """
 
 import math
-import os
-import tempfile
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -17,11 +15,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import datasets
-import numpy as np
 from datasets import Dataset, IterableDataset
 from datasets.fingerprint import Hasher
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from gd2po_trl.common.files import DamagedFile, read_json, write_json
 from gd2po_trl.common.messages import UserError, excerpt, first_line, logger
 from gd2po_trl.common.pretrained import context_length, hub_options, load_config, load_tokenizer
 from gd2po_trl.common.processes import on_main_process, with_progress
@@ -128,15 +126,13 @@ class PromptLimit:
         # A transform may give other prompts each time.
         if not is_large or not datasets.is_caching_enabled() or dataset.format["type"] == "custom":
             return dict(self._measure(dataset, label))
-        path = Path(datasets.config.HF_DATASETS_CACHE, "gd2po_prompt_lengths", f"{self._fingerprint(dataset)}.npy")
-        if path.is_file():
-            return dict(np.load(path).tolist())
+        path = Path(datasets.config.HF_DATASETS_CACHE, "gd2po_prompt_lengths", f"{self._fingerprint(dataset)}.json")
+        with suppress(DamagedFile):  # as two runs that start together may leave it
+            if stored := read_json(path):
+                return dict(stored["misfits"])
         found = list(self._measure(dataset, label))
-        with suppress(OSError):  # such as a read-only cache
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-                np.save(draft, np.array(found))
-            os.replace(draft.name, path)
+        with suppress(OSError, UserError):  # such as a read-only cache
+            write_json(path, {"misfits": found}, indent=None)
         return dict(found)
 
     def _measure(self, dataset: Dataset, label: str) -> Iterator[tuple[int, int]]:
