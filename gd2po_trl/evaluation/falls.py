@@ -69,12 +69,11 @@ def _is_shown_positive(changes: NDArray[np.float64], error: float) -> bool:
 def _floor(after: Scores, before: Scores, reward: str, direction: int, gains: NDArray[np.float64]) -> str:
     """A bound relative to start that the model would be shown to meet."""
     seen = np.concatenate([each.of(reward)[0].ravel() for each in (after, before)])
-    room = min(1.5 * abs(gains.mean()), 0.99 * (np.nanmax(seen) - np.nanmin(seen)))  # or it might not be missed
+    # The room below start stays under the width of the values, since a bound that cannot be missed is refused.
+    room = min(1.5 * abs(gains.mean()), 0.99 * (np.nanmax(seen) - np.nanmin(seen)))
     pairs = np.flatnonzero(after.applies(reward) & before.applies(reward)).tolist()
     if (ends := after.ranges[reward]) and pairs:
-        start = Evidence.of(
-            replace(before, rows=after.rows, ranges=dict.fromkeys(before.ranges, ends)).only(pairs), reward
-        )
+        start = Evidence.of(replace(before, ranges=dict.fromkeys(before.ranges, ends)).only(pairs), reward)
         limit = Evidence.of(after.only(pairs), reward).paired_with(start, 1).limit(direction, _ERROR_OF_THE_FLOOR)
         room = min(direction * ((start.mean or 0) - limit), 0.99 * (ends[1] - ends[0]))
     step = 10 ** (math.floor(math.log10(room)) - 1) if room > 0 else 1

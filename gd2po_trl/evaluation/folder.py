@@ -54,14 +54,14 @@ class Evaluation(NamedTuple):
         training: Seen | None = None,
         overlong: Mapping[str, int] | None = None,
     ) -> "Evaluation":
-        """`sample` the first `limit` rows of each set or of its different prompts, but for those of `training`.
+        """Sample the first `limit` rows of each set, and leave out those whose prompts are in the `training` data.
 
-        Sets whose `overlong` rows are counted have been made usable already. `key` gets the prompts if it has none.
+        A caller that gives `overlong` has made the sets usable already. `key` gets the prompts if it has none.
         """
-        usable = {
-            n: backend.usable(each, label_of_set(n)) if overlong is None else each for n, each in datasets.items()
+        rows = {
+            name: as_rows(backend.usable(data, label_of_set(name)) if overlong is None else data)
+            for name, data in datasets.items()
         }
-        rows = {name: as_rows(data) for name, data in usable.items()}
         seen = training or Seen()
         asked, chosen, trained_on = {}, {}, {}
         for name, of_set in rows.items():
@@ -90,7 +90,7 @@ class Evaluation(NamedTuple):
 
     @property
     def has_start(self) -> bool:
-        return all(each.start and all(row.key for row in each.start.rows) for each in self.sets.values())
+        return all(scores.whole_start for scores in self.sets.values())
 
     def with_start(self, start: Mapping[str, Scores]) -> "Evaluation":
         """Pair each row with its scores before training."""
@@ -174,12 +174,8 @@ def _start_of_row(start: Scores, row: int) -> Record:
         values, failed = (each[row] for each in start.of(name))
         scored, answered = values[~np.isnan(values)].tolist(), values[~np.isnan(values) & ~failed].tolist()
         share = float(failed.sum() / max(failed.sum() + len(answered), 1))
-        entries[name] = (
-            fmean(scored) if scored else None,
-            share,
-            fmean(answered) if share and answered else None,
-            answered,
-        )
+        answered_mean = fmean(answered) if share and answered else None
+        entries[name] = (fmean(scored) if scored else None, share, answered_mean, answered)
     return entries
 
 

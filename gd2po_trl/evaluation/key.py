@@ -27,7 +27,7 @@ from gd2po_trl.rewards.text import content_text
 from gd2po_trl.rewards.verl import VerlReward
 from gd2po_trl.runs.hashes import hash_tensors, whole_tensors
 
-SERVER = "server"  # all that the model's part has of a served model, since its files are not known
+SERVER = "server"  # the only entry in a served model's `Key.model`, since its files are not known
 # Of a generation config: what changes no token, and what `max_new_tokens` and `stop_strings` stand for.
 _NOT_OF_DECODING = (
     *("transformers_version", "_from_model_config", "bos_token_id", "pad_token_id", "use_cache"),

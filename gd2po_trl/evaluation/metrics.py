@@ -94,9 +94,8 @@ def goal_metrics(results: Sequence[BoundResult], is_held_out: bool) -> dict[str,
         return metrics | {"gd2po/goals_met": fmean(are_within)}
     metrics |= {f"gd2po/goals_{word}": fmean(each.word == word for each in goals) for word in WORDS.values()}
     for result in (*results, *goals):  # each side has its level, and the whole goal its interval
-        metrics |= {
-            f"{result.prefix}/{key}": float(value) for key, value in _logged(result).items() if value is not None
-        }
+        logged = _logged(result)
+        metrics |= {f"{result.prefix}/{key}": float(value) for key, value in logged.items() if value is not None}
     return metrics
 
 

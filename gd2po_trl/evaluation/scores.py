@@ -130,6 +130,11 @@ class Scores:
         rows = [row if row.key in places else row._replace(key="") for row in self.rows]
         return replace(self, start=Scores(rows, tables[0].ranges, values, failed, key=tables[0].key))
 
+    @property
+    def whole_start(self) -> "Scores | None":
+        """The `start`, if it has measured every row."""
+        return self.start if self.start and all(row.key for row in self.start.rows) else None
+
     def without_rewards(self, is_left_out: Callable[[str], bool]) -> "Scores":
         is_kept = [not is_left_out(name) for name in self.ranges]
         ranges = dict(compress(self.ranges.items(), is_kept))
@@ -162,14 +167,12 @@ class _StoredScores:
 
     @classmethod
     def of(cls, scores: Scores) -> "_StoredScores":
+        failures = {name: np.argwhere(scores.of(name)[1]).tolist() for name in scores.ranges}
         return cls(
             list(scores.rows),
             dict(scores.ranges),
             {name: [*map(without_nan, scores.of(name)[0].tolist())] for name in scores.ranges},
-            {
-                name: [(row, sample) for row, sample in np.argwhere(scores.of(name)[1]).tolist()]
-                for name in scores.ranges
-            },
+            {name: [(row, sample) for row, sample in places] for name, places in failures.items()},
             {column: list(names) for column, names in scores.slices.items()},
             cls.of(scores.start) if scores.start else None,
             list(scores.averaged),
@@ -188,9 +191,7 @@ class _StoredScores:
             values[..., column] = [[*row, *[None] * (samples - len(row))] for row in self.values[name]]
             for row, sample in self.failed[name]:
                 failed[row, sample, column] = True
-        ranges = {
-            name: LengthRange(*ends) if ends and name in self.lengths else ends for name, ends in self.ranges.items()
-        }
+        ranges = self.ranges | {name: LengthRange(*ends) for name in self.lengths if (ends := self.ranges.get(name))}
         return Scores(self.rows, ranges, values, failed, self.slices, start, self.averaged, key)
 
 

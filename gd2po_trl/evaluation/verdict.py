@@ -204,11 +204,7 @@ def judge(
         results += [BoundResult.of(name, side, first, at, doubt=NO_PROMPTS) for side in goal.sides for at in lacking]
     results = [each for of_bound in by_bound(results) for each in sorted(of_bound, key=lambda result: result.severity)]
     means = {name: means_by_prompt(scores) for name, scores in sets.items()}
-    before = {
-        name: means_by_prompt(replace(scores.start, rows=scores.rows))
-        for name, scores in sets.items()
-        if scores.start and all(row.key for row in scores.start.rows)
-    }
+    before = {name: means_by_prompt(scores.whole_start) for name, scores in sets.items() if scores.whole_start}
     results = with_unjudged_bounds(goals, results, sets)
     return Verdict(results, confidence, means, notes=list(dict.fromkeys(notes)), before=before)
 
@@ -329,10 +325,10 @@ def _figures(evidence: Evidence) -> dict[str, Any]:
 
 def _with_start(goal: Goal, scores: Scores) -> tuple[Scores, Evidence | None]:
     """The rows that count for a goal, and the reward before training on them if the goal needs it and it is known."""
-    start = scores.start
-    if not (goal.is_relative and start and goal.reward in start.ranges and all(row.key for row in start.rows)):
+    start = scores.whole_start
+    if not (goal.is_relative and start and goal.reward in start.ranges):
         return scores, None
-    start = replace(start, rows=scores.rows, ranges={name: scores.ranges.get(name) for name in start.ranges})
+    start = replace(start, ranges={name: scores.ranges.get(name) for name in start.ranges})
     if goal.share:
         return scores, Evidence.of(start, goal.reward)
     pairs = np.flatnonzero(scores.applies(goal.reward) & start.applies(goal.reward)).tolist()

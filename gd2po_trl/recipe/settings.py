@@ -169,7 +169,7 @@ def _has_entries(value: Any) -> bool:
 
 
 def _build(part: Any, values: dict[str, Any]) -> Any:
-    names = {field.name for field in dataclasses.fields(part)}
+    names = _fields_of(part)
     try:
         # A deep copy, since the config classes change some of what they are given.
         return part(**{key: copy.deepcopy(value) for key, value in values.items() if key in names})
@@ -207,7 +207,7 @@ def _load_reward(entry: RewardEntry, folder: Path) -> Reward:
         raise UserError(f"The reward {label!r} needs either `func` or `model` or `judge`, and only one of them.")
     if entry.keys is not None and entry.func is None:
         raise UserError(f"The reward {label!r}: `keys` lists scores of a `func`.")
-    names = [*(field.name for field in dataclasses.fields(CallOptions)), "range", "clip"]
+    names = [*_fields_of(CallOptions), "range", "clip"]
     options = {name: value for name in names if (value := getattr(entry, name)) is not None}
     if entry.judge is not None:
         if entry.range is not None or entry.clip is not None:
