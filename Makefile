@@ -41,7 +41,7 @@ test-deepspeed: $(INSTALLED)
 test-vllm: $(VLLM)/.installed
 	PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest tests/vllm $(ARGS)
 
-# Under 25 minutes, and no network. ARGS="--parts speed" runs one part.
+# Under 25 minutes. It downloads only the Hub's kernels. ARGS="--parts speed" runs one part.
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 

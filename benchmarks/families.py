@@ -3,6 +3,7 @@
 from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, ProcessorMixin
+from transformers.utils.import_utils import is_env_variable_true
 
 _COMMON = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 12, "head_dim": 64}
 _COMMON |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
@@ -30,9 +31,15 @@ def build(family: str, tokenizer: Any, dtype: Any, **changes: Any) -> tuple[Any,
     tokens = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "bos_token_id": None}
     config = AutoConfig.for_model(model_type, **_COMMON | tokens | shape | changes, eos_token_id=tokenizer.eos_token_id)
     if family != "multimodal":
-        return AutoModelForCausalLM.from_config(config, dtype=dtype), tokenizer
+        return with_default_kernels(AutoModelForCausalLM.from_config(config, dtype=dtype)), tokenizer
     config = AutoConfig.for_model("gemma3", text_config=config.to_dict(), vision_config=_VISION)
-    return AutoModelForImageTextToText.from_config(config, dtype=dtype), _TextProcessor(tokenizer)
+    return with_default_kernels(AutoModelForImageTextToText.from_config(config, dtype=dtype)), _TextProcessor(tokenizer)
+
+
+def with_default_kernels(model: Any) -> Any:
+    """Give a model of random weights the Hub's kernels, which `from_pretrained` gives a user's by default."""
+    model.set_use_kernels(is_env_variable_true("USE_HUB_KERNELS", default="YES"))
+    return model
 
 
 class _TextProcessor(ProcessorMixin):

@@ -22,7 +22,8 @@ def load_model(options: argparse.Namespace, work: Workload) -> tuple[Any, Any]:
         if work.family and not (work.family == "dense" and options.random_weights):
             longer = {"max_position_embeddings": 16_384} if max(map(len, work.prompts)) > 1500 else {}
             return families.build(work.family, tokenizer, DTYPE, **longer)
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=DTYPE), tokenizer
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=DTYPE)
+        return families.with_default_kernels(model), tokenizer
 
 
 def main() -> None:

@@ -59,12 +59,12 @@ class Result(NamedTuple):
 class Meter(TrainerCallback):
     """Measures a step. As a logits processor it also ends each sampled completion at its given length."""
 
-    def __init__(self, lengths: list[int], stop: int) -> None:
+    def __init__(self, steps: list[Workload], stop: int) -> None:
         self.seconds = self.decoding = 0.0
         self.tokens = self._sampled = 0
-        self._lengths = torch.tensor(lengths)
+        self._steps = steps
+        self._lengths = torch.ones(1)  # before the first step, one token is enough
         self._stop = stop
-        self._is_measuring = False
 
     def count(self, _module: Any, inputs: Any) -> None:
         self.tokens += inputs[0].numel() * torch.is_grad_enabled()
@@ -75,13 +75,12 @@ class Meter(TrainerCallback):
             self._first_token = time.perf_counter()
         self.decoding = time.perf_counter() - self._first_token
         self._lengths = self._lengths.to(scores.device)
-        ends = self._sampled >= (self._lengths if self._is_measuring else self._lengths.new_ones(len(scores)))
-        scores[:, self._stop] = torch.where(ends, 1e4, -torch.inf)
+        scores[:, self._stop] = torch.where(self._sampled >= self._lengths, 1e4, -torch.inf)
         return scores
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:
         self.tokens = self._sampled = 0
-        self._is_measuring = True
+        self._lengths = torch.tensor([*map(len, self._steps[state.global_step].completions)])
         self._start = time.perf_counter()
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
@@ -96,8 +95,11 @@ def measure(arm: str, work: Workload, load: Load, batch_size: int = 4, token_bud
     model, processor = load(work)
     tokenizer = getattr(processor, "tokenizer", processor)
     first, second = work.rewards()
-    prompts = Dataset.from_dict({"prompt": tokenizer.batch_decode(work.prompts[:: work.group_size])})
-    fixed = {"prompt_ids": work.prompts, "completion_ids": work.completions, "logprobs": None}
+    steps = [work.warm_up()] * (STEPS - 1) + [work]
+    distinct = [prompt for each in steps for prompt in each.prompts[:: work.group_size]]
+    prompts = Dataset.from_dict({"prompt": tokenizer.batch_decode(distinct)})
+    fixed = ({"prompt_ids": each.prompts, "completion_ids": each.completions, "logprobs": None} for each in steps)
+    batch_size = work.batch_size or batch_size
     own = {"token_budget": token_budget or work.token_budget} if arm == "ours" else {}
     with tempfile.TemporaryDirectory() as folder:
         args = (GD2POConfig if arm == "ours" else GRPOConfig)(
@@ -118,7 +120,7 @@ def measure(arm: str, work: Workload, load: Load, batch_size: int = 4, token_bud
             dataloader_pin_memory=False,
             **work.settings | own,
         )
-        meter = Meter([*map(len, work.completions)], tokenizer.eos_token_id)
+        meter = Meter(steps, tokenizer.eos_token_id)
         trainer = ARMS[arm](
             model,
             [lambda **_: first, lambda **_: second],
@@ -127,7 +129,7 @@ def measure(arm: str, work: Workload, load: Load, batch_size: int = 4, token_bud
             processing_class=processor,
             peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
             callbacks=[meter],
-            rollout_func=None if work.is_sampled else lambda *_: fixed,
+            rollout_func=None if work.is_sampled else lambda *_: next(fixed),
         )
         processors = model._get_logits_processor
         model._get_logits_processor = lambda *a, **k: type(found := processors(*a, **k))([*found, meter])

@@ -23,6 +23,7 @@ class Workload:
     family: str | None = None  # of families.py; otherwise the benchmark's model
     settings: dict[str, Any] = field(default_factory=dict)  # for every arm
     token_budget: int | None = None
+    batch_size: int | None = None  # per_device_train_batch_size, in place of the benchmark's
     baselines: tuple[str, ...] = ("fair",)
     skips: bool = True  # false where the loss needs the dropped rollouts too
 
@@ -30,6 +31,11 @@ class Workload:
         """Two rewards a rollout. They conflict on every second one, so that every prompt stays live."""
         first = [float(row % 4 < 2) for row in range(len(self.prompts))]
         return first, [float(row % 4 in (0, 3)) for row in range(len(first))] if self.drops_half else first
+
+    def warm_up(self) -> "Workload":
+        """This work at other lengths, so that a timed step still pays for a kernel that is built for each shape."""
+        prompts = [each[len(each) // 8 :] for each in self.prompts]
+        return replace(self, prompts=prompts, completions=[each[len(each) // 4 :] for each in self.completions][::-1])
 
     def least_tokens(self) -> int:
         """The nodes of the prefix tree of the rollouts that carry a gradient."""
@@ -76,11 +82,17 @@ def build_workloads(
     # A fallback scores as TRL does, so on a CPU it shares the quirk that the fair baseline lacks.
     fallback = {"completions": completions(16 * scale, 32, 256), "skips": False, "baselines": ("plain",)}
     alpaca_update = Workload("Update, Alpaca", repeated(short), completions(16 * scale, 32, 256))
+    # As in benchmarks/real/titles.py: a system prompt and a question of about 20 tokens each, and short answers.
+    titles = [system[:22] + each[:17] for each in short]
+    title_completions = [each[-5 - row % 8 :] for row, each in enumerate(alpaca_update.completions * 2)]
     return {
         "rlla": replace(update, baselines=("plain", "fair")),
         "alpaca": alpaca_update,
         "step": replace(update, title="Whole step, RLLA", is_sampled=True),
         "step_alpaca": replace(alpaca_update, title="Whole step, Alpaca", is_sampled=True),
+        "step_titles": Workload(
+            "Whole step, titles", repeated(titles, 8), title_completions, 8, is_sampled=True, batch_size=32
+        ),
         "kl": replace(update, title="RLLA, beta above 0", family="dense", settings={"beta": 0.04}, skips=False),
         "moe": replace(update, title="RLLA, MoE", family="moe", settings={"router_aux_loss_coef": 0.0}),
         "moe_aux": replace(update, title="RLLA, MoE with its auxiliary loss", family="moe", skips=False),

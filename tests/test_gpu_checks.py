@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks import step
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu import parts
 from benchmarks.gpu.setup import Size
@@ -20,6 +21,24 @@ def test_every_part_runs_and_the_table_has_its_rows():
     output = processes.run("-m", "benchmarks.gpu", "--tiny")
     results = [line.split("|")[-2].strip() for line in output.splitlines() if line.startswith("| ")][2:]
     assert results[:10] == ["PASS"] * 10 and len(results) == 15 and "no result for a GPU" in output
+
+
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_the_timed_step_has_other_lengths_than_the_warm_up(monkeypatch, is_sampled):
+    size, widths = Size(is_tiny=True), []
+    work = size.work(1, 4, 256, (128, 128), is_sampled=is_sampled)
+
+    def note(_module, inputs):
+        widths.extend([inputs[0].size(1)] * torch.is_grad_enabled())
+
+    def load(_):
+        model, tokenizer = size.small_model("dense")
+        model.get_input_embeddings().register_forward_pre_hook(note)
+        return model, tokenizer
+
+    monkeypatch.setattr(step, "STEPS", 2)
+    step.measure("plain", work, load)
+    assert widths == [14 + 6, 16 + 8]
 
 
 def test_a_part_that_does_not_finish_fails(monkeypatch, capsys):

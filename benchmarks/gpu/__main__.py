@@ -1,4 +1,6 @@
-"""Checks the fast path on this machine's GPU, without a network, and prints a table: python -m benchmarks.gpu
+"""Checks the fast path on this machine's GPU, and prints a table: python -m benchmarks.gpu
+
+It downloads nothing but the Hub's kernels, which users get by default. USE_HUB_KERNELS=NO leaves those out.
 
 Each part runs in a process of its own, and is ended at its time limit. The status is 1 if a check fails, or without a
 GPU. A speed below its goal is reported, and is no failure.
@@ -16,7 +18,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 MINUTES = {"gradients": 6, "memory": 4, "resume": 5, "speed": 9}  # the limit of each part
-OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "WANDB_MODE": "disabled", "TOKENIZERS_PARALLELISM": "false"}
+QUIET = {"WANDB_MODE": "disabled", "TOKENIZERS_PARALLELISM": "false"}
 FAIL = "FAIL"
 
 
@@ -26,7 +28,7 @@ def run_part(name: str, is_tiny: bool, folder: Path) -> Iterator[list[str]]:
     report.touch()
     command = [sys.executable, "-m", "benchmarks.gpu.parts", name, str(report), *["--tiny"] * is_tiny]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # with several, a trainer would use them all
-    variables = os.environ | OFFLINE | {"CUDA_VISIBLE_DEVICES": "" if is_tiny else visible}
+    variables = os.environ | QUIET | {"CUDA_VISIBLE_DEVICES": "" if is_tiny else visible}
     problem = None
     try:
         done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60 * MINUTES[name])
@@ -61,7 +63,8 @@ def main(words: list[str] | None = None) -> int:
             rows += run_part(name, options.tiny, Path(folder))
             print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
     device = "A CPU, at a tiny size. This is no result for a GPU" if options.tiny else torch.cuda.get_device_name()
-    print(f"{device}; {', '.join(f'{name} {version(name)}' for name in ('torch', 'transformers', 'trl'))}\n")
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
+    print(f"{device}; {versions}; USE_HUB_KERNELS={os.environ.get('USE_HUB_KERNELS', 'YES')}\n")
     for row in (["Check", "Measured", "Wanted", "Result"], ["---"] * 4, *rows):
         print(f"| {' | '.join(cell.replace('|', '/') for cell in row)} |")
     return int(any(row[-1] == FAIL for row in rows))

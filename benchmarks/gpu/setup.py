@@ -1,4 +1,4 @@
-"""The models, tokenizer and trainers of the GPU checks. Nothing is downloaded."""
+"""The models, tokenizer and trainers of the GPU checks. No model is downloaded."""
 
 import random
 from collections.abc import Callable
