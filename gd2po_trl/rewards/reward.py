@@ -18,8 +18,8 @@ from gd2po_trl.rewards.builtin.from_trl import EQUIVALENTS, TRL_NAMES, open_r1_a
 from gd2po_trl.rewards.models import RewardModel
 from gd2po_trl.rewards.options import DeclaredRange, OnError, check_options, naming, parse_ranges
 from gd2po_trl.rewards.origin import Origin
-from gd2po_trl.rewards.runner import CallOptions, Results, Runner, parameters_of, take_hooks, takes_any_keyword
-from gd2po_trl.rewards.text import RewardFunc, ScoreList
+from gd2po_trl.rewards.runner import CallOptions, Runner, parameters_of, takes_any_keyword
+from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.rewards.verl import VerlReward, text_parameter
 
 _OUR_NAMES = tuple(name for name in gd2po_trl.rewards.__all__ if name.islower())
@@ -116,11 +116,8 @@ class RewardColumn:
         return cls(Runner(func, None, CallOptions(), is_async_callable(func)), 0, "", Origin.of(func))
 
     def __call__(self, **kwargs: Any) -> Any:
-        hooks = take_hooks(kwargs)
-        return self._own_scores(self.runner.run(kwargs), hooks)
-
-    def _own_scores(self, results: Results, hooks: dict[str, Any]) -> ScoreList:
-        results.log.send_to(hooks)
+        results = self.runner.run(kwargs)
+        results.log.send_to(kwargs)
         return results.scores[self.index]
 
 
@@ -128,8 +125,9 @@ class AsyncRewardColumn(RewardColumn):
     """A column that TRL recognizes as async."""
 
     async def __call__(self, **kwargs: Any) -> Any:
-        hooks = take_hooks(kwargs)
-        return self._own_scores(await self.runner.run_async(kwargs), hooks)
+        results = await self.runner.run_async(kwargs)
+        results.log.send_to(kwargs)
+        return results.scores[self.index]
 
 
 class Imported:

@@ -54,17 +54,13 @@ class RewardLog:
 
         return {"log_extra": log_extra, "log_metric": log_metric}
 
-    def send_to(self, hooks: Mapping[str, Any]) -> None:
-        """Replay this log into a caller's `log_extra` and `log_metric`."""
+    def send_to(self, keywords: Mapping[str, Any]) -> None:
+        """Replay this log into the `log_extra` and `log_metric` among a caller's `keywords`, if it has given them."""
+        hooks = {**RewardLog().hooks, **keywords}
         for column in self.columns.items():
             hooks["log_extra"](*column)
         for metric in self.metrics:
             hooks["log_metric"](*metric)
-
-
-def take_hooks(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Remove a caller's `log_extra` and `log_metric` from `keywords`, and return them for `RewardLog.send_to`."""
-    return {name: keywords.pop(name, unread) for name, unread in RewardLog().hooks.items()}
 
 
 class Results(NamedTuple):
@@ -120,14 +116,10 @@ class Runner:
 
     def run(self, kwargs: dict[str, Any], skipped: Container[int] = ()) -> Results:
         """Call a plain function on this thread, once for all the rows that its `when` selects, but the `skipped`."""
-
-        @failures.watching_ctrl_c()
-        def attempt() -> Results:
-            return self._call_plain(_for_rows(kwargs, rows), rows)
-
         rows = self._rows(kwargs, skipped)
+        attempt = retrying(self.options.retries, failures.watching_ctrl_c()(self._call_plain))
         try:
-            calls = [(rows, retrying(self.options.retries, attempt)())] if rows else []
+            calls = [(rows, attempt(_for_rows(kwargs, rows), rows))] if rows else []
         except Exception as error:
             calls = [(rows, self._failed(error, rows))]
         return self._joined(kwargs, calls)
@@ -137,7 +129,7 @@ class Runner:
         rows = self._rows(kwargs, skipped)
         if not (self._is_pooled and rows):
             return await self._call_all(kwargs, rows)
-        sent = dict(kwargs)
+        sent = {name: value for name, value in kwargs.items() if name not in ("log_extra", "log_metric")}
         if "environments" not in parameters_of(self.func):
             sent.pop("environments", None)  # they rarely pickle
         if state := copy.copy(sent.get("trainer_state")):

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Self
@@ -23,7 +24,7 @@ from gd2po_trl.goals.slices import Slices
 from gd2po_trl.rewards.failures import BadOutput, FailureWatch, Tally, explained, for_another_process, guard_loop
 from gd2po_trl.rewards.ranges import range_of
 from gd2po_trl.rewards.reward import RewardColumn
-from gd2po_trl.rewards.runner import Results, RewardLog, Runner, take_hooks
+from gd2po_trl.rewards.runner import Results, RewardLog, Runner
 from gd2po_trl.rewards.text import ReplyDecoder, RewardFunc, Rollouts, ScoreList
 
 # By runner, its rewards' `only_if` conditions. It is called on a rollout that meets all those of any one mapping,
@@ -116,11 +117,10 @@ class Scorer:
 
     def score(self, rollouts: Rollouts, when: str, state: TrainerState, is_training: bool = False) -> ScoredBatch:
         """Call each reward once on `rollouts`. `when` is for messages, such as "step 3"."""
-        scoring = Scoring(self, rollouts, when, state)
-        try:
+        keywords = {**rollouts.columns, "trainer_state": state, "prompts": rollouts.prompts}
+        keywords |= {"completions": rollouts.completions, "completion_ids": rollouts.completion_ids}
+        with closing(Scoring(self, keywords, when)) as scoring:
             return scoring.finish(is_training)
-        finally:
-            scoring.cancel()
 
     def range_of(self, name: str, func: Any, longest_completion: float | None) -> Range | None:
         """A reward's declared or known range, or 0 to 1 if it has returned nothing but `bool`."""
@@ -151,84 +151,70 @@ class Scoring:
     other processes would wait for this one forever. This process has the batch's rows from `first_row` on.
     """
 
-    def __init__(self, scorer: Scorer, rollouts: Rollouts, when: str, state: TrainerState, first_row: int = 0) -> None:
+    def __init__(self, scorer: Scorer, keywords: dict[str, Any], when: str, first_row: int = 0) -> None:
         scorer.has_failed = False
         scorer.start_workers()
-        self.rollouts = rollouts
+        self.keywords = keywords  # as TRL gives them to a reward
+        self._count = len(keywords["completions"])
         self._scorer = scorer
         self._columns = dict(zip(scorer.names, scorer.columns, strict=True))
         self._gates = scorer.gates
         self._when = when
         self._first_row = first_row
-        self._keywords: dict[str, Any] = {**rollouts.as_keywords(), "trainer_state": state}
         self._errors: list[Exception] = []
         self._futures: dict[Runner, Future[Results]] = {column.runner: Future() for column in scorer.columns}
         for runner in [*(each for each in self._futures if each not in self._gates), *self._gates]:  # conditions first
             if runner.is_async:
                 self._futures[runner] = asyncio.run_coroutine_threadsafe(self._run_async(runner), scorer.loop)
 
-    def scores(self, column: RewardColumn) -> ScoreList:
-        """Return one reward's scores: call it now if it is plain, and wait for it if it is async."""
-        if not (future := self._futures[column.runner]).done():
-            for condition in self._conditions(column.runner).values():
-                self.scores(condition)
-            if not column.runner.is_async:
-                future.set_result(self._run(column.runner))
-        return future.result().scores[column.index]
+    def results(self, runner: Runner) -> Results:
+        """Return one function's results: call it now if it is plain, and wait for it if it is async."""
+        future = self._futures[runner]
+        if not future.done():
+            for condition in self._conditions(runner).values():
+                self.results(condition.runner)
+            if not runner.is_async:
+                future.set_result(self._run(runner))
+        return future.result()
 
-    async def scores_async(self, column: RewardColumn) -> ScoreList:
-        """`scores` of an async reward, for a caller on an event loop."""
-        return (await asyncio.wrap_future(self._futures[column.runner])).scores[column.index]
+    async def results_async(self, runner: Runner) -> Results:
+        """Wait for one function's results, on an event loop."""
+        return await asyncio.wrap_future(self._futures[runner])
 
     def finish(self, is_training: bool) -> ScoredBatch:
         """Return this process's batch, or raise the first error of any process. All of them have to call."""
-        scorer = self._scorer
-        plain_first = sorted(self._columns, key=lambda name: self._columns[name].runner.is_async)
-        answers = {name: self._checked_answers(name) for name in plain_first}
-        results = {name: self._futures[column.runner].result() for name, column in self._columns.items()}
-        if scorer.is_stopping() and any(each.failed_rows for each in results.values()):
-            # The signal may have ended a reward's own processes, and the policy must not learn from that.
-            self._errors.append(RewardError(f"A reward's call failed at {self._when}, after SIGTERM."))
-        is_bool = {name: all(isinstance(score, bool) for score in each) for name, each in answers.items() if each}
-        scorer.has_failed = True  # unless the next step returns
-        failed = self._share_with_processes(is_bool, {name: each.tally for name, each in results.items()}, is_training)
-        scorer.has_failed = False
-
         log = RewardLog()
-        for runner in dict.fromkeys(self._columns[name].runner for name in plain_first):
-            log.columns |= self._futures[runner].result().log.columns
-            log.metrics += self._futures[runner].result().log.metrics
-        lengths = torch.tensor([len(ids) for ids in self.rollouts.completion_ids])
-        sources = self.rollouts.columns.get("data_source") or [None] * len(lengths)
-        rewards = self._matrix(scorer.columns).float().double()  # rounded as TRL rounds them
-        batch = ScoredBatch(scorer.names, rewards, lengths, sources, failed, log)
+        for runner in sorted(self._futures, key=lambda runner: runner.is_async):  # the plain ones run meanwhile
+            log.columns |= self.results(runner).log.columns
+            log.metrics += self.results(runner).log.metrics
+        self._scorer.has_failed = True  # unless the next step returns
+        failed = self._check_with_all_processes(is_training)
+        self._scorer.has_failed = False
+
+        lengths = torch.tensor([len(ids) for ids in self.keywords["completion_ids"]])
+        sources = self.keywords.get("data_source") or [None] * self._count
+        rewards = self._matrix(self._scorer.columns).float().double()  # rounded as TRL rounds them
+        batch = ScoredBatch(self._scorer.names, rewards, lengths, sources, failed, log)
         for name, column in self._columns.items():
-            rows, is_missing = list(results[name].failed_rows), column.runner.options.on_error == "missing"
+            rows = list(self.results(column.runner).failed_rows)
+            is_missing = column.runner.options.on_error == "missing"
             batch.failed_rows[name], batch.rows_scored_on_error[name] = (rows, []) if is_missing else ([], rows)
         return batch
 
-    def cancel(self) -> None:
+    def close(self) -> None:
         """End the async rewards that are still running, as after Ctrl-C."""
         for future in self._futures.values():
             future.cancel()
 
-    def _checked_answers(self, name: str) -> list[float]:
-        """Return the scores that a reward has itself given, and hold back an error if one is outside its range."""
-        column = self._columns[name]
-        scores = enumerate(self.scores(column))
-        failed = set(self._futures[column.runner].result().failed_rows)
-        answers = {row: score for row, score in scores if not (score is None or math.isnan(score) or row in failed)}
-        for row, score in answers.items():
-            if (ends := column.declared_range) and not self._errors and not is_in_range(score, ends):
-                advice = f"Its declared range is [{ends[0]:g}, {ends[1]:g}]: mend the reward, widen that, or use clip."
-                self._hold_back(BadOutput(f"{score:.7g}", advice, row), name)
-        return list(answers.values())
-
-    def _share_with_processes(
-        self, is_bool: dict[str, bool], tallies: dict[str, Tally], is_training: bool
-    ) -> dict[str, float]:
+    def _check_with_all_processes(self, is_training: bool) -> dict[str, float]:
         """Raise any process's error, or else count all their answers and return each reward's failed share."""
         scorer = self._scorer
+        answers = {name: self._checked_answers(name) for name in self._columns}
+        is_bool = {name: all(isinstance(score, bool) for score in each) for name, each in answers.items() if each}
+        tallies = {name: self.results(column.runner).tally for name, column in self._columns.items()}
+        if scorer.is_stopping() and any(tally.failed for tally in tallies.values()):
+            # The signal may have ended a reward's own processes, and the policy must not learn from that.
+            self._errors.append(RewardError(f"A reward's call failed at {self._when}, after SIGTERM."))
         reports = gather_object([([*map(for_another_process, self._errors[:1])], is_bool, tallies)])
         if errors := self._errors or [error for of_process, _, _ in reports for error in of_process]:
             raise errors[0]
@@ -242,6 +228,18 @@ class Scoring:
                 scorer.failures.observe(name, total, column.failure_score, self._when, is_training)
         return shares
 
+    def _checked_answers(self, name: str) -> list[float]:
+        """Return the scores that a reward has itself given, and hold back an error if one is outside its range."""
+        column = self._columns[name]
+        results = self.results(column.runner)
+        scores, failed = enumerate(results.scores[column.index]), set(results.failed_rows)
+        answers = {row: score for row, score in scores if not (score is None or math.isnan(score) or row in failed)}
+        for row, score in answers.items():
+            if (ends := column.declared_range) and not self._errors and not is_in_range(score, ends):
+                advice = f"Its declared range is [{ends[0]:g}, {ends[1]:g}]: mend the reward, widen that, or use clip."
+                self._hold_back(BadOutput(f"{score:.7g}", advice, row), name)
+        return list(answers.values())
+
     def _run(self, runner: Runner) -> Results:
         try:
             return runner.run(*self._arguments(runner))
@@ -251,7 +249,7 @@ class Scoring:
     async def _run_async(self, runner: Runner) -> Results:
         try:
             for condition in self._conditions(runner).values():
-                await self.scores_async(condition)
+                await self.results_async(condition.runner)
             return await runner.run_async(*self._arguments(runner))
         except Exception as error:
             return self._stand_in_results(error, runner)
@@ -262,24 +260,24 @@ class Scoring:
 
     def _arguments(self, runner: Runner) -> tuple[dict[str, Any], set[int]]:
         """The keywords for `runner`, and the rows that its conditions gate out. Those must have been scored."""
-        keywords = runner.keywords(self._keywords, self._scorer.opening, self._scorer.decoder)
+        keywords = runner.keywords(self.keywords, self._scorer.opening, self._scorer.decoder)
         if not (conditions := self._conditions(runner)):
-            return keywords, set(range(len(self.rollouts.prompts)) if runner in self._gates else ())
+            return keywords, set(range(self._count) if runner in self._gates else ())
         values = self._matrix(conditions.values())
         holds = torch.stack([conditions_hold(each, list(conditions), values) for each in self._gates[runner]])
         return keywords, set((~holds.any(0)).nonzero()[:, 0].tolist())
 
     def _matrix(self, columns: Iterable[RewardColumn]) -> Tensor:
         """(N, len(columns)) scores in float64, with NaN for a missing one."""
-        scores = np.array([*map(self.scores, columns)], dtype=float)
-        return torch.from_numpy(scores).view(-1, len(self.rollouts.completion_ids)).T
+        scores = np.array([self.results(each.runner).scores[each.index] for each in columns], dtype=float)
+        return torch.from_numpy(scores).view(-1, self._count).T
 
     def _hold_back(self, error: Exception, name: str) -> None:
-        self._errors.append(explained(error, name, self._when, self.rollouts.prompts, self._first_row))
+        self._errors.append(explained(error, name, self._when, self.keywords["prompts"], self._first_row))
 
     def _stand_in_results(self, error: Exception, runner: Runner) -> Results:
         self._hold_back(error, next(name for name, column in self._columns.items() if column.runner is runner))
-        return Results([[0.0] * len(self.rollouts.prompts) for _ in runner.failure_scores], RewardLog())
+        return Results([[0.0] * self._count for _ in runner.failure_scores], RewardLog())
 
 
 class RewardStandIns:
@@ -292,7 +290,7 @@ class RewardStandIns:
         self._scorer = scorer
         self._when = when
         self._first_row = first_row
-        self._scorings: list[tuple[Scoring, Mapping[str, Any]]] = []  # each with TRL's hooks for logging
+        self._scorings: list[Scoring] = []
         scorer.start_workers()  # on this thread, and before any other is at work
 
     def function(self, index: int) -> RewardFunc:
@@ -300,36 +298,34 @@ class RewardStandIns:
         column = self._scorer.columns[index]
 
         def scores(**keywords: Any) -> ScoreList:
-            return self._scoring(**keywords).scores(column)
+            return self._scoring(keywords).results(column.runner).scores[column.index]
 
         async def scores_async(**keywords: Any) -> ScoreList:
-            return await self._scoring(**keywords).scores_async(column)
+            return (await self._scoring(keywords).results_async(column.runner)).scores[column.index]
 
         return scores_async if column.runner.is_async else scores
 
     def finish(self, is_training: bool) -> list[ScoredBatch]:
         """Raise the first error of any process, hand TRL what the rewards have logged, and return what was scored."""
         batches = []
-        for scoring, hooks in self._scorings:
+        for scoring in self._scorings:
             scored = scoring.finish(is_training)
-            scored.log.send_to(hooks)
+            scored.log.send_to(scoring.keywords)
             batches.append(replace(scored, log=RewardLog()))
         return batches
 
     def close(self) -> None:
-        for scoring, _ in self._scorings:
-            scoring.cancel()
+        for scoring in self._scorings:
+            scoring.close()
 
-    def _scoring(self, prompts: Any, completions: Any, completion_ids: Any, trainer_state: Any, **more: Any) -> Scoring:
-        """Start all rewards on `completions` at the first call with that list.
+    def _scoring(self, keywords: dict[str, Any]) -> Scoring:
+        """Start all rewards at the first call with a list of completions.
 
         TRL has one list a batch. A mixin that comes between us and TRL may have it score several.
         """
-        if not self._scorings or self._scorings[-1][0].rollouts.completions is not completions:
-            hooks = take_hooks(more)
-            rollouts = Rollouts(prompts, completions, completion_ids, more)
-            self._scorings.append((Scoring(self._scorer, rollouts, self._when, trainer_state, self._first_row), hooks))
-        return self._scorings[-1][0]
+        if not self._scorings or self._scorings[-1].keywords["completions"] is not keywords["completions"]:
+            self._scorings.append(Scoring(self._scorer, keywords, self._when, self._first_row))
+        return self._scorings[-1]
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

@@ -34,11 +34,6 @@ class Rollouts:
         columns = {name: [row[name] for row in rows] for name in rows[0] if name not in ("prompt", "completion")}
         return cls([row["prompt"] for row in rows], list(completions), list(completion_ids), columns)
 
-    def as_keywords(self) -> dict[str, Any]:
-        """The keywords that describe these rollouts to a reward."""
-        own = {"prompts": self.prompts, "completions": self.completions, "completion_ids": self.completion_ids}
-        return {**self.columns, **own}
-
 
 def content_text(content: Any) -> str:
     """The text of a message's content, which is a string or a list of typed blocks."""
@@ -115,12 +110,12 @@ class ReplyDecoder:
         return "\n".join(self.tokenizer.decode(turn, skip_special_tokens=True) for turn in turns)
 
 
-def from_the_opened_thought(texts: Sequence[str], keywords: Mapping[str, Any]) -> list[str]:
-    """Put the start of the thought before each of `texts`, where the template or the prompt has opened `<think>`."""
-    openings = keywords.get("reply_opening") or [""] * len(texts)
-    prompts = keywords.get("prompts") or [None] * len(texts)
+def from_the_opened_thought(completions: Sequence[Completion], keywords: Mapping[str, Any]) -> list[str]:
+    """The text of each completion, after the start of its thought where the template or the prompt has opened one."""
+    openings = keywords.get("reply_opening") or [""] * len(completions)
+    prompts = keywords.get("prompts") or [None] * len(completions)
     replies = []
-    for text, opening, prompt in zip(texts, openings, prompts, strict=True):
+    for text, opening, prompt in zip(map(completion_text, completions), openings, prompts, strict=True):
         _, tag, thought = (opening or "").partition("<think>")
         replies.append(tag + thought + text if tag and not text.lstrip().startswith(tag) else whole_reply(text, prompt))
     return replies

@@ -120,7 +120,7 @@ class _Wrapper:
 
 class _FormatWrapper(_Wrapper):
     def __call__(self, completions: list[Completion], written_texts: list[str] | None = None, **kwargs: Any) -> Any:
-        return self._score(from_the_opened_thought(written_texts or [*map(completion_text, completions)], kwargs))
+        return self._score(from_the_opened_thought(written_texts or completions, kwargs))
 
 
 class AccuracyWrapper(_Wrapper):

@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from gd2po_trl.common.messages import UserError, excerpt
-from gd2po_trl.rewards.text import Completion, ScoreList, completion_text, from_the_opened_thought
+from gd2po_trl.rewards.text import Completion, ScoreList, from_the_opened_thought
 
 Call = dict[str, Any]
 
@@ -24,14 +24,14 @@ def tool_correctness_reward(
 
     0 where the ground truth has no call, and None for a row without a ground truth.
     """
-    return _score_each(_correctness, _replies(completions, kwargs), ground_truth)
+    return _score_each(_correctness, from_the_opened_thought(completions, kwargs), ground_truth)
 
 
 def tool_format_reward(
     completions: Sequence[Completion], ground_truth: Sequence[str | None], **kwargs: Any
 ) -> ScoreList:
     """Score 1 for a think block followed by exactly the blocks that `ground_truth` has, and 0 otherwise."""
-    return _score_each(_format, _replies(completions, kwargs), ground_truth)
+    return _score_each(_format, from_the_opened_thought(completions, kwargs), ground_truth)
 
 
 def think_length_reward(completions: Sequence[Completion], target_words: int = 512, **kwargs: Any) -> list[float]:
@@ -42,7 +42,7 @@ def think_length_reward(completions: Sequence[Completion], target_words: int = 5
         length_score(text.rpartition("<think>")[2].partition("</think>")[0], target_words)
         if "<think>" in text and "</think>" in text
         else 0.0
-        for text in _replies(completions, kwargs)
+        for text in from_the_opened_thought(completions, kwargs)
     ]
 
 
@@ -82,10 +82,6 @@ def true_calls(ground_truth: Any) -> list[Call]:
             raise UserError(f'ground_truth has a call that is not {{"name": …, "parameters": {{…}}}}: {excerpt(line)}.')
         calls.append(call)
     return calls
-
-
-def _replies(completions: Sequence[Completion], columns: dict[str, Any]) -> list[str]:
-    return from_the_opened_thought([*map(completion_text, completions)], columns)
 
 
 def _score_each(
