@@ -12,13 +12,15 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import tenacity
 from trl.trainer.utils import redact_secrets
 
 from gd2po_trl.common.messages import RewardError, UserError, excerpt, logger
 from gd2po_trl.rewards.text import Prompt, content_text, encodable
+
+Result = TypeVar("Result")
 
 PATIENCE = 3  # generation batches in a row that may mostly fail, before the run stops
 _CLEAN_UP_SECONDS = 1.0  # for an async call that has been cancelled
@@ -96,7 +98,7 @@ async def finished_within(timeout: float | None, work: Coroutine[Any, Any, Any])
     Unlike `asyncio.timeout`, this takes a result that came in time while the loop was busy, and does not hang on work
     that ignores its cancellation.
     """
-    task = asyncio.create_task(work)
+    task = _guarded_task(asyncio.get_running_loop(), work)
     task.add_done_callback(lambda _: task.cancelled() or task.exception())  # or asyncio logs a late call's error
     try:
         await asyncio.wait([task], timeout=timeout)
@@ -108,40 +110,34 @@ async def finished_within(timeout: float | None, work: Coroutine[Any, Any, Any])
     return task
 
 
-class RewardGuard:
-    """A `with` block around a reward's code, which passes all that it raises through `as_failure`.
+def call_guarded(work: Callable[[], Result]) -> Result:
+    """Run a reward's code, and pass all that it raises through `as_failure`.
 
-    It is a class, since `contextmanager` writes to an exception, and a frozen dataclass refuses that.
+    The user's Ctrl-C goes through as it is, unlike a `KeyboardInterrupt` that the reward raises itself.
     """
+    handler: Any = signal.getsignal(signal.SIGINT)
+    gets_ctrl_c = threading.current_thread() is threading.main_thread() and callable(handler)
+    ctrl_c = None
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, trace: object) -> None:
-        if error is not None and "is_ctrl_c" not in vars(error):
-            raise as_failure(error)
-
-
-@contextmanager
-def watching_ctrl_c() -> Iterator[None]:
-    """Let the user's Ctrl-C through a `RewardGuard` in this block, and no `KeyboardInterrupt` that a reward raises."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-
-    def note_interrupt(*args: Any) -> None:
+    def note_ctrl_c(*args: Any) -> None:
+        nonlocal ctrl_c
         try:
             handler(*args)
         except BaseException as interrupt:
-            vars(interrupt)["is_ctrl_c"] = True
+            ctrl_c = interrupt
             raise
 
-    signal.signal(signal.SIGINT, note_interrupt)
+    if gets_ctrl_c:
+        signal.signal(signal.SIGINT, note_ctrl_c)
     try:
-        yield
+        return work()
+    except BaseException as error:
+        if error is ctrl_c:
+            raise
+        raise as_failure(error)  # noqa: B904  (`Raised` has its cause already)
     finally:
-        signal.signal(signal.SIGINT, handler)
+        if gets_ctrl_c:
+            signal.signal(signal.SIGINT, handler)
 
 
 def guard_loop(loop: asyncio.AbstractEventLoop) -> None:

@@ -15,7 +15,7 @@ from gd2po_trl.common.rows import other_spellings, prefill_of
 from gd2po_trl.goals.goal import Range
 from gd2po_trl.rewards import failures
 from gd2po_trl.rewards.builtin import tool_calling
-from gd2po_trl.rewards.failures import BadOutput, RewardGuard, Tally, WorkerDied, retrying
+from gd2po_trl.rewards.failures import BadOutput, Tally, WorkerDied, call_guarded, retrying
 from gd2po_trl.rewards.options import OnError, for_each_key
 from gd2po_trl.rewards.text import FROM_TRAINER, ReplyDecoder, RewardFunc, ScoreList, encodable
 from gd2po_trl.rewards.workers import Host, Worker, allow_files_for
@@ -117,7 +117,7 @@ class Runner:
     def run(self, kwargs: dict[str, Any], skipped: Container[int] = ()) -> Results:
         """Call a plain function on this thread, once for all the rows that its `when` selects, but the `skipped`."""
         rows = self._rows(kwargs, skipped)
-        attempt = retrying(self.options.retries, failures.watching_ctrl_c()(self._call_plain))
+        attempt = retrying(self.options.retries, self._call_plain)
         try:
             calls = [(rows, attempt(_for_rows(kwargs, rows), rows))] if rows else []
         except Exception as error:
@@ -161,7 +161,7 @@ class Runner:
 
     def _call_in_host(self, kwargs: dict[str, Any], rows: list[int]) -> Results:
         if not self._workers:
-            self._workers = [Worker(self._call_in_worker) for _ in range(self.options.concurrency or 1)]
+            self._workers = [Worker(self._call_plain) for _ in range(self.options.concurrency or 1)]
             allow_files_for(len(self._workers))
         return asyncio.run(self._call_all(kwargs, rows))
 
@@ -197,30 +197,23 @@ class Runner:
 
     def _call_plain(self, kwargs: dict[str, Any], rows: list[int]) -> Results:
         log = RewardLog()
-        with RewardGuard():
-            return self._read(self.func(**kwargs | log.hooks), log, rows)
-
-    def _call_in_worker(self, kwargs: dict[str, Any], rows: list[int]) -> Results:
-        results = self._call_plain(kwargs, rows)
-        with RewardGuard():
-            results.log.columns = _as_plain_data(results.log.columns)
-        return results
+        return call_guarded(lambda: self._read(self.func(**kwargs | log.hooks), log, rows))
 
     async def _call_async(self, kwargs: dict[str, Any], rows: list[int], timeout: float | None) -> Results:
-        async def call() -> Results:
-            log = RewardLog()
-            with RewardGuard():
-                return self._read(await self.func(**kwargs | log.hooks), log, rows)
+        async def call() -> Any:
+            return await self.func(**kwargs | log.hooks)
 
+        log = RewardLog()
         task = await failures.finished_within(timeout, call())
-        with RewardGuard():  # for a reward that has cancelled itself
-            return task.result()
+        return call_guarded(lambda: self._read(task.result(), log, rows))
 
     def _read(self, output: Any, log: RewardLog, rows: list[int]) -> Results:
         """Convert a call's output and metrics to numbers. That is part of the call, so a bad value can be retried."""
         log.metrics = [(str(name), float(value)) for name, value in log.metrics]
         columns = zip(_score_columns(output, self.keys, len(rows)), self.clips, strict=True)
         scores = [[_as_score(*each, clip) for each in zip(column, rows, strict=True)] for column, clip in columns]
+        if self._is_pooled:
+            log.columns = _as_plain_data(log.columns)
         return Results(scores, log, Tally(len(rows)))
 
     def _failed(self, error: Exception, rows: list[int]) -> Results:
