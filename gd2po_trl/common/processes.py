@@ -14,10 +14,9 @@ from tqdm.auto import tqdm
 from gd2po_trl.common.messages import UserError, announce, is_main_process
 
 Result = TypeVar("Result")
-
-_LONGEST_WAIT = timedelta(days=1)
 Item = TypeVar("Item")
 
+_LONGEST_WAIT = timedelta(days=1)
 _SECONDS_BETWEEN_LINES = 60
 
 

@@ -110,7 +110,14 @@ class RewardModel:
         too_long = [row for row, encoded in enumerate(inputs) if len(encoded["input_ids"]) > self._max_length]
         for row in too_long:
             inputs[row] = encode(prompts[row], completions[row], truncation=True, max_length=self._max_length)
-        self._report_cuts(len(too_long), len(inputs), log_metric)
+        if log_metric is not None:
+            log_metric(f"rewards/{self.__name__}/truncated", len(too_long))
+        if too_long and not self._warned_of_cuts:
+            self._warned_of_cuts = True
+            logger.warning(
+                f"Reward model {self.__name__!r}: {len(too_long)} of {len(inputs)} inputs were cut to "
+                f"{self._max_length} tokens. Later cuts are counted in rewards/{self.__name__}/truncated."
+            )
 
         by_length = sorted(range(len(inputs)), key=lambda row: -len(inputs[row]["input_ids"]))
         scores = [0.0] * len(inputs)
@@ -142,10 +149,8 @@ class RewardModel:
         def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
             return torch.tensor([row + [filler] * (width - len(row)) for row in rows], device=device)
 
-        batch = {
-            "input_ids": padded(sequences, pad_id),
-            "attention_mask": padded([[1] * len(ids) for ids in sequences], 0),
-        }
+        mask = [[1] * len(ids) for ids in sequences]
+        batch = {"input_ids": padded(sequences, pad_id), "attention_mask": padded(mask, 0)}
         if "token_type_ids" in inputs[0] and not hasattr(self.model, "score"):
             batch["token_type_ids"] = padded([encoded["token_type_ids"] for encoded in inputs], 0)
         with torch.no_grad(), torch.autocast(torch.device(device).type, enabled=False):
@@ -154,16 +159,6 @@ class RewardModel:
             independent = logits.size(1) == 1 or self.model.config.problem_type == "multi_label_classification"
             logits = logits.sigmoid() if independent else logits.softmax(1)
         return logits[:, self._label].tolist()
-
-    def _report_cuts(self, cuts: int, total: int, log_metric: Callable[[str, float], None] | None) -> None:
-        if log_metric is not None:
-            log_metric(f"rewards/{self.__name__}/truncated", cuts)
-        if cuts and not self._warned_of_cuts:
-            self._warned_of_cuts = True
-            logger.warning(
-                f"Reward model {self.__name__!r}: {cuts} of {total} inputs were cut to {self._max_length} tokens. "
-                f"Later cuts are counted in rewards/{self.__name__}/truncated."
-            )
 
     def _label_index(self, label: str | int | None) -> int:
         names = [name for _, name in sorted(self.model.config.id2label.items())]
