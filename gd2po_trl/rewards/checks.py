@@ -87,7 +87,8 @@ def checked_weights(funcs: Sequence[Any], args: SharedConfig, of_environments: S
         given = torch.ones(len(names)) if weights is None else torch.tensor(weights, dtype=torch.float64)
         used = given
         if given.shape == (len(names),):
-            used = torch.tensor([_largest_weight(goals.get(n), w) for n, w in zip(names, given.tolist(), strict=True)])
+            own_goals = [goals.get(name, Goal()) for name in names]
+            used = torch.tensor([*map(_largest_weight, own_goals, given.tolist())])
         check_weights(used, len(names))
     except (TypeError, ValueError) as error:
         setting = f"reward_weights = {excerpt(args.reward_weights)}{' with reward_goals' if goals else ''}"
@@ -103,19 +104,17 @@ def checked_weights(funcs: Sequence[Any], args: SharedConfig, of_environments: S
 
 def names_of(funcs: Sequence[Any]) -> list[str]:
     """The names that these rewards will have in a trainer."""
-    return distinct_names([*map(_trls_name, funcs)])
+    names = []
+    for func in funcs:  # TRL names a model after the last part of its id
+        model = get_config_model_id(func.config) if isinstance(func, torch.nn.Module) else func
+        names.append(model.split("/")[-1] if isinstance(model, str) else get_callable_name(func))
+    return distinct_names(names)
 
 
-def _trls_name(func: RewardFunc | str) -> str:
-    if isinstance(func, torch.nn.Module):
-        return get_config_model_id(func.config).split("/")[-1]
-    return func.split("/")[-1] if isinstance(func, str) else get_callable_name(func)
-
-
-def _largest_weight(goal: Goal | None, given: float) -> float:
+def _largest_weight(goal: Goal, given: float) -> float:
     """The weight that a reward can reach under its goal, where `reward_weights` has `given`."""
-    if goal is None or (goal.is_maximized and not goal.schedule):
-        return given if goal is None or goal.weight is None else goal.weight
+    if goal.is_maximized and not goal.schedule:
+        return given if goal.weight is None else goal.weight
     return max(map(abs, goal.schedule.values()), default=1.0)
 
 

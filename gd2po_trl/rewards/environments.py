@@ -59,11 +59,9 @@ def environment_rewards(
     keys = {cls: _reward_names(kind, expects_more, dataset, run_coroutine) for cls, kind in scoring.items()}
     keyed = {cls: names for cls, names in keys.items() if names}
     shared = _columns(keyed, finished_column) if keyed else []
-    columns = (
-        column
-        for cls, names in keys.items()
-        for column in ([each for each in shared if each.__name__ in names] or _columns({cls: []}, finished_column))
-    )
+    columns = []
+    for cls, names in keys.items():
+        columns += [each for each in shared if each.__name__ in names] or _columns({cls: []}, finished_column)
     return list(dict.fromkeys(columns))
 
 

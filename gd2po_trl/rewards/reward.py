@@ -69,7 +69,7 @@ class Reward:
             if isinstance(on_error, Mapping) and (not keys or set(on_error) != set(keys)):
                 raise UserError(f"on_error must be one number, or map each of `keys` ({keys}), not {list(on_error)}.")
             ranges, clips = parse_ranges(range, keys), parse_ranges(clip, keys, "clip")
-            if any(map(all, zip(ranges, clips, strict=True))):
+            if any(declared and clipped for declared, clipped in zip(ranges, clips, strict=True)):
                 raise UserError("`clip` is its range too, so give only one of `range` and `clip`.")
             if isinstance(func, RewardModel) and (concurrency or timeout):
                 raise UserError("a reward model runs in the trainer's own process, without concurrency or timeout.")

@@ -10,14 +10,7 @@ from gd2po_trl.common.messages import UserError, excerpt, logger
 from gd2po_trl.common.optional_packages import require
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.rewards.failures import GivenUp, retrying
-from gd2po_trl.rewards.judges.client import (
-    CHECK_SERVER,
-    MAX_WAIT,
-    RETRIES,
-    JudgeClient,
-    Unavailable,
-    describe,
-)
+from gd2po_trl.rewards.judges.client import CHECK_SERVER, MAX_WAIT, RETRIES, JudgeClient, Unavailable, describe
 from gd2po_trl.rewards.judges.grading import Criterion, Refusal, ask, parse_criteria, read_verdict, without_thinking
 from gd2po_trl.rewards.options import OnError, check_options, for_each_key, naming
 from gd2po_trl.rewards.origin import Origin
@@ -173,7 +166,7 @@ class JudgeCall:
     def fit_to_run(self, index: int, reward: str, weight: float, goals: Sequence[Goal]) -> None:
         """Set the "worst" score of the criterion at `index`, which the run calls `reward`, by its weight and goals."""
         criterion, stated = list(self.criteria)[index], self._stated[index]
-        directions = [bound.direction for each in goals for bound in each.bounds]
+        directions: list[float] = [bound.direction for each in goals for bound in each.bounds]
         if stated == "missing" and directions:
             raise UserError(
                 f"Reward {reward!r} has a bound, which could be met with on_refusal: missing however many replies the "
@@ -181,9 +174,10 @@ class JudgeCall:
             )
         if stated != "worst":
             return
-        goal = next((each for each in goals if not each.bounds), Goal(is_placeholder=bool(goals)))
-        weights = [*goal.schedule.values()] or [weight if goal.weight is None else goal.weight]
-        is_high_good = {each > 0 for each in [*directions, *weights * goal.is_maximized] if each}
+        for goal in goals or [Goal()]:
+            if goal.is_maximized:
+                directions += goal.schedule.values() or [weight if goal.weight is None else goal.weight]
+        is_high_good = {direction > 0 for direction in directions if direction}
         self._refusal_scores[criterion] = 1.0 if is_high_good == {False} else 0.0
         if len(is_high_good) == 2:
             logger.warning(
