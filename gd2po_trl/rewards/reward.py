@@ -18,8 +18,8 @@ from gd2po_trl.rewards.builtin.from_trl import EQUIVALENTS, TRL_NAMES, open_r1_a
 from gd2po_trl.rewards.models import RewardModel
 from gd2po_trl.rewards.options import DeclaredRange, OnError, check_options, naming, parse_ranges
 from gd2po_trl.rewards.origin import Origin
-from gd2po_trl.rewards.runner import CallOptions, Results, Runner, parameters_of, take_hooks, takes_any_keyword
-from gd2po_trl.rewards.text import RewardFunc, ScoreList
+from gd2po_trl.rewards.runner import CallOptions, Runner, parameters_of, takes_any_keyword
+from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.rewards.verl import VerlReward, text_parameter
 
 _OUR_NAMES = tuple(name for name in gd2po_trl.rewards.__all__ if name.islower())
@@ -69,7 +69,7 @@ class Reward:
             if isinstance(on_error, Mapping) and (not keys or set(on_error) != set(keys)):
                 raise UserError(f"on_error must be one number, or map each of `keys` ({keys}), not {list(on_error)}.")
             ranges, clips = parse_ranges(range, keys), parse_ranges(clip, keys, "clip")
-            if any(map(all, zip(ranges, clips, strict=True))):
+            if any(declared and clipped for declared, clipped in zip(ranges, clips, strict=True)):
                 raise UserError("`clip` is its range too, so give only one of `range` and `clip`.")
             if isinstance(func, RewardModel) and (concurrency or timeout):
                 raise UserError("a reward model runs in the trainer's own process, without concurrency or timeout.")
@@ -116,11 +116,8 @@ class RewardColumn:
         return cls(Runner(func, None, CallOptions(), is_async_callable(func)), 0, "", Origin.of(func))
 
     def __call__(self, **kwargs: Any) -> Any:
-        hooks = take_hooks(kwargs)
-        return self._own_scores(self.runner.run(kwargs), hooks)
-
-    def _own_scores(self, results: Results, hooks: dict[str, Any]) -> ScoreList:
-        results.log.send_to(hooks)
+        results = self.runner.run(kwargs)
+        results.log.send_to(kwargs)
         return results.scores[self.index]
 
 
@@ -128,8 +125,9 @@ class AsyncRewardColumn(RewardColumn):
     """A column that TRL recognizes as async."""
 
     async def __call__(self, **kwargs: Any) -> Any:
-        hooks = take_hooks(kwargs)
-        return self._own_scores(await self.runner.run_async(kwargs), hooks)
+        results = await self.runner.run_async(kwargs)
+        results.log.send_to(kwargs)
+        return results.scores[self.index]
 
 
 class Imported:
