@@ -2,16 +2,20 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count, islice
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
+from datasets import IterableDataset
 from torch import Tensor
 
-from gd2po_trl.common.messages import logger
+from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.config import GD2POConfig
+from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
-from gd2po_trl.pipeline.prompts import PromptCursor, PromptSource, Row
+from gd2po_trl.pipeline.prompts import Row
 from gd2po_trl.rewards.scorer import ScoredBatch
 
 PATIENCE = 5  # generation batches in a row
@@ -41,14 +45,25 @@ class Refiller:
     def __init__(self, args: GD2POConfig, pipeline: AdvantagePipeline) -> None:
         self._args = args
         self._pipeline = pipeline
-        self._prompts = PromptCursor(args)
+        self._drawn: int | None = None  # the prompts that the run has used so far
+        self._order: Iterator[int | Row] | None = None  # of the prompts to come
         self._batches_short = 0
 
-    def fill(self, source: PromptSource, sample: Callable[[list[Row]], Round], context: BatchContext) -> Refilled:
+    def fill(
+        self,
+        dataset: Data,
+        make_sampler: Callable[[], Iterable[int]],
+        sample: Callable[[list[Row]], Round],
+        context: BatchContext,
+    ) -> Refilled:
         """Select one generation batch. `sample` generates and scores a rollout for each of this process's rows."""
         args = self._args
         size = context.group_size
         wanted = args.generation_batch_size // size
+        if self._drawn is None:  # the run begins, or has had no refill so far
+            micro_steps = context.step * args.gradient_accumulation_steps
+            self._drawn = wanted * math.ceil(micro_steps / (args.steps_per_generation * args.num_iterations))
+        self._order = self._order or islice(self._all_epochs(dataset, make_sampler), self._drawn, None)
         prompts: list[Row] = []
         rounds: list[Round] = []
         rollouts: dict[int, Any] = {}  # by place among all sampled rollouts
@@ -59,7 +74,8 @@ class Refiller:
         number = wanted
         while True:
             first = len(prompts) * size
-            prompts += self._prompts.draw(number, source, context.step)
+            prompts += [dataset[item] if isinstance(item, int) else item for item in islice(self._order, number)]
+            self._drawn += number
             places = self._own_share(list(range(first, len(prompts) * size)))
             rounds.append(sample(rows_at(places)))
             rollouts |= zip(places, rounds[-1].rollouts, strict=True)
@@ -81,9 +97,33 @@ class Refiller:
         own = [rollouts[place] for place in places]
         return Refilled(rows_at(places), own, sampled.rewards[selected], sampled, _joined_metrics(rounds))
 
+    def _all_epochs(self, dataset: Data, make_sampler: Callable[[], Iterable[int]]) -> Iterator[int | Row]:
+        """Yield the prompts in the order of TRL's sampler, epoch after epoch, and the same on every process.
+
+        A stream gives rows, and other data their indices, so that skipping ahead reads no row.
+        """
+        args = self._args
+        sampler = None if isinstance(dataset, IterableDataset) else make_sampler()
+        for epoch in count():
+            if sampler is None:
+                items = iter(dataset.shuffle(seed=args.seed + epoch) if args.shuffle_dataset else dataset)
+            else:
+                items = self._without_repeats(iter(sampler))
+            if (first := next(items, None)) is None:
+                raise UserError("The training data has run out, and reading it again gives no rows.")
+            yield first
+            yield from items
+
+    def _without_repeats(self, indices: Iterator[int]) -> Iterator[int]:
+        """Yield each prompt once. The sampler repeats it for its group, and for each step that uses its batch."""
+        args = self._args
+        size = args.generation_batch_size
+        while block := list(islice(indices, size * args.steps_per_generation * args.num_iterations)):
+            yield from map(int, block[: size : args.num_generations])
+
     def _own_share(self, places: list[int]) -> list[int]:
-        count = len(places) // self._args.world_size
-        return places[self._args.process_index * count :][:count]
+        share = len(places) // self._args.world_size
+        return places[self._args.process_index * share :][:share]
 
     def _warn_if_short(self, live: int, wanted: int, sampled: int) -> None:
         if self._batches_short < PATIENCE:
@@ -96,11 +136,11 @@ class Refiller:
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        drawn = self._prompts.drawn if self._args.refill_rounds else None
+        drawn = self._drawn if self._args.refill_rounds else None
         return {"prompts_drawn": drawn, "batches_short": self._batches_short}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._prompts = PromptCursor(self._args, state["prompts_drawn"])
+        self._drawn, self._order = state["prompts_drawn"], None
         self._batches_short = state["batches_short"]
 
 
@@ -121,13 +161,13 @@ def _joined_metrics(rounds: list[Round]) -> dict[str, float]:
     for key in dict.fromkeys(key for each in rounds for key in each.metrics):
         counts = [_rollouts_counted(key, each) for each in rounds if key in each.metrics]
         values = [each.metrics[key] for each in rounds if key in each.metrics]
-        present = [value for value, count in zip(values, counts, strict=True) if count] or values
+        present = [value for value, weight in zip(values, counts, strict=True) if weight] or values
         if key == "num_tokens":  # a running total
             joined[key] = values[-1]
         elif key.startswith(("completions/min_", "completions/max_")):
             joined[key] = min(present) if "/min_" in key else max(present)
         else:
-            joined[key] = math.fsum(v * c for v, c in zip(values, counts, strict=True)) / (sum(counts) or 1)
+            joined[key] = fmean(values, counts) if any(counts) else 0.0
     joined["gd2po/refill_rounds"] = len(rounds) - 1
     joined["gd2po/refill_tokens"] = sum(int(each.scored.lengths.sum()) for each in rounds[1:])
     return joined
@@ -135,7 +175,7 @@ def _joined_metrics(rounds: list[Round]) -> dict[str, float]:
 
 def _rollouts_counted(key: str, of: Round) -> float:
     """The rollouts, or tool calls, over which TRL has taken the metric `key`."""
-    count = len(of.scored.rewards)
+    rollouts = len(of.scored.rewards)
     if key.startswith("completions/") and "terminated" in key:
-        return count * (1 - of.metrics["completions/clipped_ratio"])
-    return count * of.metrics["tools/call_frequency"] if key == "tools/failure_frequency" else count
+        return rollouts * (1 - of.metrics["completions/clipped_ratio"])
+    return rollouts * of.metrics["tools/call_frequency"] if key == "tools/failure_frequency" else rollouts

@@ -39,9 +39,8 @@ from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing, assess
 from gd2po_trl.goals.language import parse_goals, steering_goals
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
-from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
+from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline
 from gd2po_trl.pipeline.prompts import DrawnRow, Row, choose_start_rows, draw_rows
-from gd2po_trl.pipeline.refill import Refiller
 from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, START_IS_UNKNOWN
 from gd2po_trl.reporting.history import Results
 from gd2po_trl.reporting.verdict_report import VerdictReport, clear_for_a_verdict
@@ -95,7 +94,7 @@ class GD2POTrainer(GRPOAdapter):
         if self._announces_estimator:
             preflight.announce_estimator(args, self.compute_advantages)
         require_for_training(args, isinstance(model, str), isinstance(quantization_config, BitsAndBytesConfig))
-        has_environment = environment_factory is not None
+        self._has_environment = has_environment = environment_factory is not None
         funcs = collect_rewards(reward_funcs, args, has_environment)
         require_for_rewards(funcs)
         data_checks = preflight.DataChecks(args, funcs, has_environment, has_rollout_func=rollout_func is not None)
@@ -159,12 +158,10 @@ class GD2POTrainer(GRPOAdapter):
         )
         self.reward_weights = self._pipeline.controller.with_stated_weights(self.reward_weights)
         self.reward_weights = self._pipeline.maximized_weights(self._batch_context())
-        self._refiller = Refiller(args, self._pipeline)
         stateful: dict[str, Stateful] = {
             **self._pipeline.stateful_parts,
             "conflict_log": self._pipeline.conflict_log,
             "reward_failures": self._scorer.failures,
-            "refill": self._refiller,
         }
         self._attach_grpo_parts(stateful, data_checks)
         self.shipper.verify = self._verify_own_sets
@@ -326,7 +323,7 @@ class GD2POTrainer(GRPOAdapter):
         """This trainer as a way to `sample`. Every process must sample the same rows."""
         return TrainerBackend(
             rewards=self._named_rewards,
-            has_environment=self.environment_factories is not None,
+            has_environment=self._has_environment,
             ranges=self._reward_ranges,
             usable=self._checked_set,
             play=self._roll_out,
@@ -360,7 +357,7 @@ class GD2POTrainer(GRPOAdapter):
 
     @property
     def _training_data(self) -> Seen:
-        given = (self._judged_goals, self._named_rewards, self.environment_factories is not None)
+        given = (self._judged_goals, self._named_rewards, self._has_environment)
         return self._once("training", [self.train_dataset], lambda: Seen.of(self.train_dataset, *given))
 
     def _prompts(self, sets: Mapping[str, Data]) -> dict[str, Any]:
@@ -438,8 +435,7 @@ class GD2POTrainer(GRPOAdapter):
         self._scorer.has_failed = True  # unless both checks pass. The steps so far are then saved
         check_can_be_missed(self._judged_goals, ranges)
         if self.args.require_goals:
-            has_environment = self.environment_factories is not None
-            given = (self._named_rewards, ranges, has_environment, self._training_data)
+            given = (self._named_rewards, ranges, self._has_environment, self._training_data)
             check_a_pass_is_possible(self.args, self.eval_dataset, *given)
         self._scorer.has_failed = False
         self._unknown_ranges -= new
@@ -467,20 +463,11 @@ class GD2POTrainer(GRPOAdapter):
         if context.is_training:
             self._note_for_the_update(batch, rollouts_sampled=len((refill_pool or scored).rewards))
         else:
-            own = [RowId.of(row, self.environment_factories is not None) for row in rows]
+            own = [RowId.of(row, self._has_environment) for row in rows]
             if len(self._held_out_keys) == len(rows):
                 own = [row._replace(key=key) for row, key in zip(own, self._held_out_keys, strict=True)]
             self.evaluations.add_batch(gather_object(own), scored)
         return batch
-
-    def _make_refilled_batch(self) -> Batch:
-        """With `refill_rounds`: sample and score in rounds, select the live groups, and `_make_batch` of those."""
-        return self._replay(self._refiller.fill(self._prompt_source, self._sample_round, self._batch_context()))
-
-    def _batch_context(self) -> BatchContext:
-        is_training = self.model.training
-        group_size = self.num_generations if is_training else self.num_generations_eval
-        return BatchContext(group_size, self.state.global_step, self.reward_weights, is_training, self.state.max_steps)
 
     @property
     def _keeps_trls_advantages(self) -> bool:

@@ -13,7 +13,6 @@ from gd2po_trl import compute_advantages
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
 from gd2po_trl.pipeline.metrics import PATIENCE, RowMeans, failure_rows
-from gd2po_trl.pipeline.prompts import PromptSource
 from gd2po_trl.pipeline.refill import Refiller, Round, round_size
 from gd2po_trl.rewards.checks import checked_weights
 from gd2po_trl.rewards.scorer import ScoredBatch
@@ -138,7 +137,7 @@ def test_refill_puts_the_first_spare_live_groups_in_place_of_dead_ones(rounds, s
         numbers = [row["number"] for row in rows]
         return Round(numbers, scored(*(groups[number] for number in numbers[::4])), metrics={})
 
-    refilled = Refiller(args, AdvantagePipeline(args, NAMES)).fill(PromptSource(data, list), sample, TRAINING)
+    refilled = Refiller(args, AdvantagePipeline(args, NAMES)).fill(data, list, sample, TRAINING)
     assert refilled.rollouts == [row["number"] for row in refilled.rows] == [n for n in selected for _ in range(4)]
     assert torch.equal(refilled.rewards, scored(*(groups[number] for number in selected)).rewards)
     assert refilled.metrics["gd2po/refill_tokens"] == 3 * (len(refilled.sampled.rewards) - 16)

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import cycle, islice
@@ -35,10 +35,10 @@ from gd2po_trl.goals.landing import Landing
 from gd2po_trl.goals.main_skill import COLLAPSE
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
-from gd2po_trl.pipeline.advantage_pipeline import BatchResult
+from gd2po_trl.pipeline.advantage_pipeline import BatchContext, BatchResult
 from gd2po_trl.pipeline.metrics import RowMeans, failure_rows, of_rewards, with_failures
-from gd2po_trl.pipeline.prompts import PromptSource, Row
-from gd2po_trl.pipeline.refill import Refilled, Round
+from gd2po_trl.pipeline.prompts import Row
+from gd2po_trl.pipeline.refill import Refilled, Refiller, Round
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.reporting.history import logged_bounds
 from gd2po_trl.rewards.checks import TRAINING_DATA, closed_gates, find_gates, outside_training
@@ -118,6 +118,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     _tag_names = ["trl", "grpo", "gd2po"]  # noqa: RUF012
     # Set by `GD2POTrainer`.
     _prompt_limit: PromptLimit
+    _has_environment: bool
     _scorer: Scorer
     _slice_reader: SliceReader
     _has_own_scoring = False
@@ -137,6 +138,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             )
         if self._tp_size > 1 and self.args.refill_rounds:
             raise UserError("refill_rounds cannot work with tensor parallelism: it gives each process its own prompts.")
+        self._refiller = Refiller(self.args, self._pipeline)
         self._refilled: Refilled | None = None  # while TRL makes a batch of it
         self._speed_ups = SpeedUps(self._training_setup)
         self._passes = Passes(self.accelerator, self._speed_ups)
@@ -152,13 +154,10 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self._empty_logs = copy.deepcopy(self._logs)
         self._evaluation_prefix: str | None = None  # while an evaluation runs
         self._held_out_keys: list[str] = []  # of this process's rows in an evaluation's batch
-        own: dict[str, Stateful] = {"data_position": self._position, "owes_an_evaluation": self._owed_evaluation}
+        own = {"refill": self._refiller, "data_position": self._position, "owes_an_evaluation": self._owed_evaluation}
         self._attach_parts({**stateful, **own}, data)
 
     def _make_batch(self, rows: list[Row], refill_pool: ScoredBatch | None) -> Batch:
-        raise NotImplementedError
-
-    def _make_refilled_batch(self) -> Batch:
         raise NotImplementedError
 
     def _land(self) -> None:
@@ -181,22 +180,31 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _sample_and_score(self, rows: list[Row]) -> tuple[Batch, ScoredBatch]:
         """Run TRL's method. Returns its batch for this process, and the rewards of all processes that it has used."""
-        generate = self._generate
-        calculate_rewards = self._calculate_rewards  # a subclass's, if it has one
-        generated: list[Any] = []
         scored: list[ScoredBatch] = []
+        with self._watching_the_rewards(lambda batch, *_: scored.append(batch)):
+            return super()._generate_and_score_completions(rows), scored[-1]
 
-        def keep_generated(*args: Any, **kwargs: Any) -> Any:
-            generated[:] = generate(*args, **kwargs)
+    def _watching_the_rewards(self, receive: Callable[..., None], **stand_ins: Any) -> AbstractContextManager[None]:
+        """Around TRL's method, which keeps its rewards to itself.
+
+        `receive` gets their `ScoredBatch`, and this process's rows, prompts and results of `_generate`. A subclass's
+        `_calculate_rewards` may itself generate or ask for log-probabilities, so it does not see the `stand_ins`.
+        """
+        methods = {name: getattr(self, name) for name in ("_generate", *stand_ins)}
+        calculate_rewards = self._calculate_rewards
+        generated: list[Any] = []
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            generated[:] = methods["_generate"](*args, **kwargs)
             return tuple(generated)
 
-        def keep_rewards(inputs: list[Row], *args: Any, **kwargs: Any) -> Tensor:
-            of_batch = list(generated)  # a subclass's method may itself generate
-            scored.append(self._as_scored_batch(inputs, of_batch, calculate_rewards(inputs, *args, **kwargs)))
-            return scored[-1].rewards.float().to(self.accelerator.device)
+        def score(inputs: list[Row], prompts: list[Prompt], *args: Any, **kwargs: Any) -> Tensor:
+            with replaced(self, **methods):
+                scored = self._as_scored_batch(inputs, generated, calculate_rewards(inputs, prompts, *args, **kwargs))
+            receive(scored, inputs, prompts, generated)
+            return scored.rewards.float().to(self.accelerator.device)
 
-        with replaced(self, _generate=keep_generated, _calculate_rewards=keep_rewards):
-            return super()._generate_and_score_completions(rows), scored[-1]
+        return replaced(self, _generate=generate, _calculate_rewards=score, **stand_ins)
 
     def _as_scored_batch(self, inputs: list[Row], generated: list[Any], rewards: object) -> ScoredBatch:
         """Join this process's rows and results of `_generate` with the others', and check the `rewards` of all."""
@@ -238,10 +246,11 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         places = [place for place, func in enumerate(funcs) if not isinstance(func, torch.nn.Module)]  # TRL runs those
         self._scorer.use([funcs[place] for place in places], [self.reward_func_names[place] for place in places])
         when = f"step {self.state.global_step + 1}" if self.model.training else "evaluation"
-        spares_calls = self.model.training and not self._reads_raw_rewards
+        # A subclass may change the rewards, and so the rollouts that `only_if` gates out.
+        is_overridden = self._has_own_scoring or any(self._overrides(["_calculate_rewards"]))
         given = (self.args, self._scorer.names, self._scorer.columns)
         self._scorer.gates = closed_gates(*given) if is_on_training_data else {}
-        self._scorer.gates |= find_gates(*given) if spares_calls else {}
+        self._scorer.gates |= find_gates(*given) if self.model.training and not is_overridden else {}
         with closing(RewardStandIns(self._scorer, when, self.args.process_index * len(prompts))) as stand_ins:
             for index, place in enumerate(places):
                 funcs[place] = stand_ins.function(index)
@@ -252,12 +261,6 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self._check_new_ranges()
         return rewards
 
-    @property
-    def _reads_raw_rewards(self) -> bool:
-        """Whether a subclass may change the rewards, and so the rollouts that `only_if` gates out."""
-        methods = (vars(cls).get("_calculate_rewards") for cls in type(self).__mro__)
-        return any(not each.__module__.startswith(_OWN_MODULES) for each in methods if each) or self._has_own_scoring
-
     def _environment_kinds(self) -> list[EnvironmentKind]:
         return [EnvironmentKind.of_instance(name, pool[0]) for name, pool in self._environment_pool.items()]
 
@@ -265,17 +268,14 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         tokenize = super()._tokenize_prompts
         if isinstance(prompts[0], str):  # one by one, or the first would decide for all whether they get a BOS token
             return self._prompt_limit.cut([tokenize([prompt])[0][0] for prompt in prompts]), None
-        with self._continuing_prefills(prompts):
+        processor = self.processing_class
+        with ExitStack() as stack:
+            if any(map(has_prefill, prompts)):  # TRL would close an unfinished assistant turn, and begin another
+                refuse_prefills_beside(prompts, has_environment=self._has_environment)
+                continuing = continuing_prefills(processor.apply_chat_template)
+                stack.enter_context(replaced(processor, apply_chat_template=continuing))
             prompt_ids, images = tokenize(prompts)
         return self._prompt_limit.cut(prompt_ids) if images is None else prompt_ids, images
-
-    def _continuing_prefills(self, prompts: list[Prompt]) -> AbstractContextManager[None]:
-        """Around TRL's `_tokenize_prompts`, which would close an unfinished assistant turn and begin another."""
-        if not any(map(has_prefill, prompts)):
-            return nullcontext()
-        refuse_prefills_beside(prompts, has_environment=self.environment_factories is not None)
-        processor = self.processing_class
-        return replaced(processor, apply_chat_template=continuing_prefills(processor.apply_chat_template))
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         self._speed_ups.choose()  # its check runs the model, which must come before the resharding
@@ -361,6 +361,11 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     # The result of a batch.
 
+    def _batch_context(self) -> BatchContext:
+        is_training = self.model.training
+        group_size = self.num_generations if is_training else self.num_generations_eval
+        return BatchContext(group_size, self.state.global_step, self.reward_weights, is_training, self.state.max_steps)
+
     def _replace_advantages(self, batch: Batch, advantages: Tensor) -> None:
         """Put the (N,) advantages of all processes in place of TRL's, in `batch` and in the completions table."""
         own = advantages.reshape(self.accelerator.num_processes, -1)[self.accelerator.process_index]
@@ -383,8 +388,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     def _training_rows(self, rows: list[Row]) -> list[Row]:
         """This process's rows of a training batch, as landing changes them, noted before a subclass edits any."""
         rows = self._with_broken_prompts(rows, self.args.process_index // self._tp_size * len(rows))
-        has_environment = self.environment_factories is not None
-        own = [prompt_identity(row, has_environment) for row in rows[:: self.num_generations]]
+        own = [prompt_identity(row, self._has_environment) for row in rows[:: self.num_generations]]
         self.evaluations.trained_on.update(gather_object(own))
         return rows
 
@@ -396,48 +400,31 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     # too long to copy. So each round runs that method up to the rewards, and a last call replays the selected rollouts.
     # Both go through a subclass's override of the method, which may change the prompts or the batch.
 
-    @property
-    def _prompt_source(self) -> PromptSource:
-        return PromptSource(self.train_dataset, self._get_train_sampler)
-
     def _sample_round(self, rows: list[Row]) -> Round:
         """Sample and score one rollout for each of this process's `rows`, and make no batch of them yet."""
         if self.model.training:
             rows = self._training_rows(rows)
-        generate = self._generate
-        get_logps = self._get_per_token_logps_and_entropies
-        calculate_rewards = self._calculate_rewards
-        generated: list[Any] = []
-        rollouts: list[_Rollout] = []
-        scored: list[ScoredBatch] = []
+        self._speed_ups.choose()  # while no method is replaced
+        metrics: dict[str, list[float]] = defaultdict(list)
+        rounds: list[Round] = []
 
-        def keep_generated(*args: Any, **kwargs: Any) -> Any:
-            generated[:] = generate(*args, **kwargs)
-            return tuple(generated)
-
-        def keep_rewards_and_stop(inputs: list[Row], prompts: list[Prompt], *args: Any) -> None:
-            # A subclass's `_calculate_rewards` may itself generate, or ask for log-probabilities.
-            with replaced(self, _generate=generate, _get_per_token_logps_and_entropies=get_logps):
-                scored.append(self._as_scored_batch(inputs, generated, calculate_rewards(inputs, prompts, *args)))
-            rollouts.extend(_split_rollouts(inputs, prompts, generated, self._pending_extra_logs, self._slice_reader))
+        def end_round(scored: ScoredBatch, inputs: list[Row], prompts: list[Prompt], generated: list[Any]) -> None:
+            rollouts = _split_rollouts(inputs, prompts, generated, self._pending_extra_logs, self._slice_reader)
+            rounds.append(Round([*rollouts], scored, {name: values[-1] for name, values in metrics.items()}))
+            self._pending_extra_logs.clear()
             raise _RoundIsScored
 
-        metrics: dict[str, list[float]] = defaultdict(list)
-        stand_ins = {
-            "_generate": keep_generated,
-            "_calculate_rewards": keep_rewards_and_stop,
+        with (
             # The old policy's and the reference's passes wait for the rollouts that are selected.
-            "_get_per_token_logps_and_entropies": lambda *_, **__: (None, None, None),
-            "_metrics": {self._mode: metrics},
-        }
-        with replaced(self, **stand_ins), suppress(_RoundIsScored):
-            self._outermost_generate_and_score(rows)
-        self._pending_extra_logs.clear()
-        latest = {name: values[-1] for name, values in metrics.items()}
-        return Round(rollouts, scored[0], latest)
+            self._watching_the_rewards(end_round, _get_per_token_logps_and_entropies=lambda *_, **__: (None,) * 3),
+            replaced(self, _metrics={self._mode: metrics}),
+            suppress(_RoundIsScored),
+        ):
+            self._generate_and_score_completions(rows)
+        return rounds[0]
 
-    def _replay(self, refilled: Refilled) -> Batch:
-        """The batch that TRL would have made, had it sampled just the selected rollouts."""
+    def _replaying(self, refilled: Refilled) -> AbstractContextManager[None]:
+        """Around TRL's method, so that it makes its batch as if it had sampled just the selected rollouts."""
         rollouts: list[_Rollout] = refilled.rollouts
 
         def as_scored(*_: Any, **__: Any) -> Tensor:
@@ -451,12 +438,11 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             "_generate": lambda *_, **__: _join_rollouts(rollouts),
             "_calculate_rewards": as_scored,
         }
-        if self.environment_factories is not None:
+        if self._has_environment:
             stand_ins["environment_factories"] = dict.fromkeys(self.environment_factories, _FinishedEnvironment)
             stand_ins["_environment_pool"] = defaultdict(list)
             stand_ins["environments"] = self.environments
-        with replaced(self, _refilled=refilled, **stand_ins):
-            return self._outermost_generate_and_score(refilled.rows)
+        return replaced(self, _refilled=refilled, **stand_ins)
 
     # The update.
 
@@ -504,18 +490,15 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         if not self.model.training:
             self._held_out_keys = [RowId.of(row, True).key for row in generation_batch]  # before a subclass edits them
             return super()._prepare_inputs(generation_batch)
-        starts_a_batch = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
-        if (starts_a_batch or not self._buffered_inputs) and not self.args.refill_rounds:
-            generation_batch = self._training_rows(generation_batch)
-        with ExitStack() as stack:
-            if self.args.refill_rounds:  # the data loader then only sets the pace, since it cannot give more prompts
-                self._speed_ups.choose()  # while no method is replaced
-                # A subclass's method, if there is one, stays within reach while refill takes its place.
-                self._outermost_generate_and_score = self._generate_and_score_completions
-                stack.enter_context(
-                    replaced(self, _generate_and_score_completions=lambda _: self._make_refilled_batch())
-                )
-            super()._prepare_inputs(generation_batch)
+        if self._buffered_inputs and self._step % (self.args.steps_per_generation * self.num_iterations):
+            super()._prepare_inputs(generation_batch)  # inside a generation batch, so nothing is sampled
+        elif self.args.refill_rounds:  # the data loader then only sets the pace, since it cannot give more prompts
+            context = self._batch_context()
+            refilled = self._refiller.fill(self.train_dataset, self._get_train_sampler, self._sample_round, context)
+            with self._replaying(refilled):
+                super()._prepare_inputs(refilled.rows)
+        else:
+            super()._prepare_inputs(self._training_rows(generation_batch))
         self._buffered_inputs: list[Batch] = self._passes.regrouped(self._buffered_inputs)
         slot = self._step % self.args.steps_per_generation
         if self._passes.until_backward_ends is None:  # not called by `training_step`, so no later call runs a pass
@@ -625,9 +608,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             is_as_it_was and isinstance(self.train_dataset, IterableDataset) and "data_position" in resumed.manifest
         ):
             self._position.move_to(*position)
-        # TRL's sampler draws each epoch's order from one stream, which a resumed run would begin again.
-        for _ in range(position[0] if self._train_sampler is not None else 0):
-            next(iter(self._train_sampler))
+        if self._train_sampler is not None:  # transformers does not reach it in the resumed loader of several processes
+            self._train_sampler.set_epoch(position[0])
         return self._position.epochs_done, self._position.batches_done
 
     # Landing. Its rounds are further steps of transformers' own loop, so they stop and resume like any others.
@@ -788,33 +770,23 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
                 self._scorer.end_workers()
 
     def _held_out_round(self, rows: list[Row], group_size: int) -> list[Rollout]:
-        """Sample and score inside transformers' evaluation loop, which readies the model for any set-up."""
-        rounds: list[Round] = []
-
-        def prediction_step(*_: Any, **__: Any) -> tuple[None, None, None]:
-            rounds.append(self._sample_round(rows))
-            return None, None, None
-
         was_training = self.model.training
-        self._speed_ups.choose()  # while no method is replaced
-        self._outermost_generate_and_score = self._generate_and_score_completions
-        stand_ins = {"num_generations_eval": group_size, "_row_means": defaultdict(RowMeans)}
         try:
-            with (
-                replaced(self, prediction_step=prediction_step, **stand_ins),
-                replaced(self.callback_handler, on_prediction_step=lambda *given: given[-1], eval_dataloader=None),
-            ):
-                Trainer.evaluation_loop(self, [{}], "Verifying", True)
+            # transformers' evaluation loop, over no batches, readies the model for any set-up.
+            with replaced(self.callback_handler, eval_dataloader=None):
+                Trainer.evaluation_loop(self, [], "Verifying", True)
+            with replaced(self, num_generations_eval=group_size, _row_means=defaultdict(RowMeans)):
+                rollouts, scored, _ = self._sample_round(rows)
         finally:
             self.model.train(was_training)
             if was_training and callable(getattr(self.optimizer, "train", None)):  # a schedule-free one
                 self.optimizer.train()
         stops = self._stops
         own = []
-        for each in rounds[0].rollouts:
+        for each in rollouts:
             _, ids, _, completion, *_ = each.generated
             own.append((transcript(each.row["prompt"]), transcript(completion), stops.is_cut_off(ids)))
-        return Rollout.of_batch(rounds[0].scored, gather_object(own))
+        return Rollout.of_batch(scored, gather_object(own))
 
     @contextmanager
     def _own_random_numbers(self, draw: int = 0) -> Iterator[None]:
