@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,18 @@ def adding_rows(logs: dict[str, Any], count: int) -> Iterator[None]:
 @contextmanager
 def writing_table(run: Path, step: int, evaluation: str | None) -> Iterator[None]:
     """Around TRL's writing of a step's table. That of an `evaluation` is moved to a name of its own."""
-    own_name = completions_file(run, step, evaluation)
-    with writing(run), _diverted(completions_file(run, step), own_name) if evaluation else nullcontext():
-        yield
+    path = completions_file(run, step)
+    of_training = path.with_suffix(".kept")
+    with writing(run):
+        if evaluation and path.exists():
+            path.replace(of_training)
+        try:
+            yield
+            if evaluation:
+                path.replace(completions_file(run, step, evaluation))
+        finally:
+            if evaluation and of_training.exists():
+                of_training.replace(path)
 
 
 @warn_on_error("The completions were not printed")
@@ -49,20 +58,6 @@ def print_rows(logs: dict[str, Any], step: int, count: int | None) -> None:
     )
     texts = (_as_text(list(logs[part])) for part in ("prompt", "completion"))
     print_prompt_completions_sample(*texts, rewards, logs["advantages"], step, count, extra=extra)
-
-
-@contextmanager
-def _diverted(path: Path, target: Path) -> Iterator[None]:
-    """What is written to `path` goes to `target`, and `path` is left as it was."""
-    kept = path.with_suffix(".kept")
-    if path.exists():
-        path.replace(kept)
-    try:
-        yield
-        path.replace(target)
-    finally:
-        if kept.exists():
-            kept.replace(path)
 
 
 def _as_text(value: Any) -> Any:

@@ -1,9 +1,8 @@
 """The evaluations of a run: their `Scores`, the bounds' metrics, the best checkpoint, and the closing results."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -27,6 +26,8 @@ from gd2po_trl.runs import layout
 from gd2po_trl.runs.stored_run import LoggedEvaluation, LoggedReward, logged_evaluations, logged_rewards
 from gd2po_trl.runs.verdict_record import read_trained_on, run_of, write_trained_on
 
+EvaluatedBatch = tuple[list[RowId], ScoredBatch]  # of all processes, with each rollout's row
+
 
 class Evaluations:
     """Keeps the scores of `start` and of each evaluation, which are the same on every process.
@@ -42,9 +43,7 @@ class Evaluations:
         self.latest: list[BoundResult] = []  # of the set that was evaluated last
         self._scores: dict[str, Scores] = {}  # by `LoggedEvaluation.scores_file`
         self._folder: Path | None = None  # until training starts, output_dir may hold another run
-        self._awaits_logging = False
         self.expect_sets(0)
-        self.begin_set()
 
     def start_run(
         self, model: str, checkpoint: Path | None, state: TrainerState, is_outdated: Callable[[str], bool]
@@ -62,7 +61,7 @@ class Evaluations:
             return scores, start, read_trained_on(checkpoint.parent)
 
         self._folder = Path(self._args.output_dir)
-        stored = on_main_process(partial(read, checkpoint)) if checkpoint else ({}, {}, self.trained_on)
+        stored = on_main_process(lambda: read(checkpoint)) if checkpoint else ({}, {}, self.trained_on)
         self._scores, self.start, self.trained_on = stored
         if model and (earlier_stage := run_of(model)):
             self.trained_on |= read_trained_on(earlier_stage)
@@ -89,47 +88,21 @@ class Evaluations:
         self._set_count = count
         self._sets_so_far: list[tuple[Mapping[str, LoggedReward], list[BoundResult]]] = []
 
-    def begin_set(self) -> None:
-        self._rows: list[RowId] = []
-        self._batches: list[ScoredBatch] = []
-
-    def add_batch(self, rows: Iterable[RowId], scored: ScoredBatch) -> None:
-        """Add a batch of all processes, with each rollout's row."""
-        self._rows += rows
-        self._batches.append(scored)
-
-    def end_set(
-        self, prefix: str, prompts: int | None, samples: int, ranges: Mapping[str, Range | None], state: TrainerState
-    ) -> None:
-        """Store and judge the set's first `prompts`. After those come repeats, which fill the last batch."""
-        if not self._rows:
-            return
-        shape = (-1, samples, len(ranges))
-        batches = self._batches
-        slices = {column: [name for each in batches for name in each.slices[column]] for column in batches[0].slices}
-        scores = Scores(
-            self._rows[::samples][:prompts],
-            ranges,
-            torch.cat([each.rewards for each in batches]).view(shape)[:prompts].numpy(),
-            torch.cat([each.failures for each in batches]).view(shape)[:prompts].numpy(),
-            {column: [*map(str, names[::samples][:prompts])] for column, names in slices.items()},
-        ).with_start(self.start.values())
+    def add_set(
+        self, prefix: str, scores: Scores, means: Mapping[str, float], state: TrainerState, weights: Tensor
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """Store and judge a set. Returns its bounds' metrics, and after the last set the score of all."""
+        scores = scores.with_start(self.start.values())
         step = state.global_step
         repeats = sum(entry.get("step") == step and f"{prefix}_runtime" in entry for entry in state.log_history)
-        self._scores[path := layout.scores_file(prefix, step, repeats + 1)] = scores
+        path = layout.scores_file(prefix, step, repeats + 1)
+        self._scores[path] = scores
         if self._folder and self._args.should_save:
             with warn_on_error(f"The record of this run in {self._folder} is incomplete"):
                 write_scores(self._folder / path, {layout.set_name(prefix): scores})
-        self.latest = judge_set(self._controller.judged_goals, prefix, scores, self._set_count)
-        self._awaits_logging = True
-
-    def metrics(self, means: Mapping[str, float], weights: Tensor) -> tuple[dict[str, float], dict[str, float]]:
-        """The bounds' metrics for the set whose `means` are being logged, and after the last set the score of all."""
-        if not self._awaits_logging:
-            return {}, {}
-        self._awaits_logging = False
-        self._sets_so_far.append((logged_rewards(means), self.latest))
         goals = self._controller.judged_goals
+        self.latest = judge_set(goals, prefix, scores, self._set_count)
+        self._sets_so_far.append((logged_rewards(means), self.latest))
         own = goal_metrics(self.latest, is_held_out=True)
         own |= {"goals": self._score("goals", weights, self._sets_so_far[-1:])} if goals else {}
         if len(self._sets_so_far) != self._set_count:
@@ -188,21 +161,15 @@ class Evaluations:
         results = [result for _, of_set in sets for result in of_set if result.goal in steering]
         return goal_score(controller, results, total) if measure == "goals" else total
 
-    def _judge(self, evaluation: LoggedEvaluation, set_count: int) -> list[BoundResult]:
-        """Judge an earlier evaluation by today's goals. A checkpoint that was copied alone has only its means."""
+    def _judge(self, evaluation: LoggedEvaluation, set_count: int, drawn: Container[str] = ()) -> list[BoundResult]:
+        """Judge an earlier evaluation by today's goals, without the prompts that training has `drawn`."""
         goals = self._controller.judged_goals
         name = f"{set_label(evaluation.set)}, step {evaluation.step}"
-        scores = self._scores.get(evaluation.scores_file)
-        return judge_set(goals, name, scores, set_count) if scores else bounds_of_means(goals, name, evaluation.rewards)
-
-    def _judge_held_out(self, evaluation: LoggedEvaluation, set_count: int) -> list[BoundResult]:
-        """`_judge` on the prompts that training has not drawn. Where it has drawn all, no bound is met."""
-        if not (scores := self._scores.get(evaluation.scores_file)):
-            return self._judge(evaluation, set_count)
-        if not (rows := [index for index, row in enumerate(scores.rows) if row.identity not in self.trained_on]):
-            return [result.doubted(NOT_HELD_OUT) for result in self._judge(evaluation, set_count)]
-        name = f"{set_label(evaluation.set)}, step {evaluation.step}"
-        return judge_set(self._controller.judged_goals, name, scores.only(rows), set_count)
+        if not (scores := self._scores.get(evaluation.scores_file)):  # as of a checkpoint that was copied alone
+            return bounds_of_means(goals, name, evaluation.rewards)
+        if held_out := [index for index, row in enumerate(scores.rows) if row.identity not in drawn]:
+            return judge_set(goals, name, scores.only(held_out), set_count)
+        return [result.doubted(NOT_HELD_OUT) for result in judge_set(goals, name, scores, set_count)]
 
     def results(self, state: TrainerState, is_in_train: bool, rewards: Mapping[str, Any], explain: Explain) -> Results:
         """How the model stands: on each set's last evaluation, and on the end of training for what no set has."""
@@ -215,7 +182,7 @@ class Evaluations:
         results = [
             result.doubted(EARLIER_MODEL if each.step < step else None)
             for each in sets.values()
-            for result in self._judge_held_out(each, len(sets))
+            for result in self._judge(each, len(sets), self.trained_on)
         ]
         judged = {result.label for result in results}
         goals = self._controller.judged_goals
@@ -223,4 +190,16 @@ class Evaluations:
         results = with_unjudged_bounds(goals, results, ["training"])
         results = [each if sets or goals[each.goal].train else replace(each, doubt=NOT_HELD_OUT) for each in results]
         is_too_kind = best is not None and any(result.verdict == "pass" for result in results)
-        return Results(history, results, advice_on(results, rewards, explain) + [CHOSE_THE_CHECKPOINT] * is_too_kind)
+        remarks = advice_on(results, rewards, explain) + [CHOSE_THE_CHECKPOINT] * is_too_kind
+        landed = self._controller.landing.outcome
+        return Results(history, results, [landed, *remarks] if landed else remarks)
+
+
+def scores_of(batches: Sequence[EvaluatedBatch], samples: int, ranges: Mapping[str, Range | None]) -> Scores:
+    """Join the batches of one set, in which each row has `samples` consecutive rollouts."""
+    rows = [row for of_batch, _ in batches for row in of_batch]
+    joined = ScoredBatch.join([scored for _, scored in batches])
+    failures = torch.cat([scored.failures for _, scored in batches])
+    shape = (-1, samples, len(ranges))
+    slices = {column: [*map(str, names[::samples])] for column, names in joined.slices.items()}
+    return Scores(rows[::samples], ranges, joined.rewards.view(shape).numpy(), failures.view(shape).numpy(), slices)

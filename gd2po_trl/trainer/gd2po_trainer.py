@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import gather_object
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 from peft import PeftConfig
 from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
@@ -25,7 +25,7 @@ from gd2po_trl.common.messages import UserError, announce, excerpt
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import GD2POConfig, completion_budget, is_plain_grpo
-from gd2po_trl.data.preprocessing import Data, count_prompts, rows_of, with_gaps_of
+from gd2po_trl.data.preprocessing import Data, count_prompts, rows_of
 from gd2po_trl.data.tokens import Processor, PromptLimit
 from gd2po_trl.evaluation.folder import Evaluation, is_sampled_alike
 from gd2po_trl.evaluation.held_out import Seen, is_selected
@@ -42,7 +42,6 @@ from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline
 from gd2po_trl.pipeline.prompts import DrawnRow, Row, choose_start_rows, draw_rows
 from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, START_IS_UNKNOWN
-from gd2po_trl.reporting.history import Results
 from gd2po_trl.reporting.verdict_report import VerdictReport, clear_for_a_verdict
 from gd2po_trl.rewards.checks import TRAINING_DATA, checked_weights, collect_rewards, names_of
 from gd2po_trl.rewards.environments import environment_rewards
@@ -58,7 +57,6 @@ from gd2po_trl.shipping.hub import check_hub_access
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.grpo import GRPOAdapter
 from gd2po_trl.trainer.interpolation import keep_weights, move_back
-from gd2po_trl.trainer.preflight import require_for_rewards, require_for_training
 from gd2po_trl.trainer.stopping import sigterm
 
 Result = TypeVar("Result")
@@ -93,16 +91,16 @@ class GD2POTrainer(GRPOAdapter):
         args = preflight.resolve_config(args, model, GD2POConfig)
         if self._announces_estimator:
             preflight.announce_estimator(args, self.compute_advantages)
-        require_for_training(args, isinstance(model, str), isinstance(quantization_config, BitsAndBytesConfig))
+        preflight.require_for_training(
+            args, isinstance(model, str), isinstance(quantization_config, BitsAndBytesConfig)
+        )
         self._has_environment = has_environment = environment_factory is not None
         funcs = collect_rewards(reward_funcs, args, has_environment)
-        require_for_rewards(funcs)
-        data_checks = preflight.DataChecks(args, funcs, has_environment, has_rollout_func=rollout_func is not None)
-        eval_dataset = preflight.with_gaps_filled(train_dataset, eval_dataset)
-        data_checks.check_columns(train_dataset, eval_dataset)
+        preflight.require_for_rewards(funcs)
+        self._data_checks = preflight.DataChecks(args, funcs, has_environment, rollout_func is not None)
+        eval_dataset = self._data_checks.check_columns(train_dataset, eval_dataset)
         self._prompt_limit = PromptLimit.for_model(model, processing_class, args, tools, can_cut=rollout_func is None)
-        train_dataset, eval_dataset = data_checks.fit_prompts(train_dataset, eval_dataset, self._prompt_limit)
-        self._data_checks = data_checks
+        train_dataset, eval_dataset = self._data_checks.fit_prompts(train_dataset, eval_dataset, self._prompt_limit)
         named = dict(zip(names_of(funcs), funcs, strict=True))
         longest = None if rollout_func else completion_budget(args)
         ranges = {name: range_of(func, longest) for name, func in named.items()}
@@ -163,7 +161,7 @@ class GD2POTrainer(GRPOAdapter):
             "conflict_log": self._pipeline.conflict_log,
             "reward_failures": self._scorer.failures,
         }
-        self._attach_grpo_parts(stateful, data_checks)
+        self._attach_grpo_parts(stateful)
         self.shipper.verify = self._verify_own_sets
 
     def _sets_that_steer(self, goals: Mapping[str, Goal]) -> list[Data]:
@@ -423,10 +421,6 @@ class GD2POTrainer(GRPOAdapter):
             for row, group in zip(rows, groups, strict=True)
         ]
 
-    def _results(self) -> Results:
-        results = super()._results()
-        return results._replace(remarks=[*filter(None, [self._landing.outcome]), *results.remarks])
-
     def _check_new_ranges(self) -> None:
         """Check the bounds of the rewards that have just answered for the first time, which may show a `bool`."""
         if not (self.is_in_train and (new := self._unknown_ranges & self._scorer.returns_bool.keys())):
@@ -442,11 +436,7 @@ class GD2POTrainer(GRPOAdapter):
 
     def _checked_set(self, dataset: Data, label: str) -> Data:
         """An evaluation set that has come after the constructor, with the same checks."""
-        dataset = (
-            with_gaps_of(self.train_dataset, dataset) if isinstance(dataset, Dataset | IterableDataset) else dataset
-        )
-        self._data_checks.check_columns_of(dataset, label)
-        return self._prompt_limit.apply(dataset, label)
+        return self._prompt_limit.apply(self._data_checks.checked(dataset, label, self.train_dataset), label)
 
     def _make_batch(self, rows: list[Row], refill_pool: ScoredBatch | None) -> Batch:
         """One generation batch, from this process's prompts to the rollouts and advantages that the update takes.
@@ -466,7 +456,7 @@ class GD2POTrainer(GRPOAdapter):
             own = [RowId.of(row, self._has_environment) for row in rows]
             if len(self._held_out_keys) == len(rows):
                 own = [row._replace(key=key) for row, key in zip(own, self._held_out_keys, strict=True)]
-            self.evaluations.add_batch(gather_object(own), scored)
+            self._evaluated.append((gather_object(own), scored))
         return batch
 
     @property

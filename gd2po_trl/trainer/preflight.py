@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
@@ -87,11 +88,6 @@ def announce_estimator(args: SharedConfig, compute_advantages: object) -> None:
         announce(f"Estimator: {name}.")
 
 
-def with_gaps_filled(train_dataset: Data | None, eval_dataset: EvalData) -> EvalData:
-    """Give each evaluation set the columns that only some of the training rows have, as missing values."""
-    return _map_sets(eval_dataset, lambda data, _label: with_gaps_of(train_dataset, data))
-
-
 def _map_sets(eval_dataset: EvalData, change: Callable[[Data, str], Any]) -> Any:
     """Apply `change` to each evaluation set, with the label by which messages name it."""
     if isinstance(eval_dataset, dict):
@@ -111,20 +107,23 @@ class DataChecks:
     is_chat: bool = True  # whether its prompts are messages
     slices: dict[str, dict[str, set[str]]] = field(default_factory=dict)  # by data set and column
 
-    def check_columns(self, train_dataset: Data | None, eval_dataset: EvalData) -> None:
+    def check_columns(self, train_dataset: Data | None, eval_dataset: EvalData) -> EvalData:
+        """Check every data set, and return the evaluation sets as `checked` gives them."""
         if train_dataset is not None:
             if not self.has_environment and {*names_of(self.reward_funcs)} <= outside_training(self.args):
                 raise UserError("Every reward has only bounds with train: false, so there is nothing to train on.")
-            self.check_columns_of(train_dataset, TRAINING_DATA)
-            self.is_chat = is_chat(train_dataset)
-        _map_sets(eval_dataset, self.check_columns_of)
+            self.is_chat = is_chat(self.checked(train_dataset, TRAINING_DATA))
+        eval_dataset = _map_sets(eval_dataset, partial(self.checked, training=train_dataset))
         held_out = [each for label, each in self.slices.items() if label != TRAINING_DATA]
         sets = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
-        is_whole = all(isinstance(each, Dataset) for each in sets)
-        for note in unseen_slices(self.slices.get(TRAINING_DATA, {}), held_out) if held_out and is_whole else ():
-            logger.warning(note)
+        if held_out and all(isinstance(each, Dataset) for each in sets):
+            for note in unseen_slices(self.slices.get(TRAINING_DATA, {}), held_out):
+                logger.warning(note)
+        return eval_dataset
 
-    def check_columns_of(self, dataset: Data, label: str) -> None:
+    def checked(self, dataset: Data, label: str, training: Data | None = None) -> Data:
+        """Check one data set, after giving it the columns that only some rows of `training` have, as missing values."""
+        dataset = with_gaps_of(training, dataset)
         if not isinstance(dataset, Dataset | IterableDataset):
             raise UserError(f"The {label} must be one Dataset or IterableDataset, not a {type(dataset).__name__}.")
         first = next(iter(dataset), None)
@@ -138,6 +137,7 @@ class DataChecks:
         check_reward_columns(self.reward_funcs, self.args, dataset, columns, label, are_all=complete)
         slices = read_slices(SliceReader(steering_goals(parse_goals(self.args.reward_goals))), dataset, label)
         self.slices[label] = {column: set(names) for column, names in slices.items()}
+        return dataset
 
     def fit_prompts(
         self, train_dataset: Data | None, eval_dataset: EvalData, limit: PromptLimit
@@ -223,11 +223,9 @@ def require_for_training(args: SharedConfig, loads_model: bool, is_quantized: bo
     optimizer = str(getattr(args.optim, "value", args.optim))
     if module := next((module for pattern, module in _OPTIMIZERS.items() if re.search(pattern, optimizer)), None):
         require(module, f"optim: {optimizer}")
-    if loads_model:
-        _require_for_loading(args.model_init_kwargs or {}, is_quantized)
-
-
-def _require_for_loading(options: dict[str, Any], is_quantized: bool) -> None:
+    if not loads_model:
+        return
+    options = args.model_init_kwargs or {}
     if is_quantized or isinstance(options.get("quantization_config"), BitsAndBytesConfig):
         require("bitsandbytes", "Loading in 4 or 8 bits")
     attention = options.get("attn_implementation")

@@ -24,7 +24,7 @@ from gd2po_trl.rewards.failures import for_another_process
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
 from gd2po_trl.trainer.asynchronous.reports import GroupReport
 from gd2po_trl.trainer.asynchronous.server import Server
-from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
+from gd2po_trl.trainer.checkpoints.run_settings import Resumed
 from gd2po_trl.trainer.preflight import check_adapter_can_be_served
 
 MOST_GROUPS_WITHOUT_SIGNAL = 1000  # in a row

@@ -45,25 +45,15 @@ from gd2po_trl.rewards.checks import TRAINING_DATA, closed_gates, find_gates, ou
 from gd2po_trl.rewards.environments import EnvironmentKind
 from gd2po_trl.rewards.scorer import RewardStandIns, ScoredBatch, Scorer
 from gd2po_trl.rewards.text import Completion, Prompt, transcript
-from gd2po_trl.runs.layout import checkpoint_folder
 from gd2po_trl.runs.policy import Policy
 from gd2po_trl.shipping.saving import load_beside_the_trained_model
-from gd2po_trl.trainer import completions_table
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
-from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
-from gd2po_trl.trainer.checkpoints.exact_resume import (
-    DataPosition,
-    OwedEvaluation,
-    RandomState,
-    StepBoundary,
-    load_batch,
-    load_reference,
-    save_batch,
-    save_reference,
-)
-from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
+from gd2po_trl.trainer.checkpoints import exact_resume
+from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS, Resumed
+from gd2po_trl.trainer.completions_table import adding_rows, print_rows, writing_table
+from gd2po_trl.trainer.evaluations import EvaluatedBatch, scores_of
 from gd2po_trl.trainer.interpolation import discard_weights
-from gd2po_trl.trainer.preflight import DataChecks, check_adapter_can_be_served
+from gd2po_trl.trainer.preflight import check_adapter_can_be_served
 from gd2po_trl.trainer.update.passes import Pass, Passes
 from gd2po_trl.trainer.update.speed_ups import (
     SpeedUps,
@@ -125,7 +115,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     _samples_training_data = False  # for `start` or for a probe
     _stand_in: Any = None  # a saved model that generates in place of the trained one
 
-    def _attach_grpo_parts(self, stateful: Mapping[str, Stateful], data: DataChecks) -> None:
+    def _attach_grpo_parts(self, stateful: Mapping[str, Stateful]) -> None:
         check_torch_version(self._dist.fsdp_version)
         if self.use_vllm:
             self.vllm_generation.generation_kwargs = for_vllm(self.vllm_generation.generation_kwargs)
@@ -143,9 +133,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self._speed_ups = SpeedUps(self._training_setup)
         self._passes = Passes(self.accelerator, self._speed_ups)
         self._train_sampler: Any = None  # streamed data has none
-        self._boundary: StepBoundary | None = None
-        self._position = DataPosition(self._step_ends_the_epoch)
-        self._owed_evaluation = OwedEvaluation(self._make_up_evaluation)
+        self._rewind: Callable[[], None] | None = None  # to the end of the last step
+        self._position = exact_resume.DataPosition(self._step_ends_the_epoch)
+        self._owed_evaluation = exact_resume.OwedEvaluation(self._make_up_evaluation)
         self.add_callback(self._position)
         self.add_callback(self._owed_evaluation)
         self._row_means: dict[str, RowMeans] = defaultdict(RowMeans)  # by mode, since its last log entry
@@ -153,9 +143,10 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self._charts = wandb_run.Charts(self.args)
         self._empty_logs = copy.deepcopy(self._logs)
         self._evaluation_prefix: str | None = None  # while an evaluation runs
+        self._evaluated: list[EvaluatedBatch] = []  # of the set that is being evaluated
         self._held_out_keys: list[str] = []  # of this process's rows in an evaluation's batch
         own = {"refill": self._refiller, "data_position": self._position, "owes_an_evaluation": self._owed_evaluation}
-        self._attach_parts({**stateful, **own}, data)
+        self._attach_parts({**stateful, **own})
 
     def _make_batch(self, rows: list[Row], refill_pool: ScoredBatch | None) -> Batch:
         raise NotImplementedError
@@ -172,7 +163,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     # Sampling and scoring.
 
     def _generate_and_score_completions(self, inputs: list[Row]) -> Batch:
-        with completions_table.adding_rows(self._logs, len(inputs) * self.accelerator.num_processes):
+        with adding_rows(self._logs, len(inputs) * self.accelerator.num_processes):
             if self._refilled is None:
                 return self._make_batch(inputs, None)
             # A subclass may have changed the prompts again, but these are the ones that were sampled.
@@ -587,26 +578,24 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         return self._train_sampler
 
     def _start_run(self, resumed: Resumed | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
-        self._boundary = None
+        self._rewind = None
         has_bounds = any(goal.bounds for goal in self._pipeline.controller.goals.values())
         self._landing.start(max_steps, landing_rounds(self.args) * has_bounds)
         self.state.max_steps = max(max_steps, self._landing.last_step if self._landing.is_open else 0)
         self.state.num_train_epochs = self._planned_epochs
         if resumed is None:
             return position
-        self._resumed_from = str(resumed.folder)
         if self.args.sync_ref_model:
-            load_reference(self.ref_model, resumed.folder, self.args.process_index)
-        if stored := load_batch(self.args, resumed, self.state.global_step):
+            exact_resume.load_reference(self.ref_model, resumed.folder, self.args.process_index)
+        if stored := exact_resume.load_batch(self.args, resumed, self.state.global_step):
             # TRL recomputes `_step` only while `_buffered_inputs` is None, so an empty list keeps ours.
             self._step, self._buffered_inputs = stored
         if resumed.has_another_measure:
             self.evaluations.rank_checkpoints_anew(self.state, self.reward_weights)
 
-        is_as_it_was = not (self.args.ignore_data_skip or resumed.changes.names & set(BATCH_FIELDS))
-        if not (
-            is_as_it_was and isinstance(self.train_dataset, IterableDataset) and "data_position" in resumed.manifest
-        ):
+        is_as_it_was = not (self.args.ignore_data_skip or resumed.changed & set(BATCH_FIELDS))
+        is_stream = isinstance(self.train_dataset, IterableDataset)  # in which transformers cannot tell the place
+        if not (is_stream and is_as_it_was and "data_position" in resumed.manifest):
             self._position.move_to(*position)
         if self._train_sampler is not None:  # transformers does not reach it in the resumed loader of several processes
             self._train_sampler.set_epoch(position[0])
@@ -649,16 +638,10 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self.state.max_steps = max(self.state.max_steps, self._landing.last_step)
         self.control.should_training_stop = not self._landing.is_open
 
-    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
-        folder = checkpoint_folder(Path(self._get_output_dir(trial)), self.state.global_step)
-        self.evaluations.consider(folder, self.state, self.reward_weights)
-        super()._save_checkpoint(model, trial)
-
     def _save_own_files(self, checkpoint: Path) -> dict[str, Any]:
-        save_batch(self.args, checkpoint, self._step, self._buffered_inputs)
-        self.evaluations.save_start(checkpoint)
+        exact_resume.save_batch(self.args, checkpoint, self._step, self._buffered_inputs)
         if self.args.sync_ref_model and not self.args.save_only_model:
-            save_reference(self.ref_model, checkpoint, self.args.process_index)
+            exact_resume.save_reference(self.ref_model, checkpoint, self.args.process_index)
         return {"micro_step": self._step}
 
     def _step_ends_the_epoch(self) -> bool:
@@ -679,20 +662,28 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         """Call between steps, wherever a checkpoint would let the run go on exactly."""
         self._owed_evaluation.is_owed = before_evaluation
         counters = {name: getattr(self, name) for name in _COUNTERS if hasattr(self, name)}
-        self._boundary = StepBoundary(self.state, self.args.device, counters, self._checkpointer.copy_states())
+        part_states = self._checkpointer.copy_states()
+        tokens_seen, entries_logged = self.state.num_input_tokens_seen, len(self.state.log_history)
+        random_state = exact_resume.RandomState(self.args.device)
+
+        def rewind() -> None:
+            vars(self).update(counters)
+            self._checkpointer.load_states(part_states)
+            self.state.num_input_tokens_seen = tokens_seen
+            del self.state.log_history[entries_logged:]  # the sets that a failed evaluation did finish
+            random_state.restore()
+
+        self._rewind = rewind
 
     def _rewind_to_last_step(self) -> bool:
-        if self._boundary is not None:
-            for name, value in self._boundary.counters.items():
-                setattr(self, name, value)
-            self._checkpointer.load_states(self._boundary.part_states)
-            self._boundary.restore(self.state)
-        return self._boundary is not None
+        if self._rewind:
+            self._rewind()
+        return self._rewind is not None
 
     def _make_up_evaluation(self) -> None:
-        if self.eval_dataset is None:
+        if self.eval_dataset is None or self._resumed is None:
             return
-        self._load_rng_state(self._resumed_from)
+        self._load_rng_state(str(self._resumed.folder))
         self.control.should_evaluate = True
         self.control.should_log = self.control.should_save = False
         epoch = int(self.state.epoch)
@@ -729,20 +720,25 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         return metrics
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        self.evaluations.begin_set()
+        self._evaluated = []
         self._metrics["eval"].clear()  # of an evaluation that has failed
-        self._row_means["eval"] = RowMeans()
+        self._row_means["eval"] = rows = RowMeans()
         output = super().evaluation_loop(dataloader, *args, **kwargs)
+        if self._evaluation_prefix is None or not self._evaluated:
+            return output
+        samples = self.num_generations_eval
+        scores = scores_of(self._evaluated, samples, self._reward_ranges())
         stream = getattr(dataloader.dataset, "dataset", None)  # within accelerate's `IterableDatasetShard`
-        prompts = output.num_samples or None  # a stream in one process is not counted, and has no repeats
-        if isinstance(stream, WholeStream):
-            prompts = stream.rows_read // self.num_generations_eval
-        if prompts:
+        prompts = stream.rows_read // samples if isinstance(stream, WholeStream) else output.num_samples
+        if prompts:  # the rest are repeats, which fill the last batch. A stream in one process has no count, and none
             prompts *= self._tp_size  # each rank of a tensor-parallel group reports the group's rows
-            self._row_means["eval"].keep_first(prompts * self.num_generations_eval)
-        if self._evaluation_prefix is not None:
-            samples = self.num_generations_eval
-            self.evaluations.end_set(self._evaluation_prefix, prompts, samples, self._reward_ranges(), self.state)
+            scores = scores.only(range(len(scores.rows))[:prompts])
+            rows.keep_first(prompts * samples)
+        means = rows.weighted_by_size(self._metrics["eval"]) | rows.metrics()
+        prefix = self._evaluation_prefix
+        of_set, of_all_sets = self.evaluations.add_set(prefix, scores, means, self.state, self.reward_weights)
+        self._metrics["eval"].update({name: [value] for name, value in (means | of_set).items()})
+        output.metrics.update(of_all_sets)
         return output
 
     def _reward_ranges(self) -> dict[str, Range | None]:
@@ -797,7 +793,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         has_engine = self.use_vllm and self.vllm_mode == "colocate"
         # The ranks that hold one model between them must draw the same tokens.
         ranks = max(self._tp_size, self.vllm_tensor_parallel_size if has_engine else 1)
-        before = RandomState(self.args.device)
+        before = exact_resume.RandomState(self.args.device)
         set_seed((self.args.seed + self.args.process_index // ranks + draw * self.args.world_size) % 2**32)
         try:
             yield
@@ -806,49 +802,33 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         mode = self._mode
-        metrics = self._metrics[mode]
-        rows = self._row_means.pop(mode, RowMeans())
-        means = (rows.weighted_by_size(metrics) if mode == "eval" else {}) | rows.metrics()
-        if mode == "eval":
-            of_set, of_all_sets = self.evaluations.metrics(means, self.reward_weights)
-            means |= of_set
-            logs.update(of_all_sets)
-        else:
+        if mode == "train":
+            metrics = self._metrics[mode]
+            means = self._row_means.pop(mode, RowMeans()).metrics()
             means |= goal_metrics(logged_bounds(self._pipeline.controller.goals, means), is_held_out=False)
+            metrics.update({name: [value] for name, value in means.items()})
+            for name in of_rewards(metrics, outside_training(self.args)):
+                del metrics[name]
             if self._landing.corrected is not None and "loss" in logs:
                 logs["learning_rate"] = self._landing.rate_factor * self.args.learning_rate
                 logs["gd2po/landing_round"] = self._landing.rounds
-        metrics.update({name: [value] for name, value in means.items()})
-        for name in of_rewards(metrics, outside_training(self.args)) if mode == "train" else ():
-            del metrics[name]
         set_prefix = "" if mode == "train" else f"{self._evaluation_prefix or 'eval'}_".removeprefix("eval_")
-        with self._logging_completions(), ExitStack() as stack:
+        step = self.state.global_step
+        # The table has no rows after resuming inside a generation batch.
+        logs_table = self.log_completions and self.accelerator.is_main_process and bool(self._logs["prompt"])
+        with ExitStack() as stack:
+            if self.log_completions:  # TRL writes the table's file. We print the rows, since it would print them raw
+                stack.enter_context(replaced(self, log_completions=logs_table, num_completions_to_print=-1))
+            if logs_table:
+                stack.enter_context(writing_table(Path(self.args.output_dir), step, self._evaluation_prefix))
             if self._charts.are_due(mode, set_prefix):
-                stack.enter_context(
-                    self._charts.sending(mode, set_prefix, self.reward_func_names, self.state.global_step)
-                )
+                stack.enter_context(self._charts.sending(mode, set_prefix, self.reward_func_names, step))
             elif wandb_run.is_logging(self.args):
                 # TRL looks here before it sends the completions table. The scalars go through a callback.
                 stack.enter_context(replaced(self.args, report_to=[n for n in self.args.report_to if n != "wandb"]))
             super().log(logs, start_time)
-
-    @contextmanager
-    def _logging_completions(self) -> Iterator[None]:
-        """Around TRL's `log`, which writes the table's file. We print the rows, since TRL would print them raw."""
-        if not (self.log_completions and self.accelerator.is_main_process):
-            yield
-            return
-        step = self.state.global_step
-        has_rows = bool(self._logs["prompt"])  # not after resuming inside a generation batch
-        with (
-            completions_table.writing_table(
-                Path(self.args.output_dir), step, self._evaluation_prefix if has_rows else None
-            ),
-            replaced(self, log_completions=has_rows, num_completions_to_print=-1),
-        ):
-            yield
-        if has_rows and self.num_completions_to_print != 0:
-            completions_table.print_rows(self._logs, step, self.num_completions_to_print)
+        if logs_table and self.num_completions_to_print != 0:
+            print_rows(self._logs, step, self.num_completions_to_print)
 
 
 def _split_rollouts(

@@ -32,8 +32,8 @@ from gd2po_trl.shipping.gate import requires_goals
 from gd2po_trl.shipping.saving import TrainedModel, check_merging
 from gd2po_trl.shipping.shipper import Shipper
 from gd2po_trl.trainer import preflight
-from gd2po_trl.trainer.checkpoints.checkpointer import Checkpointer, Resumed, find_checkpoint
-from gd2po_trl.trainer.checkpoints.run_settings import describe_run
+from gd2po_trl.trainer.checkpoints.checkpointer import Checkpointer, find_checkpoint
+from gd2po_trl.trainer.checkpoints.run_settings import Resumed, describe_run
 from gd2po_trl.trainer.evaluations import Evaluations
 from gd2po_trl.trainer.stopping import EXIT_STATUS, sigterm
 
@@ -55,16 +55,15 @@ class TrainerAdapter(_Trainer):
     reward_func_names: list[str]
     reward_weights: Tensor
     _pipeline: AdvantagePipeline
+    _data_checks: preflight.DataChecks
 
-    def _attach_parts(self, stateful: Mapping[str, Stateful], data: "preflight.DataChecks", **for_recipe: Any) -> None:
+    def _attach_parts(self, stateful: Mapping[str, Stateful], **for_recipe: Any) -> None:
         """Call after TRL's constructor.
 
         Args:
             stateful: The parts whose state goes into a checkpoint, by their keys there.
-            data: What the checks have found out about the training data.
             for_recipe: What a recipe of this run needs, and `args` does not tell.
         """
-        self._data_fingerprint, self._is_chat = data.fingerprint, data.is_chat
         self._has_own_optimizer = self.optimizer is not None
         self._checkpointer = Checkpointer(self.args, stateful)
         self.evaluations = Evaluations(self.args, self._pipeline.controller)
@@ -93,7 +92,7 @@ class TrainerAdapter(_Trainer):
     def _decoding(self, args: SharedConfig, **code: Any) -> dict[str, Any]:
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         sampling, defaults = Sampling.of_training(args, is_random=True), self._trained_model.model.generation_config
-        return describe_decoding(args, sampling, defaults, tokenizer, self._is_chat, **code)
+        return describe_decoding(args, sampling, defaults, tokenizer, self._data_checks.is_chat, **code)
 
     def _save_own_files(self, checkpoint: Path) -> dict[str, Any]:
         """Write this trainer's further files, and return its further entries for the manifest."""
@@ -140,28 +139,26 @@ class TrainerAdapter(_Trainer):
         self, max_steps: int, steps_per_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
         guess = super()._init_training_state(max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial)
-        resumed = self._checkpointer.start(
-            resume_from_checkpoint, self.state, self._describe_run, self._has_own_optimizer
-        )
-        if resumed and self.state.global_step < max_steps:
-            self._pipeline.controller.starts.check_can_resume(resumed.changes.alter)
-        self._learning_rate_factor = resumed.changes.learning_rate_factor if resumed else 1.0
+        step = self.state.global_step
+        resumed = self._checkpointer.start(resume_from_checkpoint, step, self._describe_run, self._has_own_optimizer)
+        self._resumed = resumed
+        if resumed and step < max_steps:
+            self._pipeline.controller.starts.check_can_resume(resumed.alters)
         if resumed and self.recipe is not None:
-            self.recipe = {**self.recipe, **resumed.changes.kept}
-        self.evaluations.start_run(
-            self._trained_model.base, resumed and resumed.folder, self.state, resumed.changes.alter if resumed else bool
-        )
+            self.recipe = {**self.recipe, **resumed.kept}
+        checkpoint, is_outdated = (resumed.folder, resumed.alters) if resumed else (None, bool)
+        self.evaluations.start_run(self._trained_model.base, checkpoint, self.state, is_outdated)
         position = self._start_run(resumed, max_steps, guess)
         self.shipper.start_run(self._checkpointer.settings)
-        if resumed and self.state.global_step >= max_steps and not self._pipeline.controller.landing.is_open:
-            logger.info(f"Step {self.state.global_step} is the last one, so there is nothing left to train.")
+        if resumed and step >= max_steps and not self._pipeline.controller.landing.is_open:
+            logger.info(f"Step {step} is the last one, so there is nothing left to train.")
             return epochs, 0  # or transformers would take one more step
         return position
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)  # loads the checkpoint's optimizer and scheduler
-        if self.state.global_step:
-            _resume_learning_rate(self.optimizer, self.lr_scheduler, self._learning_rate_factor)
+        if self._resumed and self.state.global_step:
+            _resume_learning_rate(self.optimizer, self.lr_scheduler, self._resumed.learning_rate_factor)
         else:
             self._measure_start()  # only now can a sharded model generate
         self.shipper.start_training()
@@ -172,7 +169,7 @@ class TrainerAdapter(_Trainer):
         estimator = owner.compute_advantages
         model = self.model.config.name_or_path
         origins = {name: Origin.of(func) for name, func in self._named_rewards.items()}
-        return describe_run(self.args, model, self._data_fingerprint, estimator, origins, self.reward_weights)
+        return describe_run(self.args, model, self._data_checks.fingerprint, estimator, origins, self.reward_weights)
 
     @property
     def _named_rewards(self) -> dict[str, RewardFunc]:
@@ -183,10 +180,12 @@ class TrainerAdapter(_Trainer):
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         step = self.state.global_step
         folder = layout.checkpoint_folder(Path(self._get_output_dir(trial)), step)
+        self.evaluations.consider(folder, self.state, self.reward_weights)
         with self._checkpointer.writing(folder, step) as manifest:
             with replaced(self.args, save_total_limit=None, push_to_hub=False):
                 super()._save_checkpoint(model, trial)
             manifest |= self._save_own_files(folder)
+            self.evaluations.save_start(folder)
             self.evaluations.save_prompts()
         # Only a checkpoint that is marked complete is uploaded, or lets an older one be deleted.
         if self.args.push_to_hub:

@@ -6,7 +6,6 @@ from typing import Any
 from peft import PeftConfig
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
-from trl.trainer.utils import get_callable_name
 
 from gd2po_trl.common.files import Stateful
 from gd2po_trl.common.messages import UserError
@@ -16,10 +15,10 @@ from gd2po_trl.data.preprocessing import Data
 from gd2po_trl.data.tokens import PromptLimit, checked_for_prefills
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.pipeline.advantage_pipeline import Window
+from gd2po_trl.rewards.checks import names_of
 from gd2po_trl.rewards.failures import FailureWatch
 from gd2po_trl.rewards.ranges import check_can_be_missed, range_of
 from gd2po_trl.rewards.reward import Reward
-from gd2po_trl.rewards.scorer import distinct_names
 from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.shipping.hub import check_hub_access
 from gd2po_trl.trainer import preflight
@@ -27,7 +26,6 @@ from gd2po_trl.trainer.adapters.async_grpo import AsyncGRPOAdapter
 from gd2po_trl.trainer.asynchronous.reports import GroupLog, SamplesOnly
 from gd2po_trl.trainer.asynchronous.rollout_loop import GD2PORolloutLoop, rewards_for_the_loop
 from gd2po_trl.trainer.asynchronous.server import Server, with_adapter
-from gd2po_trl.trainer.preflight import require_for_rewards, require_for_training
 
 
 class AsyncGD2POTrainer(AsyncGRPOAdapter):
@@ -55,17 +53,17 @@ class AsyncGD2POTrainer(AsyncGRPOAdapter):
         if not issubclass(self.loop_cls, GD2PORolloutLoop):
             raise UserError("loop_cls must be a subclass of AsyncGD2POTrainer.loop_cls, or the rewards are just added.")
         preflight.announce_estimator(args, self.loop_cls.compute_advantages)
-        require_for_training(args, isinstance(model, str))
+        preflight.require_for_training(args, isinstance(model, str))
         has_own_rollouts = self.loop_cls.generate_one is not GD2PORolloutLoop.generate_one
         funcs = rewards_for_the_loop(reward_funcs, args, environment_factory, train_dataset, has_own_rollouts)
-        require_for_rewards(funcs)
-        names = distinct_names([*map(get_callable_name, funcs)])
+        preflight.require_for_rewards(funcs)
+        names = names_of(funcs)
         # Each turn has its own budget, so the length of a rollout with tools has no end.
         longest = None if has_own_rollouts or tools or environment_factory else args.max_completion_length
         ranges = {name: range_of(func, longest) for name, func in zip(names, funcs, strict=True)}
         check_can_be_missed(parse_goals(args.reward_goals), ranges)
-        checks = preflight.DataChecks(args, [*funcs], environment_factory is not None, has_own_rollouts)
-        checks.check_columns(train_dataset, None)
+        self._data_checks = preflight.DataChecks(args, [*funcs], environment_factory is not None, has_own_rollouts)
+        self._data_checks.check_columns(train_dataset, None)
         if train_dataset is not None and isinstance(next(iter(train_dataset)).get("prompt"), str):
             raise UserError("Plain-text prompts cannot work with the async trainer. Give each as a list of messages.")
         if train_dataset is not None and not has_own_rollouts:
@@ -75,7 +73,7 @@ class AsyncGD2POTrainer(AsyncGRPOAdapter):
         name = model if isinstance(model, str) else model.config.name_or_path
         self._server = Server(args, name, with_adapter(model, peft_config, args))
         limit = PromptLimit.for_model(model, processing_class, args, tools, True, on_main_process(self._server.check))
-        train_dataset, _ = checks.fit_prompts(train_dataset, None, limit)
+        train_dataset, _ = self._data_checks.fit_prompts(train_dataset, None, limit)
         if train_dataset is not None and args.shuffle_dataset:
             train_dataset = train_dataset.shuffle(seed=args.seed)
         max_steps = args.max_steps  # as given: TRL turns epochs into a ceiling on the steps
@@ -107,7 +105,7 @@ class AsyncGD2POTrainer(AsyncGRPOAdapter):
             buffer = self.rollout_worker.rollout_buffer
             self.rollout_queue = SamplesOnly(buffer, self._group_log.receive, self._stop_while_waiting)
         stateful: dict[str, Stateful] = {"conflict_log": self._pipeline.conflict_log, "window": self._window}
-        self._attach_parts(stateful, checks, trainer="async", max_steps=max_steps)
+        self._attach_parts(stateful, trainer="async", max_steps=max_steps)
 
     @property
     def reward_weights(self) -> Tensor:  # type: ignore[override]

@@ -5,10 +5,9 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from accelerate.utils import is_peft_model, wait_for_everyone
-from transformers import TrainerState
 
 from gd2po_trl.common.files import Stateful, writing
 from gd2po_trl.common.messages import UserError, logger
@@ -18,16 +17,7 @@ from gd2po_trl.config import SharedConfig
 from gd2po_trl.reporting.wandb_run import WandbRun
 from gd2po_trl.runs import checkpoints, output_folder
 from gd2po_trl.shipping.saving import TrainedModel
-from gd2po_trl.trainer.checkpoints import run_settings
-
-
-class Resumed(NamedTuple):
-    """The checkpoint that a run has resumed from, and how the run differs from it."""
-
-    folder: Path
-    manifest: dict[str, Any]  # empty for a checkpoint of plain TRL
-    changes: run_settings.Changes
-    has_another_measure: bool  # of which model is the best
+from gd2po_trl.trainer.checkpoints.run_settings import Resumed, check_same_kind_of_model, reconcile
 
 
 def resolve_resume(args: SharedConfig, request: str | bool | None) -> str | None:
@@ -44,7 +34,7 @@ def find_checkpoint(args: SharedConfig, request: str | bool | None, trained: Tra
     folder = None if found is None else Path(found)
     model = trained.model
     if folder is not None:
-        run_settings.check_same_kind_of_model(model, folder)
+        check_same_kind_of_model(model, folder)
         if checkpoints.is_model_only(folder) and trained.is_sharded:
             raise UserError(f"Cannot resume from {folder}: DeepSpeed and FSDP need more than save_only_model saves.")
     source = model.config.name_or_path
@@ -94,37 +84,20 @@ class Checkpointer:
         self.saved_step = step
 
     def start(
-        self,
-        checkpoint: str | None,
-        state: TrainerState,
-        describe: Callable[[], dict[str, Any]],
-        has_own_optimizer: bool,
+        self, checkpoint: str | None, step: int, describe: Callable[[], dict[str, Any]], has_own_optimizer: bool
     ) -> Resumed | None:
-        """Begin a run, afresh or from `checkpoint`. `describe` gives the run's present settings."""
+        """Begin a run, afresh or from the `checkpoint` of `step`. `describe` gives the run's present settings."""
         self.load_states(self._initial_states)  # for a second call of `train`
-        resumed = None if checkpoint is None else self._restore(Path(checkpoint), describe(), has_own_optimizer)
-        self.saved_step = state.global_step if resumed and self._is_own(resumed.folder) else None
+        self.saved_step = resumed = None
+        if checkpoint is not None:
+            logger.info(f"Resuming from {Path(checkpoint)}.")
+            resumed = reconcile(self._args, Path(checkpoint), describe(), has_own_optimizer)
+            # In another folder, a run branches off, and the charts of the one that it comes from must stay as they are.
+            if resumed.folder.resolve().parent == Path(self._args.output_dir).resolve():
+                self.saved_step = step
+                if resumed.manifest.get("wandb") is not None:
+                    self._wandb.load_state_dict(resumed.manifest["wandb"])
+            self.load_states(resumed.manifest)
         # Now, so that what a callback changes in the course of a run counts as no difference.
         self.settings = describe()
         return resumed
-
-    def _restore(self, folder: Path, now: dict[str, Any], has_own_optimizer: bool) -> Resumed:
-        logger.info(f"Resuming from {folder}.")
-        manifest = checkpoints.read_manifest(folder) or {}
-        before = manifest.get("settings", {})
-        stored = before if has_own_optimizer else run_settings.from_scheduler(folder) | before
-        changes = run_settings.reconcile(self._args, folder, stored, now, has_own_optimizer)
-        if checkpoints.is_model_only(folder):
-            logger.warning(
-                f"{folder.name} was saved with save_only_model, so the optimizer, the learning rate's schedule and the "
-                "random numbers start afresh."
-            )
-        # In another folder, a run branches off, and the charts of the one that it comes from must stay as they are.
-        if manifest.get("wandb") is not None and self._is_own(folder):
-            self._wandb.load_state_dict(manifest["wandb"])
-        self.load_states(manifest)
-        has_another_measure = any(before.get(name) != now[name] for name in ("metric_for_best_model", "reward_goals"))
-        return Resumed(folder, manifest, changes, has_another_measure)
-
-    def _is_own(self, checkpoint: Path) -> bool:
-        return checkpoint.resolve().parent == Path(self._args.output_dir).resolve()

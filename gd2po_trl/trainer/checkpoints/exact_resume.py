@@ -1,7 +1,7 @@
 """What a resumed run needs to go on exactly, and transformers' checkpoint leaves out.
 
-That is its place in the data, an evaluation that was cut short, the state between two steps, an unfinished generation
-batch, and the moving reference model.
+That is its place in the data, an evaluation that was cut short, the random numbers between two steps, an unfinished
+generation batch, and the moving reference model.
 """
 
 import io
@@ -23,8 +23,7 @@ from gd2po_trl.config import GD2POConfig
 from gd2po_trl.packing.batches import Batch, has_images
 from gd2po_trl.runs.layout import reference_file, rollouts_file
 from gd2po_trl.runs.migrations import has_lost_its_images
-from gd2po_trl.trainer.checkpoints.checkpointer import Resumed
-from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS
+from gd2po_trl.trainer.checkpoints.run_settings import BATCH_FIELDS, Resumed
 
 # The stored rollouts carry reference log-probabilities only where `beta` was above 0.
 _ROLLOUT_FIELDS = {*BATCH_FIELDS, "beta", "use_vllm"}
@@ -105,24 +104,6 @@ class RandomState:
             self._device_module.set_rng_state(self._device_state)
 
 
-class StepBoundary:
-    """A snapshot of the trainer between two steps, to which a failed step is rewound before saving."""
-
-    def __init__(
-        self, state: TrainerState, device: torch.device, counters: dict[str, Any], part_states: dict[str, Any]
-    ) -> None:
-        self.counters = counters
-        self.part_states = part_states
-        self._tokens_seen = state.num_input_tokens_seen
-        self._entries_logged = len(state.log_history)
-        self._random_state = RandomState(device)
-
-    def restore(self, state: TrainerState) -> None:
-        state.num_input_tokens_seen = self._tokens_seen
-        del state.log_history[self._entries_logged :]  # the sets that a failed evaluation did finish
-        self._random_state.restore()
-
-
 def save_batch(args: GD2POConfig, checkpoint: Path, micro_step: int, micro_batches: list[Batch]) -> None:
     """Save this process's micro-batches, unless their generation batch is used up."""
     file = rollouts_file(checkpoint, args.process_index)
@@ -136,7 +117,7 @@ def load_batch(args: GD2POConfig, resumed: Resumed, step: int) -> tuple[int, lis
     micro_step = resumed.manifest.get("micro_step", step * args.gradient_accumulation_steps)
     is_unfinished = _is_inside_a_batch(args, micro_step)
     file = rollouts_file(resumed.folder, args.process_index)
-    fits = resumed.manifest and not (resumed.changes.names & _ROLLOUT_FIELDS or args.ignore_data_skip)
+    fits = resumed.manifest and not (resumed.changed & _ROLLOUT_FIELDS or args.ignore_data_skip)
     stored = torch.load(file, args.device, weights_only=True) if fits and is_unfinished and file.is_file() else []
     is_usable = not is_unfinished or (bool(stored) and not has_lost_its_images(stored[0]))
     if all(gather_object([is_usable])) and fits:

@@ -81,25 +81,31 @@ def describe_run(
     return json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
 
 
-class Changes(NamedTuple):
-    """How a resumed run's settings differ from its checkpoint's."""
+class Resumed(NamedTuple):
+    """The checkpoint that a run has resumed from, and how the run differs from it."""
 
-    names: set[str]
+    folder: Path
+    manifest: dict[str, Any]  # empty for a checkpoint of plain TRL
+    changed: set[str]  # the settings that differ
     kept: dict[str, Any]  # the settings among them that cannot change, with the checkpoint's values
     learning_rate_factor: float  # by which the rates in the optimizer's saved state have to be multiplied
-    rewards: set[str]  # that have another source or other arguments
+    changed_rewards: set[str]  # that have another source or other arguments
+    has_another_measure: bool  # of which model is the best
 
-    def alter(self, reward: str) -> bool:
+    def alters(self, reward: str) -> bool:
         """Whether the same model may now get other values of `reward`."""
-        return reward in self.rewards or any(map(_OF_SAMPLING.fullmatch, self.names))
+        return reward in self.changed_rewards or any(map(_OF_SAMPLING.fullmatch, self.changed))
 
 
-def reconcile(
-    args: SharedConfig, folder: Path, before: dict[str, Any], now: dict[str, Any], has_own_optimizer: bool
-) -> Changes:
+def reconcile(args: SharedConfig, folder: Path, now: dict[str, Any], has_own_optimizer: bool) -> Resumed:
     """Tell of each setting that differs from the checkpoint's, and put those that cannot change back in `args`."""
+    manifest = checkpoints.read_manifest(folder) or {}
+    before = manifest.get("settings", {})
+    if not has_own_optimizer:
+        before = _from_scheduler(folder) | before
     changed = [name for name in now if name in before and before[name] != now[name]]
-    stored = [] if checkpoints.is_model_only(folder) else [name for name in changed if name in _OPTIMIZER_FIELDS]
+    is_model_only = checkpoints.is_model_only(folder)
+    stored = [] if is_model_only else [name for name in changed if name in _OPTIMIZER_FIELDS]
     # An optimizer of the user's own never had its rate from `args`.
     scales_rate = "learning_rate" in stored and before["learning_rate"] > 0 and not has_own_optimizer
     kept = {name: before[name] for name in stored if not (name == "learning_rate" and scales_rate)}
@@ -118,10 +124,17 @@ def reconcile(
             f"change it, {_how_to_start_from(folder)}."
         )
         setattr(args, name, value)
+    if is_model_only:
+        logger.warning(
+            f"{folder.name} was saved with save_only_model, so the optimizer, the learning rate's schedule and the "
+            "random numbers start afresh."
+        )
     sources = {*now["rewards"]} ^ {*before.get("rewards", now["rewards"])}
     rewards = {source.partition(": ")[0] for source in sources}
     rewards |= {name.removeprefix(_ARGS_OF) for name in changed if name.startswith(_ARGS_OF)}
-    return Changes(set(changed), kept, now["learning_rate"] / before["learning_rate"] if scales_rate else 1.0, rewards)
+    factor = now["learning_rate"] / before["learning_rate"] if scales_rate else 1.0
+    has_another_measure = any(before.get(name) != now[name] for name in ("metric_for_best_model", "reward_goals"))
+    return Resumed(folder, manifest, set(changed), kept, factor, rewards, has_another_measure)
 
 
 def _how_to_start_from(checkpoint: Path) -> str:
@@ -136,7 +149,7 @@ def _how_to_start_from(checkpoint: Path) -> str:
     )
 
 
-def from_scheduler(folder: Path) -> dict[str, float]:
+def _from_scheduler(folder: Path) -> dict[str, float]:
     """The learning rate of a checkpoint whose manifest does not have it, such as one of plain TRL."""
     if not (folder / layout.SCHEDULER).is_file():
         return {}
