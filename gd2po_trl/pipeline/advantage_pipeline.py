@@ -32,12 +32,12 @@ from gd2po_trl.goals.slices import Slices
 from gd2po_trl.pipeline.metrics import (
     GroupCounter,
     RewardWatch,
-    SourceLog,
     TradeWatch,
     conflict_rows,
     controller_metrics,
     means_of,
     reward_metrics,
+    source_rows,
 )
 from gd2po_trl.rewards.checks import outside_training
 from gd2po_trl.rewards.scorer import TABLE_COLUMNS, ScoredBatch
@@ -106,7 +106,7 @@ class AdvantagePipeline:
         self._labels = list(names)  # of the columns that the estimator has been given
         self._trade_watch = TradeWatch()
         self._reward_watch = RewardWatch()
-        self._source_log = SourceLog()
+        self._sources: dict[bool, list[str]] = {True: [], False: []}  # those logged so far, by whether in training
 
     @property
     def stateful_parts(self) -> dict[str, Stateful]:
@@ -164,9 +164,9 @@ class AdvantagePipeline:
         unbiased = pool or batch
         unbiased_result = self._unscaled(pool, context) if pool else result
         groups = torch.arange(len(result.keep)) // context.group_size
-        numbers = groups + self.conflict_log.advance(len(groups) // context.group_size)
         columns: dict[str, list[Any]] = {"kept": result.keep.tolist(), "snr": result.snr.tolist()}
-        columns["group"] = numbers.tolist()
+        columns["group"] = (groups + self.conflict_log.groups_logged).tolist()
+        self.conflict_log.groups_logged += len(groups) // context.group_size
 
         conflicts = conflict_stats(result, groups)
         metrics = {f"gd2po/{name}": value for name, value in conflicts.scalars(batch.names).items()}
@@ -178,7 +178,7 @@ class AdvantagePipeline:
 
         of_rewards, per_row = reward_metrics(unbiased, self.maximized_weights(context), unbiased_result.flat)
         if any(unbiased.sources):
-            per_row |= self._source_log.per_row(unbiased, unbiased_result, context.is_training)
+            per_row |= source_rows(unbiased, unbiased_result, self._sources[context.is_training], context.is_training)
             columns["data_source"] = batch.sources
         taken = (*TABLE_COLUMNS, *batch.names)
         columns |= {name: list(each) for name, each in batch.slices.items() if name not in taken}

@@ -98,46 +98,34 @@ def with_failures(final: ScoredBatch, of_processes: Sequence[ScoredBatch]) -> Sc
     return replace(final, failed_rows=rows(failed & is_missing), rows_scored_on_error=rows(failed & ~is_missing))
 
 
+def source_rows(batch: ScoredBatch, result: AdvantageResult, seen: list[str], is_training: bool) -> PerRow:
+    """Each `data_source`'s metrics, with NaN for the rows of others. The first `MOST_SOURCES` are added to `seen`."""
+    labels = [None if source is None else str(source) for source in batch.sources]
+    seen += [label for label in dict.fromkeys(labels) if label is not None and label not in seen]
+    del seen[MOST_SOURCES:]
+    rewards = {f"rewards/{name}": column for name, column in zip(batch.names, batch.rewards.T, strict=True)}
+    of_all_sources = conflict_rows(result) | rewards
+    per_row: PerRow = {}
+    for source in seen:
+        rows = torch.tensor([label == source for label in labels])
+        if rows.any() or is_training:  # another evaluation set's sources do not belong here
+            per_row[f"sources/{source}/share"] = rows.double()
+        for name, values in of_all_sources.items() if rows.any() else ():
+            per_row[f"sources/{source}/{name}"] = values.masked_fill(~rows, torch.nan)
+    return per_row
+
+
+@dataclass
 class GroupCounter:
     """Numbers the groups of the completions table over the whole run."""
 
-    _groups_logged = 0
-
-    def advance(self, groups: int) -> int:
-        """Count so many more groups, and return the number of the first."""
-        self._groups_logged += groups
-        return self._groups_logged - groups
+    groups_logged: int = 0
 
     def state_dict(self) -> dict[str, int]:
-        return {"groups_logged": self._groups_logged}
+        return {"groups_logged": self.groups_logged}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self._groups_logged = state["groups_logged"]
-
-
-class SourceLog:
-    """Makes the metrics of each `data_source`, for the first `MOST_SOURCES` of training and of evaluation."""
-
-    def __init__(self) -> None:
-        self._seen: dict[bool, dict[str, None]] = {True: {}, False: {}}  # by whether in training
-
-    def per_row(self, batch: ScoredBatch, result: AdvantageResult, is_training: bool) -> PerRow:
-        """By metric, each row's value, with NaN for the rows of other sources."""
-        seen = self._seen[is_training]
-        labels = [None if source is None else str(source) for source in batch.sources]
-        for label in labels:
-            if label is not None and len(seen) < MOST_SOURCES:
-                seen[label] = None
-        rewards = {f"rewards/{name}": column for name, column in zip(batch.names, batch.rewards.T, strict=True)}
-        of_all_sources = conflict_rows(result) | rewards
-        per_row: PerRow = {}
-        for source in seen:
-            rows = torch.tensor([label == source for label in labels])
-            if rows.any() or is_training:  # another evaluation set's sources do not belong here
-                per_row[f"sources/{source}/share"] = rows.double()
-            for name, values in of_all_sources.items() if rows.any() else ():
-                per_row[f"sources/{source}/{name}"] = values.masked_fill(~rows, torch.nan)
-        return per_row
+        self.groups_logged = state["groups_logged"]
 
 
 class RowMeans:
@@ -174,11 +162,12 @@ class RowMeans:
 
     def weighted_by_size(self, of_batches: Mapping[str, list[float]]) -> Metrics:
         """The means of those metrics that have one value for each batch, with each batch counted by its rows."""
-        return {
-            name: _weighted_mean(list(zip(values, self._sizes, strict=True)))
-            for name, values in of_batches.items()
-            if len(values) == len(self._sizes) > 1
-        }
+        means = {}
+        for name, values in of_batches.items():
+            if len(values) == len(self._sizes) > 1:
+                by_row = torch.tensor(values, dtype=torch.float64).repeat_interleave(torch.tensor(self._sizes))
+                means[name] = float(by_row.nanmean())
+        return means
 
     def _values_of(self, name: str) -> list[Tensor]:
         absent = 0.0 if name.startswith("sources/") and name.endswith("/share") else math.nan
@@ -205,12 +194,6 @@ def of_rewards(metrics: Iterable[str], rewards: Collection[str]) -> list[str]:
     return [name for name in metrics if any(pattern.fullmatch(name) for pattern in patterns)]
 
 
-def _weighted_mean(pairs: list[tuple[float, int]]) -> float:
-    present = [(value, rows) for value, rows in pairs if not math.isnan(value)]
-    total = sum(rows for _, rows in present)
-    return sum(value * rows for value, rows in present) / total if total else math.nan
-
-
 @dataclass
 class RewardWatch(Watch):
     """Warns when a reward, or the whole run, has given no signal for `PATIENCE` training batches in a row."""
@@ -229,7 +212,9 @@ class RewardWatch(Watch):
         lasting = f"for {PATIENCE} generation batches in a row"
         missing = rewards.isnan().all(0).tolist()
         varies = result.reward_advantages.any(0).tolist()
-        for index, name in ((index, name) for index, name in enumerate(names) if name not in uncalled):
+        for index, name in enumerate(names):
+            if name in uncalled:
+                continue
             why = ", or its only_if has failed," * (name in gated)
             self._track(
                 f"missing {name!r}", missing[index], f"Reward {name!r} has been None{why} for every rollout {lasting}."

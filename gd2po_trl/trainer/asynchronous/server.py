@@ -3,8 +3,6 @@
 import copy
 import shlex
 import warnings
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -25,14 +23,16 @@ from gd2po_trl.trainer.preflight import changes_its_base
 _USUAL_MAX_LOGPROBS = 20
 
 
-@dataclass
 class Server:
-    """The vLLM server that a run with this config, model and adapter needs."""
+    """The vLLM server that a run with this config and model needs. `adapted` comes from `with_adapter`."""
 
-    args: AsyncGD2POConfig
-    model: str
-    adapted: PeftModel | None  # the model with its adapter, from `with_adapter`
-    _replicas: int = 1  # of the server that has answered
+    def __init__(self, args: AsyncGD2POConfig, model: str, adapted: PeftModel | None) -> None:
+        self.args = args
+        self.model = model
+        self.adapted = adapted
+        self._replicas = 1  # of the server that has answered
+        # Either vLLM loads an adapter by itself, with this `--max-lora-rank`, or TRL sends merged weights.
+        self._rank, self._why_merged = _how_it_is_sent(adapted) if adapted else (None, None)
 
     def check(self) -> int:
         """Wait for the server, refuse one that lacks a flag, and return the length of its context."""
@@ -54,7 +54,9 @@ class Server:
                 raise self.lacks("VLLM_SERVER_DEV_MODE=1") from None
             raise UserError(f"The server at {url} does not answer as vLLM does: {first_line(error)}") from None
         self._replicas = info.get("parallel_config", {}).get("data_parallel_size", 1)
-        self._check_can_merge()
+        if self._rank and self._replicas > 1:  # a loaded adapter would reach only one of them
+            self._rank, self._why_merged = None, "the server has several data-parallel replicas"
+            self._check_can_merge()
         needed = (self.args.max_prompt_length or 1) + self.args.max_completion_length
         if missing := self._missing_flags(info) + [f"--max-model-len {needed} or more"] * (length < needed):
             raise self.lacks(" and ".join(missing))
@@ -68,46 +70,23 @@ class Server:
                 "trainable_token_indices cannot work with the async trainer: the adapter would be left for vLLM, "
                 "which loads only LoRA's own tensors. Use the ordinary trainer."
             )
-        if self.adapted and not self._rank and _adapts_a_tied_weight(self.adapted):
+        if self._why_merged and _adapts_a_tied_weight(self.adapted):
             raise UserError(
                 "This adapter cannot work with the async trainer. It would be sent merged, and the model's embeddings "
                 "and head are one weight, so merging it into one would change both. Leave them out of target_modules, "
                 "or use the ordinary trainer."
             )
-        if adapter and not self._rank and (adapter.peft_type != "LORA" or adapter.lora_bias):
+        if adapter and self._why_merged and (adapter.peft_type != "LORA" or adapter.lora_bias):
             raise UserError(
-                f"This adapter cannot work with the async trainer. {self._reason_to_merge}, and only plain LoRA "
-                "without lora_bias can be sent merged into its base. Use that, or the ordinary trainer."
+                f"This adapter cannot work with the async trainer. vLLM cannot load it by itself ({self._why_merged}), "
+                "and only plain LoRA without lora_bias can be sent merged into its base. Use that, or the ordinary "
+                "trainer."
             )
-
-    @property
-    def _reason_to_merge(self) -> str:
-        return f"vLLM cannot load it by itself ({self._why_merged or 'the server has several data-parallel replicas'})"
 
     def lacks(self, what: str) -> UserError:
         return UserError(
             f"The vLLM server at {self.args.vllm_server_base_url} was started without {what}. {self._advice}"
         )
-
-    @property
-    def _rank(self) -> int | None:
-        """The `--max-lora-rank` for an adapter that vLLM can load by itself. Otherwise TRL sends merged weights."""
-        if self.adapted is None or self._why_merged or self._replicas > 1:  # a loaded adapter reaches one replica
-            return None
-        adapter = self.adapted.active_peft_config
-        return round_lora_rank(max([adapter.r, *adapter.rank_pattern.values()]))
-
-    @cached_property
-    def _why_merged(self) -> str | None:
-        """Why vLLM cannot load the adapter by itself, as TRL will judge it once the model has loaded."""
-        if self.adapted is None:
-            return None
-        try:
-            adapter = validate_lora_for_vllm_sync(self.adapted)
-            round_lora_rank(max([adapter.r, *adapter.rank_pattern.values()]))
-        except ValueError as reason:
-            return first_line(reason).partition(". ")[0]
-        return "its initialization has changed the base's weights" if changes_its_base(adapter) else None
 
     def _flags(self, info: dict[str, Any]) -> dict[str, bool]:
         """The flags that this run wants, each with whether the server that has reported `info` will do as it is."""
@@ -157,8 +136,18 @@ class Server:
             words.append(f"--max-model-len {args.max_prompt_length + args.max_completion_length}")
         if self._replicas > 1:
             words.append(f"--data-parallel-size {self._replicas}")
-        merges = f"The adapter is sent merged: {self._reason_to_merge}. " if self.adapted and not self._rank else ""
-        return f"{merges}Start it, on a GPU of its own, with:\n  {' '.join(words)}"
+        merges = f"The adapter is sent merged: vLLM cannot load it by itself ({self._why_merged}). "
+        return f"{merges if self._why_merged else ''}Start it, on a GPU of its own, with:\n  {' '.join(words)}"
+
+
+def _how_it_is_sent(adapted: PeftModel) -> tuple[int | None, str | None]:
+    """The adapter's rank for vLLM, or else why vLLM cannot load it, as TRL will judge once the model has loaded."""
+    try:
+        adapter = validate_lora_for_vllm_sync(adapted)
+        rank = round_lora_rank(max([adapter.r, *adapter.rank_pattern.values()]))
+    except ValueError as reason:
+        return None, first_line(reason).partition(". ")[0]
+    return (None, "its initialization has changed the base's weights") if changes_its_base(adapter) else (rank, None)
 
 
 def _adapts_a_tied_weight(model: PeftModel) -> bool:
