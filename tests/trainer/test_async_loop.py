@@ -24,9 +24,9 @@ from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.pipeline.advantage_pipeline import Window
 from gd2po_trl.rewards import Judge, Reward, RewardModel
 from gd2po_trl.rewards.failures import FailureWatch
-from gd2po_trl.trainer.adapters import async_grpo
+from gd2po_trl.trainer.adapters import rollout_loop
 from gd2po_trl.trainer.asynchronous.reports import GroupLog, SamplesOnly
-from gd2po_trl.trainer.asynchronous.rollout_loop import rewards_for_the_loop
+from gd2po_trl.trainer.asynchronous.rewards import rewards_for_the_loop
 from tests.support import classifiers, judge_server, runs, tiny
 from tests.support.runs import AGREEING, FLAT, MIXED, OPPOSED
 
@@ -297,7 +297,7 @@ def test_a_restart_during_an_outage_keeps_the_count():
 
 
 def test_data_without_any_signal_ends_with_a_message(monkeypatch):
-    monkeypatch.setattr(async_grpo, "MOST_GROUPS_WITHOUT_SIGNAL", 3)
+    monkeypatch.setattr(rollout_loop, "MOST_GROUPS_WITHOUT_SIGNAL", 3)
     harness = Harness()
     harness.score(FLAT)
     harness.loop._dropped_in_a_row = 2  # TRL's loop counts them

@@ -1,4 +1,4 @@
-"""`AsyncGD2POTrainer`: its set-up and its log. The advantages are made in the rollout process, by `rollout_loop.py`."""
+"""`AsyncGD2POTrainer`: its set-up and its log. The advantages are made in the rollout process, by its `loop_cls`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,8 +23,9 @@ from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.shipping.hub import check_hub_access
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.async_grpo import AsyncGRPOAdapter
+from gd2po_trl.trainer.adapters.rollout_loop import GD2PORolloutLoop
 from gd2po_trl.trainer.asynchronous.reports import GroupLog, SamplesOnly
-from gd2po_trl.trainer.asynchronous.rollout_loop import GD2PORolloutLoop, rewards_for_the_loop
+from gd2po_trl.trainer.asynchronous.rewards import rewards_for_the_loop
 from gd2po_trl.trainer.asynchronous.server import Server, with_adapter
 
 
