@@ -20,7 +20,6 @@ from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
 
 from gd2po_trl.advantages.estimator import AdvantageResult
-from gd2po_trl.common.files import Stateful
 from gd2po_trl.common.messages import UserError, announce, excerpt
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
@@ -156,12 +155,7 @@ class GD2POTrainer(GRPOAdapter):
         )
         self.reward_weights = self._pipeline.controller.with_stated_weights(self.reward_weights)
         self.reward_weights = self._pipeline.maximized_weights(self._batch_context())
-        stateful: dict[str, Stateful] = {
-            **self._pipeline.stateful_parts,
-            "conflict_log": self._pipeline.conflict_log,
-            "reward_failures": self._scorer.failures,
-        }
-        self._attach_grpo_parts(stateful)
+        self._attach_grpo_parts()
         self.shipper.verify = self._verify_own_sets
 
     def _sets_that_steer(self, goals: Mapping[str, Goal]) -> list[Data]:
@@ -280,8 +274,9 @@ class GD2POTrainer(GRPOAdapter):
             backend = self.backend("Verifying")
             evaluation = Evaluation.of(backend, datasets, goals, samples, key, training=training, overlong=overlong)
         evaluation = evaluation.with_start(self._start_of(evaluation, datasets) if is_trained else {})
-        notes = [*notes, *filter(None, [self._landing.outcome])]
-        notes = [*notes, *[START_IS_UNKNOWN] * (is_trained and not evaluation.has_start)]
+        notes = [*notes, self._landing.outcome] if self._landing.outcome else [*notes]
+        if is_trained and not evaluation.has_start:
+            notes.append(START_IS_UNKNOWN)
         explain = self._pipeline.bound_watch.explain if is_trained else None
         of_main = run if self.is_world_process_zero() else None
         report = VerdictReport.of(self.args, evaluation, confidence, of_main, notes, explain)
@@ -393,7 +388,7 @@ class GD2POTrainer(GRPOAdapter):
 
     def _land(self) -> None:
         """Probe the model on training prompts, and begin a round of correction or end the landing."""
-        controller, landing = self._pipeline.controller, self._pipeline.controller.landing
+        controller, landing = self._pipeline.controller, self._landing
         drawn = self._probe_rows(landing.probes)
         with self._sampling_as_shipped(draw=1 + landing.probes):
             probe = {TRAINING_DATA: [each.row for each in drawn]}
@@ -410,7 +405,7 @@ class GD2POTrainer(GRPOAdapter):
 
     def _with_broken_prompts(self, rows: list[Row], first: int) -> list[Row]:
         """In a round of landing, every second group gets a prompt that broke a bound. `first` numbers the first row."""
-        landing = self._pipeline.controller.landing
+        landing = self._landing
         if landing.corrected is None:
             return rows
         drawn = self._probe_rows(landing.probes - 1)

@@ -19,7 +19,6 @@ from torch import Tensor
 from transformers import GenerationConfig, Trainer, set_seed
 from trl import GRPOTrainer
 
-from gd2po_trl.common.files import Stateful
 from gd2po_trl.common.messages import RewardError, UserError, excerpt, logger
 from gd2po_trl.common.rows import continuing_prefills, has_prefill
 from gd2po_trl.common.scoped import replaced
@@ -115,7 +114,7 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
     _samples_training_data = False  # for `start` or for a probe
     _stand_in: Any = None  # a saved model that generates in place of the trained one
 
-    def _attach_grpo_parts(self, stateful: Mapping[str, Stateful]) -> None:
+    def _attach_grpo_parts(self) -> None:
         check_torch_version(self._dist.fsdp_version)
         if self.use_vllm:
             self.vllm_generation.generation_kwargs = for_vllm(self.vllm_generation.generation_kwargs)
@@ -145,8 +144,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         self._evaluation_prefix: str | None = None  # while an evaluation runs
         self._evaluated: list[EvaluatedBatch] = []  # of the set that is being evaluated
         self._held_out_keys: list[str] = []  # of this process's rows in an evaluation's batch
-        own = {"refill": self._refiller, "data_position": self._position, "owes_an_evaluation": self._owed_evaluation}
-        self._attach_parts({**stateful, **own})
+        stateful = self._pipeline.stateful_parts
+        stateful.update(reward_failures=self._scorer.failures, refill=self._refiller, data_position=self._position)
+        self._attach_parts({**stateful, "owes_an_evaluation": self._owed_evaluation})
 
     def _make_batch(self, rows: list[Row], refill_pool: ScoredBatch | None) -> Batch:
         raise NotImplementedError
@@ -667,7 +667,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         random_state = exact_resume.RandomState(self.args.device)
 
         def rewind() -> None:
-            vars(self).update(counters)
+            for name, value in counters.items():
+                setattr(self, name, value)
             self._checkpointer.load_states(part_states)
             self.state.num_input_tokens_seen = tokens_seen
             del self.state.log_history[entries_logged:]  # the sets that a failed evaluation did finish

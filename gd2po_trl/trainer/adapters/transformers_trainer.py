@@ -65,7 +65,7 @@ class TrainerAdapter(_Trainer):
             for_recipe: What a recipe of this run needs, and `args` does not tell.
         """
         self._has_own_optimizer = self.optimizer is not None
-        self._checkpointer = Checkpointer(self.args, stateful)
+        self._checkpointer = Checkpointer(self.args, {**stateful, "conflict_log": self._pipeline.conflict_log})
         self.evaluations = Evaluations(self.args, self._pipeline.controller)
         self.shipper = Shipper(self, self._results, self._question, for_recipe)
         self.callback_handler.call_event = partial(_call_without_uploads, self.callback_handler.call_event)

@@ -7,7 +7,6 @@ from peft import PeftConfig
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 
-from gd2po_trl.common.files import Stateful
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.config import AsyncGD2POConfig
@@ -105,8 +104,7 @@ class AsyncGD2POTrainer(AsyncGRPOAdapter):
         if self.rollout_worker:
             buffer = self.rollout_worker.rollout_buffer
             self.rollout_queue = SamplesOnly(buffer, self._group_log.receive, self._stop_while_waiting)
-        stateful: dict[str, Stateful] = {"conflict_log": self._pipeline.conflict_log, "window": self._window}
-        self._attach_parts(stateful, trainer="async", max_steps=max_steps)
+        self._attach_parts({"window": self._window}, trainer="async", max_steps=max_steps)
 
     @property
     def reward_weights(self) -> Tensor:  # type: ignore[override]
