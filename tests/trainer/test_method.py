@@ -1,6 +1,7 @@
 """The method inside a real trainer, and TRL's features around it."""
 
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pyarrow.parquet
@@ -247,3 +248,10 @@ def test_trls_vllm_path_with_a_stand_in_engine(model, with_candidates):
         return recorder.gradients[0]
 
     assert runs.relative_error(gradient(), gradient(skip_dropped_rollouts=False, share_prompts=False)) < 1e-4
+
+
+def test_an_evaluation_has_a_table_of_its_own_beside_that_of_its_step(model):
+    extras = {"eval_dataset": runs.dataset([runs.FLAT])}
+    runs.train(model, trainer_options=extras, log_completions=True, eval_strategy="steps", eval_steps=1)
+    rows = {path.name: len(pyarrow.parquet.read_table(path)) for path in Path("out/completions").iterdir()}
+    assert rows == {"completions_00001.parquet": 16, "eval_00001.parquet": 4}
