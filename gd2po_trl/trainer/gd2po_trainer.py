@@ -14,18 +14,17 @@ from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import gather_object
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 from peft import PeftConfig
 from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
 
 from gd2po_trl.advantages.estimator import AdvantageResult
-from gd2po_trl.common.files import Stateful
 from gd2po_trl.common.messages import UserError, announce, excerpt
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import GD2POConfig, completion_budget, is_plain_grpo
-from gd2po_trl.data.preprocessing import Data, count_prompts, rows_of, with_gaps_of
+from gd2po_trl.data.preprocessing import Data, count_prompts, rows_of
 from gd2po_trl.data.tokens import Processor, PromptLimit
 from gd2po_trl.evaluation.folder import Evaluation, is_sampled_alike
 from gd2po_trl.evaluation.held_out import Seen, is_selected
@@ -39,11 +38,9 @@ from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing, assess
 from gd2po_trl.goals.language import parse_goals, steering_goals
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
-from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
+from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline
 from gd2po_trl.pipeline.prompts import DrawnRow, Row, choose_start_rows, draw_rows
-from gd2po_trl.pipeline.refill import Refiller
 from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, START_IS_UNKNOWN
-from gd2po_trl.reporting.history import Results
 from gd2po_trl.reporting.verdict_report import VerdictReport, clear_for_a_verdict
 from gd2po_trl.rewards.checks import TRAINING_DATA, checked_weights, collect_rewards, names_of
 from gd2po_trl.rewards.environments import environment_rewards
@@ -59,7 +56,6 @@ from gd2po_trl.shipping.hub import check_hub_access
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.grpo import GRPOAdapter
 from gd2po_trl.trainer.interpolation import keep_weights, move_back
-from gd2po_trl.trainer.preflight import require_for_rewards, require_for_training
 from gd2po_trl.trainer.stopping import sigterm
 
 Result = TypeVar("Result")
@@ -94,16 +90,16 @@ class GD2POTrainer(GRPOAdapter):
         args = preflight.resolve_config(args, model, GD2POConfig)
         if self._announces_estimator:
             preflight.announce_estimator(args, self.compute_advantages)
-        require_for_training(args, isinstance(model, str), isinstance(quantization_config, BitsAndBytesConfig))
-        has_environment = environment_factory is not None
+        preflight.require_for_training(
+            args, isinstance(model, str), isinstance(quantization_config, BitsAndBytesConfig)
+        )
+        self._has_environment = has_environment = environment_factory is not None
         funcs = collect_rewards(reward_funcs, args, has_environment)
-        require_for_rewards(funcs)
-        data_checks = preflight.DataChecks(args, funcs, has_environment, has_rollout_func=rollout_func is not None)
-        eval_dataset = preflight.with_gaps_filled(train_dataset, eval_dataset)
-        data_checks.check_columns(train_dataset, eval_dataset)
+        preflight.require_for_rewards(funcs)
+        self._data_checks = preflight.DataChecks(args, funcs, has_environment, rollout_func is not None)
+        eval_dataset = self._data_checks.check_columns(train_dataset, eval_dataset)
         self._prompt_limit = PromptLimit.for_model(model, processing_class, args, tools, can_cut=rollout_func is None)
-        train_dataset, eval_dataset = data_checks.fit_prompts(train_dataset, eval_dataset, self._prompt_limit)
-        self._data_checks = data_checks
+        train_dataset, eval_dataset = self._data_checks.fit_prompts(train_dataset, eval_dataset, self._prompt_limit)
         named = dict(zip(names_of(funcs), funcs, strict=True))
         longest = None if rollout_func else completion_budget(args)
         ranges = {name: range_of(func, longest) for name, func in named.items()}
@@ -159,14 +155,7 @@ class GD2POTrainer(GRPOAdapter):
         )
         self.reward_weights = self._pipeline.controller.with_stated_weights(self.reward_weights)
         self.reward_weights = self._pipeline.maximized_weights(self._batch_context())
-        self._refiller = Refiller(args, self._pipeline)
-        stateful: dict[str, Stateful] = {
-            **self._pipeline.stateful_parts,
-            "conflict_log": self._pipeline.conflict_log,
-            "reward_failures": self._scorer.failures,
-            "refill": self._refiller,
-        }
-        self._attach_grpo_parts(stateful, data_checks)
+        self._attach_grpo_parts()
         self.shipper.verify = self._verify_own_sets
 
     def _sets_that_steer(self, goals: Mapping[str, Goal]) -> list[Data]:
@@ -285,8 +274,9 @@ class GD2POTrainer(GRPOAdapter):
             backend = self.backend("Verifying")
             evaluation = Evaluation.of(backend, datasets, goals, samples, key, training=training, overlong=overlong)
         evaluation = evaluation.with_start(self._start_of(evaluation, datasets) if is_trained else {})
-        notes = [*notes, *filter(None, [self._landing.outcome])]
-        notes = [*notes, *[START_IS_UNKNOWN] * (is_trained and not evaluation.has_start)]
+        notes = [*notes, self._landing.outcome] if self._landing.outcome else [*notes]
+        if is_trained and not evaluation.has_start:
+            notes.append(START_IS_UNKNOWN)
         explain = self._pipeline.bound_watch.explain if is_trained else None
         of_main = run if self.is_world_process_zero() else None
         report = VerdictReport.of(self.args, evaluation, confidence, of_main, notes, explain)
@@ -326,7 +316,7 @@ class GD2POTrainer(GRPOAdapter):
         """This trainer as a way to `sample`. Every process must sample the same rows."""
         return TrainerBackend(
             rewards=self._named_rewards,
-            has_environment=self.environment_factories is not None,
+            has_environment=self._has_environment,
             ranges=self._reward_ranges,
             usable=self._checked_set,
             play=self._roll_out,
@@ -360,7 +350,7 @@ class GD2POTrainer(GRPOAdapter):
 
     @property
     def _training_data(self) -> Seen:
-        given = (self._judged_goals, self._named_rewards, self.environment_factories is not None)
+        given = (self._judged_goals, self._named_rewards, self._has_environment)
         return self._once("training", [self.train_dataset], lambda: Seen.of(self.train_dataset, *given))
 
     def _prompts(self, sets: Mapping[str, Data]) -> dict[str, Any]:
@@ -398,7 +388,7 @@ class GD2POTrainer(GRPOAdapter):
 
     def _land(self) -> None:
         """Probe the model on training prompts, and begin a round of correction or end the landing."""
-        controller, landing = self._pipeline.controller, self._pipeline.controller.landing
+        controller, landing = self._pipeline.controller, self._landing
         drawn = self._probe_rows(landing.probes)
         with self._sampling_as_shipped(draw=1 + landing.probes):
             probe = {TRAINING_DATA: [each.row for each in drawn]}
@@ -415,7 +405,7 @@ class GD2POTrainer(GRPOAdapter):
 
     def _with_broken_prompts(self, rows: list[Row], first: int) -> list[Row]:
         """In a round of landing, every second group gets a prompt that broke a bound. `first` numbers the first row."""
-        landing = self._pipeline.controller.landing
+        landing = self._landing
         if landing.corrected is None:
             return rows
         drawn = self._probe_rows(landing.probes - 1)
@@ -426,10 +416,6 @@ class GD2POTrainer(GRPOAdapter):
             for row, group in zip(rows, groups, strict=True)
         ]
 
-    def _results(self) -> Results:
-        results = super()._results()
-        return results._replace(remarks=[*filter(None, [self._landing.outcome]), *results.remarks])
-
     def _check_new_ranges(self) -> None:
         """Check the bounds of the rewards that have just answered for the first time, which may show a `bool`."""
         if not (self.is_in_train and (new := self._unknown_ranges & self._scorer.returns_bool.keys())):
@@ -438,19 +424,14 @@ class GD2POTrainer(GRPOAdapter):
         self._scorer.has_failed = True  # unless both checks pass. The steps so far are then saved
         check_can_be_missed(self._judged_goals, ranges)
         if self.args.require_goals:
-            has_environment = self.environment_factories is not None
-            given = (self._named_rewards, ranges, has_environment, self._training_data)
+            given = (self._named_rewards, ranges, self._has_environment, self._training_data)
             check_a_pass_is_possible(self.args, self.eval_dataset, *given)
         self._scorer.has_failed = False
         self._unknown_ranges -= new
 
     def _checked_set(self, dataset: Data, label: str) -> Data:
         """An evaluation set that has come after the constructor, with the same checks."""
-        dataset = (
-            with_gaps_of(self.train_dataset, dataset) if isinstance(dataset, Dataset | IterableDataset) else dataset
-        )
-        self._data_checks.check_columns_of(dataset, label)
-        return self._prompt_limit.apply(dataset, label)
+        return self._prompt_limit.apply(self._data_checks.checked(dataset, label, self.train_dataset), label)
 
     def _make_batch(self, rows: list[Row], refill_pool: ScoredBatch | None) -> Batch:
         """One generation batch, from this process's prompts to the rollouts and advantages that the update takes.
@@ -467,20 +448,11 @@ class GD2POTrainer(GRPOAdapter):
         if context.is_training:
             self._note_for_the_update(batch, rollouts_sampled=len((refill_pool or scored).rewards))
         else:
-            own = [RowId.of(row, self.environment_factories is not None) for row in rows]
+            own = [RowId.of(row, self._has_environment) for row in rows]
             if len(self._held_out_keys) == len(rows):
                 own = [row._replace(key=key) for row, key in zip(own, self._held_out_keys, strict=True)]
-            self.evaluations.add_batch(gather_object(own), scored)
+            self._evaluated.append((gather_object(own), scored))
         return batch
-
-    def _make_refilled_batch(self) -> Batch:
-        """With `refill_rounds`: sample and score in rounds, select the live groups, and `_make_batch` of those."""
-        return self._replay(self._refiller.fill(self._prompt_source, self._sample_round, self._batch_context()))
-
-    def _batch_context(self) -> BatchContext:
-        is_training = self.model.training
-        group_size = self.num_generations if is_training else self.num_generations_eval
-        return BatchContext(group_size, self.state.global_step, self.reward_weights, is_training, self.state.max_steps)
 
     @property
     def _keeps_trls_advantages(self) -> bool:
