@@ -1,6 +1,9 @@
-"""Samples without a trainer: decodes all completions with a model, an adapter or a checkpoint, and then scores them."""
+"""Samples without a trainer: decodes completions with a model, an adapter or a checkpoint, and scores them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from contextlib import ExitStack, closing, contextmanager
+from gd2po_trl.rewards.ranges import is_model
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -99,8 +102,8 @@ class Decoder:
 
     def load_or_decode(
         self, store: Store, origin: Record, requests: Sequence[Request], describe: Callable[[list[int]], Record]
-    ) -> list[Record]:
-        """Return a completion's record for each request. `describe` makes one of a completion's tokens."""
+    ) -> Iterator[tuple[int, Record]]:
+        """Yield each request's index with its completion's record, which `describe` makes of the tokens."""
 
         def decode(waiting: list[int], already_done: int) -> Iterator[tuple[int, Record]]:
             prompts = [requests[place].prompt for place in waiting]
@@ -143,12 +146,16 @@ class DecodingBackend:
         text, stops = self._decoder.text, self._decoder.stops
         prompts = {name: self._tokenize(rows) for name, rows in sets.items()}
         requests = [Request(draw.place, prompts[draw.set][draw.index], self._budget) for draw in draws]
-        records = self._decoder.load_or_decode(
+        records: Iterable[tuple[int, Record]] = self._decoder.load_or_decode(
             store, self._origin(prompts), requests, lambda ids: {"completion": text(ids), "completion_ids": ids}
         )
-        ids = (stops.until_stop(record["completion_ids"]) for record in records)
-        replies = {draw: Reply(text(each), each, stops.is_cut_off(each)) for draw, each in zip(draws, ids, strict=True)}
-        return self._score(sets, replies)
+        # Only async rewards can work during decoding, and a reward model needs the device for itself.
+        if not any(each.runner.is_async for each in self._scorer.columns) or any(map(is_model, self._funcs)):
+            records = sorted(records)
+        ids = ((draws[index], stops.until_stop(record["completion_ids"])) for index, record in records)
+        replies = ((draw, Reply(text(each), each, stops.is_cut_off(each))) for draw, each in ids)
+        scored = self._score(sets, replies, len(draws))
+        return [scored[draw] for draw in draws]
 
     def _origin(self, prompts: Mapping[str, Any]) -> Record:
         """What stored completions depend on. The number of samples is left out, so that a larger one adds to them."""
@@ -158,28 +165,34 @@ class DecodingBackend:
         prompts = [row["prompt"] for row in rows]
         return self._limit.cut(tokenize_prompts(self._decoder.tokenizer, prompts, **self._limit.template_options))
 
-    def _score(self, sets: Mapping[str, Sequence[Row]], replies: Mapping[Draw, Reply]) -> list[Rollout]:
-        """Score the `replies` in their order, in batches that do not mix sets."""
-        scorer = self._scorer
-        rollouts = []
-        for name, of_set in groupby(replies, lambda draw: draw.set):
-            scorer.gates = closed_gates(self._args, scorer.names, scorer.columns) if name == TRAINING_DATA else {}
-            pairs = [(sets[name][draw.index], replies[draw]) for draw in of_set]
-            starts = range(0, len(pairs), _ROLLOUTS_A_CALL)
-            try:
-                for start in with_progress(starts, "Scoring batches", len(starts)):
-                    rollouts += self._score_batch(pairs[start : start + _ROLLOUTS_A_CALL], label_of_set(name))
-            finally:
-                scorer.end_workers()
-            scorer.failures.check_all_have_answered()
-        return rollouts
+    def _score(
+        self, sets: Mapping[str, Sequence[Row]], replies: Iterable[tuple[Draw, Reply]], count: int
+    ) -> dict[Draw, Rollout]:
+        """Score `count` replies as they come. A batch's async rewards run while the next batch is being made."""
+        scored: dict[Draw, Rollout] = {}
+        with ExitStack() as stack, ExitStack() as running:
+            stack.callback(self._scorer.end_workers)
+            for name, batch in _batches_by_set(with_progress(replies, "Scoring", count)):
+                running.close()
+                running.enter_context(self._scoring(name, sets[name], batch, scored))
+        self._scorer.failures.check_all_have_answered()
+        return scored
 
-    def _score_batch(self, pairs: Sequence[tuple[Row, Reply]], label: str) -> list[Rollout]:
-        rows = [row if each.served_tokens is None else row | {SERVED_TOKENS: each.served_tokens} for row, each in pairs]
+    @contextmanager
+    def _scoring(
+        self, name: str, rows: Sequence[Row], batch: Mapping[Draw, Reply], scored: dict[Draw, Rollout]
+    ) -> Iterator[None]:
+        """Begin to score a `batch` of one set, and add its rollouts to `scored` when the block ends."""
+        scorer = self._scorer
+        scorer.gates = closed_gates(self._args, scorer.names, scorer.columns) if name == TRAINING_DATA else {}
+        pairs = [(rows[draw.index], reply) for draw, reply in batch.items()]
+        given = [row if each.served_tokens is None else row | {SERVED_TOKENS: each.served_tokens} for row, each in pairs]
         completions = [self._completion(row, reply) for row, reply in pairs]
-        asked = Rollouts.of_rows(rows, completions, [reply.ids for _, reply in pairs])
+        asked = Rollouts.of_rows(given, completions, [reply.ids for reply in batch.values()])
         texts = [(row["prompt"], reply.text, reply.is_cut_off) for row, reply in pairs]
-        return Rollout.of_batch(self._scorer.score(asked, label, self._state), texts)
+        with closing(scorer.begin(asked, label_of_set(name), self._state)) as scoring:
+            yield
+            scored.update(zip(batch, Rollout.of_batch(scoring.finish(is_training=False), texts), strict=True))
 
     def _completion(self, row: Row, reply: Reply) -> Completion:
         if isinstance(row["prompt"], str):
@@ -187,6 +200,16 @@ class DecodingBackend:
         if self._scorer.decoder.is_needed:
             return [parse_response(self._decoder.tokenizer, reply.ids, prefix=self._tokenize([row])[0])]
         return [{"role": "assistant", "content": reply.text}]
+
+
+def _batches_by_set(replies: Iterable[tuple[Draw, Reply]]) -> Iterator[tuple[str, dict[Draw, Reply]]]:
+    """Yield a set's name with a batch of its replies as soon as that is full, and at last the rest."""
+    waiting: dict[str, dict[Draw, Reply]] = defaultdict(dict)
+    for draw, reply in replies:
+        waiting[draw.set][draw] = reply
+        if len(waiting[draw.set]) == _ROLLOUTS_A_CALL:
+            yield draw.set, waiting.pop(draw.set)
+    yield from waiting.items()
 
 
 def policy_of(recipe: Recipe, model: str | None) -> Policy:

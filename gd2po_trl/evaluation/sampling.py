@@ -58,8 +58,8 @@ class Store:
         fields: Collection[str],
         make: Callable[[list[int], int], Iterator[tuple[int, Record]]],
         activity: str,
-    ) -> list[Record]:
-        """Return a record with `fields` for each of `places`, such as {"set": "test", "index": 7}.
+    ) -> Iterator[tuple[int, Record]]:
+        """Yield the index of each of `places`, such as {"set": "test", "index": 7}, with a record that has `fields`.
 
         `origin` has what the completions depend on beside the policy and the decoding, such as the prompts.
         `make` takes the indices of the places that the folder lacks and the number of its records, and yields each of
@@ -69,12 +69,13 @@ class Store:
         waiting = [index for index, place in enumerate(places) if digest(place) not in done]
         if stored := len(places) - len(waiting):
             logger.info(f"{stored} of {len(places)} completions are already in {self.folder}.")
+        yield from ((index, done[digest(place)]) for index, place in enumerate(places) if digest(place) in done)
         for index, made in with_progress(make(waiting, len(done)), activity, len(places), stored):
-            record = done[digest(places[index])] = {**places[index], **made}
+            record = {**places[index], **made}
             if self.folder and "error" not in made:
                 with writing(self.folder), (self.folder / layout.COMPLETIONS).open("a", encoding="utf-8") as file:
                     print(json.dumps(record), file=file)
-        return [done[digest(place)] for place in places]
+            yield index, record
 
     def _resume(self, folder: Path, origin: Record, fields: Collection[str]) -> dict[str, Record]:
         """The folder's records by the digest of their place. Those of another model or `origin` are refused."""
@@ -225,13 +226,17 @@ class TrainerBackend:
                 set_seed(self.seed_after(already_done))
             for name, rows in sets.items():  # their columns may differ, so no batch mixes them
                 places = [place for place in waiting if draws[place].set == name]
+                # Prompts of like length share a batch, and the longest come first, so that a lack of memory shows soon.
+                lengths = {index: len(str(rows[index].get("prompt"))) for index in {draws[at].index for at in places}}
+                places.sort(key=lambda place: -lengths[draws[place].index])
                 episodes = self.play(name, (rows[draws[place].index] for place in places[::group]), group)
                 records = (episode._asdict() | {"returns_bool": dict(self.returns_bool)} for episode in episodes)
                 yield from zip(places, records, strict=True)
 
         keys = {name: [*map(row_digest, rows)] for name, rows in sets.items() if store.folder}
         origin = {"data": digest(keys), **self.origin}
-        records = store.load_or_make(origin, [draw.place for draw in draws], Rollout._fields, play, self.activity)
+        made = store.load_or_make(origin, [draw.place for draw in draws], Rollout._fields, play, self.activity)
+        records = [record for _, record in sorted(made)]
         for record in records if store.folder else ():
             for name in {name for name, value in record["rewards"].items() if value is not None} - {*record["failed"]}:
                 is_bool = record.get("returns_bool", {}).get(name, False)

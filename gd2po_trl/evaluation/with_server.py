@@ -146,14 +146,14 @@ class ServerBackend(DecodingBackend):
 
         fields = ("completion", "reasoning", "tokens", "is_cut_off")
         made = store.load_or_make(self._origin(prompts), [draw.place for draw in draws], fields, ask, "Requests")
-        records = dict(zip(draws, made, strict=True))
+        records = {draws[index]: record for index, record in sorted(made)}
         replies = {draw: self._reply(record) for draw, record in records.items() if "error" not in record}
-        if errors := [record["error"] for record in made if "error" in record]:
+        if errors := [record["error"] for record in records.values() if "error" in record]:
             failure = f"{len(errors):,} of {len(draws):,} requests to {policy.server} have failed"
             if not replies:
                 raise UserError(f"{failure}. The first: {errors[0]}")
             logger.warning(f"{failure}, and count as failed calls of their rewards. The first: {errors[0]}")
-        scored = dict(zip(replies, self._score(sets, replies), strict=True))
+        scored = self._score(sets, replies.items(), len(replies))
         return [
             scored[draw]._replace(tokens=replies[draw].served_tokens)
             if draw in replies

@@ -67,7 +67,7 @@ def check_can_be_missed(goals: Mapping[str, Goal], ranges: Mapping[str, Range | 
 
 def may_return_bool(func: Any) -> bool:
     """Whether a reward could return `bool`, and so get a range at its first call. A model or a length cannot."""
-    return not (_is_a_model(func) or completion_length in unwrapped(func))
+    return not (is_model(func) or completion_length in unwrapped(func))
 
 
 def how_to_give_a_range(name: str, func: Any) -> str:
@@ -82,7 +82,7 @@ def how_to_give_a_range(name: str, func: Any) -> str:
     if completion_length in layers:
         return f"{lack} Set max_completion_length, or with a rollout_func: Reward(completion_length, range=(0, HIGH))"
     source = func if isinstance(func, str) else str(Origin.of(func))
-    if _is_a_model(func):
+    if is_model(func):
         return (
             f"{lack} Clip its scores to those that matter. In a recipe: {{model: {_as_yaml(source)}, "
             f"clip: [LOW, HIGH]}}, and in Python: Reward(RewardModel({json.dumps(source)}), clip=(LOW, HIGH))"
@@ -102,7 +102,8 @@ def how_to_give_a_range(name: str, func: Any) -> str:
     return f"{lack}, in reward_funcs: Reward({source if source.isidentifier() else 'FUNCTION'}, range={in_python})"
 
 
-def _is_a_model(func: Any) -> bool:
+def is_model(func: Any) -> bool:
+    """Whether a reward is a model that runs on this machine, or the name of one."""
     return any(isinstance(each, str | torch.nn.Module | RewardModel) for each in unwrapped(func))
 
 

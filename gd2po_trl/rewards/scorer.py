@@ -117,10 +117,14 @@ class Scorer:
 
     def score(self, rollouts: Rollouts, when: str, state: TrainerState, is_training: bool = False) -> ScoredBatch:
         """Call each reward once on `rollouts`. `when` is for messages, such as "step 3"."""
+        with closing(self.begin(rollouts, when, state)) as scoring:
+            return scoring.finish(is_training)
+
+    def begin(self, rollouts: Rollouts, when: str, state: TrainerState) -> "Scoring":
+        """Start the async rewards on `rollouts`. The caller must finish the scoring, and close it."""
         keywords = {**rollouts.columns, "trainer_state": state, "prompts": rollouts.prompts}
         keywords |= {"completions": rollouts.completions, "completion_ids": rollouts.completion_ids}
-        with closing(Scoring(self, keywords, when)) as scoring:
-            return scoring.finish(is_training)
+        return Scoring(self, keywords, when)
 
     def range_of(self, name: str, func: Any, longest_completion: float | None) -> Range | None:
         """A reward's declared or known range, or 0 to 1 if it has returned nothing but `bool`."""
