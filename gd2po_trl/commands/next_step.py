@@ -1,7 +1,7 @@
 """After a verdict other than PASS: the one command that is most likely to help."""
 
+import argparse
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
 from gd2po_trl.common.credentials import redact_command_line
@@ -18,33 +18,24 @@ from gd2po_trl.runs.verdict_record import run_of
 
 @warn_on_error("The next step was not printed")
 def print_next_step(
-    verdict: Verdict,
-    recipe: Recipe,
-    given: Sequence[str],
-    model: str | None,
-    run: Path | None,
-    served: Sequence[str] = (),
+    verdict: Verdict, recipe: Recipe, options: argparse.Namespace, model: str | None, run: Path | None
 ) -> None:
-    """`given` is the command's --config with its overrides, and `run` has trained the `model`, if either is known.
-
-    `served` has the flags of the model's server, if it has one.
-    """
-    if not verdict.passed:
-        why, command, *flags = _next_step(verdict, recipe, model, run)
-        if served and command == "verify":
-            flags += served
-        elif served:
-            if not (run or run_of(recipe.args.output_dir)):  # none of our commands can change another's model
-                return
-            why, command = "see by the model's own files whether the serving is at fault", "verify"
-            flags = ["--model", model if run else recipe.args.output_dir, "--output_dir", "verdict-of-the-files"]
-        merged = split_flags([*given, *map(str, flags)])  # of a flag that is repeated, the last counts
-        words = [
-            "gd2po",
-            str(command),
-            *redact_command_line([w for key, values in merged.items() for w in (f"--{key}", *values)]),
-        ]
-        print(printable(f"Next, {why}:\n  {shlex.join(words)}"))
+    """`options` are those of `gd2po train` or `gd2po verify`, and `run` has trained the `model`, if either is known."""
+    if verdict.passed:
+        return
+    why, command, *flags = map(str, _next_step(verdict, recipe, model, run))
+    is_served = getattr(options, "base_url", None)
+    if is_served and command == "verify":
+        flags += ["--base_url", options.base_url, "--api_key_env", options.api_key_env]
+    elif is_served:
+        if not (run or run_of(recipe.args.output_dir)):  # none of our commands can change another's model
+            return
+        why, command = "see by the model's own files whether the serving is at fault", "verify"
+        flags = ["--model", options.model if run else recipe.args.output_dir, "--output_dir", "verdict-of-the-files"]
+    config = ["--config", options.config] if options.config else []
+    merged = split_flags([*config, *options.overrides, *flags])  # of a flag that is repeated, the last counts
+    words = redact_command_line([word for key, values in merged.items() for word in (f"--{key}", *values)])
+    print(printable(f"Next, {why}:\n  {shlex.join(['gd2po', command, *words])}"))
 
 
 def _next_step(verdict: Verdict, recipe: Recipe, model: str | None, run: Path | None) -> list[object]:
@@ -53,17 +44,10 @@ def _next_step(verdict: Verdict, recipe: Recipe, model: str | None, run: Path | 
     saved = layout.list_checkpoints(run) if run else []
     manifest = (checkpoints.read_manifest(saved[0]) if saved else None) or {}
     landing = Landing(**manifest.get("landing", {}))
-    if (
-        any(fall.verdict == "fail" for fall in verdict.falls)
-        or MainSkill(**manifest.get("main_skill", {})).has_collapsed
-    ):
-        return [
-            "train anew and more gently",
-            "train",
-            "--learning_rate",
-            f"{recipe.args.learning_rate / 5:g}",
-            *_anew(run),
-        ]
+    anew = ["train", "--output_dir", f"{run or 'out'}-2"]
+    has_collapsed = MainSkill(**manifest.get("main_skill", {})).has_collapsed
+    if has_collapsed or any(fall.verdict == "fail" for fall in verdict.falls):
+        return ["train anew and more gently", *anew, "--learning_rate", f"{recipe.args.learning_rate / 5:g}"]
     unmet = [result for result in verdict.results if result.verdict != "pass"]
     if not any((result.gap or 0) > 0 for result in unmet):
         if unmet and all(result.doubt in (IN_THE_NOISE, NOISY_START) and result.more_rows for result in unmet):
@@ -75,21 +59,14 @@ def _next_step(verdict: Verdict, recipe: Recipe, model: str | None, run: Path | 
         return ["train the model", "train"]
     goals = parse_goals(recipe.args.reward_goals)
     if not any(goals[result.goal].train for result in unmet):
-        return ["make the rewards or the data cover what the model was not trained for, and", "train", *_anew(run)]
+        return ["make the rewards or the data cover what the model was not trained for, and", *anew]
     steps = landing.planned_steps or recipe.args.max_steps
-    # Landing has taken steps of its own, which count towards max_steps.
-    longer = (
-        ["--max_steps", max(steps, landing.last_step) + steps]
-        if steps > 0
-        else ["--num_train_epochs", f"{2 * recipe.args.num_train_epochs:g}"]
-    )
+    longer: list[object] = ["--num_train_epochs", f"{2 * recipe.args.num_train_epochs:g}"]
+    if steps > 0:  # landing's own steps count towards max_steps
+        longer = ["--max_steps", max(steps, landing.last_step) + steps]
     if not saved:
-        return ["train anew for twice as long", "train", *longer, *_anew(run)]
+        return ["train anew for twice as long", *anew, *longer]
     resume = ["train", "--output_dir", run, "--resume_from_checkpoint", "true"]
     if landing.is_hopeless or recipe.args.load_best_model_at_end or recipe.agent.trainer != "sync":
         return ["train on for as long again", *resume, *longer]
     return ["correct the bounds by landing", *resume, "--landing_rounds", landing.most_rounds + 3]
-
-
-def _anew(run: Path | None) -> list[str]:
-    return ["--output_dir", f"{run or 'out'}-2"]

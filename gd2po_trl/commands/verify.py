@@ -14,7 +14,7 @@ def run(options: argparse.Namespace) -> int:
         advice = "A verdict samples as training did. For greedy decoding, give --top_k 1."
         recipe = load_evaluation_recipe(options, advice)
     finally:  # only now, since the recipe's `env` must be set before the libraries load
-        from gd2po_trl.commands.verification import VerifyOptions, verify, withdraw_earlier_verdict
+        from gd2po_trl.commands.verification import Verifier, VerifyOptions, withdraw_earlier_verdict
 
         withdraw_earlier_verdict(folder)
 
@@ -24,12 +24,10 @@ def run(options: argparse.Namespace) -> int:
     from gd2po_trl.runs.verdict_record import run_of
 
     request = VerifyOptions(options.confidence, options.samples or 1, options.limit, options.unique_prompts)
-    report = verify(recipe, request, policy_named(recipe, options), bool(options.model), folder, options.batch_size)
+    policy = policy_named(recipe, options)
+    report = Verifier(recipe, request, options.batch_size).verify(policy, folder, is_trained=bool(options.model))
     with warn_on_error("The verdict's files were not named"):
         print(printable(f"Wrote {folder / layout.VERDICT} and {layout.VERDICT_PAGE}"))
     report.print()
-    run = run_of(options.model) if options.model else None
-    given = ["--config", options.config, *options.overrides]
-    served = ["--base_url", options.base_url, "--api_key_env", options.api_key_env] if options.base_url else []
-    print_next_step(report.verdict, recipe, given, options.model, run, served)
+    print_next_step(report.verdict, recipe, options, options.model, run_of(options.model) if options.model else None)
     return EXIT_STATUS[report.verdict.verdict]

@@ -15,7 +15,6 @@ from gd2po_trl.common.credentials import redact
 from gd2po_trl.common.files import digest
 from gd2po_trl.common.messages import UserError, first_line, safe_cause
 from gd2po_trl.common.optional_packages import install_advice
-from gd2po_trl.common.pretrained import hub_options, load_processor
 from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, SharedConfig
 from gd2po_trl.data.preprocessing import Data, is_chat
 from gd2po_trl.evaluation.decoding import DecodingBackend, policy_of, trainer_state_of
@@ -63,14 +62,13 @@ def build_rewards(recipe: Recipe) -> list[RewardFunc]:
 def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, Data]) -> TrainerAdapter:
     """Build the trainer that a recipe describes, with its model and rewards."""
     rewards = build_rewards(recipe)
-    recipe.args.model_init_kwargs = recipe.model_init_kwargs
     # A lone set without a name of the user's keeps TRL's metric names.
     is_named = recipe.data.eval_datasets and evaluation
     with refusals_as_user_errors():
         given = (recipe.model.model_name_or_path, rewards, recipe.args, training)
         options = {
             "peft_config": get_peft_config(recipe.model),
-            "processing_class": _with_chat_template(recipe) if recipe.agent.chat_template else None,
+            "processing_class": policy_of(recipe, None).processor if recipe.agent.chat_template else None,
             **agent_options(recipe),
         }
         if isinstance(recipe.args, AsyncGD2POConfig):
@@ -182,13 +180,6 @@ def refusals_as_user_errors() -> Iterator[None]:
         raise
     except (ValueError, OSError, ImportError, NotImplementedError) as error:
         raise UserError(install_advice(error) or first_line(error)) from safe_cause(error)
-
-
-def _with_chat_template(recipe: Recipe) -> Any:
-    where = hub_options(recipe.model_init_kwargs, recipe.args.trust_remote_code)
-    processor = load_processor(recipe.model.model_name_or_path, truncation_side="left", padding_side="left", **where)
-    processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = recipe.agent.chat_template
-    return processor
 
 
 def _environments(given: str | dict[str, str] | None, folder: Path) -> Any:

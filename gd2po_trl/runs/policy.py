@@ -25,13 +25,7 @@ from gd2po_trl.common.messages import UserError, first_line, safe_cause
 from gd2po_trl.common.pretrained import hub_options, load_config, load_processor, load_tokenizer, loading
 from gd2po_trl.runs import hashes
 from gd2po_trl.runs.checkpoints import find_damage
-from gd2po_trl.runs.layout import (
-    ADAPTER_CONFIG,
-    SHARD_INDEX,
-    list_checkpoints,
-    model_files,
-    weight_files,
-)
+from gd2po_trl.runs.layout import ADAPTER_CONFIG, SHARD_INDEX, list_checkpoints, model_files, weight_files
 
 _PLACEMENT = ("device_map", "quantization_config")  # with these, transformers chooses the device
 _LOADED_UNQUANTIZED = ("fp8", "mxfp4")  # by TRL
@@ -58,14 +52,11 @@ class Policy:
             has_revision = model == revision_of if revision_of else model != name
             return {key: value for key, value in options.items() if key != "revision" or has_revision}
 
-        if Path(name).is_dir() and not any(Path(name).glob("*config.json")) and (saved := list_checkpoints(Path(name))):
-            raise UserError(f"{name} holds no saved model. Its newest checkpoint is {saved[0]}.")
         if Path(name).is_dir():
             _check_files(Path(name))
         self.name = name
         self.label = name  # in an evaluation's files
-        self._hub_options = hub_options(options_for(name), False)
-        del self._hub_options["trust_remote_code"]
+        self._hub_options = _place(options_for(name))
         with loading("model", name):
             is_adapter = find_adapter_config_file(name, **self._hub_options)
             self.adapter = PeftConfig.from_pretrained(name, **self._hub_options) if is_adapter else None
@@ -86,39 +77,38 @@ class Policy:
             self.tokenizer = load_tokenizer(self.base, **self._tokenizer_source[1])
         self._own_template = self.tokenizer.chat_template
 
+    @classmethod
+    def as_shipped(cls, folder: Path, options: Mapping[str, Any]) -> "Policy":
+        """The whole model in `folder` as it loads with no arguments. Of `options`, only trust_remote_code counts."""
+        return cls(str(folder), {"dtype": "auto", "trust_remote_code": options.get("trust_remote_code", False)})
+
     @cached_property
     def processor(self) -> Any:
         """The processor of a model that reads images, and otherwise the tokenizer. It pads on the left."""
         source, options = self._tokenizer_source
         processor = load_processor(source, truncation_side="left", padding_side="left", **options)
-        processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = (
-            self.tokenizer.chat_template
-        )
+        tokenizer = getattr(processor, "tokenizer", processor)
+        processor.chat_template = tokenizer.chat_template = self.tokenizer.chat_template
         return processor
 
     @cached_property
     def folder(self) -> Path:
         """The folder of its files, which for a model on the Hub is its commit's in the cache."""
+        config = ADAPTER_CONFIG if self.adapter else CONFIG_NAME
         with loading("model", self.name):
-            return Path(
-                cached_file(self.name, ADAPTER_CONFIG if self.adapter else CONFIG_NAME, **self._hub_options)
-            ).parent
-
-    @property
-    def _place_of_base(self) -> dict[str, Any]:
-        return {key: value for key, value in hub_options(self.options, False).items() if key != "trust_remote_code"}
+            return Path(cached_file(self.name, config, **self._hub_options)).parent
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
         """The model's own defaults for decoding. An adapter has its base's."""
         with suppress(OSError):  # a model need not have the file
-            return GenerationConfig.from_pretrained(self.base, **self._place_of_base)
+            return GenerationConfig.from_pretrained(self.base, **_place(self.options))
         return GenerationConfig.from_model_config(self.config)
 
     @cached_property
     def base_folder(self) -> Path:
         """The folder of the whole model or of an adapter's base, with all of its files downloaded."""
-        where = self._place_of_base
+        where = _place(self.options)
         fetch = partial(cached_file, self.base, _raise_exceptions_for_missing_entries=False, **where)
         with loading("model", self.base):
             folder = Path(fetch(CONFIG_NAME)).parent
@@ -190,6 +180,11 @@ class Policy:
                 return None
 
 
+def _place(options: dict[str, Any]) -> dict[str, Any]:
+    """Those options of `from_pretrained` that say where the files are."""
+    return {key: value for key, value in hub_options(options, False).items() if key != "trust_remote_code"}
+
+
 def describe_loading(stored: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Any]:
     """The dtype, and each other option of `from_pretrained` that gives another model than the files by themselves."""
     dtype = options.get("dtype", "float32")
@@ -223,7 +218,9 @@ def why_it_cannot_be_loaded(adapter: PeftConfig) -> str | None:
 
 
 def _check_files(folder: Path) -> None:
-    """Refuse damaged files, or a tokenizer would give way to its base's without a word."""
+    """Refuse an unfinished run, and damaged files, for which a tokenizer would silently give way to its base's."""
+    if not any(folder.glob("*config.json")) and (saved := list_checkpoints(folder)):
+        raise UserError(f"{folder} holds no saved model. Its newest checkpoint is {saved[0]}.")
     # Another model's folder may hold a .bin that is never loaded, such as a pointer of Git LFS.
     files = [path for path in model_files(folder) if path.suffix in (".safetensors", ".json", ".jinja")]
     if damage := find_damage(folder, [path for path in files if path.parent == folder]):

@@ -41,15 +41,15 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredRun:
-    """A run as its files record it. A damaged log or settings file is an error only once it is needed."""
+    """A run as its files record it. A damaged settings file is an error only once it is needed."""
 
     path: Path  # the run's folder or a checkpoint, as it was given
     log_folder: Path | None  # the folder or checkpoint with the newest trainer state
-    state: dict[str, Any]  # empty where there is none, or it is damaged
+    state: dict[str, Any]  # empty where there is none
 
     @property
     def has_log(self) -> bool:
-        """Whether a trainer state was found, even a damaged one. Without it, `path` is not known to be a run."""
+        """Whether a trainer state was found. Without it, `path` is not known to be a run."""
         return self.log_folder is not None
 
     @property
@@ -63,12 +63,7 @@ class StoredRun:
 
     @property
     def raw_log(self) -> list[Any]:
-        self._check_log()
         return self.state.get("log_history", [])
-
-    def _check_log(self) -> None:
-        if self.log_folder and not self.state:
-            raise DamagedFile(_describe_damaged_log(self.log_folder))
 
     @cached_property
     def history(self) -> list[Entry]:
@@ -79,7 +74,6 @@ class StoredRun:
     def settings(self) -> dict[str, Any]:
         """The run's settings, and under "checkpoint" the step of an unfinished run or a checkpoint, or "final"."""
         assert self.log_folder
-        self._check_log()
         checkpoint = self.state["global_step"] if self.is_checkpoint or self.unfinished else "final"
         return {**read_settings(self.folder, self.log_folder), "checkpoint": checkpoint}
 
@@ -124,14 +118,14 @@ def read_run(path: Path) -> StoredRun:
     """Read the run in a folder or a checkpoint. Any folder can be read, so check the result's `has_log`."""
     places = [place for place in (path, *layout.list_checkpoints(path)) if (place / TRAINER_STATE).is_file()]
     # The folder's own log is older than a checkpoint's while a finished run is trained further.
-    states = {place: state for place in places[:3] if (state := _read_state(place))}
-    if not states:
-        return StoredRun(path, next(iter(places), None), {})
-    newest = max(states, key=lambda place: states[place]["global_step"])
-    for place in places[:3]:
-        if place not in states:
-            logger.warning(f"{_describe_damaged_log(place)} The log in {newest} is read instead.")
-    return StoredRun(path, newest, states[newest])
+    states = {place: _read_state(place) for place in places[:3]}
+    newest = max(filter(states.get, states), key=lambda place: states[place]["global_step"], default=None)
+    for place in (place for place, state in states.items() if not state):
+        damage = f"{place / TRAINER_STATE} is damaged, or no trainer's log: it has no list of log_history."
+        if newest is None:
+            raise DamagedFile(damage)
+        logger.warning(f"{damage} The log in {newest} is read instead.")
+    return StoredRun(path, newest, states[newest] if newest else {})
 
 
 def in_column_order(names: Collection[str], tables: Iterable[Path]) -> list[str]:
@@ -209,10 +203,6 @@ def finite_numbers(entry: object) -> Entry:
         for key, value in items
         if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
     }
-
-
-def _describe_damaged_log(place: Path) -> str:
-    return f"{place / TRAINER_STATE} is damaged, or no trainer's log: it has no list of log_history."
 
 
 def _read_state(place: Path) -> dict[str, Any]:

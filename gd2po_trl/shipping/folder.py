@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from peft import PeftModel
 from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import GenerationConfig, PreTrainedModel
@@ -13,6 +14,7 @@ from gd2po_trl.common.files import read_json, write_text, writing
 from gd2po_trl.common.messages import logger
 from gd2po_trl.evaluation.key import generation_settings
 from gd2po_trl.runs import hashes, layout
+from gd2po_trl.runs.policy import merge
 
 _UNLOADED_SHARD = "model-rest-of-base.safetensors"
 _LITTLE_KEPT = 0.9
@@ -67,8 +69,9 @@ def _files_by_tensor(folder: Path) -> dict[str, Path]:
     return {name: path for path in files for name in list(safe_open(path, "pt").keys())}
 
 
-def report_what_is_kept(kept: float, model: PreTrainedModel) -> None:
-    """Say how much of the adapter's update a merge has `kept`, and what to do where that is little."""
+def merge_and_report(adapted: PeftModel) -> PreTrainedModel:
+    """Merge an adapter. Say how much of its update that has kept, and what to do where that is little."""
+    model, kept = merge(adapted)
     dtype = str(model.dtype).removeprefix("torch.")
     found = f"The merge in {dtype} has kept {kept:.0%} of the adapter's update"
     if kept >= _LITTLE_KEPT:
@@ -78,3 +81,4 @@ def report_what_is_kept(kept: float, model: PreTrainedModel) -> None:
             f"{found}, and rounded the rest away. To keep all of it, ship the adapter itself, or run gd2po merge with "
             "--dtype float32 and serve the model in that dtype."
         )
+    return model

@@ -32,11 +32,15 @@ def named_sets(eval_dataset: Data | Mapping[str, Data] | None) -> dict[str, Data
     return dict(eval_dataset) if isinstance(eval_dataset, Mapping) else {UNNAMED_SET: eval_dataset}
 
 
-def check_has_a_bound(args: SharedConfig) -> None:
-    with _refusing_the_gate():
-        check_request(parse_goals(args.reward_goals), CONFIDENCE)
+@contextmanager
+def _refusing_the_gate() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"require_goals cannot work. {error}") from None
 
 
+@_refusing_the_gate()
 def check_a_pass_is_possible(
     args: SharedConfig,
     eval_dataset: Any,
@@ -49,26 +53,20 @@ def check_a_pass_is_possible(
 
     `funcs` has the rewards by name. `ranges` leaves out those of which it is not known yet whether they have one.
     """
-    check_has_a_bound(args)
     goals = parse_goals(args.reward_goals)
-    with _refusing_the_gate():
-        sets = named_sets(eval_dataset)
-        lacking = (
-            goal.reward for goal in goals.values() if needs_a_range(goal) and ranges.get(goal.reward, ()) is None
-        )
-        if advice := [how_to_give_a_range(name, funcs[name]) for name in dict.fromkeys(lacking)]:
-            raise UserError("\n".join(advice))
-        for name, goal in goals.items():
-            rows = (row for data in sets.values() for row in data)
-            if (
-                goal.bounds
-                and not has_environment
-                and not any(is_selected(funcs.get(goal.reward), row) for row in rows)
-            ):
-                raise UserError(f"The `when` of {goal.reward} selects no row of any evaluation set.")
-            for side in goal.sides if goal.share or goal.reward in ranges else ():
-                ends, needed = ranges.get(side.reward) or ZERO_TO_ONE, training.slices.get(name, ())
-                _check_size(side, funcs.get(side.reward), ends, sets, has_environment, training.prompts, needed)
+    check_request(goals, CONFIDENCE)
+    sets = named_sets(eval_dataset)
+    lacking = (goal.reward for goal in goals.values() if needs_a_range(goal) and ranges.get(goal.reward, ()) is None)
+    if advice := [how_to_give_a_range(name, funcs[name]) for name in dict.fromkeys(lacking)]:
+        raise UserError("\n".join(advice))
+    for name, goal in goals.items():
+        func, ends = funcs.get(goal.reward), ranges.get(goal.reward) or ZERO_TO_ONE
+        rows = (row for data in sets.values() for row in data)
+        if goal.bounds and not has_environment and not any(is_selected(func, row) for row in rows):
+            raise UserError(f"The `when` of {goal.reward} selects no row of any evaluation set.")
+        if goal.share or goal.reward in ranges:
+            for side in goal.sides:
+                _check_size(side, func, ends, sets, has_environment, training.prompts, training.slices.get(name, ()))
 
 
 def _check_size(
@@ -110,40 +108,29 @@ def count_prompts_by_slice(
     data: Iterable[Row],
     has_environment: bool,
     enough: float = math.inf,
-    but: Container[str] = (),
+    left_out: Container[str] = (),
 ) -> dict[str | None, int]:
-    """The different prompts of each of a goal's slices that its reward's `when` selects, `but` for these.
-
-    A count stops at `enough`.
-    """
+    """Count each slice's different prompts that the reward's `when` selects, up to `enough` of them."""
     seen: dict[str | None, set[str]] = defaultdict(set)
     reader = SliceReader({"": goal})
-    for row in data:
-        prompts = seen[slice_name(reader.cells(row).get(goal.per or ""))] if is_selected(func, row) else None
-        if prompts is not None and len(prompts) < enough:
-            prompts |= {identity} if (identity := prompt_identity(row, has_environment)) not in but else set()
-        elif prompts is not None and not goal.per:
+    for row in (row for row in data if is_selected(func, row)):
+        prompts = seen[slice_name(reader.cells(row).get(goal.per or ""))]
+        if len(prompts) >= enough and not goal.per:
             break
+        if len(prompts) < enough and (identity := prompt_identity(row, has_environment)) not in left_out:
+            prompts.add(identity)
     return {name: len(prompts) for name, prompts in seen.items()}
 
 
+@_refusing_the_gate()
 def check_levels_at_start(goals: Mapping[str, Goal], untrained: Scores) -> None:
     """Refuse `require_goals` where a ceiling on length, now that `start` is measured, is past the longest reply."""
     for result in judge_set(goals, "", replace(untrained, start=untrained)):
         if result.doubt == CANNOT_MISS:
-            with _refusing_the_gate():
-                raise UserError(
-                    f"{result.reward} {result.bound} cannot be missed, since no reply can be that long. Raise "
-                    "max_completion_length, or tighten the level."
-                )
-
-
-@contextmanager
-def _refusing_the_gate() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"require_goals cannot work. {error}") from None
+            raise UserError(
+                f"{result.reward} {result.bound} cannot be missed, since no reply can be that long. Raise "
+                "max_completion_length, or tighten the level."
+            )
 
 
 class Gate(NamedTuple):
@@ -169,7 +156,7 @@ class Gate(NamedTuple):
         """Raise unless the files in `folder`, as they are now, may be published."""
         verdict = read_verdict(folder / VERDICT) if (folder / VERDICT).is_file() else None
         if verdict:
-            check_is_about({"files": verdict.key.model.get("files")}, {"files": hash_model(folder)})
+            check_is_about(verdict, files=hash_model(folder))
         if obstacle := self.obstacle(verdict):
             raise UserError(f"Nothing was pushed: {obstacle}.")
 
@@ -181,9 +168,14 @@ def another_question(shortfalls: Iterable[str]) -> str:
     )
 
 
-def check_is_about(verified: Mapping[str, Any], model: Mapping[str, Any]) -> None:
-    """Refuse to push a model whose description is not that of the `verified` one."""
-    if names := model_differences(verified, model):
+def changed_files(verdict: Verdict, model: Mapping[str, Any]) -> list[str]:
+    """The files in which a `Policy.description` differs from the verdict's model, however each of them is loaded."""
+    return model_differences(verdict.key.model, {**model, "loading": verdict.key.model.get("loading")})
+
+
+def check_is_about(verdict: Verdict, **hashes: Mapping[str, str] | None) -> None:
+    """Refuse a push unless the verdict has these `hashes` of the model's `files`, and of its `base` if given."""
+    if names := changed_files(verdict, {**verdict.key.model, **hashes}):
         raise UserError(
             f"Nothing was pushed: {', '.join(names)} changed after the verdict. Save or merge the model again."
         )

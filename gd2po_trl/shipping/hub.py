@@ -6,8 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,12 +68,10 @@ def released(files: Mapping[str, Path], beside: Path, gate: Gate) -> Iterator[Pa
         for target, source in files.items():
             path = Path(name) / target
             path.parent.mkdir(parents=True, exist_ok=True)
-            if source.suffix not in (".safetensors", ".bin", ".pt", ".distcp"):  # small, and rewritten in place
-                shutil.copy(source, path)
-                continue
-            try:
-                os.link(source, path)
-            except OSError:
+            if source.suffix in (".safetensors", ".bin", ".pt", ".distcp"):  # the others are rewritten in place
+                with suppress(OSError):
+                    os.link(source, path)
+            if not path.exists():
                 shutil.copy(source, path)
         gate.check(Path(name))
         yield Path(name)
@@ -100,6 +97,7 @@ class Door:
     """Uploads a known list of files, where transformers would upload all of `output_dir` with its prompts and keys."""
 
     def __init__(self) -> None:
+        self._uploader = ThreadPoolExecutor(max_workers=1)  # one, so that commits arrive in order
         self._upload: Future[CommitInfo] | None = None
 
     def push(
@@ -124,7 +122,10 @@ class Door:
 
         self._upload = self._uploader.submit(upload)
         if blocking and (error := self._upload.exception()):
-            raise failed_upload(error, to.repo, folder, list(files), to.revision)
+            raise UserError(
+                f"The upload to {to.repo} failed: {first_line(error)}\nThe model is saved in {folder}. "
+                f"To try again:\n  {_upload_command(files, folder, to)}"
+            )
         return self._upload.result() if blocking else self._upload
 
     @property
@@ -134,10 +135,6 @@ class Door:
     def wait(self) -> None:
         if self._upload is not None:
             self._upload.exception()  # waits
-
-    @cached_property
-    def _uploader(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(max_workers=1)  # one, so that commits arrive in order
 
 
 def superseded_by(names: Collection[str]) -> list[str]:
@@ -154,14 +151,11 @@ def superseded_by(names: Collection[str]) -> list[str]:
     return patterns
 
 
-def failed_upload(error: BaseException, repo: str, folder: Path, names: list[str], revision: str | None) -> UserError:
-    """The error for a failed upload, with the shell command that repeats it."""
-    options = [word for name in names for word in ("--include", name)] + (["--revision", revision] if revision else [])
-    options += [word for pattern in superseded_by(names) for word in ("--delete", pattern)]
-    return UserError(
-        f"The upload to {repo} failed: {first_line(error)}\nThe model is saved in {folder}. "
-        f"To try again:\n  {shlex.join(['hf', 'upload', repo, str(folder), '.', *options])}"
-    )
+def _upload_command(names: Collection[str], folder: Path, to: Destination) -> str:
+    words = ["hf", "upload", to.repo, str(folder), ".", *(["--revision", to.revision] if to.revision else [])]
+    words += [word for name in names for word in ("--include", name)]
+    words += [word for pattern in superseded_by(names) for word in ("--delete", pattern)]
+    return shlex.join(words)
 
 
 def check_hub_access(

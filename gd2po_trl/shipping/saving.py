@@ -28,10 +28,10 @@ from gd2po_trl.runs.policy import (
     check_adapter,
     check_base,
     config_changes,
-    merge,
     why_it_cannot_be_loaded,
 )
-from gd2po_trl.shipping.folder import report_what_is_kept, write_whole_model
+from gd2po_trl.shipping.folder import merge_and_report, write_whole_model
+from gd2po_trl.shipping.gate import requires_goals
 
 _FOR_WEIGHTS = 0.8  # of the free memory. Decoding needs the rest
 
@@ -45,21 +45,28 @@ class TrainedModel(NamedTuple):
     uses_deepspeed: bool
     fsdp_plugin: Any  # accelerate's, or None without FSDP
     was_named: bool  # whether the trainer has loaded it, and was not given an object that may differ from its files
+    is_merging: bool  # whether the final model is to be an adapter merged into its base
 
     @classmethod
     def of(cls, trainer: Any) -> "TrainedModel":
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         return cls(
-            model=trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False),
+            model=model,
             wrapped=trainer.model_wrapped,
             processor=trainer.processing_class,
             uses_deepspeed=trainer.is_deepspeed_enabled,
             fsdp_plugin=trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None,
             was_named=trainer.model_was_named,
+            is_merging=trainer.args.merge_adapter and is_peft_model(model),
         )
 
     @property
     def is_sharded(self) -> bool:
         return self.uses_deepspeed or self.fsdp_plugin is not None
+
+    @property
+    def ships_as_adapter(self) -> bool:
+        return is_peft_model(self.model) and not self.is_merging
 
     @property
     def base(self) -> str:
@@ -117,8 +124,7 @@ class TrainedModel(NamedTuple):
 def saving_whole_model(args: SharedConfig, trained: TrainedModel, folder: Path) -> Iterator[None]:
     """Around transformers' `save_model`: gather sharded weights, and check that some were written."""
     if args.should_save:
-        is_adapter = hasattr(trained.model, "peft_config")
-        output_folder.clear_other_kind(folder, trained.model.config.name_or_path, is_adapter)
+        output_folder.clear_other_kind(folder, trained.base, is_adapter=hasattr(trained.model, "peft_config"))
     with writing(folder), ExitStack() as stack:
         # Sharded saving suits checkpoints. For the model itself, transformers would write no weights and say nothing.
         if trained.fsdp_plugin is not None:
@@ -130,24 +136,18 @@ def saving_whole_model(args: SharedConfig, trained: TrainedModel, folder: Path) 
         raise UserError(f"No weights were written to {folder}: this distributed set-up cannot gather them.")
 
 
-def is_merging(args: SharedConfig, trained: TrainedModel) -> bool:
-    """Whether the final model is to be an adapter merged into its base."""
-    return args.merge_adapter and is_peft_model(trained.model)
-
-
 def check_merging(args: SharedConfig, trained: TrainedModel) -> None:
     """Refuse an adapter that cannot be merged, before training rather than after it."""
-    if not is_merging(args, trained):
+    if not trained.is_merging:
         if args.merge_adapter:
             logger.warning("merge_adapter is ignored: there is no PEFT adapter, so the whole model is saved anyway.")
         elif is_peft_model(trained.model) and (obstacle := why_it_cannot_be_loaded(trained.model.active_peft_config)):
             cause = f"The saved adapter would not give the trained model, since {obstacle}."
-            if getattr(args, "require_goals", False):
+            if requires_goals(args):
                 raise UserError(f"require_goals cannot work. {cause} Set merge_adapter, or change it.")
             logger.warning(f"{cause} merge_adapter saves the right one.")
         return
-    model = trained.model
-    base = model.config.name_or_path
+    model, base = trained.model, trained.base
     _check_place(base, Path(args.output_dir))
     try:
         check_adapter(model)
@@ -166,17 +166,16 @@ def save_merged(
     _check_place(trained.base, folder)
     try:
         if _has_whole_weights(trained):
-            model, kept = merge(_copy_on_cpu(trained.model))  # the base may have been changed since it was loaded
+            model = merge_and_report(_copy_on_cpu(trained.model))  # the base may differ from its files
         else:
             stored = Policy(str(adapter), trained.loading_options(args), revision_of=trained.base)
             with unsharded():
-                model, kept = merge(stored.load(for_merging=True))
+                model = merge_and_report(stored.load(for_merging=True))
         output_folder.clear_other_kind(folder, trained.base, is_adapter=False)
         base = trained.stored_base(args)
         write_whole_model(folder, model, trained.processor, decoding, base.base_folder if base else None)
     except (Unmergeable, ValueError) as error:
         raise UserError(f"The adapter is saved in {adapter}, but merging it failed: {first_line(error)}") from error
-    report_what_is_kept(kept, model)
 
 
 def load_beside_the_trained_model(policy: Policy, args: SharedConfig) -> Any:

@@ -1,12 +1,12 @@
 """`Shipper`: the part of a trainer that saves its model, has it verified, writes its card, and pushes it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from accelerate.utils import gather_object, is_peft_model
 from transformers import Trainer, TrainingArguments
@@ -14,7 +14,6 @@ from transformers import Trainer, TrainingArguments
 from gd2po_trl.common.files import write_json
 from gd2po_trl.common.messages import UserError, first_line, logger, warn_on_error
 from gd2po_trl.common.processes import on_main_process
-from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import SharedConfig, own_fields
 from gd2po_trl.evaluation.key import Key
 from gd2po_trl.evaluation.limits import CONFIDENCE
@@ -36,16 +35,10 @@ from gd2po_trl.runs.stored_settings import adapter_settings, write_settings
 from gd2po_trl.shipping import hub
 from gd2po_trl.shipping.folder import write_decoding
 from gd2po_trl.shipping.gate import Gate, check_is_about, requires_goals
-from gd2po_trl.shipping.hub import check_hub_access
-from gd2po_trl.shipping.saving import TrainedModel, is_merging, save_merged, saving_whole_model
+from gd2po_trl.shipping.saving import TrainedModel, save_merged, saving_whole_model
 
 # `generation_batch_size` is left to follow from `steps_per_generation`: TRL refuses to be given both.
 _DERIVED_FIELDS = ("generation_batch_size", "accelerator_config", "gradient_checkpointing", "fsdp_config", "local_rank")
-
-
-class Verify(Protocol):
-    def __call__(self, confidence: float, samples: int, stand_in: Policy | None) -> VerdictReport:
-        """Judge the trainer's model on its own sets, or a saved one that stands in for it."""
 
 
 class Shipper:
@@ -73,9 +66,11 @@ class Shipper:
         self._for_recipe = for_recipe
         self._token = self._args.hub_token  # for a push from inside a callback, where the config has none
         self.door = hub.Door()
-        self.verify: Verify | None = None  # if the trainer can evaluate
+        # Judges the trainer's own sets by a confidence and a number of samples, with any saved model in its place.
+        self.verify: Callable[[float, int, Policy | None], VerdictReport] | None = None
+        self.saves_at_the_end = False  # as `gd2po train` asks. With `require_goals`, the model is saved anyway
         self._runs_question: Key | None = None
-        self._has_finished = self._puts_off_reports = False
+        self._has_finished = False
         self.set_report(None)
 
     @property
@@ -96,11 +91,16 @@ class Shipper:
     def gate(self) -> Gate:
         return Gate(True, self._runs_question or self._question()) if requires_goals(self._args) else Gate()
 
+    @property
+    def obstacle(self) -> str | None:
+        """The reason, as a clause, for which the model must not be published."""
+        return self.gate.obstacle(self.verdict)
+
     def set_report(self, report: VerdictReport | None) -> None:
         """Take the verdict on the model as it is now, or None where that is about to change. Call on every process."""
         self._report = report
         self._verified_state = self._state() if report else None
-        self._has_saved_verified_model = False
+        self._is_saved = False  # whether `finish_run` has saved the model as it is, so that a push need not
 
     def _state(self) -> tuple[Any, ...]:
         return self._trained.fingerprint(), self._question(), list(self._trainer.reward_funcs)
@@ -114,11 +114,9 @@ class Shipper:
         """Write a verdict on the very files in `folder`, and verify those where they are not the model in memory."""
         assert self.verify
         trained, report = self._trained, self._report
-        is_adapter = is_peft_model(trained.model) and not is_merging(self._args, trained)
-        options = trained.loading_options(self._args)
-        as_it_loads = options if is_adapter else {"dtype": "auto", "trust_remote_code": options["trust_remote_code"]}
+        is_adapter, options = trained.ships_as_adapter, trained.loading_options(self._args)
         self._trainer.accelerator.wait_for_everyone()
-        saved = Policy(str(folder), as_it_loads, revision_of=trained.base if is_adapter else None)
+        saved = Policy(str(folder), options, trained.base) if is_adapter else Policy.as_shipped(folder, options)
         model = on_main_process(lambda: saved.description)
         if not report or report.verdict.key.model != model:
             is_live = not is_peft_model(trained.model) or (is_adapter and trained.is_loaded_by(saved))
@@ -130,7 +128,8 @@ class Shipper:
             self.set_report(report := report.about(model))
         if self._args.should_save:
             report.write(folder)
-            for name, scores in report.sets.items() if folder == self._folder else ():  # for `gd2po compare`
+        if self._args.should_save and folder == self._folder:
+            for name, scores in report.sets.items():  # for `gd2po compare`
                 write_scores(layout.verdict_scores_file(folder, name), {name: scores})
 
     def _record_the_question(self) -> None:
@@ -164,40 +163,32 @@ class Shipper:
         self._record_the_question()
 
     def finish_run(self) -> None:
-        """After the last step: verify for `require_goals`, and write the log, the curves and the card."""
-        self._record_the_question()  # again, since a callback may have changed the rewards or the sampling
-        if requires_goals(self._args):
-            self._save_and_verify()
-        self._has_finished = True
-        self.update_record()
-        if self._puts_off_reports:
-            return
-        self._write_own_card()
-        self._print_results()
+        """After the last step: save and verify the model where that is asked, and write the log, curves and card.
 
-    def _save_and_verify(self) -> None:
-        """The model and its log are saved first, so that a grader that fails now costs only the verdict."""
-        self._trainer.save_model(_internal_call=True)
-        self._has_finished = True
-        with replaced(self, _puts_off_reports=True):
+        The model is saved first, so that it is safe even if the process dies while it verifies, plots or prints.
+        """
+        self._record_the_question()  # again, since a callback may have changed the rewards or the sampling
+        saves = self.saves_at_the_end or requires_goals(self._args)
+        try:
+            if saves:
+                self._trainer.save_model(_internal_call=True)
+            if requires_goals(self._args):
+                self._verify_result()
+            self._is_saved = saves
+        finally:  # a full disk or a failed grader must not hide the results
+            self._has_finished = True
             self.update_record()
+            self._print_results()
+        self._write_own_card()
+
+    def _verify_result(self) -> None:
+        with self._recording():
+            self._trainer.save_state()  # so that a kill costs only the verdict
         try:
             self._verify_saved_model(self._folder)
         except Exception:
             logger.warning(f"The model is saved in {self._folder}, without a verdict. gd2po verify can give it one.")
             raise
-        self._has_saved_verified_model = True
-
-    @contextmanager
-    def reporting_afterwards(self) -> Iterator[None]:
-        """Around training and saving, so that the model is safe even if the process dies while it plots or prints."""
-        try:
-            with replaced(self, _puts_off_reports=True):
-                yield
-        finally:  # a failed upload must not hide the results
-            self.update_record()
-            if self._has_finished:
-                self._print_results()
 
     def update_record(self) -> None:
         """Write the log and the curves of a finished run. Call again when its log has grown."""
@@ -205,15 +196,14 @@ class Shipper:
             return
         with self._recording():
             self._trainer.save_state()
-            if not self._puts_off_reports:
-                history, bounds, _ = self._results()
-                plot_curves(
-                    self._trainer.state.log_history,
-                    self._folder / layout.CURVES,
-                    parse_goals(self._args.reward_goals),
-                    self.verdict.results if self.verdict else bounds,
-                    saved_step=history[-1]["step"] if history else None,
-                )
+            history, bounds, _ = self._results()
+            plot_curves(
+                self._trainer.state.log_history,
+                self._folder / layout.CURVES,
+                parse_goals(self._args.reward_goals),
+                self.verdict.results if self.verdict else bounds,
+                saved_step=history[-1]["step"] if history else None,
+            )
 
     def _recording(self) -> AbstractContextManager[None]:
         return warn_on_error(f"The record of this run in {self._folder} is incomplete")
@@ -233,7 +223,7 @@ class Shipper:
         """Save the model with its verdict. As in transformers, a call by the user also pushes for `push_to_hub`."""
         self.door.wait()  # it may be reading these files
         self._forget_an_outdated_verdict()
-        self._has_saved_verified_model = False
+        self._is_saved = False
         had_verdict = (folder / layout.VERDICT).is_file()
         if self._args.should_save:
             withdraw_verdict(folder)
@@ -248,17 +238,17 @@ class Shipper:
             self._write_own_card()
         if not (is_by_the_user and self._args.push_to_hub):
             return
-        if obstacle := self.gate.obstacle(self.verdict):
-            logger.warning(f"The model is saved in {folder}, and not pushed: {obstacle}.")
+        if self.obstacle:
+            logger.warning(f"The model is saved in {folder}, and not pushed: {self.obstacle}.")
         else:
             self._trainer.push_to_hub("Model save")
 
     def _write_model(self, folder: Path, write_weights: Callable[[str], None]) -> None:
         trained, decoding = self._trained, self._question().decoding
-        weights = folder / layout.ADAPTER if is_merging(self._args, trained) else folder
+        weights = folder / layout.ADAPTER if trained.is_merging else folder
         with saving_whole_model(self._args, trained, weights):
             write_weights(str(weights))
-        if weights != folder:
+        if trained.is_merging:
             on_main_process(partial(save_merged, self._args, trained, weights, folder, decoding))
         elif self._args.should_save and not hasattr(trained.model, "peft_config"):
             write_decoding(folder, decoding, trained.model.generation_config, trained.processor)
@@ -281,16 +271,14 @@ class Shipper:
     def _usage(self, name: str) -> model_card.Usage:
         trained = self._trained
         key = self.verdict.key if self.verdict else self._question()
-        stated = (self._trainer.recipe or {}).get("system_prompt")
+        system_prompt = (key.prompts if self.verdict else self._trainer.recipe or {}).get("system_prompt")
         options = {"trust_remote_code": True} if getattr(trained.model.config, "auto_map", None) else {}
-        usage = model_card.Usage(
-            name, key.decoding, key.prompts.get("system_prompt") if self.verdict else stated, options
-        )
-        if not is_peft_model(trained.model) or is_merging(self._args, trained):
-            return usage
+        if not trained.ships_as_adapter:
+            return model_card.Usage(name, key.decoding, system_prompt, options)
         commit = getattr(trained.model.config, "_commit_hash", None)
         options |= self._loading() | ({"revision": commit} if commit else {})
-        return usage._replace(base=trained.base, base_class=type(trained.model.get_base_model()).__name__)
+        base_class = type(trained.model.get_base_model()).__name__
+        return model_card.Usage(name, key.decoding, system_prompt, options, trained.base, base_class)
 
     @warn_on_error("The model card is missing or incomplete")
     def _write_own_card(self) -> None:
@@ -307,16 +295,6 @@ class Shipper:
 
     # The Hub.
 
-    def save_and_push(self, dataset_name: str | None) -> bool:
-        """Save the model and its card, and push them where the config asks and allows that. Returns whether it has."""
-        if self._args.push_to_hub and not self.gate.obstacle(self.verdict):
-            self._trainer.push_to_hub(dataset_name=dataset_name)  # saves first
-            return True
-        if not self._has_saved_verified_model:
-            self._trainer.save_model(_internal_call=True)
-        self._trainer.create_model_card(dataset_name=dataset_name)
-        return False
-
     def push(
         self,
         message: str,
@@ -329,21 +307,20 @@ class Shipper:
         """Save the model and upload it, unless `require_goals` forbids that."""
         trainer = self._trainer
         self._forget_an_outdated_verdict()
-        if (obstacle := self.gate.obstacle(self.verdict)) and trainer.is_in_train:  # an error would end the run
-            logger.warning(f"Nothing is pushed during training: {obstacle}.")
-            return None
-        if not obstacle:
+        if not self.obstacle:
             trainer.callback_handler.on_push_begin(self._args, trainer.state, trainer.control)
-            self.door.wait()
-            if not self._has_saved_verified_model:
+            if not self._is_saved:
                 trainer.save_model(_internal_call=True)  # which may give a merged model another verdict
-        if obstacle := self.gate.obstacle(self.verdict):
-            raise UserError(f"Nothing was pushed: {obstacle}.")
+        if self.obstacle and trainer.is_in_train:  # an error would end the run
+            logger.warning(f"Nothing is pushed during training: {self.obstacle}.")
+            return None
+        if self.obstacle:
+            raise UserError(f"Nothing was pushed: {self.obstacle}.")
         if not trainer.is_world_process_zero():
             return None
         self._check_saved_model()
         if not trainer.hub_model_id or private or self._args.hub_private_repo:  # it may have become public meanwhile
-            trainer.hub_model_id = check_hub_access(self._args, token, private, trainer.hub_model_id)
+            trainer.hub_model_id = hub.check_hub_access(self._args, token, private, trainer.hub_model_id)
         trainer.create_model_card(**{"model_name": trainer.hub_model_id.split("/")[-1], **card_options})
         self._save_recipe()
         return self.door.push(self._files(), self._folder, self.gate, self._to(token, revision), message, blocking)
@@ -351,12 +328,10 @@ class Shipper:
     def _check_saved_model(self) -> None:
         """Refuse a folder that another trainer has used since the verdict, or a base that has been replaced."""
         if self._report:
-            verified = self._report.verdict.key.model
-            base = self._trained.stored_base(self._args) if "base" in verified else None
-            check_is_about(verified, {**verified, "files": hash_model(self._folder), "base": base and base.base_hashes})
-            self._report = dataclasses.replace(
-                self._report, verdict=with_later_verdicts(self._report.verdict, self._folder)
-            )
+            verdict = self._report.verdict
+            base = self._trained.stored_base(self._args) if "base" in verdict.key.model else None
+            check_is_about(verdict, files=hash_model(self._folder), base=base.base_hashes if base else None)
+            self._report = dataclasses.replace(self._report, verdict=with_later_verdicts(verdict, self._folder))
             self._report.write(self._folder)
 
     def push_checkpoint(self, folder: Path) -> None:
@@ -386,15 +361,14 @@ class Shipper:
     @warn_on_error("The model was not logged to wandb")
     def log_to_wandb(self) -> None:
         """For `WANDB_LOG_MODEL` under `require_goals`: log the files that a push would upload, if the gate opens."""
-        if self._trainer.is_world_process_zero() and not self.gate.obstacle(self.verdict):
+        if self._trainer.is_world_process_zero() and not self.obstacle:
             self._trainer.create_model_card()
             with hub.released(self._files(), self._folder, self.gate) as folder:
                 wandb_run.log_model(folder)
 
     def _files(self) -> dict[str, Path]:
-        trained = self._trained
-        is_adapter = is_peft_model(trained.model) and not is_merging(self._args, trained)
-        return hub.model_files(self._folder, trained.processor, is_adapter) | hub.files_about(self._folder)
+        model = hub.model_files(self._folder, self._trained.processor, self._trained.ships_as_adapter)
+        return model | hub.files_about(self._folder)
 
     def _to(self, token: str | None = None, revision: str | None = None) -> hub.Destination:
         token = token or self._args.hub_token or self._token
