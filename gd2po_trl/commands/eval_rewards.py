@@ -84,29 +84,25 @@ def _print_means(metrics: dict[str, Any]) -> None:
     def show(entry: dict[str, Any], spec: str = ".3f") -> str:
         return Estimate(entry["mean"], entry["interval"]).show(spec)
 
-    def rows_of(name: str, entry: dict[str, Any]) -> str:
-        return f"{entry['rows']} of {sets[name]['rows']}"
-
     sets = metrics["sets"]
     samples = metrics["samples"]
     names = list(next(iter(sets.values()))["rewards"])
     how = f"{metrics['decoding']}, {samples} a prompt" if samples > 1 else metrics["decoding"]
-    rows = (
-        (name, each["rows"], *map(show, [*each["rewards"].values(), each["sum"]]), show(each["length"], ".1f"), cut)
-        for name, each in sets.items()
-        for cut in [f"{each['length']['cut_off']:.0%}"]
-    )
-    print_table(f"Mean rewards, with 95% intervals ({how})", ["set", "rows", *names, "sum", "length", "cut off"], rows)
-    found = [(name, reward, entry) for name, each in sets.items() for reward, entry in each["rewards"].items()]
-    lacking = [
-        (name, reward, rows_of(name, entry), entry["missing"] - entry["unscored"], entry["failed"], entry["unscored"])
-        for name, reward, entry in found
-        if entry["missing"] or entry["failed"]
-    ]
+    means, lacking, passing = [], [], []
+    for name, each in sets.items():
+        rewards, length = [*each["rewards"].values(), each["sum"]], each["length"]
+        means.append((name, each["rows"], *map(show, rewards), show(length, ".1f"), f"{length['cut_off']:.0%}"))
+        for reward, entry in each["rewards"].items():
+            if entry["missing"] or entry["failed"]:
+                counts = (entry["missing"] - entry["unscored"], entry["failed"], entry["unscored"])
+                lacking.append((name, reward, f"{entry['rows']} of {each['rows']}", *counts))
+            if samples > 1 and "pass_at" in entry:
+                passing.append((name, reward, entry["pass_at"]))
+    print_table(f"Mean rewards, with 95% intervals ({how})", ["set", "rows", *names, "sum", "length", "cut off"], means)
     if lacking:
         header = ["set", "reward", "mean over rows", "does not apply", "call failed", "left unscored"]
         caption = "A completion without a score is in no mean, and adds nothing to the sum."
         print_table("Missing rewards and failed calls", header, lacking, caption)
-    if samples > 1 and (passing := [(*place, entry["pass_at"]) for *place, entry in found if "pass_at" in entry]):
+    if passing:
         header = ["set", "reward", *(f"pass@{k}" for k in passing[0][-1])]
         print_table("Rewards of 0 and 1", header, ((*place, *map(show, at.values())) for *place, at in passing))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gd2po_trl.commands.startup import load_recipe, make_output_dir
 from gd2po_trl.common.messages import logger, printable, warn_on_error
-from gd2po_trl.recipe.files import note_redactions, shipped_recipes
+from gd2po_trl.recipe.files import shipped_recipes
 from gd2po_trl.runs import layout
 
 if TYPE_CHECKING:
@@ -23,10 +23,12 @@ def run(options: argparse.Namespace) -> int:
     # Only now, since the recipe's `env` must be set before the libraries load.
     from gd2po_trl.commands.next_step import print_next_step
     from gd2po_trl.commands.verification import verdict_still_holds
+    from gd2po_trl.commands.wiring import build_trainer
     from gd2po_trl.common.files import writing
     from gd2po_trl.evaluation.verdict import EXIT_STATUS
     from gd2po_trl.runs import output_folder
     from gd2po_trl.runs.migrations import read_current, recipe_digest
+    from gd2po_trl.trainer.checkpoints.checkpointer import resolve_resume
     from gd2po_trl.trainer.stopping import sigterm
 
     output_dir = make_output_dir(recipe.args.output_dir)
@@ -39,7 +41,8 @@ def run(options: argparse.Namespace) -> int:
                 logger.info(f"Its verdict was {verdict.upper()}.")
             recipe.args.distributed_state.destroy_process_group()
             return EXIT_STATUS.get(verdict or "pass", 1)
-        trainer, checkpoint = _set_up(recipe)
+        checkpoint = resolve_resume(recipe.args, recipe.args.resume_from_checkpoint)
+        trainer = build_trainer(recipe, resumes=checkpoint is not None)
         with sigterm.listening():  # also while the result is saved, which a signal would otherwise cut short
             trainer.train(checkpoint or False)
             verdict = trainer.verdict.verdict if trainer.verdict else None
@@ -58,36 +61,6 @@ def run(options: argparse.Namespace) -> int:
         trainer.accelerator.wait_for_everyone()
     trainer.end()
     return status
-
-
-def _set_up(recipe: "Recipe") -> tuple["TrainerAdapter", str | None]:
-    from transformers import PrinterCallback, ProgressCallback
-
-    from gd2po_trl.commands.wiring import build_trainer
-    from gd2po_trl.common.processes import bars_are_clutter
-    from gd2po_trl.data.splits import load_splits
-    from gd2po_trl.reporting.terminal import QuietProgressBar, StepLines
-    from gd2po_trl.shipping.gate import requires_goals
-    from gd2po_trl.trainer.checkpoints.checkpointer import resolve_resume
-    from gd2po_trl.trainer.preflight import require_for_training
-
-    args = recipe.args
-    args.model_init_kwargs = recipe.model_init_kwargs
-    # The trainer checks these too, but only once the data and the rewards have loaded.
-    require_for_training(args, loads_model=True, is_quantized=recipe.model.load_in_4bit or recipe.model.load_in_8bit)
-    checkpoint = resolve_resume(args, args.resume_from_checkpoint)
-    evaluates = args.eval_strategy != "no" or args.eval_on_start or requires_goals(args)
-    training, evaluation = load_splits(recipe.data, True, evaluates)
-    args.eval_on_start = args.eval_on_start and checkpoint is None  # the first run has measured the start
-    trainer = build_trainer(recipe, training, evaluation)
-    trainer.recipe, trainer.recipe_folder = recipe.values, recipe.folder
-    trainer.shipper.saves_at_the_end = True
-    note_redactions(recipe.values)
-    trainer.pop_callback(PrinterCallback)
-    if trainer.pop_callback(ProgressCallback) and not bars_are_clutter():
-        trainer.add_callback(QuietProgressBar)
-    trainer.add_callback(StepLines(lambda: trainer.evaluations.latest))
-    return trainer, checkpoint
 
 
 @warn_on_error("The model is saved, but that was not printed")

@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from transformers import PrinterCallback, ProgressCallback
 from trl import get_peft_config, get_quantization_config
 
 from gd2po_trl.common import user_code
@@ -15,19 +15,24 @@ from gd2po_trl.common.credentials import redact
 from gd2po_trl.common.files import digest
 from gd2po_trl.common.messages import UserError, first_line, safe_cause
 from gd2po_trl.common.optional_packages import install_advice
+from gd2po_trl.common.processes import bars_are_clutter
 from gd2po_trl.config import AsyncGD2POConfig, GD2POConfig, SharedConfig
 from gd2po_trl.data.preprocessing import Data, is_chat
+from gd2po_trl.data.splits import load_splits
 from gd2po_trl.evaluation.decoding import DecodingBackend, policy_of, trainer_state_of
 from gd2po_trl.evaluation.key import describe_decoding
 from gd2po_trl.evaluation.sampling import Backend
 from gd2po_trl.evaluation.with_server import ServedPolicy, Server, ServerBackend
 from gd2po_trl.evaluation.with_transformers import Sampling
+from gd2po_trl.recipe.files import note_redactions
 from gd2po_trl.recipe.settings import Recipe, RewardEntry, load_rewards
+from gd2po_trl.reporting.terminal import QuietProgressBar, StepLines
 from gd2po_trl.rewards.text import RewardFunc
 from gd2po_trl.runs.policy import Policy
+from gd2po_trl.shipping.gate import requires_goals
 from gd2po_trl.trainer import GD2POTrainer
 from gd2po_trl.trainer.adapters.transformers_trainer import TrainerAdapter
-from gd2po_trl.trainer.preflight import require_for_rewards
+from gd2po_trl.trainer.preflight import require_for_rewards, require_for_training
 
 # The settings on which an episode depends. Those of training, such as DeepSpeed or a push, must not come along.
 _EPISODE_FIELDS = (
@@ -59,24 +64,38 @@ def build_rewards(recipe: Recipe) -> list[RewardFunc]:
     return rewards
 
 
-def build_trainer(recipe: Recipe, training: Data | None, evaluation: dict[str, Data]) -> TrainerAdapter:
-    """Build the trainer that a recipe describes, with its model and rewards."""
-    rewards = build_rewards(recipe)
-    # A lone set without a name of the user's keeps TRL's metric names.
-    is_named = recipe.data.eval_datasets and evaluation
-    with refusals_as_user_errors():
-        given = (recipe.model.model_name_or_path, rewards, recipe.args, training)
+def build_trainer(recipe: Recipe, resumes: bool) -> TrainerAdapter:
+    """Build the trainer of `gd2po train`, with the recipe's data, rewards and model."""
+    args, model = recipe.args, recipe.model
+    args.model_init_kwargs = recipe.model_init_kwargs
+    # The trainer checks this too, but only once the data and the rewards have loaded.
+    require_for_training(args, loads_model=True, is_quantized=model.load_in_4bit or model.load_in_8bit)
+    evaluates = args.eval_strategy != "no" or args.eval_on_start or requires_goals(args)
+    training, evaluation = load_splits(recipe.data, True, evaluates)
+    args.eval_on_start = args.eval_on_start and not resumes  # the first run has measured the start
+    given = (model.model_name_or_path, build_rewards(recipe), args, training)
+    with _refusals_as_user_errors():
         options = {
-            "peft_config": get_peft_config(recipe.model),
+            "peft_config": get_peft_config(model),
             "processing_class": policy_of(recipe, None).processor if recipe.agent.chat_template else None,
             **agent_options(recipe),
         }
-        if isinstance(recipe.args, AsyncGD2POConfig):
+        if isinstance(args, AsyncGD2POConfig):
             from gd2po_trl.trainer.asynchronous.async_trainer import AsyncGD2POTrainer
 
-            return AsyncGD2POTrainer(*given, **options)
-        held_out = evaluation if is_named else evaluation.get("test")
-        return GD2POTrainer(*given, held_out, quantization_config=get_quantization_config(recipe.model), **options)
+            trainer: TrainerAdapter = AsyncGD2POTrainer(*given, **options)
+        else:
+            # A lone set without a name of the user's keeps TRL's metric names.
+            held_out = evaluation if recipe.data.eval_datasets and evaluation else evaluation.get("test")
+            trainer = GD2POTrainer(*given, held_out, quantization_config=get_quantization_config(model), **options)
+    trainer.recipe, trainer.recipe_folder = recipe.values, recipe.folder
+    trainer.shipper.saves_at_the_end = True
+    note_redactions(recipe.values)
+    trainer.pop_callback(PrinterCallback)
+    if trainer.pop_callback(ProgressCallback) and not bars_are_clutter():
+        trainer.add_callback(QuietProgressBar)
+    trainer.add_callback(StepLines(lambda: trainer.evaluations.latest))
+    return trainer
 
 
 def policy_named(recipe: Recipe, options: argparse.Namespace) -> Policy:
@@ -108,7 +127,7 @@ def backend_for(recipe: Recipe, policy: Policy, sampling: Sampling, data: Data, 
     if "quantization_config" in policy.options and not policy.adapter:
         options["peft_config"] = get_peft_config(recipe.model)
     with tempfile.TemporaryDirectory(prefix="gd2po-episodes-") as scratch:
-        with refusals_as_user_errors():
+        with _refusals_as_user_errors():
             args = _config_for_episodes(recipe.args, scratch, batch_size, sampling)
             trainer = _EpisodeTrainer(policy.load(), rewards, args, data, processing_class=policy.processor, **options)
         trainer.state = trainer_state_of(policy, recipe)
@@ -165,14 +184,17 @@ def _what_episodes_depend_on(recipe: Recipe) -> dict[str, Any]:
 
 def agent_options(recipe: Recipe) -> dict[str, Any]:
     """Import a recipe's tools and environments, as a trainer's keywords."""
-    return {
-        "tools": [user_code.find(tool, recipe.folder, "tool") for tool in recipe.agent.tools or []] or None,
-        "environment_factory": _environments(recipe.agent.environment_factory, recipe.folder),
-    }
+    tools = [user_code.find(tool, recipe.folder, "tool") for tool in recipe.agent.tools or []]
+    given = recipe.agent.environment_factory
+    if isinstance(given, dict):
+        environments: Any = {name: user_code.find(each, recipe.folder, "environment") for name, each in given.items()}
+    else:
+        environments = user_code.find(given, recipe.folder, "environment") if given else None
+    return {"tools": tools or None, "environment_factory": environments}
 
 
 @contextmanager
-def refusals_as_user_errors() -> Iterator[None]:
+def _refusals_as_user_errors() -> Iterator[None]:
     """Around building a trainer: these are the errors with which TRL and PEFT refuse a setting."""
     try:
         yield
@@ -180,9 +202,3 @@ def refusals_as_user_errors() -> Iterator[None]:
         raise
     except (ValueError, OSError, ImportError, NotImplementedError) as error:
         raise UserError(install_advice(error) or first_line(error)) from safe_cause(error)
-
-
-def _environments(given: str | dict[str, str] | None, folder: Path) -> Any:
-    if isinstance(given, dict):
-        return {name: user_code.find(source, folder, "environment") for name, source in given.items()}
-    return user_code.find(given, folder, "environment") if given else None

@@ -91,14 +91,11 @@ def defect(folder: Path, num_processes: int) -> str | None:
 
 
 def _defect_without_manifest(folder: Path, num_processes: int) -> str | None:
-    index = read_json(folder / layout.SHARD_INDEX) or {}
-    shards_are_there = all((folder / shard).is_file() for shard in index.get("weight_map", {}).values())
     is_deepspeed = all(_has(folder, pattern) for pattern in layout.DEEPSPEED_WEIGHTS)
     if not (is_deepspeed or _has(folder, *layout.FSDP_WEIGHTS, *layout.WEIGHTS)):
         return "it has no weights"
-    if not shards_are_there or (_has(folder, layout.SHARDS) and not index):
-        return "some of its weight files are missing"
-    damage = find_damage(folder, [*weight_files(folder), *training_state_files(folder)])
+    index = [folder / layout.SHARD_INDEX] if _has(folder, layout.SHARDS) else []
+    damage = find_damage(folder, [*weight_files(folder), *index, *listed_shards(folder), *training_state_files(folder)])
     if damage or is_model_only(folder):
         return damage
     if not _has(folder, *layout.OPTIMIZER):
@@ -144,6 +141,12 @@ def resolve_checkpoint(
         f"There is no {'complete ' * bool(passed_over)}checkpoint in {output_dir} yet, so training starts afresh."
     )
     return None
+
+
+def listed_shards(folder: Path) -> list[Path]:
+    """The files that the index of a sharded model names, whether or not they are there."""
+    index = read_json(folder / layout.SHARD_INDEX) or {}
+    return sorted({folder / name for name in index.get("weight_map", {}).values()})
 
 
 def record_sizes(folder: Path, files: Iterable[Path]) -> dict[str, int]:

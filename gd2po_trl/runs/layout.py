@@ -1,10 +1,8 @@
 """The name of every file in a run's folder, in its checkpoints and in an evaluation's folder."""
 
 import re
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from gd2po_trl.recipe.files import SAVED_RECIPE
@@ -145,13 +143,6 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 def weight_files(folder: Path) -> list[Path]:
     return [path for path in matching(folder, WEIGHTS) if path.is_file()]
-
-
-def tokenizer_files(processor: Any) -> list[str]:
-    """The names of the files in which a tokenizer or a processor saves itself."""
-    with tempfile.TemporaryDirectory() as name:
-        processor.save_pretrained(name)
-        return [path.relative_to(name).as_posix() for path in Path(name).rglob("*") if path.is_file()]
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -10,14 +10,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from gd2po_trl.common.files import DamagedFile, flush, read_json, write_json, writing
+from gd2po_trl.common.files import DamagedFile, flush, write_json, writing
 from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.common.processes import on_main_process
-from gd2po_trl.runs import checkpoints, layout
-from gd2po_trl.runs.checkpoints import find_damage, record_sizes
+from gd2po_trl.runs import layout
+from gd2po_trl.runs.checkpoints import find_damage, listed_shards, record_sizes, saved_step
 from gd2po_trl.runs.migrations import read_current
 
-_OF_VERDICTS = (layout.QUESTION, layout.TRAINED_ON, layout.START, layout.VERDICTS)
+_FOR_VERDICTS = (layout.QUESTION, layout.TRAINED_ON, layout.START)
 
 
 @contextmanager
@@ -42,12 +42,6 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
 
 
-def make_room(folder: Path, checkpoint: Path | None, model: str, is_adapter: bool) -> None:
-    """Move to earlier_runs/ what is no part of a run that starts from `checkpoint`, or afresh from `model`."""
-    _set_aside_other_results(folder, checkpoint, model, is_adapter)
-    _set_aside(folder, layout.matching(folder, [layout.VERDICT, layout.VERDICT_PAGE]), "the verdict of an earlier run")
-
-
 def withdraw_verdict(folder: Path) -> None:
     """Delete the verdict in `folder`, so that no script takes it for that of what is about to be written there."""
     for path in layout.matching(folder, [layout.VERDICT, layout.VERDICT_PAGE]):
@@ -55,26 +49,29 @@ def withdraw_verdict(folder: Path) -> None:
             path.unlink()
 
 
-def _set_aside_other_results(folder: Path, checkpoint: Path | None, model: str, is_adapter: bool) -> None:
+def make_room(folder: Path, checkpoint: Path | None, model: str, is_adapter: bool) -> None:
+    """Move to earlier_runs/ what is no part of a run that starts from `checkpoint`, or afresh from `model`."""
     (folder / layout.FINISHED).unlink(missing_ok=True)
     stored = layout.list_checkpoints(folder)
     weights = [] if is_at(model, folder) else layout.weight_files(folder)
     if checkpoint is not None and checkpoint.resolve().parent == folder.resolve():
-        later = [path for path in stored if layout.step_of(path) > checkpoints.saved_step(checkpoint)]
+        later = [path for path in stored if layout.step_of(path) > saved_step(checkpoint)]
         if not all((checkpoint / w.name).is_file() and filecmp.cmp(w, checkpoint / w.name) for w in weights):
             later += weights
             later += layout.matching(folder, [*layout.BESIDE_WEIGHTS, layout.TRAINER_STATE, *layout.ABOUT_THE_MODEL])
         _set_aside(folder, later, f"results other than those of {checkpoint.name}")
-        return
-    if is_adapter and any(is_at(model, path) for path in stored):
+    elif is_adapter and any(is_at(model, path) for path in stored):
         raise UserError(f"{model} is the adapter's base model, and must stay where it is. Choose another output_dir.")
-    if found := [*stored, *weights, *layout.matching(folder, layout.RECORDS)]:
-        found += layout.matching(folder, [layout.EVALUATION_TABLES, *layout.ABOUT_THE_MODEL, *_OF_VERDICTS])
+    elif found := [*stored, *weights, *layout.matching(folder, layout.RECORDS)]:
+        found += layout.matching(folder, [layout.EVALUATION_TABLES, *layout.ABOUT_THE_MODEL])
+        found += layout.matching(folder, [*_FOR_VERDICTS, layout.VERDICTS])
         found += layout.matching(folder, layout.BESIDE_WEIGHTS) if weights else []
         advice = " resume_from_checkpoint goes on with a run instead." if stored and checkpoint is None else ""
         _set_aside(folder, found, "an earlier run", advice)
-    for path in layout.matching(folder, _OF_VERDICTS[:-1]):  # of a run that has ended before its first result
-        path.unlink()
+    else:
+        for path in layout.matching(folder, _FOR_VERDICTS):  # of a run that has ended before its first result
+            path.unlink()
+    _set_aside(folder, layout.matching(folder, [layout.VERDICT, layout.VERDICT_PAGE]), "the verdict of an earlier run")
 
 
 def clear_other_kind(folder: Path, model: str, is_adapter: bool) -> None:
@@ -129,10 +126,8 @@ def has_finished(folder: Path, recipe_digest: str) -> bool:
 
 def _damage_of_result(folder: Path, record: dict[str, Any]) -> str | None:
     files = [path for path in layout.model_files(folder) if path.suffix != ".txt"]  # merges.txt may be empty
-    if damage := find_damage(folder, sorted({*files, *(folder / name for name in record.get("files", ()))})):
-        return damage
-    shards = (read_json(folder / layout.SHARD_INDEX) or {}).get("weight_map", {}).values()
-    return next((f"{name} is missing" for name in shards if not (folder / name).is_file()), None)
+    files += [folder / name for name in record.get("files", ())]
+    return find_damage(folder, sorted(set(files))) or find_damage(folder, listed_shards(folder))
 
 
 def is_at(model: str, folder: Path) -> bool:

@@ -79,7 +79,10 @@ def released(files: Mapping[str, Path], beside: Path, gate: Gate) -> Iterator[Pa
 
 def model_files(folder: Path, processor: Any, is_adapter: bool) -> dict[str, Path]:
     """The model's files by their paths in a repository. The folder may also hold a model of the other kind."""
-    paths = [*shaping_files(folder, is_adapter), *(folder / name for name in layout.tokenizer_files(processor))]
+    with tempfile.TemporaryDirectory() as scratch:  # a tokenizer may have files of any name
+        processor.save_pretrained(scratch)
+        of_tokenizer = [folder / path.relative_to(scratch) for path in Path(scratch).rglob("*")]
+    paths = [*shaping_files(folder, is_adapter), *of_tokenizer]
     return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
 
 
