@@ -120,11 +120,12 @@ class Shipper:
         model = on_main_process(lambda: saved.description)
         if not report or report.verdict.key.model != model:
             is_live = not is_peft_model(trained.model) or (is_adapter and trained.is_loaded_by(saved))
-            if not (report and is_live):
-                if not is_live:
-                    logger.info(f"Verifying the {'saved' if is_adapter else 'merged'} model as it loads from {folder}.")
-                asked = (report.verdict.confidence, report.verdict.samples) if report else (CONFIDENCE, 1)
-                report = self.verify(*asked, None if is_live else saved)
+            asked = (report.verdict.confidence, report.verdict.samples) if report else (CONFIDENCE, 1)
+            if not is_live:
+                logger.info(f"Verifying the {'saved' if is_adapter else 'merged'} model as it loads from {folder}.")
+                report = self.verify(*asked, saved)
+            elif not report:
+                report = self.verify(*asked, None)
             self.set_report(report := report.about(model))
         if self._args.should_save:
             report.write(folder)
