@@ -57,6 +57,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.diagnose
 	$(BIN)/python -m benchmarks.slow_rewards
 	$(BIN)/python -m benchmarks.served
+	$(BIN)/python -m benchmarks.verify
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.balance $(ARGS)
 	$(BIN)/python -m benchmarks.speed $(ARGS)

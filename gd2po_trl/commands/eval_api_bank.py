@@ -89,4 +89,4 @@ def _decode(
     records = decoder.load_or_decode(
         Store(folder, policy), origin, requests, lambda ids: {"completion": whole_reply(decoder.text(ids), opening)}
     )
-    return {row: record["completion"] for row, record in zip(wanted, records, strict=True)}
+    return {row: record["completion"] for row, (_, record) in zip(wanted, sorted(records), strict=True)}

@@ -19,6 +19,7 @@ from gd2po_trl.common.optional_packages import install_advice
 _RECIPE_HELP = "a YAML file, or the name of a shipped recipe such as quickstart"
 _VERIFY_HELP = "judge a model by a recipe's bounds; exits with 0 for PASS, 3 for FAIL and 4 for UNDECIDED"
 _MERGE_HELP = "merge an adapter into its base, and give the merged model its own verdict and card"
+_BATCH_HELP = "completions decoded at once; default: 8 to 128, by their length"
 _DTYPES = ["auto", "float32", "bfloat16", "float16"]
 _OVERRIDES = (
     "Any further --key value overrides that key of the recipe. --reward_goals.REWARD and --reward_goals.REWARD.KEY "
@@ -71,7 +72,7 @@ def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         command.add_argument("--samples", type=_count, metavar="K", help=about_samples)
     for command in (api_bank, rewards, verify):
         command.add_argument("--output_dir", required=True)
-        command.add_argument("--batch_size", type=_count, default=8, help="completions decoded at once (default: 8)")
+        command.add_argument("--batch_size", type=_count, help=_BATCH_HELP)
         command.add_argument("--use_vllm", action="store_true", help="decode with vLLM")
 
     merge = add(commands, "merge", "merge", _MERGE_HELP, epilog=_OVERRIDES)
@@ -79,7 +80,7 @@ def build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     merge.add_argument("--output_dir", required=True)
     merge.add_argument("--verdict", metavar="FOLDER", help="the output_dir of gd2po verify; default: the run's own")
     merge.add_argument("--config", help="the recipe by which to verify the merged model; default: the verdict's own")
-    merge.add_argument("--batch_size", type=_count, default=8, help="completions decoded at once (default: 8)")
+    merge.add_argument("--batch_size", type=_count, help=_BATCH_HELP)
     merge.add_argument("--base", help="the base model, where it is not where the adapter says")
     merge.add_argument("--dtype", choices=_DTYPES, help="default: as in training, or else the base's")
     merge.add_argument("--trust_remote_code", action="store_true")

@@ -53,7 +53,7 @@ class VerifyOptions(NamedTuple):
 class Verifier:
     """Judges a model by a recipe's bounds, on its evaluation sets."""
 
-    def __init__(self, recipe: Recipe, request: VerifyOptions, batch_size: int = 1) -> None:
+    def __init__(self, recipe: Recipe, request: VerifyOptions, batch_size: int | None = None) -> None:
         self._recipe, self._request, self._batch_size = recipe, request, batch_size
         self._goals = parse_goals(recipe.args.reward_goals)
         check_request(self._goals, request.confidence)

@@ -23,7 +23,7 @@ from gd2po_trl.evaluation.decoding import DecodingBackend, policy_of, trainer_st
 from gd2po_trl.evaluation.key import describe_decoding
 from gd2po_trl.evaluation.sampling import Backend
 from gd2po_trl.evaluation.with_server import ServedPolicy, Server, ServerBackend
-from gd2po_trl.evaluation.with_transformers import Sampling
+from gd2po_trl.evaluation.with_transformers import SMALLEST_BATCH, Sampling
 from gd2po_trl.recipe.files import note_redactions
 from gd2po_trl.recipe.settings import Recipe, RewardEntry, load_rewards
 from gd2po_trl.reporting.terminal import QuietProgressBar, StepLines
@@ -112,7 +112,9 @@ def policy_named(recipe: Recipe, options: argparse.Namespace) -> Policy:
 
 
 @contextmanager
-def backend_for(recipe: Recipe, policy: Policy, sampling: Sampling, data: Data, batch_size: int) -> Iterator[Backend]:
+def backend_for(
+    recipe: Recipe, policy: Policy, sampling: Sampling, data: Data, batch_size: int | None = None
+) -> Iterator[Backend]:
     """The back end that samples `policy` as the recipe says. An environment may be tried on a row of `data`.
 
     Only a trainer can run TRL's loop of turns, so a recipe with tools or environments borrows one.
@@ -128,7 +130,7 @@ def backend_for(recipe: Recipe, policy: Policy, sampling: Sampling, data: Data, 
         options["peft_config"] = get_peft_config(recipe.model)
     with tempfile.TemporaryDirectory(prefix="gd2po-episodes-") as scratch:
         with _refusals_as_user_errors():
-            args = _config_for_episodes(recipe.args, scratch, batch_size, sampling)
+            args = _config_for_episodes(recipe.args, scratch, batch_size or SMALLEST_BATCH, sampling)
             trainer = _EpisodeTrainer(policy.load(), rewards, args, data, processing_class=policy.processor, **options)
         trainer.state = trainer_state_of(policy, recipe)
         origin = _what_episodes_depend_on(recipe) | sampling.recorded

@@ -1,12 +1,10 @@
 """Samples without a trainer: decodes completions with a model, an adapter or a checkpoint, and scores them."""
 
 from collections import defaultdict
-from contextlib import ExitStack, closing, contextmanager
-from gd2po_trl.rewards.ranges import is_model
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +26,7 @@ from gd2po_trl.goals.goal import Range
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.builtin import SERVED_TOKENS
 from gd2po_trl.rewards.checks import TRAINING_DATA, check_reward_columns, closed_gates, collect_rewards
+from gd2po_trl.rewards.ranges import is_model
 from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.text import Completion, ReplyDecoder, RewardFunc, Rollouts
 from gd2po_trl.runs.layout import TRAINER_STATE
@@ -61,7 +60,7 @@ class Decoder:
     """
 
     policy: Policy
-    batch_size: int
+    batch_size: int | None  # None chooses it by the prompts' lengths
     vllm: dict[str, Any] | None = None  # the engine's options. None decodes with transformers
     sampling: Sampling = field(default_factory=Sampling)
     is_chat: bool = True
@@ -120,7 +119,7 @@ class DecodingBackend:
     has_environment = False
 
     def __init__(
-        self, recipe: Recipe, policy: Policy, funcs: list[RewardFunc], batch_size: int, sampling: Sampling
+        self, recipe: Recipe, policy: Policy, funcs: list[RewardFunc], batch_size: int | None, sampling: Sampling
     ) -> None:
         args = self._args = recipe.args
         self._funcs = collect_rewards(funcs, args, has_environment=False)
@@ -186,7 +185,9 @@ class DecodingBackend:
         scorer = self._scorer
         scorer.gates = closed_gates(self._args, scorer.names, scorer.columns) if name == TRAINING_DATA else {}
         pairs = [(rows[draw.index], reply) for draw, reply in batch.items()]
-        given = [row if each.served_tokens is None else row | {SERVED_TOKENS: each.served_tokens} for row, each in pairs]
+        given = [
+            row if each.served_tokens is None else row | {SERVED_TOKENS: each.served_tokens} for row, each in pairs
+        ]
         completions = [self._completion(row, reply) for row, reply in pairs]
         asked = Rollouts.of_rows(given, completions, [reply.ids for reply in batch.values()])
         texts = [(row["prompt"], reply.text, reply.is_cut_off) for row, reply in pairs]

@@ -22,6 +22,8 @@ from gd2po_trl.runs.policy import Policy
 
 SAMPLING_KEYS = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
 TOKENS_WITHOUT_A_LIMIT = 1024  # where max_completion_length is null
+SMALLEST_BATCH, _LARGEST_BATCH = 8, 128  # where the user gives no size
+_TOKENS_A_BATCH = 32_768  # their cache takes 4 GB in an 8B Llama
 _SEEDS_APART = 1_000_003
 
 
@@ -86,7 +88,12 @@ class Sampling:
 
 
 def decode_with_transformers(
-    policy: Policy, sampling: Sampling, stops: list[int], prompts: list[list[int]], budgets: list[int], batch_size: int
+    policy: Policy,
+    sampling: Sampling,
+    stops: list[int],
+    prompts: list[list[int]],
+    budgets: list[int],
+    batch_size: int | None,
 ) -> Iterator[list[int]]:
     """Yield the new tokens of each prompt, padded after its stop. The longest prompt must come first."""
     model = policy.load()
@@ -118,12 +125,17 @@ def _shared_prefill(model: PreTrainedModel | PeftModel, sampling: Sampling) -> S
     return SharedPrefill(check_packing(model, without_adapter_wrapper(model), model.device))
 
 
-def _batches(config: PreTrainedConfig, prompts: list[list[int]], budgets: list[int], size: int) -> Iterator[list[int]]:
+def _batches(
+    config: PreTrainedConfig, prompts: list[list[int]], budgets: list[int], size: int | None
+) -> Iterator[list[int]]:
+    """Yield the rows of each batch: `size` of them, or else more where they are shorter."""
     # A row that has used its budget runs on with its batch, which a table of positions does not allow.
     ceiling = None if hasattr(config.get_text_config(), "rope_parameters") else context_length(config)
     batch: list[int] = []
     for row, budget in enumerate(budgets):
-        if len(batch) == size or (batch and ceiling and len(prompts[batch[0]]) + budget > ceiling):
+        width = len(prompts[batch[0] if batch else row]) + budget
+        most = size or min(max(_TOKENS_A_BATCH // width, SMALLEST_BATCH), _LARGEST_BATCH)
+        if len(batch) >= most or (batch and ceiling and width > ceiling):
             yield batch
             batch = []
         batch.append(row)

@@ -750,7 +750,10 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         """Yield `samples` scored rollouts of each row. Every process must read all, and gets the same."""
         # The ranks of a tensor-parallel group hold one replica of the model, and must be given the same rows.
         replicas, replica = self.args.world_size // self._tp_size, self.args.process_index // self._tp_size
-        at_once = max(self.args.per_device_eval_batch_size, self.args.generation_batch_size // self.args.world_size)
+        at_once = self.args.per_device_eval_batch_size
+        # Training's own batch fits too, unless another model or engine samples.
+        if self.optimizer and not self._stand_in and self.use_vllm == self.args.use_vllm:
+            at_once = max(at_once, self.args.generation_batch_size // self.args.world_size)
         most = replicas * max(at_once // samples, 1)
         remaining = iter(rows)
         self._last_loaded_step = -1  # vLLM must take the weights anew, since the best model may have been loaded
