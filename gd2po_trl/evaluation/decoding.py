@@ -25,7 +25,7 @@ from gd2po_trl.evaluation.with_vllm import decode_with_vllm, engine_options
 from gd2po_trl.goals.goal import Range
 from gd2po_trl.recipe.settings import Recipe
 from gd2po_trl.rewards.builtin import SERVED_TOKENS
-from gd2po_trl.rewards.checks import TRAINING_DATA, check_reward_columns, closed_gates, collect_rewards
+from gd2po_trl.rewards.checks import TRAINING_DATA, check_reward_columns, collect_rewards, training_gates
 from gd2po_trl.rewards.ranges import is_model
 from gd2po_trl.rewards.scorer import Scorer
 from gd2po_trl.rewards.text import Completion, ReplyDecoder, RewardFunc, Rollouts
@@ -183,7 +183,7 @@ class DecodingBackend:
     ) -> Iterator[None]:
         """Begin to score a `batch` of one set, and add its rollouts to `scored` when the block ends."""
         scorer = self._scorer
-        scorer.gates = closed_gates(self._args, scorer.names, scorer.columns) if name == TRAINING_DATA else {}
+        scorer.gates = training_gates(self._args, scorer) if name == TRAINING_DATA else {}
         pairs = [(rows[draw.index], reply) for draw, reply in batch.items()]
         given = [
             row if each.served_tokens is None else row | {SERVED_TOKENS: each.served_tokens} for row, each in pairs

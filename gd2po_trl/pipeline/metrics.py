@@ -91,11 +91,8 @@ def with_failures(final: ScoredBatch, of_processes: Sequence[ScoredBatch]) -> Sc
     for name, of_reward in zip(of_processes[0].names, flags.T, strict=True):
         column = final.names.index(name)
         failed[:, column] |= of_reward if len(flags) == len(failed) else is_missing[:, column] & of_reward.any()
-
-    def rows(chosen: Tensor) -> dict[str, list[int]]:
-        return {name: column.nonzero()[:, 0].tolist() for name, column in zip(final.names, chosen.T, strict=True)}
-
-    return replace(final, failed_rows=rows(failed & is_missing), rows_scored_on_error=rows(failed & ~is_missing))
+    rows = {name: column.nonzero()[:, 0].tolist() for name, column in zip(final.names, failed.T, strict=True)}
+    return replace(final, failed_rows=rows)
 
 
 def source_rows(batch: ScoredBatch, result: AdvantageResult, seen: list[str], is_training: bool) -> PerRow:

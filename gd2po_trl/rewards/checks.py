@@ -26,7 +26,7 @@ from gd2po_trl.rewards.judges import JudgeCall
 from gd2po_trl.rewards.models import RewardModel
 from gd2po_trl.rewards.reward import Imported, Reward, RewardColumn
 from gd2po_trl.rewards.runner import matching_rows, required_parameters
-from gd2po_trl.rewards.scorer import Gates, distinct_names
+from gd2po_trl.rewards.scorer import Gates, Scorer, distinct_names
 from gd2po_trl.rewards.text import FROM_TRAINER, RewardFunc
 from gd2po_trl.rewards.verl import VerlReward, text_parameter
 
@@ -123,14 +123,15 @@ def outside_training(args: SharedConfig) -> set[str]:
     return rewards_outside_training(parse_goals(args.reward_goals), getattr(args, "refill_rewards", None) or ())
 
 
-def closed_gates(args: SharedConfig, names: Sequence[str], columns: Sequence[RewardColumn]) -> Gates:
-    """Gates that let no rollout through, for each function whose rewards are all `outside_training`."""
-    outside = outside_training(args)
+def training_gates(args: SharedConfig, scorer: Scorer, follows_only_if: bool = False) -> Gates:
+    """The gates on training prompts. None gets through to a function whose rewards are all `outside_training`."""
+    names, columns, outside = scorer.names, scorer.columns, outside_training(args)
     needed = {column.runner for name, column in zip(names, columns, strict=True) if name not in outside}
-    return {column.runner: [] for column in columns if column.runner not in needed}
+    closed: Gates = {column.runner: [] for column in columns if column.runner not in needed}
+    return closed | _gates_of_only_if(args, names, columns) if follows_only_if else closed
 
 
-def find_gates(args: SharedConfig, names: Sequence[str], columns: Sequence[RewardColumn]) -> Gates:
+def _gates_of_only_if(args: SharedConfig, names: Sequence[str], columns: Sequence[RewardColumn]) -> Gates:
     """Find the judges and reward models that need not be called on rollouts which `only_if` gates out."""
     goals = steering_goals(parse_goals(args.reward_goals))
     runners = dict(zip(names, (column.runner for column in columns), strict=True))

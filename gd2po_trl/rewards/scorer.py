@@ -44,10 +44,8 @@ class ScoredBatch:
     sources: list[object]  # (N,) each rollout's `data_source`, or None
     failed: dict[str, float] = field(default_factory=dict)  # where `on_error` lets it pass, each reward's failed share
     log: RewardLog = field(default_factory=RewardLog)
-    # By reward, the rollouts whose score is missing because the call failed, and not because the reward does not apply.
-    failed_rows: dict[str, list[int]] = field(default_factory=dict)
+    failed_rows: dict[str, list[int]] = field(default_factory=dict)  # by reward, the rollouts whose call has failed
     masked: Sequence[int] = ()  # the rollouts that `mask_truncated_completions` takes out of the loss
-    rows_scored_on_error: dict[str, list[int]] = field(default_factory=dict)  # failed too, and have a stated score
     slices: Slices = field(default_factory=dict)  # for the goals with `per`
 
     def __post_init__(self) -> None:
@@ -63,7 +61,7 @@ class ScoredBatch:
     def failures(self) -> Tensor:
         """(N, M): whether each call has failed, with or without a stated score."""
         flags = torch.zeros(self.rewards.shape, dtype=torch.bool)
-        for name, rows in (*self.failed_rows.items(), *self.rows_scored_on_error.items()):
+        for name, rows in self.failed_rows.items():
             flags[rows, self.names.index(name)] = True
         return flags
 
@@ -198,12 +196,8 @@ class Scoring:
         lengths = torch.tensor([len(ids) for ids in self.keywords["completion_ids"]])
         sources = self.keywords.get("data_source") or [None] * self._count
         rewards = self._matrix(self._scorer.columns).float().double()  # rounded as TRL rounds them
-        batch = ScoredBatch(self._scorer.names, rewards, lengths, sources, failed, log)
-        for name, column in self._columns.items():
-            rows = list(self.results(column.runner).failed_rows)
-            is_missing = column.runner.options.on_error == "missing"
-            batch.failed_rows[name], batch.rows_scored_on_error[name] = (rows, []) if is_missing else ([], rows)
-        return batch
+        failed_rows = {name: list(self.results(column.runner).failed_rows) for name, column in self._columns.items()}
+        return ScoredBatch(self._scorer.names, rewards, lengths, sources, failed, log, failed_rows)
 
     def close(self) -> None:
         """End the async rewards that are still running, as after Ctrl-C."""

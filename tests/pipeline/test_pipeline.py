@@ -194,8 +194,7 @@ def test_the_repeats_that_fill_a_last_batch_count_in_no_mean():
 def test_the_repeats_that_fill_a_last_batch_count_as_no_failures():
     def of_a_process(values, failed):
         rewards = torch.tensor(values, dtype=torch.float64)[:, None]
-        rows = {"failed_rows": {"a": failed}, "rows_scored_on_error": {"a": []}}
-        return ScoredBatch(["a"], rewards, torch.ones(2), [None] * 2, {"a": 0.5}, **rows)
+        return ScoredBatch(["a"], rewards, torch.ones(2), [None] * 2, {"a": 0.5}, failed_rows={"a": failed})
 
     means = RowMeans()
     means.add_calls(failure_rows([of_a_process([1, math.nan], [1]), of_a_process([math.nan, 1], [])]))

@@ -325,7 +325,7 @@ def test_on_error_scores_a_failed_call_which_is_counted_but_not_missing(warned, 
     with batches(entry) as batch:
         scored = batch("good", "bad")
     assert scored.rewards.tolist() == [[1, 2], expected]
-    assert scored.failed == {"right": 0.5, "cost": 0.5} and scored.failed_rows == {"right": [], "cost": []}
+    assert scored.failed == {"right": 0.5, "cost": 0.5} and scored.failures.tolist() == [[False] * 2, [True] * 2]
     assert warned(f"'cost' failed for 1 of 2 rollouts at step 1, which count as a score of {expected[1]}.")
 
 

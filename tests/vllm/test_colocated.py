@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from trl.chat_template_utils import qwen3_chat_template
 
 from tests.support import processes, runs, verdicts
-from tests.trainer.test_landing import make as landing_trainer
+from tests.support.landing import make as landing_trainer
 
 # The engine computes in bfloat16 and the trainer in float32, so their log-probabilities differ by about 0.01.
 ROUNDING = 0.05

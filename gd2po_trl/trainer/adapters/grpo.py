@@ -40,7 +40,7 @@ from gd2po_trl.pipeline.prompts import Row
 from gd2po_trl.pipeline.refill import Refilled, Refiller, Round
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.reporting.history import logged_bounds
-from gd2po_trl.rewards.checks import TRAINING_DATA, closed_gates, find_gates, outside_training
+from gd2po_trl.rewards.checks import TRAINING_DATA, outside_training, training_gates
 from gd2po_trl.rewards.environments import EnvironmentKind
 from gd2po_trl.rewards.scorer import RewardStandIns, ScoredBatch, Scorer
 from gd2po_trl.rewards.text import Completion, Prompt, transcript
@@ -239,9 +239,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         when = f"step {self.state.global_step + 1}" if self.model.training else "evaluation"
         # A subclass may change the rewards, and so the rollouts that `only_if` gates out.
         is_overridden = self._has_own_scoring or any(self._overrides(["_calculate_rewards"]))
-        given = (self.args, self._scorer.names, self._scorer.columns)
-        self._scorer.gates = closed_gates(*given) if is_on_training_data else {}
-        self._scorer.gates |= find_gates(*given) if self.model.training and not is_overridden else {}
+        follows_only_if = self.model.training and not is_overridden
+        self._scorer.gates = training_gates(self.args, self._scorer, follows_only_if) if is_on_training_data else {}
         with closing(RewardStandIns(self._scorer, when, self.args.process_index * len(prompts))) as stand_ins:
             for index, place in enumerate(places):
                 funcs[place] = stand_ins.function(index)

@@ -28,7 +28,7 @@ from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.pipeline.advantage_pipeline import Window, by_prompt
 from gd2po_trl.pipeline.metrics import failure_rows
 from gd2po_trl.pipeline.prompts import DrawnRow, choose_start_rows
-from gd2po_trl.rewards.checks import closed_gates, find_gates
+from gd2po_trl.rewards.checks import training_gates
 from gd2po_trl.rewards.failures import for_another_process
 from gd2po_trl.rewards.runner import RewardLog
 from gd2po_trl.rewards.scorer import ScoredBatch, Scorer
@@ -76,8 +76,7 @@ class GD2PORolloutLoop(AsyncRolloutLoop):
         # A subclass may change the rewards, or read those that `only_if` gates out.
         hooks = (type(self)._calculate_rewards, type(self).compute_advantages)
         is_overridden = any(not hook.__module__.startswith("gd2po_trl.") for hook in hooks)
-        given = (config, self._scorer.names, self._scorer.columns)
-        self._scorer.gates = closed_gates(*given) | ({} if is_overridden else find_gates(*given))
+        self._scorer.gates = training_gates(config, self._scorer, follows_only_if=not is_overridden)
         self._first_step = first_step
         self._first_version = first_version
         self._max_steps = max_steps
