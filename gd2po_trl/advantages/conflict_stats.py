@@ -68,7 +68,12 @@ def keep_fraction_by_threshold(result: AdvantageResult, thresholds: Tensor) -> T
 
 
 def filter_uneven_groups(
-    rewards: Tensor, groups: Tensor, weights: Sequence[float], conflict_filter: str, snr_threshold: float
+    rewards: Tensor,
+    groups: Tensor,
+    weights: Sequence[float],
+    conflict_filter: str,
+    snr_threshold: float,
+    scales: Tensor | None = None,
 ) -> AdvantageResult:
     """Run `group_stage` on rollouts in any order and in groups of any size. The result keeps their order."""
     sizes = torch.bincount(groups)[groups]
@@ -80,7 +85,7 @@ def filter_uneven_groups(
     joined: dict[str, Tensor] = {}
     for size, of_size in zip(distinct_sizes.tolist(), order.split(counts.tolist()), strict=True):
         for rows in of_size.split(size * (_ROLLOUTS_AT_ONCE // size + 1)):
-            part = group_stage(rewards[rows].double(), size, reward_weights, options)
+            part = group_stage(rewards[rows].double(), size, reward_weights, options, scales)
             for name, values in part.per_rollout().items():
                 if name not in joined:
                     joined[name] = values.new_empty(len(groups), *values.shape[1:])

@@ -57,7 +57,8 @@ class Simulation:
     def result(self) -> AdvantageResult:
         """The advantages and the kept rollouts, after the goals' gates and the conflict filter."""
         gated = GoalController(self.goals, self.names).gate(self.rewards) if self.goals else self.rewards
-        apply_filter = partial(conflicts.filter_uneven_groups, gated, self.groups, self.weights, self.conflict_filter)
+        given = (gated, self.groups, self.weights, self.conflict_filter)
+        apply_filter = partial(conflicts.filter_uneven_groups, *given, scales=self._scales(gated))
         result = apply_filter(self.snr_threshold)
         target = keep_fraction_under(parse_goals(self.goals), self.conflict_filter, self.target_keep_fraction)
         if target is None or self.conflict_filter != "snr":
@@ -65,6 +66,23 @@ class Simulation:
         threshold = highest_threshold(result.signals, result.snr[result.conflict], target, self.snr_threshold)
         del result  # a million rollouts take 80 MB
         return apply_filter(threshold)
+
+    def _scales(self, gated: Tensor) -> Tensor:
+        """(M,) each bounded reward's deviation within groups, by which training divides it, and 0 for the others.
+
+        Training gives a share or a slice a column and a scale of its own, which one column a reward cannot imitate.
+        """
+        goals = steering_goals(parse_goals(self.goals))
+        bounded = {goal.reward for goal in goals.values() if goal.bounds and not (goal.per or goal.share)}
+        scales = torch.zeros(len(self.names), dtype=torch.float64)
+        for index, name in enumerate(self.names):
+            is_scored = ~gated[:, index].isnan()
+            if name in bounded and not goals[name].is_maximized and is_scored.any():
+                values = gated[is_scored, index].double()
+                _, groups, sizes = self.groups[is_scored].unique(return_inverse=True, return_counts=True)
+                deviations = values - (torch.bincount(groups, values) / sizes)[groups]
+                scales[index] = (deviations.square().sum() / max(len(values) - len(sizes), 1)).sqrt()
+        return scales
 
     @cached_property
     def stats(self) -> conflicts.ConflictStats:

@@ -51,13 +51,16 @@ def test_advice_for_many_rewards_and_a_starved_one_does_what_it_says(diagnose):
     assert "higher weight" not in summary["printed"]
 
 
-def test_flat_groups_do_not_fill_the_keep_target(diagnose):
+@pytest.mark.parametrize("level", [9, "start + 8"])
+def test_flat_groups_do_not_fill_the_keep_target(diagnose, level):
     opposed = [[0.0, 3.0], [1.0, 2.5], [2.0, 0.0], [4.0, 1.0]]  # each conflicts, with an SNR of its own
     rewards = [*opposed, *[[1.0, 1.0]] * 12]
     rows = [{"group": n // 4, "a": a, "b": b} for n, (a, b) in enumerate(rewards)]
-    flags = ["--reward_goals", "{b: {at_least: 9}}", "--reward_weights", 1, 1]
+    flags = ["--reward_goals", json.dumps({"b": {"at_least": level}}), "--reward_weights", 1, 1]
     summary = diagnose("a.json", *flags, content=json.dumps(rows))
-    trained = compute_advantages(torch.tensor(rewards).double(), 4, target_keep_fraction=0.75)
+    values = torch.tensor(rewards).double()
+    scales = [0, float(values[:, 1].view(4, 4).var(1).mean().sqrt())]  # b has a bound
+    trained = compute_advantages(values, 4, reward_scales=scales, target_keep_fraction=0.75)
     assert summary["keep_fraction"] == {"hard": 12 / 16, "snr": 15 / 16}
     assert summary["snr_threshold"] == pytest.approx(trained.snr_threshold)
 
@@ -106,10 +109,9 @@ def test_a_runs_and_a_recipes_goals_are_applied(gd2po, diagnose, model):
     gd2po("train", "--config", recipe)
     logged, summary = json.loads(Path("out/trainer_state.json").read_text())["log_history"][0], diagnose("out")
     assert summary["reward_weights"] == [1, logged["gd2po/weight/small"]] and printed_goals(summary) == goals
-    for name in ("conflict_rate", "snr_threshold"):
+    for name in ("conflict_rate", "conflict_snr", "snr_threshold"):
         assert summary[name] == pytest.approx(logged[f"gd2po/{name}"])
-    # Training divides a bounded reward by a running scale and diagnose by each group's, so one rollout may differ.
-    assert summary["keep_fraction"]["snr"] == pytest.approx(logged["gd2po/keep_fraction"], abs=1 / 32)
+    assert summary["keep_fraction"]["snr"] == pytest.approx(logged["gd2po/keep_fraction"])
     assert diagnose("--config", recipe)["reward_weights"] == pytest.approx([1, -5.7], abs=0.1)
     late = diagnose("--config", recipe, "--reward_goals", "{small: {at_most: {0: 99, 9: -5}}}")
     assert late["reward_weights"][1] < -4  # as at its last level

@@ -39,6 +39,13 @@ TIMINGS = ["step_time", "runtime", "second"]
 NOT_PROMISED = ["findings", "notes", "update_tokens", "tokens_saved"]
 # The release said "met" of any mean within its bound, and these sets are too small to show one.
 CORRECTED = ["/met", "meets_bounds", "runs_that_meet_bounds"]
+# The release's diagnose divided a bounded reward by each group's deviation, and not by one scale as training does.
+# That changes the signals' sizes, and so these numbers. Whatever follows from their signs alone is as it was.
+RESCALED = re.compile(
+    r"/snr_threshold|/conflict_snr|/snr_histogram/\d+|/trend/keep_fraction/\d+"
+    r"|/keep_by_threshold/keep_fraction/([1-9]|1\d)"  # but not at a threshold of 0 or 1
+    r"|/signal_kept/snr/\w+|/signal_kept/hard/(size_total|size_first)"  # those two have the bounds
+)
 
 
 @pytest.fixture
@@ -75,10 +82,12 @@ def leaves(value, path=""):
     return {name: leaf for key, item in items for name, leaf in leaves(item, f"{path}/{key}").items()}
 
 
-def assert_holds_all_of(actual, expected, but=(), tolerance=1e-6):
+def assert_holds_all_of(actual, expected, but=(), tolerance=1e-6, may_differ=None):
+    """Names with a part in `but` are passed over. One that matches `may_differ` must be there, with any value."""
     but = ["format_version", *but]
     wanted = {name: value for name, value in leaves(read(expected)).items() if not any(part in name for part in but)}
     found = leaves(read(actual))
+    wanted |= {name: value for name, value in found.items() if may_differ and may_differ.fullmatch(name)}
     pairs = {name: (found.get(name, "gone"), value) for name, value in wanted.items()}
     assert not {
         name: pair for name, pair in pairs.items() if pair[0] != pytest.approx(pair[1], abs=tolerance, nan_ok=True)
@@ -250,7 +259,7 @@ def test_a_sampled_evaluation_goes_on(gd2po, caplog, folder, stored):
 def test_compare_and_diagnose_give_the_stored_numbers(gd2po, name):
     gd2po(*COMMANDS["reports"][name].split(), "--output_dir", "report")
     expected = f"expected/{name}/summary.json"
-    assert_holds_all_of("report/summary.json", expected, but=["findings", "notes", *CORRECTED])
+    assert_holds_all_of("report/summary.json", expected, but=["findings", "notes", *CORRECTED], may_differ=RESCALED)
     for now, then in zip(read("report/summary.json").get("runs", ()), read(expected).get("runs", ()), strict=True):
         assert (now["means_within_bounds"], now["meets_bounds"]) == (then["meets_bounds"], False)
 
