@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from gd2po_trl.commands.startup import make_output_dir
-from gd2po_trl.common.messages import UserError, printable
+from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.recipe.files import parse_yaml
 
@@ -20,7 +20,7 @@ def run(options: argparse.Namespace) -> None:
     from gd2po_trl.comparison.summary import summarize
     from gd2po_trl.comparison.tables import tables
     from gd2po_trl.reporting.pages import write_report
-    from gd2po_trl.reporting.text_tables import print_table
+    from gd2po_trl.reporting.text_tables import print_lines, print_table
 
     comparison = Comparison(read_candidates(options.runs, Path(options.output_dir)), goals, options.tolerance)
     summary = summarize(comparison)
@@ -30,13 +30,11 @@ def run(options: argparse.Namespace) -> None:
         "comparison/report.html",
         summary,
         tables=shown,
-        best=comparison.best,
-        styles=styles(comparison.arms),
+        best=[comparison.best.name, comparison.arm_of(comparison.best).name] if comparison.best else [],
+        styles=styles(comparison),
         trade_offs=trade_off_charts(comparison),
         curves=curve_charts(comparison),
     )
-    for table in shown:
-        print_table(table.title, table.header, table.rows, table.caption, table.is_prose)
-    notes = [f"Note: {note}" for note in summary["notes"]]
-    for line in (*notes, *summary["findings"], written):
-        print(printable(line.replace("\n", " ")))
+    for title, table in shown.items():
+        print_table(title, *table)
+    print_lines([*(f"Note: {note}" for note in summary["notes"]), *summary["findings"], written])

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,9 +11,10 @@ from itertools import combinations
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from gd2po_trl.comparison.candidates import Candidate, Measure
+from gd2po_trl.comparison.candidates import Candidate, Column, Measure, are_shares
 from gd2po_trl.evaluation import intervals
 from gd2po_trl.evaluation.intervals import Estimate
+from gd2po_trl.evaluation.verdict import NO_VALUES
 from gd2po_trl.runs.stored_run import Cost
 
 # Where and how often a run reports, its seed, and keys of a recipe that its other settings repeat.
@@ -25,12 +27,27 @@ _IGNORED_SETTINGS = re.compile(
 )
 _MOST_LACKING = 5
 _FEWEST_PROMPTS = 6  # fewer may all differ by the same amount by chance, and then show no spread
-BySeed = dict[int | None, Measure]  # one reward on one set, in each run of an arm
+
+
+class Difference(NamedTuple):
+    """The difference between two arms' means on one column, with its confidence interval."""
+
+    estimate: Estimate
+    paired_by: str | None  # "seed" or "prompt"
+
+    @property
+    def is_within_noise(self) -> bool | None:
+        """Whether the interval includes 0, or None where there is no interval."""
+        return None if (interval := self.estimate.interval) is None else interval[0] <= 0 <= interval[1]
+
+    @property
+    def verdict(self) -> str:
+        return {True: "within the noise", False: "beyond the noise", None: "noise unknown"}[self.is_within_noise]
 
 
 @dataclass(eq=False)
 class Arm:
-    """Runs with the same settings and different seeds."""
+    """Runs with the same settings and different seeds. A single run is ranked as an arm of one."""
 
     runs: list[Candidate]
 
@@ -60,6 +77,56 @@ class Arm:
     def cost(self) -> Cost:
         """The mean cost of one run."""
         return Cost.combine((run.cost for run in self.runs), fmean)
+
+    @cached_property
+    def means(self) -> dict[Column, float]:
+        return {column: fmean(run.compared[column].mean for run in self.runs) for column in self.runs[0].compared}
+
+    def failed_share(self, column: Column) -> float:
+        return fmean(run.compared[column].failed for run in self.runs)
+
+    @property
+    def meets_bounds(self) -> bool:
+        return all(run.meets_bounds for run in self.runs)
+
+    @property
+    def has_means_within_bounds(self) -> bool:
+        """Whether each mean is on the right side, which may be chance, and no run has a miss or a failed call."""
+        gaps = defaultdict(list)  # in each run
+        for result in (result for run in self.runs for result in run.results if result.doubt != NO_VALUES):
+            if result.verdict == "fail" or result.failed_share or result.gap is None:
+                return False
+            gaps[result.set, result.label, result.side].append(result.gap)
+        return all(fmean(each) <= 0 for each in gaps.values())
+
+    def estimate(self, column: Column) -> Estimate:
+        """The mean, with the wider of its intervals over seeds and over prompts: a few seeds may tie by chance."""
+        measures = [run.compared[column] for run in self.runs]
+        by_prompt = self._pooled(column).estimate
+        if len(measures) == 1:
+            return by_prompt
+        estimate = intervals.at_least_as_wide(intervals.mean([each.mean for each in measures]), by_prompt)
+        is_share = all(are_shares(each.by_prompt.values()) for each in measures)
+        return intervals.as_share(estimate) if is_share else estimate
+
+    def difference(self, other: "Arm", column: Column) -> Difference:
+        """How far this arm's mean lies above that of `other`."""
+        by_prompt = _over_prompts(self._pooled(column), other._pooled(column))
+        if len(self.runs) == len(other.runs) == 1:
+            return by_prompt
+        ours, theirs = ({run.seed: run.compared[column].mean for run in arm.runs} for arm in (self, other))
+        by_seed = _over_seeds(ours, theirs)
+        return by_seed._replace(estimate=intervals.at_least_as_wide(by_seed.estimate, by_prompt.estimate))
+
+    def _pooled(self, column: Column) -> Measure:
+        """The mean of the runs' measures, with the interval that the choice of prompts gives it."""
+        measures = [run.compared[column] for run in self.runs]
+        scores = [each.by_prompt for each in measures]
+        if shared := [key for key in scores[0] if all(key in each for each in scores)]:
+            return Measure.of_prompts({key: fmean(each[key] for each in scores) for key in shared})
+        if len(ends := [each.interval for each in measures if each.interval]) < len(measures):
+            return Measure(self.means[column])
+        return Measure(self.means[column], (fmean(low for low, _ in ends), fmean(high for _, high in ends)))
 
 
 def _common_start(names: list[str]) -> str:
@@ -91,51 +158,6 @@ def differing_settings(arms: Sequence[Arm]) -> dict[str, dict[Arm, Any]]:
     return {name: {arm: arm.settings[name] for arm in arms if name in settings[arm]} for name in differing}
 
 
-def _pooled(measures: Sequence[Measure]) -> Measure:
-    """The mean of several runs' measures, with the interval that the choice of prompts gives it."""
-    scores = [each.by_prompt for each in measures]
-    if shared := [key for key in scores[0] if all(key in each for each in scores)]:
-        return Measure.of_prompts({key: fmean(each[key] for each in scores) for key in shared})
-    ends = [each.interval for each in measures if each.interval]
-    interval = (fmean(low for low, _ in ends), fmean(high for _, high in ends)) if len(ends) == len(measures) else None
-    return Measure(fmean(each.mean for each in measures), interval)
-
-
-def arm_estimate(by_seed: BySeed) -> Estimate:
-    """An arm's mean, with the wider of its intervals over seeds and over prompts: a few seeds may tie by chance."""
-    measures = list(by_seed.values())
-    by_prompt = _pooled(measures).estimate
-    if len(measures) == 1:
-        return by_prompt
-    estimate = intervals.at_least_as_wide(intervals.mean([each.mean for each in measures]), by_prompt)
-    return intervals.as_share(estimate) if all(each.is_share for each in measures) else estimate
-
-
-class Difference(NamedTuple):
-    """The difference between two arms' means on one column, with its confidence interval."""
-
-    estimate: Estimate
-    paired_by: str | None  # "seed" or "prompt"
-
-    @property
-    def is_within_noise(self) -> bool | None:
-        """Whether the interval includes 0, or None where there is no interval."""
-        return None if (interval := self.estimate.interval) is None else interval[0] <= 0 <= interval[1]
-
-    @property
-    def verdict(self) -> str:
-        return {True: "within the noise", False: "beyond the noise", None: "noise unknown"}[self.is_within_noise]
-
-
-def difference(ours: BySeed, theirs: BySeed) -> Difference:
-    """How far one arm's mean lies above another's."""
-    by_prompt = _over_prompts(_pooled(list(ours.values())), _pooled(list(theirs.values())))
-    if len(ours) == len(theirs) == 1:
-        return by_prompt
-    by_seed = _over_seeds(ours, theirs)
-    return by_seed._replace(estimate=intervals.at_least_as_wide(by_seed.estimate, by_prompt.estimate))
-
-
 def _over_prompts(ours: Measure, theirs: Measure) -> Difference:
     if gaps := [mean - theirs.by_prompt[key] for key, mean in ours.by_prompt.items() if key in theirs.by_prompt]:
         is_enough = len(gaps) >= _FEWEST_PROMPTS
@@ -143,10 +165,10 @@ def _over_prompts(ours: Measure, theirs: Measure) -> Difference:
     return Difference(intervals.difference(ours.estimate, theirs.estimate), None)
 
 
-def _over_seeds(ours: BySeed, theirs: BySeed) -> Difference:
+def _over_seeds(ours: dict[int | None, float], theirs: dict[int | None, float]) -> Difference:
     if ours.keys() == theirs.keys():
-        return Difference(intervals.mean([ours[seed].mean - theirs[seed].mean for seed in ours]), "seed")
-    first, second = ([measure.mean for measure in each.values()] for each in (ours, theirs))
+        return Difference(intervals.mean([ours[seed] - theirs[seed] for seed in ours]), "seed")
+    first, second = list(ours.values()), list(theirs.values())
     if min(len(first), len(second)) > 1:
         return Difference(intervals.difference(intervals.mean(first), intervals.mean(second)), None)
     several = max(first, second, key=len)  # the lone run is taken to vary with its seed as these do

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -24,19 +24,20 @@ from gd2po_trl.evaluation.verdict import (
     NOT_HELD_OUT,
     ONLY_LOGGED,
     BoundResult,
+    by_goal,
     judge_set,
     read_verdict,
 )
 from gd2po_trl.evaluation.with_transformers import name_decoding
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
-from gd2po_trl.reporting.history import bounds_at_the_end, bounds_of_means, end_of_training, reward_means
+from gd2po_trl.reporting import history
+from gd2po_trl.reporting.text_tables import join_words
 from gd2po_trl.runs import layout
 from gd2po_trl.runs.migrations import read_current
 from gd2po_trl.runs.stored_run import (
     Cost,
     LoggedEvaluation,
-    LoggedReward,
     StoredRun,
     finite_numbers,
     is_evaluation,
@@ -47,9 +48,18 @@ from gd2po_trl.runs.stored_run import (
 from gd2po_trl.runs.stored_settings import stored_goals
 
 PromptKey = tuple[str, int]  # a digest, and how often it has come before in its set
-Curve = dict[float, float]  # by step
+Curve = dict[int, float]  # by step
 TRAINING = "training"  # the name of the set that stands for the end of training
-_MOST_NAMED = 12
+
+
+class Column(NamedTuple):
+    """One reward on one evaluation set, or on the training data."""
+
+    set: str
+    reward: str
+
+    def __str__(self) -> str:
+        return f"{self.reward} on {self.set}"
 
 
 class Measure(NamedTuple):
@@ -66,12 +76,8 @@ class Measure(NamedTuple):
     def of_prompts(cls, by_prompt: Mapping[PromptKey, float]) -> "Measure":
         """The mean of the prompts' means, with its interval over the prompts."""
         values = list(by_prompt.values())
-        center, interval = (intervals.of_shares if _are_shares(values) else intervals.of_reward)(values)
+        center, interval = (intervals.of_shares if are_shares(values) else intervals.of_reward)(values)
         return cls(math.nan if center is None else center, interval, by_prompt)
-
-    @property
-    def is_share(self) -> bool:
-        return _are_shares(self.by_prompt.values())
 
     @property
     def estimate(self) -> Estimate:
@@ -85,6 +91,7 @@ class MeasuredSet:
     measures: dict[str, Measure] = field(default_factory=dict)  # of the rewards that apply to it
     scores: Scores | None = None  # None where only means are stored
     doubt: str | None = None  # why it cannot show that a bound is met
+    step: float = math.inf  # at which training evaluated it, if it did
     curves: dict[str, Curve] = field(default_factory=dict)  # by reward
     length: dict[str, Any] = field(default_factory=dict)  # of the completions
     details: dict[str, dict[str, Any]] = field(default_factory=dict)  # by reward, counts of completions and pass@k
@@ -101,11 +108,10 @@ class MeasuredSet:
         for name in (name for name in scores.ranges if scores.applies(name).any()):
             values, failed = scores.of(name)
             means = zip(prompts, scores.row_means(name).tolist(), strict=True)
+            measure = Measure.of_prompts({key: mean for key, mean in means if not math.isnan(mean)})
             calls = int((failed | ~np.isnan(values)).sum())
-            summary = self.measures.get(name, Measure(0))
-            self.measures[name] = Measure.of_prompts(
-                {key: mean for key, mean in means if not math.isnan(mean)}
-            )._replace(
+            summary = self.measures.get(name, measure)
+            self.measures[name] = measure._replace(
                 failed=summary.failed or int(failed.sum()) / calls,
                 unscored=summary.unscored or int((failed & np.isnan(values)).sum()) / calls,
             )
@@ -113,7 +119,7 @@ class MeasuredSet:
     def judge(self, goals: Mapping[str, Goal], name: str, set_count: int) -> list[BoundResult]:
         """How the bounds stand on all of the set's prompts."""
         if not self.scores:
-            return bounds_of_means(goals, name, self.measures, self.doubt or ONLY_LOGGED)
+            return history.bounds_of_means(goals, name, self.measures, self.doubt or ONLY_LOGGED)
         results = []
         for result in judge_set(goals, name, self.scores, set_count):
             if (failed := self.measures[result.reward].failed) and not self.scores.of(result.reward)[1].any():
@@ -135,6 +141,9 @@ class Candidate:
     held_out: dict[str, MeasuredSet] = field(default_factory=dict)
     training: MeasuredSet = field(default_factory=lambda: MeasuredSet(doubt=NOT_HELD_OUT))
     notes: list[str] = field(default_factory=list)
+    # A `Comparison` fills these in.
+    compared: dict[Column, Measure] = field(default_factory=dict)  # on the columns and prompts that all candidates have
+    results: list[BoundResult] = field(default_factory=list)  # of the comparison's bounds, on all of its `own_sets`
 
     @property
     def seed(self) -> int | None:
@@ -144,6 +153,21 @@ class Candidate:
     def own_sets(self) -> dict[str, MeasuredSet]:
         """The sets on which its bounds are judged."""
         return self.held_out or {TRAINING: self.training}
+
+    @property
+    def meets_bounds(self) -> bool:
+        return all(result.verdict == "pass" for result in self.results)
+
+    @property
+    def is_undecided(self) -> bool:
+        return not self.meets_bounds and all(result.verdict != "fail" for result in self.results)
+
+    def results_by_goal(self) -> dict[Column, list[BoundResult]]:
+        """Its results on each slice, the worst first. Each column has a goal's name in place of a reward's."""
+        grouped: dict[Column, list[BoundResult]] = {}
+        for result in sorted(by_goal(self.results), key=lambda result: result.set):
+            grouped.setdefault(Column(result.set, result.goal), []).append(result)
+        return {column: sorted(slices, key=lambda result: result.severity) for column, slices in grouped.items()}
 
 
 def read_candidates(names: Sequence[str], output_dir: Path) -> list[Candidate]:
@@ -225,9 +249,9 @@ def _reported_set(reported: Mapping[str, Any], samples: int, doubt: str | None) 
             interval = entry["interval"] and (float(entry["interval"][0]), float(entry["interval"][1]))
             result.measures[name] = Measure(mean, interval, failed=failed / calls, unscored=unscored / calls)
         pass_at = finite_numbers({k: at["mean"] for k, at in entry.get("pass_at", {}).items()})
-        result.details[name] = {"missing": missing, "failed": failed} | (
-            {"pass_at": pass_at} if len(pass_at) > 1 else {}
-        )
+        result.details[name] = {"missing": missing, "failed": failed}
+        if len(pass_at) > 1:
+            result.details[name]["pass_at"] = pass_at
     return result
 
 
@@ -237,90 +261,79 @@ def _from_run(name: str, run: StoredRun) -> Candidate:
     if temperature := finite_numbers(settings).get("temperature"):
         settings["decoding"] = name_decoding(temperature)
     candidate = Candidate(name, settings, run.cost, parse_goals(stored_goals(settings)), run.is_checkpoint)
-    _add_end_of_training(candidate.training, run)
-    steps = _add_evaluations(candidate.held_out, run)
+    candidate.training, candidate.held_out = _end_of_training(run), _last_evaluations(run)
     if not (run.is_checkpoint or run.unfinished) and (run.folder / layout.VERDICT).is_file():
         for set_name in read_verdict(run.folder / layout.VERDICT).means:
             if scores := read_set(layout.verdict_scores_file(run.folder, set_name)):
                 curves = candidate.held_out.get(set_name, MeasuredSet()).curves
                 candidate.held_out[set_name] = MeasuredSet(curves=curves)
                 candidate.held_out[set_name].add_scores(scores)
-                steps.pop(set_name, None)
     _add_weights(candidate, run)
 
     if run.unfinished:
         candidate.notes.append(f"{name} has not finished: it is at {run.unfinished}.")
     elif run.history and run.model_step < run.history[-1]["step"]:
         candidate.notes.append(f"{name} has kept the model of step {run.model_step}. Its cost is of all its steps.")
-    if steps and (oldest := min(steps.values())) < run.model_step:
+    if (oldest := min(each.step for each in candidate.own_sets.values())) < run.model_step:
         candidate.notes.append(f"{name} was last evaluated at step {oldest}, before its step {run.model_step}.")
     held_out = [each.scores.slices for each in candidate.held_out.values() if each.scores]
-    trained = bounds_at_the_end(candidate.goals, run.history, run.model_step) if any(held_out) else []
+    trained = history.bounds_at_the_end(candidate.goals, run.history, run.model_step) if any(held_out) else []
     unseen = (each for each in trained if each.per and not any(each.slice in s.get(each.per, ()) for s in held_out))
-    if slices := list(dict.fromkeys(f"{each.per} {each.slice!r}" for each in unseen)):
-        candidate.notes.append(f"Nothing is shown of {join_some(slices)} in {name}, which only its training had.")
+    if slices := dict.fromkeys(f"{each.per} {each.slice!r}" for each in unseen):
+        candidate.notes.append(f"Nothing is shown of {join_words(slices)} in {name}, which only its training had.")
     return candidate
 
 
-def _add_end_of_training(training: MeasuredSet, run: StoredRun) -> None:
-    points: dict[str, list[tuple[float, LoggedReward]]] = {}
-    for entry in (entry for entry in run.history if not is_evaluation(entry)):
-        for reward, logged in logged_rewards(entry).items():
-            if logged.mean is not None:
-                training.curves.setdefault(reward, {})[entry["step"]] = logged.mean
-            if entry["step"] <= run.model_step:
-                points.setdefault(reward, []).append((entry["step"], logged))
-    for reward, of_reward in points.items():
-        recent = end_of_training(of_reward, run.model_step)
-        scored = [(each.mean, each.rows) for each in recent if each.mean is not None]
-        training.measures[reward] = (_mean_over_rows(scored) if scored else Measure(math.nan))._replace(
-            failed=fmean(each.failed for each in recent), unscored=fmean(each.unscored for each in recent)
-        )
+def _end_of_training(run: StoredRun) -> MeasuredSet:
+    """A run's training rewards, measured over the last tenth of the steps that have led to its model."""
+    training = MeasuredSet(doubt=NOT_HELD_OUT)
+    entries = [entry for entry in run.history if not is_evaluation(entry)]
+    training.curves = {reward: dict(points) for (_, reward), points in history.reward_curves(entries).items()}
+    for reward in dict.fromkeys(reward for entry in entries for reward in logged_rewards(entry)):
+        if recent := history.end_of_training(entries, run.model_step, f"rewards/{reward}"):
+            mean, interval = history.mean_over_rows(recent)
+            failed, unscored = fmean(each.failed for each in recent), fmean(each.unscored for each in recent)
+            training.measures[reward] = Measure(math.nan if mean is None else mean, interval, {}, failed, unscored)
+    return training
 
 
-def _mean_over_rows(entries: list[tuple[float, float]]) -> Measure:
-    """The mean of log entries, given as (mean, rows), with a ratio estimator's interval over those entries."""
-    means, rows = zip(*entries, strict=True)
-    center = fmean(means, rows)
-    usual_rows = fmean(rows)
-    linearized = [center + (mean - center) * size / usual_rows for mean, size in entries]
-    return Measure(center, intervals.mean(linearized).interval)
-
-
-def _add_evaluations(sets: dict[str, MeasuredSet], run: StoredRun) -> dict[str, int]:
-    """Add the last evaluation of each set up to the model's step, and return those steps."""
+def _last_evaluations(run: StoredRun) -> dict[str, MeasuredSet]:
+    """Each evaluation set, measured by its last evaluation up to the model's step."""
 
     def prompts_of(evaluation: LoggedEvaluation) -> list[str] | None:
         scores = read_set(run.folder / evaluation.scores_file)
         return sorted(row.prompt for row in scores.rows) if scores else None
 
-    ended = max(
-        (place for place, entry in enumerate(run.history) if "train_runtime" in entry), default=len(run.history)
-    )
+    ends = [place for place, entry in enumerate(run.history) if "train_runtime" in entry]
+    after_training = run.history[ends[-1] :] if ends else []
     last: dict[str, LoggedEvaluation] = {}
     curves: dict[str, dict[str, Curve]] = defaultdict(dict)
     for each in logged_evaluations(run.history):
         name = each.set or layout.UNNAMED_SET
-        if each.step == run.history[-1]["step"] and each.entry in run.history[ended:]:  # of the final model
+        if each.step == run.history[-1]["step"] and each.entry in after_training:  # of the final model
             names = (name if number == 1 else f"{name} {number}" for number in count(1))  # its prompts may be others
             name = next(n for n in names if n not in last or prompts_of(last[n]) == prompts_of(each))
             each = each._replace(step=run.model_step)
-        for (_, reward), mean in reward_means(each.entry).items():
-            curves[name].setdefault(reward, {})[each.step] = mean
+        for reward, logged in each.rewards.items():
+            if logged.mean is not None:
+                curves[name].setdefault(reward, {})[each.step] = logged.mean
         if 0 < each.step <= run.model_step:  # that of step 0 tells nothing of the training
             last[name] = each
-    for name, each in last.items():
-        sets[name] = MeasuredSet(doubt=EARLIER_MODEL if each.step < run.model_step else None, curves=curves[name])
-        for reward, logged in each.rewards.items():
-            mean = math.nan if logged.mean is None else logged.mean
-            sets[name].measures[reward] = Measure(mean, failed=logged.failed, unscored=logged.unscored, std=logged.std)
-        lengths = {key.rpartition("_completions/")[2]: value for key, value in each.entry.items()}
-        sets[name].length = finite_numbers(
-            {"mean": lengths.get("mean_length"), "cut_off": lengths.get("clipped_ratio")}
-        )
-        if scores := read_set(run.folder / each.scores_file):
-            sets[name].add_scores(scores)
-    return {name: each.step for name, each in last.items()}
+    return {name: _logged_set(run, each, curves[name]) for name, each in last.items()}
+
+
+def _logged_set(run: StoredRun, evaluation: LoggedEvaluation, curves: dict[str, Curve]) -> MeasuredSet:
+    """A set as one evaluation in a run's log has it, with its stored scores if there are any."""
+    doubt = EARLIER_MODEL if evaluation.step < run.model_step else None
+    result = MeasuredSet(doubt=doubt, step=evaluation.step, curves=curves)
+    for reward, logged in evaluation.rewards.items():
+        mean = math.nan if logged.mean is None else logged.mean
+        result.measures[reward] = Measure(mean, failed=logged.failed, unscored=logged.unscored, std=logged.std)
+    lengths = {key.rpartition("_completions/")[2]: value for key, value in evaluation.entry.items()}
+    result.length = finite_numbers({"mean": lengths.get("mean_length"), "cut_off": lengths.get("clipped_ratio")})
+    if scores := read_set(run.folder / evaluation.scores_file):
+        result.add_scores(scores)
+    return result
 
 
 def _add_weights(candidate: Candidate, run: StoredRun) -> None:
@@ -339,18 +352,6 @@ def _add_weights(candidate: Candidate, run: StoredRun) -> None:
         )
 
 
-def _are_shares(values: Collection[float]) -> bool:
+def are_shares(values: Collection[float]) -> bool:
     """Whether a reward seems to be pass or fail, as far as each prompt's mean can tell."""
     return all(0 <= value <= 1 for value in values) and any(value in (0, 1) for value in values)
-
-
-def join_words(words: Iterable[str]) -> str:
-    """Join words as a sentence does: "a, b and c"."""
-    *first, last = words
-    return f"{', '.join(first)} and {last}" if first else last
-
-
-def join_some(names: Sequence[str]) -> str:
-    """Join names as `join_words` does, and only count those after the first dozen."""
-    rest = len(names) - _MOST_NAMED
-    return join_words([*names[:_MOST_NAMED], f"{rest:,} more"] if rest > 1 else names)

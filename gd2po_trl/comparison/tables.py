@@ -1,123 +1,102 @@
-"""A comparison's tables, as text for the terminal and the page alike."""
+"""A comparison's tables, as text for the terminal and the page alike. Each row begins with an arm's or a run's name."""
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import NamedTuple
 
-from gd2po_trl.comparison.arms import Arm, Difference, arm_estimate
-from gd2po_trl.comparison.candidates import join_words
+from gd2po_trl.comparison.arms import Arm
+from gd2po_trl.comparison.candidates import Candidate, Column
 from gd2po_trl.comparison.choice import Comparison
-from gd2po_trl.comparison.shared_measures import Column
-from gd2po_trl.evaluation.intervals import Estimate
 from gd2po_trl.evaluation.verdict import BoundResult
 from gd2po_trl.goals.goal import Goal
+from gd2po_trl.reporting.text_tables import Cell, Table, join_words
 from gd2po_trl.runs.stored_run import Cost
 
 _LONGEST_SETTING = 200
 _UNKNOWN = "–"
-Cell = str | tuple[str, ...]  # a figure may come with what is said of it, such as its interval
 
 
-class Table(NamedTuple):
-    """A table of text cells, with one row for each of its arms."""
-
-    title: str
-    caption: str
-    header: Sequence[Cell]
-    rows: Sequence[Sequence[Cell]]
-    arms: list[Arm]  # of the rows
-    is_prose: bool = False
-
-
-def tables(comparison: Comparison) -> list[Table]:
-    """The tables of results, bounds, further figures, differences and differing settings, unless they are empty."""
-    return [
-        table for make in (_results, _bounds, _details, _differences, _settings) if (table := make(comparison)).rows
-    ]
+def tables(comparison: Comparison) -> dict[str, Table]:
+    """The tables that have something to show, by title."""
+    by_title = {
+        f"{'Held-out' if comparison.is_held_out else 'Training'} rewards, with 95% intervals": _results(comparison),
+        "Bounds": _bounds(comparison),
+        "Completions": _completions(comparison),
+        f"Differences from {comparison.arms[0].name}": _differences(comparison),
+        "Settings that differ": _settings(comparison),
+    }
+    return {title: table for title, table in by_title.items() if table.rows and len(table.header) > 1}
 
 
 def _results(comparison: Comparison) -> Table:
-    shared = comparison.shared
-    bounds = comparison.preferences.bounds
+    bounds, tolerance = comparison.bounds, comparison.tolerance
     rewards = [
-        (shared.title(column), *([bounds[column.reward].describe_bounds()] if column.reward in bounds else []))
-        for column in shared.columns
+        (comparison.title(column), *([bounds[column.reward].describe_bounds()] if column.reward in bounds else []))
+        for column in comparison.columns
     ]
     costs = [name.replace("_", " ") for name in Cost._fields]
     header: list[Cell] = ["run", "", *rewards, *["bounds met"] * bool(bounds), *costs]
-    formats = {column: f"z{comparison.number_format(column)}" for column in shared.columns}
     rows: list[list[Cell]] = [
         [
             arm.name,
             _rank(comparison, arm),
-            *(_result(comparison, arm, column, spec) for column, spec in formats.items()),
-            *([_bounds_met(comparison, arm)] if bounds else []),
+            *(_result(comparison, arm, column) for column in comparison.columns),
+            *([_bounds_met(arm)] if bounds else []),
             *(_UNKNOWN if value is None else f"{value:,.{int(value < 10)}f}" for value in arm.cost),
         ]
         for arm in comparison.arms
     ]
-    tolerance = comparison.preferences.tolerance
-    sizes = [f"{count:,} prompts of {name}" for name, count in shared.prompts.items() if count]
+    sizes = [f"{count:,} prompts of {name}" for name, count in comparison.prompts.items() if count]
     caption = f"A mean is over the {join_words(sizes)}, unless it says otherwise. " if sizes else ""
     caption += "Costs are of training, for one run."
     caption += " A row of several runs is their mean." * any(len(arm.runs) > 1 for arm in comparison.arms)
     caption += f" A bound counts as met within {tolerance * 100:g}% of its level." * bool(bounds and tolerance)
-    title = f"{'Held-out' if shared.is_held_out else 'Training'} rewards, with 95% intervals"
-    return Table(title, caption, header, rows, comparison.arms)
+    return Table(header, rows, caption)
 
 
-def _result(comparison: Comparison, arm: Arm, column: Column, spec: str) -> Cell:
+def _result(comparison: Comparison, arm: Arm, column: Column) -> Cell:
     """An arm's mean on a column, with its rows where they are not all of the set's prompts, and its failed calls."""
-    by_seed = comparison.by_seed(arm, column)
-    cell = _figure(arm_estimate(by_seed), spec)
-    counts = sorted({len(measure.by_prompt) for measure in by_seed.values()} - {0})
-    if counts and counts != [comparison.shared.prompts.get(column.set)]:
-        cell += (f"over {counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1),)
-    if failed := comparison.failed_share(arm, column):
-        cell += (f"({100 * failed:.3g}% failed)",)
-    return cell
+    cell = arm.estimate(column).show(comparison.number_format(column)).split(" ", 1)
+    counts = sorted({len(run.compared[column].by_prompt) for run in arm.runs} - {0})
+    if counts and counts != [comparison.prompts.get(column.set)]:
+        cell.append(f"over {counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1))
+    if failed := arm.failed_share(column):
+        cell.append(f"({100 * failed:.3g}% failed)")
+    return tuple(cell)
 
 
 def _rank(comparison: Comparison, arm: Arm) -> str:
     if comparison.best in arm.runs:
         return "best"
-    return "Pareto" if len(comparison.candidates) > 1 and any(run in comparison.pareto for run in arm.runs) else ""
+    return "Pareto" if len(comparison.runs) > 1 and any(run in comparison.pareto for run in arm.runs) else ""
 
 
-def _bounds_met(comparison: Comparison, arm: Arm) -> Cell:
+def _bounds_met(arm: Arm) -> Cell:
     if len(arm.runs) > 1:
-        met = f"all in {sum(map(comparison.meets_its_bounds, arm.runs))} of {len(arm.runs)} runs"
-        undecided = sum(map(comparison.is_undecided, arm.runs))
+        met = f"all in {sum(run.meets_bounds for run in arm.runs)} of {len(arm.runs)} runs"
+        undecided = sum(run.is_undecided for run in arm.runs)
     else:
-        worst = [results[0].verdict for results in comparison.by_set_and_goal(arm.runs[0]).values()]
+        worst = [results[0].verdict for results in arm.runs[0].results_by_goal().values()]
         met, undecided = f"{worst.count('pass')} of {len(worst)}", worst.count("undecided")
     return (met, f"({undecided} undecided)") if undecided else met
 
 
 def _bounds(comparison: Comparison) -> Table:
-    goals = comparison.preferences.bounds
-    runs = [(arm, run) for arm in comparison.arms for run in arm.runs if goals]
-    results = {run: comparison.by_set_and_goal(run) for _, run in runs}
-    order = list(goals)
-    columns = sorted(
-        {column for each in results.values() for column in each}, key=lambda c: (c.set, order.index(c.reward))
-    )
-    rows = [
-        [run.name, *(_worst_slice(each[c]) if c in each else _UNKNOWN for c in columns)]
-        for run, each in results.items()
-    ]
-    titles = (
-        (comparison.shared.title(Column(name, goals[goal].reward)), goals[goal].describe()) for name, goal in columns
-    )
-    header: list[Cell] = ["run", *titles]
+    goals = comparison.bounds
+    results = {run.name: run.results_by_goal() for arm in comparison.arms for run in arm.runs}
+    judged = {column for each in results.values() for column in each}
+    columns = sorted(judged, key=lambda column: (column.set, list(goals).index(column.reward)))
+    titles = [(comparison.title(Column(name, goals[goal].reward)), goals[goal].describe()) for name, goal in columns]
+    rows = [[name, *(_worst_slice(each.get(column, ())) for column in columns)] for name, each in results.items()]
     caption = "A bound is met when its whole interval is within it, as in gd2po verify."
     caption += " Of several slices, the worst is shown, and summary.json has all." * any(g.per for g in goals.values())
-    return Table("Bounds", caption, header, rows, [arm for arm, _ in runs])
+    return Table(["run", *titles], rows, caption)
 
 
 def _worst_slice(slices: Sequence[BoundResult]) -> Cell:
+    if not slices:
+        return _UNKNOWN
     worst = slices[0]
     cell = [] if worst.slice is None else [f"{worst.slice!r}:"]
     cell.append(worst.target.show(worst.mean))
@@ -128,55 +107,42 @@ def _worst_slice(slices: Sequence[BoundResult]) -> Cell:
     return (*cell, f"({counts})") if slices[1:] else tuple(cell)
 
 
-def _details(comparison: Comparison) -> Table:
+def _completions(comparison: Comparison) -> Table:
     """The completions' length, each reward's pass@k, and how often it was missing, where any run records them."""
-    shared = comparison.shared
-    sets = shared.sets if shared.is_held_out else []
     figures: dict[tuple[str, str], dict[Arm, list[float]]] = {}  # by title and format
-    for run in comparison.candidates:
-        found = []
-        for name in sets:
-            length = run.held_out[name].length
-            place = f" on {name}" * (len(sets) > 1)
-            found += [(f"length{place}", ",.1f", length.get("mean")), (f"cut off{place}", ".0%", length.get("cut_off"))]
-        for column in shared.columns if sets else ():
-            details = run.held_out[column.set].details.get(column.reward, {})
-            title = shared.title(column)
-            found += [(f"{title} pass@{k}", ".3f", mean) for k, mean in details.get("pass_at", {}).items()]
-            found += [(f"{title} {kind}", ",.0f", details.get(kind)) for kind in ("missing", "failed")]
-        for title, spec, value in found:
+    for run in comparison.runs if comparison.is_held_out else ():
+        for title, spec, value in _figures_of_completions(comparison, run):
             if value is not None:
                 figures.setdefault((title, spec), {}).setdefault(comparison.arm_of(run), []).append(value)
-    # A count that is 0 everywhere says nothing.
-    shown = {key: by_arm for key, by_arm in figures.items() if key[1] != ",.0f" or any(map(any, by_arm.values()))}
-    rows = [
-        [
-            arm.name,
-            *(f"{fmean(by_arm[arm]):{spec}}" if arm in by_arm else _UNKNOWN for (_, spec), by_arm in shown.items()),
-        ]
-        for arm in (comparison.arms if shown else ())
-    ]
+    columns = {"run": [arm.name for arm in comparison.arms]}
+    for (title, spec), by_arm in figures.items():
+        if spec != ",.0f" or any(map(any, by_arm.values())):  # a count that is 0 everywhere says nothing
+            columns[title] = [f"{fmean(by_arm[arm]):{spec}}" if arm in by_arm else _UNKNOWN for arm in comparison.arms]
     caption = "Lengths are in tokens, and counts are of completions. Each is over all of a run's own prompts."
-    return Table("Completions", caption, ["run", *(title for title, _ in shown)], rows, comparison.arms)
+    return Table(list(columns), list(zip(*columns.values(), strict=True)), caption)
+
+
+def _figures_of_completions(comparison: Comparison, run: Candidate) -> Iterator[tuple[str, str, float | None]]:
+    """Yield the title, the format and the value of each."""
+    for name in comparison.sets:
+        yield comparison.title(Column(name, "length")), ",.1f", run.held_out[name].length.get("mean")
+        yield comparison.title(Column(name, "cut off")), ".0%", run.held_out[name].length.get("cut_off")
+    for column in comparison.columns:
+        title, details = comparison.title(column), run.held_out[column.set].details.get(column.reward, {})
+        yield from ((f"{title} pass@{k}", ".3f", mean) for k, mean in details.get("pass_at", {}).items())
+        yield from ((f"{title} {kind}", ",.0f", details.get(kind)) for kind in ("missing", "failed"))
 
 
 def _differences(comparison: Comparison) -> Table:
-    first, *others = comparison.arms
-    rows: list[list[Cell]] = []
+    rows = []
     for arm, gaps in comparison.differences.items():
-        pairing = " or ".join(dict.fromkeys(gap.paired_by or "nothing" for gap in gaps.values()))
-        rows.append([arm.name, pairing, *(_show(gap, comparison.number_format(each)) for each, gap in gaps.items())])
-    header = ["run", "paired by", *map(comparison.shared.title, comparison.shared.columns)]
-    caption = "None is corrected for the number of comparisons."
-    return Table(f"Differences from {first.name}", caption, header, rows, others)
-
-
-def _figure(estimate: Estimate, spec: str) -> tuple[str, ...]:
-    return tuple(estimate.show(spec).split(" ", 1))
-
-
-def _show(gap: Difference, spec: str) -> Cell:
-    return (*_figure(gap.estimate, f"+z{spec}"), *([] if gap.is_within_noise is False else [gap.verdict]))
+        row: list[Cell] = [arm.name, " or ".join(dict.fromkeys(gap.paired_by or "nothing" for gap in gaps.values()))]
+        for column, gap in gaps.items():
+            figure = gap.estimate.show(f"+{comparison.number_format(column)}").split(" ", 1)
+            row.append(tuple(figure) if gap.is_within_noise is False else (*figure, gap.verdict))
+        rows.append(row)
+    header = ["run", "paired by", *map(comparison.title, comparison.columns)]
+    return Table(header, rows, "None is corrected for the number of comparisons.")
 
 
 def _settings(comparison: Comparison) -> Table:
@@ -189,8 +155,7 @@ def _settings(comparison: Comparison) -> Table:
             if arm is first or (arm in values, values.get(arm)) != (first in values, values.get(first))
         ]
         rows.append([arm.name, "\n".join(lines) or "the same"])
-    caption = "After the first row, only those that are not as in it."
-    return Table("Settings that differ", caption, ["run", "settings"], rows, comparison.arms, is_prose=True)
+    return Table(["run", "settings"], rows, "After the first row, only those that are not as in it.", is_prose=True)
 
 
 def _as_text(value: object) -> str:

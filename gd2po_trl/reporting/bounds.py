@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 from gd2po_trl.evaluation.falls import Fall
 from gd2po_trl.evaluation.key import SERVER
@@ -22,6 +22,7 @@ from gd2po_trl.evaluation.verdict import (
 from gd2po_trl.evaluation.with_transformers import name_decoding
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.misses import Miss
+from gd2po_trl.reporting.text_tables import Table, join_words
 from gd2po_trl.rewards.ranges import how_to_give_a_range
 
 Explain = Callable[[str, float], Miss]  # from a column's label, and the mean with which it is beyond its bound
@@ -46,25 +47,15 @@ _REMEDIES = {
 }
 
 
-class BoundsTable(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
-    caption: str = ""
-
-
 def bounds_table(
-    results: Iterable[BoundResult],
-    place: str | None,
-    most: int = MOST_SHOWN,
-    verdict: Verdict | None = None,
-) -> BoundsTable:
+    results: Iterable[BoundResult], place: str | None, most: int = MOST_SHOWN, verdict: Verdict | None = None
+) -> Table:
     """A row for each bound, or for its `most` worst slices and one for its others.
 
     Args:
         place: The heading under which each result's `set` is shown, if it is.
         verdict: Has the table say PASS in place of "met", and adds a row for each reward without a bound.
     """
-
     before = verdict.before if verdict else {}
 
     def word(result: BoundResult) -> str:
@@ -98,7 +89,7 @@ def bounds_table(
                     rows.append([name, set_name, "", *map(Goal().show, pair), "", "", falls.get((set_name, name), "")])
     means_header = ["before", "after"] if before else [None, "mean"]
     header = ["reward", place, "bound", *means_header, "interval", "prompts", "verdict" if verdict else "result"]
-    return BoundsTable([*filter(None, header)], [list(compress(row, header)) for row in rows])
+    return Table([*filter(None, header)], [list(compress(row, header)) for row in rows])
 
 
 def more_slices(column: str | None, count: int) -> str:
@@ -106,7 +97,7 @@ def more_slices(column: str | None, count: int) -> str:
     return f"for {count:,} more value{'s' * (count > 1)} of {column}"
 
 
-def verdict_table(verdict: Verdict, most: int = MOST_SHOWN) -> BoundsTable:
+def verdict_table(verdict: Verdict, most: int = MOST_SHOWN) -> Table:
     """The table of a verdict, with a caption on how it was sampled."""
     has_sets = len(verdict.means) > 1
     caption = f"Completions: {verdict.samples} a prompt, {verdict.decoding}."
@@ -212,8 +203,7 @@ def unseen_slices(
     """A note for each column of which the training data has slices that no evaluation set has."""
     for column, names in training.items():
         if unseen := sorted(set(names).difference(*(each[column] for each in held_out))):
-            more = f" and {len(unseen) - _MOST_NAMED:,} more" * (len(unseen) > _MOST_NAMED)
             yield (
-                f"No held-out prompt that is used has {column} {', '.join(map(repr, unseen[:_MOST_NAMED]))}{more}, "
-                "which the training data has. A verdict leaves such a slice undecided."
+                f"No held-out prompt that is used has {column} {join_words(map(repr, unseen), _MOST_NAMED)}, which "
+                "the training data has. A verdict leaves such a slice undecided."
             )

@@ -1,27 +1,25 @@
 """The plot of a finished run: each reward over the steps with its bounds, the weights, and what the filter did."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gd2po_trl.evaluation.verdict import WORDS, BoundResult, by_goal, overall
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import further_goals
-from gd2po_trl.reporting.history import end_of_training, logged_bounds, reward_curves, set_label
-from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, label, share_axis, step_axis, tidy
+from gd2po_trl.reporting.history import logged_bounds, reward_curves, set_label
+from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, label, share_axis, smoothed, step_axis, tidy
 from gd2po_trl.runs.stored_run import evaluation_prefix, is_evaluation
 
 _PANELS_A_ROW = 4
 _MOST_SLICES = 5
-_MOST_POINTS = 30
-_COLOURS = 10
-_LEGEND: dict[str, Any] = {"fontsize": "small", "edgecolor": "none"}
+_MOST_POINTS = 30  # of a slice's line, since one batch has few of its prompts
+_LEGEND: dict[str, Any] = {"fontsize": "small", "title_fontsize": "small", "edgecolor": "none"}
 
 
 def plot_curves(
@@ -32,26 +30,22 @@ def plot_curves(
     saved_step: int | None = None,
 ) -> None:
     """Save the plot of a run's log at `path`, if it has rewards. `results` say how each bound stands."""
-    curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
-    for (set_name, reward), points in reward_curves(log_history).items():
-        curves.setdefault(reward, {})[set_label(set_name)] = points
-    if not curves:
+    if not (curves := reward_curves(log_history)):
         return
+    rewards = list(dict.fromkeys(reward for _, reward in curves))
     further = further_goals(goals or {})
-    count = len(curves) + len(further) + 1 + bool(goals)
+    count = len(rewards) + len(further) + 1 + bool(goals)
     rows = math.ceil(count / _PANELS_A_ROW)
     columns = math.ceil(count / rows)
     figure = Figure(figsize=(3.3 * columns, 2.8 * rows), layout="constrained")
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
-    held_out = list(dict.fromkeys(line for lines in curves.values() for line in lines if line != "training"))
-    styles: dict[str, dict[str, Any]] = {"training": {"color": BLUE}}
-    styles |= {
-        line: {"color": f"C{index}", "marker": "o", "linestyle": "none"} for index, line in enumerate(held_out, 1)
-    }
-    for axes, (reward, lines) in zip(panels, curves.items(), strict=False):
-        for line, points in lines.items():
-            axes.plot(*zip(*points, strict=True), label=label(line), **styles[line])
+    sets = list(dict.fromkeys(set_name for set_name, _ in curves if set_name is not None))
+    for (set_name, reward), points in curves.items():
+        axes = panels[rewards.index(reward)]
+        style, colour = ("-", BLUE) if set_name is None else ("o", f"C{sets.index(set_name) + 1}")
+        axes.plot(*zip(*points, strict=True), style, color=colour, label=label(set_label(set_name)))
+    for axes, reward in zip(panels, rewards, strict=False):
         axes.set_title(label(reward))
         if saved_step is not None and saved_step < log_history[-1]["step"]:
             axes.axvline(saved_step, color=GREY, linestyle=":", label="saved model")
@@ -60,16 +54,15 @@ def plot_curves(
             axes.axvline(began, color=ORANGE, linestyle=":", label="landing")
         if goals and reward in goals and goals[reward].bounds:
             _draw_bounds(axes, reward, goals[reward], _word(results, reward))
-    drawn = {line.get_label(): line for axes in panels[: len(curves)] for line in axes.lines}
+    drawn = {line.get_label(): line for axes in panels[: len(rewards)] for line in axes.lines}
     panels[0].legend(handles=list(drawn.values()), **_LEGEND)
-    for axes, (name, goal) in zip(panels[len(curves) :], further.items(), strict=False):
-        _draw_further_goal(axes, name, goal, log_history, _word(results, name))
+    for axes, (name, goal) in zip(panels[len(rewards) :], further.items(), strict=False):
+        _draw_further_goal(axes, name, goal, log_history, results)
 
     if goals:
-        _draw_metrics(panels[-2], "weights", {reward: f"gd2po/weight/{reward}" for reward in curves}, log_history)
-    _draw_metrics(
-        panels[-1], "rollouts", {"kept": "gd2po/keep_fraction", "in conflict": "gd2po/conflict_rate"}, log_history
-    )
+        _draw_metrics(panels[-2], "weights", {reward: f"gd2po/weight/{reward}" for reward in rewards}, log_history)
+    shares = {"kept": "gd2po/keep_fraction", "in conflict": "gd2po/conflict_rate"}
+    _draw_metrics(panels[-1], "rollouts", shares, log_history)
     share_axis(panels[-1])
     for axes in panels:
         step_axis(axes, ticks=5)
@@ -90,35 +83,28 @@ def _draw_bounds(axes: Axes, reward: str, goal: Goal, word: str) -> None:
     axes.set_title(f"{label(reward)}\n{goal.describe_bounds()}: {word}")
 
 
-def _draw_further_goal(axes: Axes, name: str, goal: Goal, log_history: list[dict[str, Any]], word: str) -> None:
+def _draw_further_goal(
+    axes: Axes, name: str, goal: Goal, log_history: list[dict[str, Any]], results: Sequence[BoundResult]
+) -> None:
     """How far the worst slices of one goal are inside their levels: a line in training, and dots held out."""
-    points: dict[str | None, dict[bool, list[tuple[int, float]]]] = {}  # by slice, and whether held out
+    points = defaultdict(list)  # by slice, and whether held out
     for entry in log_history:
-        is_held_out = is_evaluation(entry)
-        for result in by_goal(logged_bounds({name: goal}, entry, f"{evaluation_prefix(entry)}_" * is_held_out)):
+        prefix = f"{evaluation_prefix(entry)}_" if is_evaluation(entry) else ""
+        for result in by_goal(logged_bounds({name: goal}, entry, prefix)):
             if result.gap is not None:
-                points.setdefault(result.slice, {}).setdefault(is_held_out, []).append((entry["step"], -result.gap))
-    at_the_end = {
-        slice_: lines[True][-1][1] if True in lines else fmean(end_of_training(lines[False], log_history[-1]["step"]))
-        for slice_, lines in points.items()
-    }
-    worst = sorted(at_the_end, key=at_the_end.__getitem__)[:_MOST_SLICES]
-    handles = []
-    for slice_ in worst:
-        colour = f"C{sorted(points if len(points) <= _COLOURS else worst, key=str).index(slice_)}"  # as in other panels
-        training, held_out = ([*zip(*points[slice_].get(key, ()), strict=True)] or [(), ()] for key in (False, True))
-        handles += axes.plot(*map(_smoothed, training), color=colour, linewidth=1, marker=".", markersize=2)
-        axes.plot(*held_out, "o", color=colour)
+                points[result.slice, is_evaluation(entry)].append((entry["step"], -result.gap))
+    worst_first = sorted((result for result in results if result.goal == name), key=lambda result: result.severity)
+    slices = list(dict.fromkeys(result.slice for result in worst_first))
+    lines = {}
+    for index, slice_ in enumerate(slices[:_MOST_SLICES]):
+        (lines[slice_],) = axes.plot(*smoothed(points[slice_, False], _MOST_POINTS), f"C{index}.-", markersize=2)
+        axes.plot(*smoothed(points[slice_, True], _MOST_POINTS), f"C{index}o")
     axes.axhline(0, color=GREY, linestyle="--")
-    axes.set(title=f"{label(goal.reward)}: {word}\n{label(goal.describe(), 36)}", ylabel="inside the bound by")
-    if goal.per and worst:
-        title = f"the worst {len(worst)} of {len(points):,}" if len(points) > len(worst) else None
-        axes.legend(handles, [label(str(each), 20) for each in worst], title=title, title_fontsize="small", **_LEGEND)
-
-
-def _smoothed(values: Sequence[float]) -> list[float]:
-    """The means of consecutive parts, since one batch has few prompts of a slice."""
-    return [float(part.mean()) for part in np.array_split(values, min(len(values), _MOST_POINTS))] if values else []
+    title = f"{label(goal.reward)}: {_word(results, name)}\n{label(goal.describe(), 36)}"
+    axes.set(title=title, ylabel="inside the bound by")
+    if goal.per and lines:
+        title = f"the worst {len(lines)} of {len(slices):,}"
+        axes.legend(lines.values(), [label(str(each), 20) for each in lines], title=title, **_LEGEND)
 
 
 def _draw_metrics(axes: Axes, title: str, keys: Mapping[str, str], log_history: list[dict[str, Any]]) -> None:

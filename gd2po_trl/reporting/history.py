@@ -1,46 +1,58 @@
 """Reads means from a trainer's log: for curves, for a step's line, and where nothing is held out. Never a limit."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from gd2po_trl.evaluation import intervals
 from gd2po_trl.evaluation.verdict import NOT_HELD_OUT, NOT_STORED, ONLY_LOGGED, BoundResult, by_bound
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.slices import label_of
-from gd2po_trl.reporting.bounds import BoundsTable, bounds_table
-from gd2po_trl.runs.stored_run import LoggedReward, is_evaluation
-
-Value = TypeVar("Value")
+from gd2po_trl.reporting.bounds import bounds_table
+from gd2po_trl.reporting.text_tables import Table
+from gd2po_trl.runs import layout
+from gd2po_trl.runs.stored_run import LoggedReward, evaluation_prefix, is_evaluation, logged_rewards
 
 _END_OF_TRAINING = 0.1  # of its steps
-_MEAN = re.compile(r"(?![^/]*bounds/)(?:eval_(?:(?P<set>.*?)_)??)?rewards/(?P<reward>.+)/mean")
-
-
-def reward_means(entry: Mapping[str, Any]) -> dict[tuple[str, str], float]:
-    """The mean rewards of one log entry, by evaluation set ("" for none) and reward."""
-    matches = ((_MEAN.fullmatch(key), value) for key, value in entry.items() if value is not None)
-    return {(match["set"] or "", match["reward"]): value for match, value in matches if match}
 
 
 def reward_curves(history: Sequence[dict[str, Any]]) -> dict[tuple[str | None, str], list[tuple[int, float]]]:
     """The steps and means of a log's rewards, by evaluation set (None for training) and reward."""
     curves: dict[tuple[str | None, str], list[tuple[int, float]]] = {}
     for entry in history:
-        for (set_name, reward), mean in reward_means(entry).items():
-            curves.setdefault((set_name if is_evaluation(entry) else None, reward), []).append((entry["step"], mean))
+        for reward, logged in logged_rewards(entry).items():
+            if logged.mean is not None:
+                curves.setdefault((set_of(entry), reward), []).append((entry["step"], logged.mean))
     return curves
+
+
+def set_of(entry: Mapping[str, Any]) -> str | None:
+    """The evaluation set of a log entry: "" where that has no name, and None for a training step."""
+    return layout.set_name(evaluation_prefix(entry)) if is_evaluation(entry) else None
 
 
 def set_label(set_name: str | None) -> str:
     return "training" if set_name is None else f"held out {set_name}".strip()
 
 
-def end_of_training(points: Sequence[tuple[float, Value]], last_step: int) -> list[Value]:
-    """The values of (step, value) points that lie in the last tenth of the steps, or else the last value."""
-    return [mean for step, mean in points if step > (1 - _END_OF_TRAINING) * last_step] or [m for _, m in points[-1:]]
+def end_of_training(history: Sequence[Mapping[str, Any]], step: int, prefix: str) -> list[LoggedReward]:
+    """What is logged under `prefix` in the last tenth of the steps up to `step`, or else in the last entry with it."""
+    mean, failed = f"{prefix}/mean", f"{prefix}/failed"
+    entries = [each for each in history if each["step"] <= step and (each.get(mean) is not None or each.get(failed))]
+    recent = [entry for entry in entries if entry["step"] > (1 - _END_OF_TRAINING) * step]
+    return [LoggedReward.of(entry, prefix) for entry in recent or entries[-1:]]
+
+
+def mean_over_rows(logged: Sequence[LoggedReward]) -> intervals.Estimate:
+    """The mean over the rows of several log entries, with a ratio estimator's interval over those entries."""
+    if not (scored := [(each.mean, each.rows) for each in logged if each.mean is not None]):
+        return intervals.Estimate(None, None)
+    means, rows = zip(*scored, strict=True)
+    center, usual_rows = fmean(means, rows), fmean(rows)
+    linearized = [center + (mean - center) * size / usual_rows for mean, size in scored]
+    return intervals.Estimate(center, intervals.mean(linearized).interval)
 
 
 def logged_bounds(goals: Mapping[str, Goal], entry: Mapping[str, Any], prefix: str = "") -> list[BoundResult]:
@@ -78,18 +90,13 @@ def bounds_of_means(
 
 def bounds_at_the_end(goals: Mapping[str, Goal], history: Sequence[Mapping[str, Any]], step: int) -> list[BoundResult]:
     """Each bound's mean on each slice over the end of the training that has led to `step`, the worst first."""
-    points: dict[object, list[tuple[int, tuple[BoundResult, float]]]] = {}
-    for entry in (entry for entry in history if not is_evaluation(entry) and entry["step"] <= step):
-        for result in logged_bounds(goals, entry):
-            rows = LoggedReward.of(entry, result.prefix).rows
-            points.setdefault((result.label, result.side), []).append((entry["step"], (result, rows)))
+    training = [entry for entry in history if not is_evaluation(entry) and entry["step"] <= step]
+    latest = {(result.label, result.side): result for entry in training for result in logged_bounds(goals, entry)}
     results = []
-    for of_slice in points.values():
-        recent = end_of_training(of_slice, step)
-        scored = [(result.mean, rows) for result, rows in recent if result.mean is not None]
-        mean = fmean(*zip(*scored, strict=True)) if scored else None
-        failed_share = fmean(result.failed_share for result, _ in recent)
-        results.append(replace(recent[-1][0], set="the end of training", mean=mean, failed_share=failed_share))
+    for result in latest.values():
+        recent = end_of_training(training, step, result.prefix)
+        mean, failed_share = mean_over_rows(recent).mean, fmean(each.unscored for each in recent)
+        results.append(replace(result, set="the end of training", mean=mean, failed_share=failed_share))
     return [each for slices in by_bound(results) for each in sorted(slices, key=lambda result: result.severity)]
 
 
@@ -101,5 +108,5 @@ class Results(NamedTuple):
     remarks: list[str]
 
     @property
-    def table(self) -> BoundsTable:
+    def table(self) -> Table:
         return bounds_table(self.bounds, "measured on")

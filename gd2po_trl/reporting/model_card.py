@@ -19,7 +19,7 @@ from gd2po_trl.evaluation.verdict import NOT_HELD_OUT, Verdict
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.recipe.files import SAVED_RECIPE
-from gd2po_trl.reporting.bounds import BoundsTable, remarks, statement, verdict_table
+from gd2po_trl.reporting.bounds import remarks, statement, verdict_table
 from gd2po_trl.reporting.history import Results
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.runs.layout import MODEL_CARD
@@ -90,10 +90,8 @@ def _snippet(usage: Usage) -> str:
     name, settings = json.dumps(usage.name), {}
     options = keywords({**usage.options, "device_map": "auto"})
     if usage.base is None:
-        imports, loads = (
-            ["from transformers import pipeline"],
-            [f'generator = pipeline("text-generation", model={name}{options})'],
-        )
+        imports = ["from transformers import pipeline"]
+        loads = [f'generator = pipeline("text-generation", model={name}{options})']
     else:
         loader = usage.base_class if hasattr(transformers, usage.base_class) else "AutoModelForCausalLM"
         base = json.dumps(Path(usage.base).name if Path(usage.base).is_dir() else usage.base)
@@ -108,16 +106,8 @@ def _snippet(usage: Usage) -> str:
     call = keywords(settings) + ", tokenizer=generator.tokenizer" * ("stop_strings" in usage.decoding)
     system = f'{{"role": "system", "content": {redact_text(usage.system_prompt)!r}}}, ' if usage.system_prompt else ""
     prompt = f'[{system}{{"role": "user", "content": question}}]' if usage.decoding.get("is_chat", True) else "question"
-    return "\n".join(
-        [
-            *imports,
-            "",
-            'question = "Your prompt goes here."',
-            *loads,
-            f"output = generator({prompt}{call}, return_full_text=False)[0]",
-            'print(output["generated_text"])',
-        ]
-    )
+    runs = [f"output = generator({prompt}{call}, return_full_text=False)[0]", 'print(output["generated_text"])']
+    return "\n".join([*imports, "", 'question = "Your prompt goes here."', *loads, *runs])
 
 
 def add_method_section(
@@ -129,8 +119,8 @@ def add_method_section(
     verdict: Verdict | None,
 ) -> None:
     """Add the rewards, goals, filter settings and final metrics to the card that TRL has written."""
-    described = zip(origins, origins.values(), weights, strict=True)
     goals = parse_goals(args.reward_goals)
+    rewards = [(name, origins[name], _weight(goals, name, each)) for name, each in zip(origins, weights, strict=True)]
     settings = (*ESTIMATOR_FIELDS, "multi_objective_aggregation", "num_generations", "loss_type", "beta")
     final = {
         name: (value, entry["step"])
@@ -140,10 +130,7 @@ def add_method_section(
     }
     parts = [
         "### Rewards",
-        _table(
-            ["Reward", "Source", "Weight"],
-            [(name, origin, _weight(goals, name, w)) for name, origin, w in described],
-        ),
+        _table(["Reward", "Source", "Weight"], rewards),
         *(_verdict_section(verdict) if verdict else _goals_section(results)),
         "### Conflict filter",
         f"The whole configuration is in `{SAVED_RECIPE}`.",
@@ -214,22 +201,15 @@ def write_card_of_merged(folder: Path, source: Path | None, base: str, usage: Us
 
 
 def _goals_section(results: Results) -> list[str]:
-    return [_GOALS_HEADING, _bounds(results.table), *map(_as_paragraph, results.remarks)] if results.bounds else []
+    header, rows, *_ = results.table
+    return [_GOALS_HEADING, _table(header, rows), *map(_as_paragraph, results.remarks)] if rows else []
 
 
 def _verdict_section(verdict: Verdict) -> list[str]:
     table = verdict_table(verdict)
     scope = f"{table.caption} The verdict holds for those settings, and for prompts like the held-out ones."
-    return [
-        _GOALS_HEADING,
-        _as_text(statement(verdict)),
-        _bounds(table),
-        *map(_as_paragraph, [scope, *remarks(verdict)]),
-    ]
-
-
-def _bounds(table: BoundsTable) -> str:
-    return _table([name.capitalize() for name in table.header], table.rows)
+    paragraphs = map(_as_paragraph, [scope, *remarks(verdict)])
+    return [_GOALS_HEADING, _as_text(statement(verdict)), _table(table.header, table.rows), *paragraphs]
 
 
 def _local_base(base: str) -> str:
@@ -259,8 +239,9 @@ def _weight(goals: Mapping[str, Goal], reward: str, weight: float) -> str:
     return f"{size}, only if {' and '.join(conditions)}" if conditions else size
 
 
-def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
-    lines = [header, ["---"] * len(header), *([_as_text(cell) for cell in row] for row in rows)]
+def _table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    titles = [str(name).capitalize() for name in header]
+    lines = [titles, ["---"] * len(titles), *([_as_text(cell) for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -5,22 +5,24 @@ Figures are drawn without pyplot, so no window opens and no global state changes
 
 import base64
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from gd2po_trl.common.files import write_json, write_text
+from gd2po_trl.goals.goal import Bound
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9722e", "#6b7280"
 
 
 class Chart(NamedTuple):
-    """A chart of a report. `draw` is called when the page is rendered."""
+    """A chart of a report. `draw` is called when the page is rendered, and what it labels gets a legend."""
 
     title: str
     draw: Callable[[Axes], None]
@@ -45,7 +47,11 @@ def write_page(path: Path, template: str, **values: Any) -> None:
 
 def _data_uri(chart: Chart) -> str:
     figure = Figure(figsize=(5, chart.height), layout="constrained")
-    chart.draw(figure.add_subplot())
+    axes = figure.add_subplot()
+    tidy(axes)
+    chart.draw(axes)
+    if axes.get_legend_handles_labels()[0]:
+        figure.legend(frameon=False, loc="outside upper center", ncols=3)
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
@@ -73,3 +79,20 @@ def share_axis(axes: Axes) -> None:
     """Make the y axis run from 0% to 100%."""
     axes.set(ylim=(-0.03, 1.03))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def shade_misses(axes: Axes, axis: str, bounds: Sequence[Bound]) -> None:
+    """Draw each bound's level across the "x" or the "y" axis, and shade the side on which it is missed."""
+    line, span = (axes.axvline, axes.axvspan) if axis == "x" else (axes.axhline, axes.axhspan)
+    for bound in bounds:
+        line(bound.level, color=GREY, linestyle="--", linewidth=1)
+    low, high = axes.get_xlim() if axis == "x" else axes.get_ylim()
+    for bound in bounds:
+        span(low if bound.direction > 0 else high, bound.level, color=ORANGE, alpha=0.1, linewidth=0)
+    axes.set(**{f"{axis}lim": (low, high)})  # or the shade would widen them
+
+
+def smoothed(points: Sequence[tuple[float, float]], most: int) -> np.ndarray:
+    """The x and y rows of a curve, with neighbouring points averaged so that at most `most` are left."""
+    parts = np.array_split(np.reshape(points, (-1, 2)), most)
+    return np.reshape([part.mean(0) for part in parts if len(part)], (-1, 2)).T

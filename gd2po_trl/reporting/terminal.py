@@ -1,11 +1,10 @@
 """A run in the terminal: a progress bar, one line a step, and the closing tables."""
 
 import math
-import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -16,11 +15,9 @@ from gd2po_trl.evaluation.verdict import BoundResult, by_goal
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import describe_slice
-from gd2po_trl.reporting.history import Results, logged_bounds, reward_curves, reward_means
+from gd2po_trl.reporting.history import Results, logged_bounds, reward_curves, set_of
 from gd2po_trl.reporting.text_tables import print_table
-from gd2po_trl.runs.stored_run import is_evaluation
-
-_FAILED = re.compile(r"(?:^|_)rewards/(.+)/failed$")
+from gd2po_trl.runs.stored_run import is_evaluation, logged_rewards
 
 
 class StepLines(TrainerCallback):
@@ -36,25 +33,26 @@ class StepLines(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
     ) -> None:
-        means = reward_means(logs)
-        if not state.is_world_process_zero or not (means or "loss" in logs):
+        rewards = logged_rewards(logs)
+        if not state.is_world_process_zero or not (rewards or "loss" in logs):
             return
-        label = f"eval {next(iter(means))[0]}".strip() if is_evaluation(logs) else "step"
-        parts = [f"{label} {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}"]
         goals = parse_goals(args.reward_goals)
-        if is_evaluation(logs):
-            results = by_goal(self._latest_results())
+        if is_held_out := is_evaluation(logs):
+            label, results = f"eval {set_of(logs)}".strip(), by_goal(self._latest_results())
         else:
             goals = {name: goal.at(state.global_step - 1) for name, goal in goals.items() if goal.train}
-            results = logged_bounds(goals, logs)
-        for (_, name), value in means.items():
-            own = [[each for each in results if each.goal == key] for key, goal in goals.items() if goal.reward == name]
-            describe = _held_out if is_evaluation(logs) else partial(_pursuit, logs=logs)
-            notes = [describe(goals[slices[0].goal], slices) for slices in own if slices]
-            shown = goals[name].show(value) if notes and is_evaluation(logs) else f"{value:5.2f}"
-            parts.append(f"{name.removesuffix('_reward')} {shown}" + f" ({'; '.join(notes)})" * bool(notes))
-        failed = {match[1]: share for key, share in logs.items() if share and (match := _FAILED.search(key))}
-        parts += [f"{name} failed {share:.0%}" for name, share in failed.items()]
+            label, results = "step", logged_bounds(goals, logs)
+        notes = defaultdict(list)  # by reward
+        for name, goal in goals.items():
+            if slices := [result for result in results if result.goal == name]:
+                notes[goal.reward].append(_held_out(goal, slices) if is_held_out else _pursuit(goal, slices, logs))
+        parts = [f"{label} {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}"]
+        for name, logged in rewards.items():
+            if logged.mean is not None:
+                shown = goals[name].show(logged.mean) if notes[name] and is_held_out else f"{logged.mean:5.2f}"
+                about_goals = f" ({'; '.join(notes[name])})" if notes[name] else ""
+                parts.append(f"{name.removesuffix('_reward')} {shown}{about_goals}")
+        parts += [f"{name} failed {logged.failed:.0%}" for name, logged in rewards.items() if logged.failed]
         for text, key in (("conflict", "gd2po/conflict_rate"), ("kept", "gd2po/keep_fraction")):
             if key in logs:
                 parts.append(f"{text} {logs[key]:4.0%}")
@@ -77,9 +75,8 @@ def _pursuit(goal: Goal, slices: list[BoundResult], logs: dict[str, Any]) -> str
     """A goal in a training step's line, on its worst slice. One batch cannot show that it is met."""
 
     def logged(result: BoundResult, metric: str) -> float | None:
-        return logs.get(
-            f"gd2po/{metric}/{result.goal}" if result.goal == result.reward else f"{result.prefix}/{metric}"
-        )
+        is_further = result.goal != result.reward
+        return logs.get(f"{result.prefix}/{metric}" if is_further else f"gd2po/{metric}/{result.goal}")
 
     def running_gap(result: BoundResult) -> float:
         gap = replace(result, mean=logged(result, "running_mean")).gap
@@ -98,22 +95,15 @@ class QuietProgressBar(ProgressCallback):
         """Leaves the printing to `StepLines`."""
 
 
-def _print_before_and_after(log_history: list[dict[str, Any]]) -> None:
-    """Print the first and the last evaluation of each reward that has two."""
-    series = reward_curves(list(filter(is_evaluation, log_history)))
-    rows = [(key, points[0], points[-1]) for key, points in series.items() if points[0][0] != points[-1][0]]
-    if rows:
-        (first_step, _), (last_step, _) = rows[0][1:]
-        print_table(
-            "Held-out rewards",
-            ["reward", f"before (step {first_step})", f"after (step {last_step})", "change"],
-            [(" ".join(filter(None, key)), f"{a:.2f}", f"{b:.2f}", f"{b - a:+.2f}") for key, (_, a), (_, b) in rows],
-        )
-
-
 def print_results(results: Results) -> None:
-    """Print the held-out rewards before and after, how each bound stands, and the reason for each miss."""
-    _print_before_and_after(results.history)
+    """Print the first and the last evaluation of each reward, how each bound stands, and the reason for each miss."""
+    series = reward_curves(list(filter(is_evaluation, results.history)))
+    ends = [(key, points[0], points[-1]) for key, points in series.items() if points[0][0] != points[-1][0]]
+    if ends:
+        _, (first_step, _), (last_step, _) = ends[0]
+        header = ["reward", f"before (step {first_step})", f"after (step {last_step})", "change"]
+        rows = [(" ".join(filter(None, key)), f"{a:.2f}", f"{b:.2f}", f"{b - a:+.2f}") for key, (_, a), (_, b) in ends]
+        print_table("Held-out rewards", header, rows)
     if results.bounds:
         print_table("Goals", *results.table)
     for remark in results.remarks:

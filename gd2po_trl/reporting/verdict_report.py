@@ -20,17 +20,9 @@ from gd2po_trl.evaluation.verdict import NOT_HELD_OUT, BoundResult, Verdict, by_
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.goals.slices import MOST_SLICES
-from gd2po_trl.reporting.bounds import (
-    Explain,
-    advice_on,
-    describe_sampling,
-    name_of,
-    remarks,
-    statement,
-    verdict_table,
-)
-from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, Chart, label, tidy, write_page
-from gd2po_trl.reporting.text_tables import print_table
+from gd2po_trl.reporting.bounds import Explain, advice_on, describe_sampling, name_of, remarks, statement, verdict_table
+from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, Chart, label, shade_misses, write_page
+from gd2po_trl.reporting.text_tables import print_table, shortened
 from gd2po_trl.runs.layout import VERDICT, VERDICT_PAGE
 from gd2po_trl.runs.output_folder import withdraw_verdict
 from gd2po_trl.runs.verdict_record import add_verdict, verdicts_after
@@ -38,7 +30,7 @@ from gd2po_trl.runs.verdict_record import add_verdict, verdicts_after
 _ON_THE_PAGE = 10  # completions for each bound
 _SLICES_ON_THE_PAGE = 6  # of each bound, with a chart and completions. The table has all
 _IN_THE_TERMINAL = {"pass": 1, "undecided": 3, "fail": 3}
-_PAGE_CHARACTERS, _TERMINAL_CHARACTERS = 20_000, 100
+_TERMINAL_CHARACTERS = 100
 _SINCE = "Since this verdict, the run has had more on these prompts:"
 _COLOURS = {"pass": BLUE, "fail": ORANGE, "undecided": GREY}
 
@@ -95,8 +87,26 @@ class VerdictReport:
         return cls(_counted(verdict, sets, run) if run else verdict, sets, evaluation.chosen)
 
     def _worst(self, result: BoundResult) -> list[Example]:
-        numbers = self.chosen[result.set]
-        return [each._replace(row=numbers[each.row - 1] + 1) for each in _worst(result, self.sets[result.set])]
+        """The completions beyond the level, then those whose call has failed, then the others; each the worst first."""
+        if result.level is None:
+            return []
+        scores = self.sets[result.set]
+        goal = Goal.of_levels(result.within) if result.within else result.target
+        ranked = []
+        for row, samples in enumerate(scores.rollouts):
+            is_in_slice = result.slice is None or scores.slices[result.per or ""][row] == result.slice
+            for each in samples if is_in_slice else ():
+                if result.reward in each.failed:
+                    ranked.append(((1, 0.0), "the call failed", row, each))
+                elif (value := each.rewards[result.reward]) is not None:
+                    ranked.append(((2 * (goal.gap(value) > 0), goal.gap(value)), goal.show(value), row, each))
+        ranked.sort(key=lambda item: item[0], reverse=True)
+        if ranked and ranked[0][0] == ranked[-1][0] <= (0, 0):  # all have one value, which is within the bound
+            return []
+        return [
+            Example(value, self.chosen[result.set][row] + 1, shortened(each.prompt), shortened(each.completion))
+            for _, value, row, each in ranked[:_ON_THE_PAGE]
+        ]
 
     @warn_on_error("The verdict was not printed")
     def print(self) -> None:
@@ -107,8 +117,8 @@ class VerdictReport:
                 print(f"\nThe worst for {_on_one_line(name_of(verdict, result))}:")
             for example in examples:
                 print(f"  {example.value}, in row {example.row}")
-                print(f"    prompt:     {_on_one_line(example.prompt, _TERMINAL_CHARACTERS)}")
-                print(f"    completion: {_on_one_line(example.completion, 2 * _TERMINAL_CHARACTERS)}")
+                print(f"    prompt:     {_on_one_line(shortened(example.prompt, _TERMINAL_CHARACTERS))}")
+                print(f"    completion: {_on_one_line(shortened(example.completion, 2 * _TERMINAL_CHARACTERS))}")
         print_table("Verdict", *verdict_table(verdict))
         for line in (*remarks(verdict), statement(verdict)):
             print(_on_one_line(line), flush=True)
@@ -170,35 +180,8 @@ def _tally(outcomes: Iterable[str]) -> str:
     return ", ".join(f"{count} {outcome.upper()}" for outcome, count in Counter(outcomes).items())
 
 
-def _worst(result: BoundResult, scores: Scores) -> list[Example]:
-    """The completions beyond the level, then those whose call has failed, then the others; each the worst first."""
-    if result.level is None:
-        return []
-    goal = Goal.of_levels(result.within) if result.within else result.target
-    ranked = []
-    for row, samples in enumerate(scores.rollouts, 1):
-        is_in_slice = result.slice is None or scores.slices[result.per or ""][row - 1] == result.slice
-        for each in samples if is_in_slice else ():
-            if result.reward in each.failed:
-                ranked.append(((1, 0.0), "the call failed", row, each))
-            elif (value := each.rewards[result.reward]) is not None:
-                ranked.append(((2 * (goal.gap(value) > 0), goal.gap(value)), goal.show(value), row, each))
-    ranked.sort(key=lambda item: item[0], reverse=True)
-    if ranked and ranked[0][0] == ranked[-1][0] <= (0, 0):  # all have one value, which is within the bound
-        return []
-    return [
-        Example(value, row, _shortened(each.prompt, _PAGE_CHARACTERS), _shortened(each.completion, _PAGE_CHARACTERS))
-        for _, value, row, each in ranked[:_ON_THE_PAGE]
-    ]
-
-
-def _shortened(text: str, length: int) -> str:
-    """Cut out the middle, since a prompt's question and a completion's answer are at the end."""
-    return text if len(text) <= length else f"{text[: length // 4]} … {text[length // 4 - length :]}"
-
-
-def _on_one_line(text: str, length: int = _PAGE_CHARACTERS) -> str:
-    return printable(_shortened(text, length)).replace("\n", r"\n")
+def _on_one_line(text: str) -> str:
+    return printable(text).replace("\n", r"\n")
 
 
 def _draw_interval(result: BoundResult, axes: Axes) -> None:
@@ -208,13 +191,8 @@ def _draw_interval(result: BoundResult, axes: Axes) -> None:
     if result.mean is not None:
         axes.plot(result.mean, 0, "o", color=colour, markersize=8)
     axes.margins(x=0.15)
-    if (level := result.level) is not None:
-        axes.axvline(level, color="black", linestyle="--", linewidth=1)
-        ends = axes.get_xlim()
-        axes.axvspan(ends[result.side == "at_most"], level, color=ORANGE, alpha=0.12, linewidth=0)
-        axes.set_xlim(ends)
+    shade_misses(axes, "x", result.target.bounds)
     axes.set(yticks=[], xlabel="share of the completions" if result.within else label(result.reward))
-    tidy(axes)
     axes.spines["left"].set_visible(False)
 
 

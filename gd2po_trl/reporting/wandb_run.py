@@ -109,7 +109,7 @@ def _log_charts(prefix: str, stats: ConflictStats, reward_names: Sequence[str], 
         {
             f"{prefix}/snr_histogram": wandb.Histogram(np_histogram=(stats.snr_histogram.tolist(), edges)),
             f"{prefix}/conflict_matrix": wandb.Table(columns=["conflicts with", *reward_names], data=rows),
-            "train/global_step": step,
+            STEP_AXIS: step,
         }
     )
 

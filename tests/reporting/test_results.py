@@ -44,8 +44,8 @@ def test_an_evaluation_set_has_one_colour_in_every_panel(monkeypatch):
     figures = []
     monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
     history = [
-        {"step": 1, "eval_a_rewards/x/mean": 1},
-        {"step": 1, "eval_b_rewards/x/mean": 1, "eval_b_rewards/y/mean": 1},
+        {"step": 1, "eval_a_runtime": 1, "eval_a_rewards/x/mean": 1},
+        {"step": 1, "eval_b_runtime": 1, "eval_b_rewards/x/mean": 1, "eval_b_rewards/y/mean": 1},
     ]
     plot_curves(history, Path("curves.png"))
     colours = {(line.get_label(), line.get_color()) for axes in figures[0].axes[:2] for line in axes.lines}
