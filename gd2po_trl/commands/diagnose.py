@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     goal_flags = [] if options.reward_goals is None else ["--reward_goals", options.reward_goals]
     recipe = load_recipe(options.config, [*options.overrides, *goal_flags], trains=False) if options.config else None
 
-    from gd2po_trl.diagnosis.rollout_table import read_rollouts
+    from gd2po_trl.diagnosis.rollout_table import read_rollouts, unscored_shares
     from gd2po_trl.runs.stored_run import find_rollouts
 
     held_out = None
@@ -38,41 +38,29 @@ def run(options: argparse.Namespace) -> None:
         source, held_out = _sample(recipe, folder / "rollouts.jsonl", options.num_prompts)
     else:
         source = find_rollouts(Path(options.path))
+    stated = parse_goals(source.goals if given_goals is None else given_goals)
     columns = options.rewards or source.reward_names
-    table = read_rollouts(
-        source.files,
-        columns,
-        options.group_by,
-        options.decimal,
-        parse_goals(source.goals if given_goals is None else given_goals),
-    )
+    table = read_rollouts(source.files, columns, options.group_by, options.decimal, stated)
 
     # Only now, so that torch and matplotlib take the memory that the table's cells have left.
+    from gd2po_trl.diagnosis import findings
     from gd2po_trl.diagnosis.feasibility import outlook
-    from gd2po_trl.diagnosis.findings import (
-        conflict_charts,
-        describe_input,
-        findings,
-        reach_charts,
-        starting_goals,
-        worst_conflicts,
-    )
-    from gd2po_trl.diagnosis.rollout_table import unscored_shares
     from gd2po_trl.diagnosis.simulation import simulate, summarize
     from gd2po_trl.reporting.pages import write_report
-    from gd2po_trl.reporting.text_tables import print_table
+    from gd2po_trl.reporting.text_tables import print_lines, print_table
 
     simulation = simulate(table, source, options.reward_weights, given_goals, options.snr_threshold)
     summary = {**summarize(table, simulation), "unscored": unscored_shares(table, source)}
-    goals, about_goals = starting_goals(summary, simulation, unscored_shares(table, source, simulation.latest_from))
+    failed_lately = unscored_shares(table, source, simulation.latest_from)
+    goals, about_goals = findings.starting_goals(summary, simulation, failed_lately)
     if goals and given_goals is None:  # so that pasting them drops no bound that training has never scored
-        goals |= {name: source.goals[name] for name in sorted(rewards_outside_training(parse_goals(source.goals)))}
+        goals |= {name: source.goals[name] for name in sorted(rewards_outside_training(stated))}
     expected = outlook(simulation, held_out)
     summary.update(
         outlook=expected.content,
         source=options.path or options.config,
-        findings=[*findings(summary, simulation, source), *expected.findings, *about_goals],
-        taken=describe_input(summary, table, source),
+        findings=[*findings.findings(summary, simulation, source), *expected.findings, *about_goals],
+        taken=findings.describe_input(summary, table, source),
         suggested_goals=goals,
     )
     block = format_yaml({"reward_goals": goals}, compact=True) if goals else ""
@@ -80,21 +68,17 @@ def run(options: argparse.Namespace) -> None:
         folder,
         "diagnosis/report.html",
         summary,
-        charts=conflict_charts(summary),
-        conflicts=worst_conflicts(table, simulation),
+        charts=findings.conflict_charts(summary),
+        conflicts=findings.worst_conflicts(table, simulation),
         goals_block=block,
-        outlook=expected,
-        reach_charts=reach_charts(summary),
+        bounds=expected.table,
+        reach_charts=findings.reach_charts(summary),
     )
-    _print_lines([*summary["taken"], written])
-    if expected.rows:
-        print_table("The bounds on these rollouts", expected.header, expected.rows, expected.caption)
-    _print_lines(["", *summary["findings"], ""])
+    print_lines([*summary["taken"], written])
+    if expected.table.rows:
+        print_table("The bounds on these rollouts", *expected.table)
+    print_lines(["", *summary["findings"], ""])
     print(printable(block), end="")
-
-
-def _print_lines(lines: list[str]) -> None:
-    print("\n".join(printable(line.replace("\n", " ")) for line in lines))
 
 
 def _sample(recipe: "Recipe", path: Path, num_prompts: int) -> tuple["LoggedRollouts", "HeldOut"]:

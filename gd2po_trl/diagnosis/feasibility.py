@@ -6,7 +6,6 @@ can go further than these samples, so nothing here shows that a level is impossi
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -19,9 +18,9 @@ from gd2po_trl.diagnosis.simulation import Simulation
 from gd2po_trl.evaluation.limits import CONFIDENCE, fewest_prompts
 from gd2po_trl.goals.columns import is_within
 from gd2po_trl.goals.goal import ZERO_TO_ONE, Goal, Range, needs_a_range
-from gd2po_trl.goals.language import parse_goals, steering_goals
 from gd2po_trl.goals.slices import describe_slice
 from gd2po_trl.reporting.bounds import MOST_SHOWN, more_slices
+from gd2po_trl.reporting.text_tables import Table
 
 WITHIN_REACH = "within reach"
 NEVER_SHOWN = "needs behaviour that these samples never show"
@@ -44,18 +43,12 @@ class HeldOut(NamedTuple):
     training_slices: Mapping[str, Sequence[str]]  # by column
 
 
-@dataclass
-class Outlook:
-    """The report's section on the bounds: its part of summary.json, its sentences and its table."""
+class Outlook(NamedTuple):
+    """The report's section on the bounds."""
 
-    content: dict[str, Any] = field(default_factory=dict)
-    findings: list[str] = field(default_factory=list)
-    header: Sequence[str] = ()
-    rows: list[list[str]] = field(default_factory=list)
-    caption: str = (
-        "Signal is the share of the shortfall that is in groups which vary. Best is the mean of each prompt's best "
-        "sample. These rollouts are not held out, so this is no verdict."
-    )
+    content: dict[str, Any]  # its part of summary.json
+    findings: list[str]
+    table: Table
 
 
 class _SampledBound:
@@ -105,9 +98,8 @@ class _SampledBound:
 
 def outlook(simulation: Simulation, held_out: HeldOut | None) -> Outlook:
     """Assess each bound on the latest rollouts. With `held_out`, also say what it would take to verify it."""
-    goals = steering_goals(parse_goals(simulation.goals))
     bounds, unseen = [], []
-    for name, goal in goals.items():
+    for name, goal in simulation.steering.items():
         found = list(_sampled_bounds(name, goal, simulation)) if goal.bounds else []
         bounds += sorted(found, key=lambda bound: (bound.is_reachable, -bound.gap))
         known = (held_out.training_slices if held_out else simulation.slices)[goal.per] if goal.per else ()
@@ -116,7 +108,7 @@ def outlook(simulation: Simulation, held_out: HeldOut | None) -> Outlook:
             why = "Raise --num_prompts if it applies there." if held_out else "It needs recent values, and any start."
             unseen.append(f"Nothing here is about {goal.reward} {slices}, which the samples do not show. {why}")
     if not bounds:
-        return Outlook()
+        return Outlook({}, [], Table([], []))
     header = ["reward", "bound", "now", "prompts", "signal", "best", "by itself"]
     if held_out and held_out.prompts:
         header += ["held out", "passes from"]
@@ -138,7 +130,11 @@ def outlook(simulation: Simulation, held_out: HeldOut | None) -> Outlook:
     }
     findings = [*unseen, *_about_reach(bounds, rivals, bool(unseen)), *(_about_held_out(bounds) if held_out else ())]
     rows = [row[: len(header)] for slices in by_side.values() for row in _table_rows(slices)]
-    return Outlook(content, findings, header, rows)
+    caption = (
+        "Signal is the share of the shortfall that is in groups which vary. Best is the mean of each prompt's best "
+        "sample. These rollouts are not held out, so this is no verdict."
+    )
+    return Outlook(content, findings, Table(header, rows, caption))
 
 
 def _sampled_bounds(name: str, goal: Goal, simulation: Simulation) -> Iterator[_SampledBound]:
@@ -185,7 +181,7 @@ def _curve(
     simulation: Simulation, reweighting: "_Reweighting", moved: list[_SampledBound], held: list[_SampledBound]
 ) -> dict[str, Any] | None:
     """Trace the main reward against the level of the `moved` bounds, while the other `held` ones stay at theirs."""
-    goals, first = steering_goals(parse_goals(simulation.goals)), moved[0]
+    goals, first = simulation.steering, moved[0]
     weights = {n: w for n, w in simulation.active_weights.items() if goals.get(n, Goal()).is_maximized}
     if not weights or (main := max(weights, key=lambda name: abs(weights[name]))) == first.goal.reward:
         return None

@@ -5,7 +5,7 @@ The cut-offs for its advice are rules of thumb.
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from functools import partial
@@ -22,8 +22,9 @@ from gd2po_trl.common.files import without_nan
 from gd2po_trl.diagnosis.rollout_table import RolloutTable, find_column
 from gd2po_trl.diagnosis.simulation import Simulation, Summary
 from gd2po_trl.goals.language import parse_goals, rewards_outside_training
-from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, Chart, label, share_axis, step_axis, tidy
-from gd2po_trl.rewards.text import completion_text, content_text
+from gd2po_trl.reporting.pages import BLUE, GREY, ORANGE, Chart, label, share_axis, step_axis
+from gd2po_trl.reporting.text_tables import shortened
+from gd2po_trl.rewards.text import transcript
 from gd2po_trl.runs.stored_run import LoggedRollouts
 
 _SNR_NEEDS = {"conflict_filter": "snr", "multi_objective_aggregation": "normalize_then_sum"}
@@ -42,7 +43,6 @@ _NAMES_A_COST = re.compile(
 )
 _HIGH_FLOOR = 0.95
 _WORST_SHOWN = 12
-_TEXT_CHARACTERS = 4000
 _MOST_LABELLED_CELLS = 10
 
 
@@ -60,7 +60,7 @@ def findings(summary: Summary, simulation: Simulation, source: LoggedRollouts) -
             "those prompts are too easy or too hard, or the model has settled on one reply."
         )
     # The filter did harm in the project's study where a reward was rare, and there were no bounds.
-    has_bounds = any(goal.bounds and goal.train for goal in parse_goals(simulation.goals).values())
+    has_bounds = any(goal.bounds for goal in simulation.steering.values())
     varies = {name: summary["varies_in_groups"][name] for name in names}
     rare = [name for name, share in varies.items() if 0 < share < _RARE * max(varies.values())]
     if rare and not has_bounds and summary["conflict_rate"] >= _RARE_CONFLICT:
@@ -271,29 +271,18 @@ def worst_conflicts(table: RolloutTable, simulation: Simulation) -> list[dict[st
             "snr": float(result.snr[index]),
             "rewards": without_nan(simulation.rewards[index].tolist()),
             "signals": result.signals[index].tolist(),
-            "prompt": _text_in(row, ("prompt", "input"), _dialogue),
-            "completion": _text_in(row, ("completion", "response", "output"), completion_text),
+            "prompt": _text_in(row, ("prompt", "input")),
+            "completion": _text_in(row, ("completion", "response", "output")),
         }
         for index in worst
         for place, row in [fetched[int(simulation.rows[index])]]
     ]
 
 
-def _text_in(row: dict[str, Any], names: Sequence[str], to_text: Callable[[Any], str]) -> str | None:
-    """The text in the first of the columns `names` that `row` has, without the middle of a long one."""
+def _text_in(row: dict[str, Any], names: Sequence[str]) -> str | None:
+    """The text in the first of the columns `names` that `row` has."""
     cell = next((row[column] for name in names if (column := find_column(list(row), name))), None)
-    if cell is None:
-        return None
-    text, half = to_text(cell) or str(cell), _TEXT_CHARACTERS // 2
-    if len(text) <= _TEXT_CHARACTERS:
-        return text
-    return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"
-
-
-def _dialogue(prompt: Any) -> str:
-    if isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt):
-        return "\n".join(f"{turn.get('role')}: {content_text(turn.get('content'))}" for turn in prompt)
-    return str(prompt)
+    return None if cell is None else shortened(transcript(cell) or str(cell))
 
 
 def conflict_charts(summary: Summary) -> list[Chart]:
@@ -327,7 +316,6 @@ def _reach(curve: dict[str, Any], axes: Axes) -> None:
     axes.axhline(curve["now"], color=GREY, linestyle=":", label="now")
     axes.axvline(curve["stated"], color=ORANGE, linestyle="--", label="your level")
     axes.set(xlabel=label(curve["quantity"], 50), ylabel=label(curve["main"]))
-    _add_legend(axes)
 
 
 def _matrix(axes: Axes, summary: Summary) -> None:
@@ -341,6 +329,7 @@ def _matrix(axes: Axes, summary: Summary) -> None:
     axes.set_xticks(range(len(names)), [label(name, 24) for name in names], rotation=20, ha="right")
     axes.set_yticks(range(len(names)), [label(name, 24) for name in names])
     axes.spines[:].set_visible(False)
+    axes.grid(False)
     if len(names) > _MOST_LABELLED_CELLS:
         axes.figure.colorbar(image, format=PercentFormatter(1))
         return
@@ -358,7 +347,6 @@ def _histogram(axes: Axes, summary: Summary) -> None:
     axes.axvline(threshold, color=GREY, linestyle="--")
     axes.set(xlabel="SNR", ylabel="conflicting rollouts", xlim=(0, 1), ylim=(0, max(1, *counts) * 1.05))
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    tidy(axes)
 
 
 def _keep_curve(axes: Axes, summary: Summary) -> None:
@@ -369,7 +357,6 @@ def _keep_curve(axes: Axes, summary: Summary) -> None:
     axes.plot(summary["snr_threshold"], kept["snr"], "o", color=ORANGE, label=f"τ = {summary['snr_threshold']:.2g}")
     axes.set_xlabel("τ")
     share_axis(axes)
-    _add_legend(axes)
 
 
 def _draw_trend(axes: Axes, summary: Summary) -> None:
@@ -379,7 +366,6 @@ def _draw_trend(axes: Axes, summary: Summary) -> None:
     axes.plot(trend["step"], trend["flat"], color=GREY, label="flat")
     step_axis(axes)
     share_axis(axes)
-    _add_legend(axes)
 
 
 def _signal(axes: Axes, summary: Summary) -> None:
@@ -387,14 +373,12 @@ def _signal(axes: Axes, summary: Summary) -> None:
     for offset, key, name, color in ((-0.2, "snr", "SNR filter", BLUE), (0.2, "hard", "Hard filter", GREY)):
         shares = list(summary["signal_kept"][key].values())
         _draw_bars(axes, summary["rewards"], places + offset, shares, height=0.38, color=color, label=name)
-    _add_legend(axes)
 
 
 def _flat(axes: Axes, summary: Summary) -> None:
     shares = [*(1 - share for share in summary["varies_in_groups"].values()), summary["flat_group_fraction"]]
     colors = [GREY] * (len(shares) - 1) + [ORANGE]
     _draw_bars(axes, [*summary["rewards"], "every reward"], np.arange(len(shares)), shares, height=0.6, color=colors)
-    tidy(axes)
 
 
 def _draw_bars(axes: Axes, names: list[str], places: np.ndarray, shares: list[float | None], **look: Any) -> None:
@@ -403,8 +387,3 @@ def _draw_bars(axes: Axes, names: list[str], places: np.ndarray, shares: list[fl
     axes.set_yticks(range(len(names)), [label(name, 24) for name in names])
     axes.set(xlim=(0, 1.15), xticks=np.linspace(0, 1, 5), ylim=(len(names) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-
-
-def _add_legend(axes: Axes) -> None:
-    axes.figure.legend(frameon=False, loc="outside upper center", ncols=3)
-    tidy(axes)

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse, islice
@@ -47,7 +47,6 @@ class RolloutTable:
 
     files: list[Path]
     header_hints: set[str]
-    file_starts: list[int] = field(default_factory=list)
     group_columns: list[str] = field(default_factory=list)
     reward_names: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # the columns that might have been rewards
@@ -57,23 +56,11 @@ class RolloutTable:
     failed: np.ndarray | None = None  # (N, M) whether the call has failed, where the table tells
     slices: dict[str, np.ndarray] = field(default_factory=dict)  # by column that a goal has `per`, the (N,) names
 
-    def scan(self) -> Iterator[dict[str, Any]]:
-        """Yield the rows of all files, and note the index at which each file starts."""
-        count = 0
-        for path in self.files:
-            self.file_starts.append(count)
-            for _, row in read_rows(path, self.header_hints):
-                count += 1
-                yield row
-
     def fetch(self, indices: Collection[int]) -> dict[int, tuple[str, dict[str, Any]]]:
         """Read whole rows again by their index, each with its file and its place there."""
-        found: dict[int, tuple[str, dict[str, Any]]] = {}
-        for path, start, end in zip(self.files, self.file_starts, [*self.file_starts[1:], math.inf], strict=False):
-            if wanted := {index for index in indices if start <= index < end}:
-                rows = islice(read_rows(path, self.header_hints, warn=logger.debug), max(wanted) - start + 1)
-                found |= {n: (f"{path}, {place}", row) for n, (place, row) in enumerate(rows, start) if n in wanted}
-        return found
+        rows = ((path, *each) for path in self.files for each in read_rows(path, self.header_hints, warn=logger.debug))
+        numbered = enumerate(islice(rows, max(indices, default=-1) + 1))
+        return {index: (f"{path}, {place}", row) for index, (path, place, row) in numbered if index in indices}
 
     def error_at(self, index: int, column: str, problem: str) -> UserError:
         """The error for a bad cell, which names its file, its place and its value."""
@@ -94,7 +81,7 @@ def read_rollouts(
     """
     hints = {"group", "group_id", "prompt", "input", *map(column_key, [*(group_by or []), *(reward_columns or [])])}
     table = RolloutTable(files, hints)
-    rows = table.scan()
+    rows = (row for path in files for _, row in read_rows(path, hints))
     sample = list(islice(rows, _ROWS_SAMPLED))
     columns = list(dict.fromkeys(name for row in sample for name in row))
     source = str(files[0] if len(files) == 1 else files[0].parent)

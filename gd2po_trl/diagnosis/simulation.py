@@ -16,10 +16,10 @@ from gd2po_trl.advantages.options import DEFAULTS
 from gd2po_trl.common.files import without_nan
 from gd2po_trl.common.messages import UserError
 from gd2po_trl.diagnosis.rollout_table import RolloutTable
-from gd2po_trl.goals.columns import goal_table
+from gd2po_trl.goals.columns import gate, goal_table
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.goals.language import keep_fraction_under, parse_goals, steering_goals
+from gd2po_trl.goals.language import check_reward_names, keep_fraction_under, parse_goals, steering_goals
 from gd2po_trl.goals.slices import FURTHER, label_of, rows_by_slice
 from gd2po_trl.runs.stored_run import Entry, LoggedRollouts
 
@@ -54,13 +54,18 @@ class Simulation:
         return {name: weight for name, weight in zip(self.names, self.weights, strict=True) if weight}
 
     @cached_property
+    def steering(self) -> dict[str, Goal]:
+        """The goals as training sees them."""
+        return steering_goals(parse_goals(self.goals))
+
+    @cached_property
     def result(self) -> AdvantageResult:
         """The advantages and the kept rollouts, after the goals' gates and the conflict filter."""
-        gated = GoalController(self.goals, self.names).gate(self.rewards) if self.goals else self.rewards
+        gated = gate(self.steering, self.names, self.rewards) if self.goals else self.rewards
         given = (gated, self.groups, self.weights, self.conflict_filter)
         apply_filter = partial(conflicts.filter_uneven_groups, *given, scales=self._scales(gated))
         result = apply_filter(self.snr_threshold)
-        target = keep_fraction_under(parse_goals(self.goals), self.conflict_filter, self.target_keep_fraction)
+        target = keep_fraction_under(self.steering, self.conflict_filter, self.target_keep_fraction)
         if target is None or self.conflict_filter != "snr":
             return result
         threshold = highest_threshold(result.signals, result.snr[result.conflict], target, self.snr_threshold)
@@ -72,12 +77,11 @@ class Simulation:
 
         Training gives a share or a slice a column and a scale of its own, which one column a reward cannot imitate.
         """
-        goals = steering_goals(parse_goals(self.goals))
-        bounded = {goal.reward for goal in goals.values() if goal.bounds and not (goal.per or goal.share)}
+        bounded = {goal.reward for goal in self.steering.values() if goal.bounds and not (goal.per or goal.share)}
         scales = torch.zeros(len(self.names), dtype=torch.float64)
         for index, name in enumerate(self.names):
             is_scored = ~gated[:, index].isnan()
-            if name in bounded and not goals[name].is_maximized and is_scored.any():
+            if name in bounded and not self.steering[name].is_maximized and is_scored.any():
                 values = gated[is_scored, index].double()
                 _, groups, sizes = self.groups[is_scored].unique(return_inverse=True, return_counts=True)
                 deviations = values - (torch.bincount(groups, values) / sizes)[groups]
@@ -128,8 +132,7 @@ class Simulation:
         is_first = self.steps <= first + (last - first) / _PARTS
         logged = {key: value for entry in self.history for key, value in entry.items() if key.endswith("/start")}
         starts = {}
-        goals = steering_goals(parse_goals(self.goals))
-        for name, goal in ((name, goal) for name, goal in goals.items() if goal.needs_start):
+        for name, goal in ((name, goal) for name, goal in self.steering.items() if goal.needs_start):
             values = self.rewards[is_first, self.names.index(goal.reward)]
             slices = self.rows_by_slice(goal.per, is_first)
             means = {each: float(values[rows].nanmean()) for each, rows in slices.items()}
@@ -190,10 +193,10 @@ def simulate(
     weights = given_weights or [float(of_run.get(name, 1.0)) for name in names]
     goals = given_goals
     if goals is None:  # the source's own, without those on a reward that --rewards has left out
-        unusable = {
-            goal.reward for goal in parse_goals(source.goals).values() if {goal.reward, *goal.only_if} - {*names}
-        }
+        own = parse_goals(source.goals).values()
+        unusable = {goal.reward for goal in own if not {goal.reward, *goal.only_if} <= {*names}}
         goals = {name: entries for name, entries in source.goals.items() if name not in unusable}
+    check_reward_names(parse_goals(goals), names)
     try:
         if given_weights or not goals:
             check_weights(torch.tensor(weights), len(names))

@@ -91,7 +91,7 @@ def test_only_the_held_out_prompts_to_which_a_reward_applies_are_counted():
     prompts = {"large": {"format": {None: 500}}, "small": {"format": {None: 104}}, "other": {"format": {}}}
     found = outlook(simulation, HeldOut(prompts, {"format": 0.51}, {"format": (0, 1)}, {}))
     assert "with 53 prompts where a flawless model needs 59" in found.findings[-1]
-    assert found.rows[0][-2:] == ["53", "too few"]
+    assert found.table.rows[0][-2:] == ["53", "too few"]
 
 
 def test_a_slice_that_the_latest_rollouts_lack_is_named(gd2po):
