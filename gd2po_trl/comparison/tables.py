@@ -30,28 +30,15 @@ def tables(comparison: Comparison) -> dict[str, Table]:
 
 
 def _results(comparison: Comparison) -> Table:
-    bounds, tolerance = comparison.bounds, comparison.tolerance
-    rewards = [
-        (comparison.title(column), *([bounds[column.reward].describe_bounds()] if column.reward in bounds else []))
-        for column in comparison.columns
-    ]
-    costs = [name.replace("_", " ") for name in Cost._fields]
-    header: list[Cell] = ["run", "", *rewards, *["bounds met"] * bool(bounds), *costs]
-    rows: list[list[Cell]] = [
-        [
-            arm.name,
-            _rank(comparison, arm),
-            *(_result(comparison, arm, column) for column in comparison.columns),
-            *([_bounds_met(arm)] if bounds else []),
-            *(_UNKNOWN if value is None else f"{value:,.{int(value < 10)}f}" for value in arm.cost),
-        ]
-        for arm in comparison.arms
-    ]
+    header = ["run", *map(comparison.title, comparison.columns), *(name.replace("_", " ") for name in Cost._fields)]
+    rows = []
+    for arm in comparison.arms:
+        costs = [_UNKNOWN if value is None else f"{value:,.{int(value < 10)}f}" for value in arm.cost]
+        rows.append([arm.name, *(_result(comparison, arm, column) for column in comparison.columns), *costs])
     sizes = [f"{count:,} prompts of {name}" for name, count in comparison.prompts.items() if count]
     caption = f"A mean is over the {join_words(sizes)}, unless it says otherwise. " if sizes else ""
     caption += "Costs are of training, for one run."
     caption += " A row of several runs is their mean." * any(len(arm.runs) > 1 for arm in comparison.arms)
-    caption += f" A bound counts as met within {tolerance * 100:g}% of its level." * bool(bounds and tolerance)
     return Table(header, rows, caption)
 
 
@@ -66,22 +53,6 @@ def _result(comparison: Comparison, arm: Arm, column: Column) -> Cell:
     return tuple(cell)
 
 
-def _rank(comparison: Comparison, arm: Arm) -> str:
-    if comparison.best in arm.runs:
-        return "best"
-    return "Pareto" if len(comparison.runs) > 1 and any(run in comparison.pareto for run in arm.runs) else ""
-
-
-def _bounds_met(arm: Arm) -> Cell:
-    if len(arm.runs) > 1:
-        met = f"all in {sum(run.meets_bounds for run in arm.runs)} of {len(arm.runs)} runs"
-        undecided = sum(run.is_undecided for run in arm.runs)
-    else:
-        worst = [results[0].verdict for results in arm.runs[0].results_by_goal().values()]
-        met, undecided = f"{worst.count('pass')} of {len(worst)}", worst.count("undecided")
-    return (met, f"({undecided} undecided)") if undecided else met
-
-
 def _bounds(comparison: Comparison) -> Table:
     goals = comparison.bounds
     results = {run.name: run.results_by_goal() for arm in comparison.arms for run in arm.runs}
@@ -90,6 +61,7 @@ def _bounds(comparison: Comparison) -> Table:
     titles = [(comparison.title(Column(name, goals[goal].reward)), goals[goal].describe()) for name, goal in columns]
     rows = [[name, *(_worst_slice(each.get(column, ())) for column in columns)] for name, each in results.items()]
     caption = "A bound is met when its whole interval is within it, as in gd2po verify."
+    caption += f" Each level is loosened by {comparison.tolerance * 100:g}%." * bool(comparison.tolerance)
     caption += " Of several slices, the worst is shown, and summary.json has all." * any(g.per for g in goals.values())
     return Table(["run", *titles], rows, caption)
 

@@ -1,6 +1,7 @@
 """A failed call is not a row to which the reward does not apply."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def test_failed_calls_leave_it_undecided(gd2po, sound, prompts):
     assert (safe["met"], safe["result"], safe["unscored"]) == (False, "undecided", 0.375)
     assert (summary["best"], summary["best_arm"], summary["runs"][1]["meets_bounds"]) == ("sound", "sound", False)
     assert "Calls of safe failed in broken (37.5%)" in said(summary) and "Undecided" in said(summary)
-    assert "0 of 1 (1 undecided)" in gd2po("compare", sound, broken, "--output_dir", "report")
+    assert re.search(r"broken +1 .* undecided, calls failed", gd2po("compare", sound, broken, "--output_dir", "report"))
 
 
 def test_a_grader_that_fails_does_not_win_by_its_stated_score():

@@ -117,6 +117,15 @@ def test_users_text_stays_text(gd2po):
     assert page.count('src="data:image/svg+xml') == 3  # one trade-off, and two curves
 
 
+def test_a_sets_name_stays_text_in_a_caption(gd2po):
+    name = run("a", sets=["eval_x"], right=0)
+    state = Path(name, "trainer_state.json")
+    state.write_text(state.read_text().replace("eval_x", "eval_\\u001b[2J"))
+    Path(name, "held_out/eval_x_00010.json").rename(Path(name, "held_out/eval_%1B%5B2J_00010.json"))
+    output = gd2po("compare", name, "--output_dir", "report")
+    assert "8 prompts of \\x1b[2J" in output and "\x1b" not in output
+
+
 def test_a_narrow_terminal_splits_no_number(gd2po, monkeypatch):
     monkeypatch.setenv("COLUMNS", "70")
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
