@@ -94,7 +94,8 @@ def _draw_further_goal(
             if result.gap is not None:
                 points[result.slice, is_evaluation(entry)].append((entry["step"], -result.gap))
     worst_first = sorted((result for result in results if result.goal == name), key=lambda result: result.severity)
-    slices = list(dict.fromkeys(result.slice for result in worst_first))
+    logged = {slice_ for slice_, _ in points}
+    slices = list(dict.fromkeys(result.slice for result in worst_first if result.slice in logged))
     lines = {}
     for index, slice_ in enumerate(slices[:_MOST_SLICES]):
         (lines[slice_],) = axes.plot(*smoothed(points[slice_, False], _MOST_POINTS), f"C{index}.-", markersize=2)

@@ -49,6 +49,7 @@ _NOT_FOR_THE_SNIPPET = {
 _OUR_RESULTS = "held-out mean"  # marks them in the `model-index`
 _GOALS_HEADING = "### Goals"
 _TRLS_NEXT_HEADING = "### Framework versions"
+_MARKUP = re.compile(r"[|\[\]*`\\~]|(?<![^\W_])_|_(?![^\W_])|#$")  # inside a word, _ is no markup
 _FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fraction))$")
 
 
@@ -165,7 +166,7 @@ def _index_results(card: ModelCard, verdict: Verdict | None) -> None:
 def mend_names(card: Path, model_name: str, base: str) -> None:
     """Make text of the name in the title of the card that TRL has written, and fill in where it has put "None"."""
     text = card.read_text(encoding="utf-8")
-    text = text.replace(f"\n# Model Card for {model_name}", f"\n# Model Card for {_name_as_text(model_name)}", 1)
+    text = text.replace(f"\n# Model Card for {model_name}", f"\n# Model Card for {_as_text(model_name)}", 1)
     for link in ("[None](https://huggingface.co/None)", "[](https://huggingface.co/)"):
         text = text.replace(link, _local_base(base), 1)
     card.write_text(text, encoding="utf-8")
@@ -189,7 +190,7 @@ def write_card_of_merged(folder: Path, source: Path | None, base: str, usage: Us
     tags = [tag for tag in card.data.get("tags") or () if not str(tag).startswith("base_model:adapter:")]
     for key, value in (metadata | {"tags": tags}).items():
         card.data[key] = value
-    text = re.sub(r"(?m)^# Model Card for .*", lambda _: f"# Model Card for {_name_as_text(name)}", card.text, count=1)
+    text = re.sub(r"(?m)^# Model Card for .*", lambda _: f"# Model Card for {_as_text(name)}", card.text, count=1)
     text = _with_quick_start(text, usage)
     earlier = re.search(rf"(?ms)^{_GOALS_HEADING}$.*?(?=^#+ |\Z)", text)
     later = re.search(rf"(?m)^(?=(### Conflict filter|{_TRLS_NEXT_HEADING})$)", text)
@@ -214,11 +215,7 @@ def _verdict_section(verdict: Verdict) -> list[str]:
 
 def _local_base(base: str) -> str:
     """Only its folder's name, since the card may be published."""
-    return f"the local model {_name_as_text(Path(base).name)}" if base else "a local model"
-
-
-def _name_as_text(name: str) -> str:
-    return re.sub(r"~|(?<![^\W_])_|_(?![^\W_])|#$", r"\\\g<0>", _as_text(name))  # inside a word, _ is no markup
+    return f"the local model {_as_text(Path(base).name)}" if base else "a local model"
 
 
 def _as_paragraph(text: str) -> str:
@@ -245,5 +242,6 @@ def _table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _as_text(cell: object) -> str:
-    return re.sub(r"([|\[\]*`\\])", r"\\\1", html.escape(" ".join(str(cell).split()), quote=False))
+def _as_text(value: object) -> str:
+    """`value` on one line, with HTML and Markdown escaped."""
+    return _MARKUP.sub(r"\\\g<0>", html.escape(" ".join(str(value).split()), quote=False))

@@ -90,28 +90,20 @@ class Charts:
     @contextmanager
     def sending(self, mode: str, set_prefix: str, reward_names: Sequence[str], step: int) -> Iterator[None]:
         """Send the charts after the block, whose time also counts towards the rest before the next ones."""
+        import wandb
+
         start = time.monotonic()
         yield
-        _log_charts(f"{mode}/{set_prefix}gd2po", self.latest.pop(mode), reward_names, step)
+        stats, prefix = self.latest.pop(mode), f"{mode}/{set_prefix}gd2po"
+        if wandb.run is not None:
+            edges = [edge / SNR_BINS for edge in range(SNR_BINS + 1)]
+            histogram = wandb.Histogram(np_histogram=(stats.snr_histogram.tolist(), edges))
+            rates = stats.pair_conflict_rate.nan_to_num().tolist()
+            rows = [[name, *row] for name, row in zip(reward_names, rates, strict=True)]
+            matrix = wandb.Table(columns=["conflicts with", *reward_names], data=rows)
+            wandb.log({f"{prefix}/snr_histogram": histogram, f"{prefix}/conflict_matrix": matrix, STEP_AXIS: step})
         end = time.monotonic()
         self._due_at[mode + set_prefix] = end + _REST_PER_SECOND_SPENT * (end - start)
-
-
-def _log_charts(prefix: str, stats: ConflictStats, reward_names: Sequence[str], step: int) -> None:
-    import wandb
-
-    if wandb.run is None:
-        return
-    edges = [edge / SNR_BINS for edge in range(SNR_BINS + 1)]
-    rates = stats.pair_conflict_rate.nan_to_num().tolist()
-    rows = [[name, *row] for name, row in zip(reward_names, rates, strict=True)]
-    wandb.log(
-        {
-            f"{prefix}/snr_histogram": wandb.Histogram(np_histogram=(stats.snr_histogram.tolist(), edges)),
-            f"{prefix}/conflict_matrix": wandb.Table(columns=["conflicts with", *reward_names], data=rows),
-            STEP_AXIS: step,
-        }
-    )
 
 
 class WandbRun:

@@ -11,7 +11,7 @@ from gd2po_trl.evaluation.scores import write_scores
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.reporting.curves import plot_curves
-from gd2po_trl.reporting.history import logged_bounds
+from gd2po_trl.reporting.history import bounds_at_the_end, logged_bounds
 from gd2po_trl.runs.stored_run import logged_evaluations
 from gd2po_trl.trainer.evaluations import Evaluations
 from tests.support import processes
@@ -61,6 +61,18 @@ def test_the_plot_shows_each_bound_and_the_weights(monkeypatch):
     reward, weights, _ = figures[0].axes
     assert (reward.get_title(), list(reward.lines[-1].get_ydata())) == ("x\n≤ 1.5: missed", [1.5, 1.5])
     assert (weights.get_title(), list(weights.lines[0].get_ydata())) == ("weights", [-1, -2])
+
+
+def test_the_plot_shows_how_far_each_slice_is_inside_its_level_the_worst_first(monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    goals = parse_goals({"x": {"at_least": 0.5, "per": "source"}})
+    means = {"rewards/x/mean": 0.5, "bounds/x.per_source/a/mean": 1, "bounds/x.per_source/_b/mean": 0}
+    history = [{"step": step, **means} for step in (1, 2)]
+    plot_curves(history, Path("curves.png"), goals, bounds_at_the_end(goals, history, 2))
+    panel = figures[0].axes[1]
+    assert [text.get_text() for text in panel.get_legend().get_texts()] == ["_b", "a"]
+    assert [list(line.get_ydata()) for line in panel.lines[:4]] == [[-0.5, -0.5], [], [0.5, 0.5], []]
 
 
 def closing_rows(level, history, step, stored=None):
