@@ -19,7 +19,7 @@ from gd2po_trl.evaluation.verdict import NOT_HELD_OUT, Verdict
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.language import parse_goals
 from gd2po_trl.recipe.files import SAVED_RECIPE
-from gd2po_trl.reporting.bounds import BoundsTable, remarks, statement, verdict_table
+from gd2po_trl.reporting.bounds import remarks, statement, verdict_table
 from gd2po_trl.reporting.history import Results
 from gd2po_trl.rewards.origin import Origin
 from gd2po_trl.runs.layout import MODEL_CARD
@@ -49,6 +49,7 @@ _NOT_FOR_THE_SNIPPET = {
 _OUR_RESULTS = "held-out mean"  # marks them in the `model-index`
 _GOALS_HEADING = "### Goals"
 _TRLS_NEXT_HEADING = "### Framework versions"
+_MARKUP = re.compile(r"[|\[\]*`\\~]|(?<![^\W_])_|_(?![^\W_])|#$")  # inside a word, _ is no markup
 _FINAL_METRIC = re.compile(r"(^|_)(rewards/.+/mean|gd2po/(conflict_rate|keep_fraction))$")
 
 
@@ -90,10 +91,8 @@ def _snippet(usage: Usage) -> str:
     name, settings = json.dumps(usage.name), {}
     options = keywords({**usage.options, "device_map": "auto"})
     if usage.base is None:
-        imports, loads = (
-            ["from transformers import pipeline"],
-            [f'generator = pipeline("text-generation", model={name}{options})'],
-        )
+        imports = ["from transformers import pipeline"]
+        loads = [f'generator = pipeline("text-generation", model={name}{options})']
     else:
         loader = usage.base_class if hasattr(transformers, usage.base_class) else "AutoModelForCausalLM"
         base = json.dumps(Path(usage.base).name if Path(usage.base).is_dir() else usage.base)
@@ -108,16 +107,8 @@ def _snippet(usage: Usage) -> str:
     call = keywords(settings) + ", tokenizer=generator.tokenizer" * ("stop_strings" in usage.decoding)
     system = f'{{"role": "system", "content": {redact_text(usage.system_prompt)!r}}}, ' if usage.system_prompt else ""
     prompt = f'[{system}{{"role": "user", "content": question}}]' if usage.decoding.get("is_chat", True) else "question"
-    return "\n".join(
-        [
-            *imports,
-            "",
-            'question = "Your prompt goes here."',
-            *loads,
-            f"output = generator({prompt}{call}, return_full_text=False)[0]",
-            'print(output["generated_text"])',
-        ]
-    )
+    runs = [f"output = generator({prompt}{call}, return_full_text=False)[0]", 'print(output["generated_text"])']
+    return "\n".join([*imports, "", 'question = "Your prompt goes here."', *loads, *runs])
 
 
 def add_method_section(
@@ -129,8 +120,8 @@ def add_method_section(
     verdict: Verdict | None,
 ) -> None:
     """Add the rewards, goals, filter settings and final metrics to the card that TRL has written."""
-    described = zip(origins, origins.values(), weights, strict=True)
     goals = parse_goals(args.reward_goals)
+    rewards = [(name, origins[name], _weight(goals, name, each)) for name, each in zip(origins, weights, strict=True)]
     settings = (*ESTIMATOR_FIELDS, "multi_objective_aggregation", "num_generations", "loss_type", "beta")
     final = {
         name: (value, entry["step"])
@@ -140,10 +131,7 @@ def add_method_section(
     }
     parts = [
         "### Rewards",
-        _table(
-            ["Reward", "Source", "Weight"],
-            [(name, origin, _weight(goals, name, w)) for name, origin, w in described],
-        ),
+        _table(["Reward", "Source", "Weight"], rewards),
         *(_verdict_section(verdict) if verdict else _goals_section(results)),
         "### Conflict filter",
         f"The whole configuration is in `{SAVED_RECIPE}`.",
@@ -178,7 +166,7 @@ def _index_results(card: ModelCard, verdict: Verdict | None) -> None:
 def mend_names(card: Path, model_name: str, base: str) -> None:
     """Make text of the name in the title of the card that TRL has written, and fill in where it has put "None"."""
     text = card.read_text(encoding="utf-8")
-    text = text.replace(f"\n# Model Card for {model_name}", f"\n# Model Card for {_name_as_text(model_name)}", 1)
+    text = text.replace(f"\n# Model Card for {model_name}", f"\n# Model Card for {_as_text(model_name)}", 1)
     for link in ("[None](https://huggingface.co/None)", "[](https://huggingface.co/)"):
         text = text.replace(link, _local_base(base), 1)
     card.write_text(text, encoding="utf-8")
@@ -202,7 +190,7 @@ def write_card_of_merged(folder: Path, source: Path | None, base: str, usage: Us
     tags = [tag for tag in card.data.get("tags") or () if not str(tag).startswith("base_model:adapter:")]
     for key, value in (metadata | {"tags": tags}).items():
         card.data[key] = value
-    text = re.sub(r"(?m)^# Model Card for .*", lambda _: f"# Model Card for {_name_as_text(name)}", card.text, count=1)
+    text = re.sub(r"(?m)^# Model Card for .*", lambda _: f"# Model Card for {_as_text(name)}", card.text, count=1)
     text = _with_quick_start(text, usage)
     earlier = re.search(rf"(?ms)^{_GOALS_HEADING}$.*?(?=^#+ |\Z)", text)
     later = re.search(rf"(?m)^(?=(### Conflict filter|{_TRLS_NEXT_HEADING})$)", text)
@@ -214,31 +202,20 @@ def write_card_of_merged(folder: Path, source: Path | None, base: str, usage: Us
 
 
 def _goals_section(results: Results) -> list[str]:
-    return [_GOALS_HEADING, _bounds(results.table), *map(_as_paragraph, results.remarks)] if results.bounds else []
+    header, rows, *_ = results.table
+    return [_GOALS_HEADING, _table(header, rows), *map(_as_paragraph, results.remarks)] if rows else []
 
 
 def _verdict_section(verdict: Verdict) -> list[str]:
     table = verdict_table(verdict)
     scope = f"{table.caption} The verdict holds for those settings, and for prompts like the held-out ones."
-    return [
-        _GOALS_HEADING,
-        _as_text(statement(verdict)),
-        _bounds(table),
-        *map(_as_paragraph, [scope, *remarks(verdict)]),
-    ]
-
-
-def _bounds(table: BoundsTable) -> str:
-    return _table([name.capitalize() for name in table.header], table.rows)
+    paragraphs = map(_as_paragraph, [scope, *remarks(verdict)])
+    return [_GOALS_HEADING, _as_text(statement(verdict)), _table(table.header, table.rows), *paragraphs]
 
 
 def _local_base(base: str) -> str:
     """Only its folder's name, since the card may be published."""
-    return f"the local model {_name_as_text(Path(base).name)}" if base else "a local model"
-
-
-def _name_as_text(name: str) -> str:
-    return re.sub(r"~|(?<![^\W_])_|_(?![^\W_])|#$", r"\\\g<0>", _as_text(name))  # inside a word, _ is no markup
+    return f"the local model {_as_text(Path(base).name)}" if base else "a local model"
 
 
 def _as_paragraph(text: str) -> str:
@@ -259,10 +236,12 @@ def _weight(goals: Mapping[str, Goal], reward: str, weight: float) -> str:
     return f"{size}, only if {' and '.join(conditions)}" if conditions else size
 
 
-def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
-    lines = [header, ["---"] * len(header), *([_as_text(cell) for cell in row] for row in rows)]
+def _table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    titles = [str(name).capitalize() for name in header]
+    lines = [titles, ["---"] * len(titles), *([_as_text(cell) for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _as_text(cell: object) -> str:
-    return re.sub(r"([|\[\]*`\\])", r"\\\1", html.escape(" ".join(str(cell).split()), quote=False))
+def _as_text(value: object) -> str:
+    """`value` on one line, with HTML and Markdown escaped."""
+    return _MARKUP.sub(r"\\\g<0>", html.escape(" ".join(str(value).split()), quote=False))
