@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from gd2po_trl.recipe.settings import Recipe
     from gd2po_trl.runs.stored_run import LoggedRollouts
 
-_ROLLOUTS_A_BATCH = 16
-
 
 def run(options: argparse.Namespace) -> None:
     if bool(options.path) == bool(options.config):
@@ -109,10 +107,7 @@ def _sample(recipe: "Recipe", path: Path, num_prompts: int) -> tuple["LoggedRoll
             logger.warning(f"The size of the evaluation set is not checked. {error}")
     for name, data in sets.items():
         read_slices(SliceReader(goals), data, label_of_set(name))
-    batch_size = args.num_generations * max(1, _ROLLOUTS_A_BATCH // args.num_generations)  # of whole groups
-    with backend_for(
-        recipe, policy_of(recipe, None), Sampling.of_training(args, True), training, batch_size
-    ) as backend:
+    with backend_for(recipe, policy_of(recipe, None), Sampling.of_training(args, True), training) as backend:
         rows = list(islice(backend.usable(training, TRAINING_DATA).shuffle(seed=args.seed), num_prompts))
         (scores,) = sample(backend, {TRAINING_DATA: rows}, goals, args.num_generations).values()
         sets = {name: backend.usable(data, label_of_set(name)) for name, data in sets.items()}
