@@ -53,6 +53,7 @@ PLAIN_GENERATION_KWARGS = {
     "stop_strings",
 }
 _WORTH_SHARING = 2000  # tokens of the cache. Under that, the second call of attention costs more than it saves
+_WORTH_DRAWING = 4096  # tokens of the vocabulary
 _TRIAL_PROMPT = 9  # tokens
 _SPARE_TOKENS = 64
 _BY_ROW = ("input_ids", "attention_mask", "position_ids")
@@ -202,7 +203,25 @@ def _decoding(
         if cache is not None:  # a model saved with use_cache false would read all tokens again, on top of the cache
             config = copy.copy(config)
             config.use_cache = True
+        if fill and ids.is_cpu and bare.config.get_text_config().vocab_size >= _WORTH_DRAWING:
+            stack.enter_context(replaced(bare, _get_logits_processor=partial(_with_draw, bare._get_logits_processor)))
         yield {"input_ids": ids, "attention_mask": mask, "generation_config": config, **prefilled}
+
+
+def _with_draw(get_processors: Callable[..., Any], generation_config: GenerationConfig, **others: Any) -> Any:
+    """Sample in a last logits processor. On a CPU, `multinomial` would draw a number for each possible token."""
+    processors = get_processors(generation_config=generation_config, **others)
+    if generation_config.do_sample:
+        processors.append(_keep_one_token)
+        generation_config.do_sample = False  # of `generate`'s own copy, so that it takes the token that is left
+    return processors
+
+
+def _keep_one_token(_input_ids: Tensor, scores: Tensor) -> Tensor:
+    """Draw each row's token from the distribution of its `scores`, and rule out all others."""
+    cumulative = scores.softmax(1, dtype=torch.float64).cumsum(1)
+    draws = torch.rand(len(scores), 1, dtype=torch.float64) * cumulative[:, -1:]
+    return torch.full_like(scores, -torch.inf).scatter_(1, torch.searchsorted(cumulative, draws, right=True), 0.0)
 
 
 def _positions(mask: Tensor) -> Tensor:
@@ -291,7 +310,7 @@ def steps_between_checks(device: torch.device) -> int:
 class _UnfinishedRows:
     """Hooks on a model's forward pass, which drop each row from it and from the cache once it has written a stop.
 
-    `generate` still gets logits for every row, and pads the finished ones as ever. So it draws the same random numbers.
+    `generate` still gets logits for every row, and pads the finished ones as ever.
     """
 
     def __init__(self, cache: DynamicCache, stops: Tensor) -> None:

@@ -1,9 +1,11 @@
 """Generation that drops finished rows and holds each prompt once, against transformers' own."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+from scipy import stats
 from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
 from gd2po_trl.packing import prefill
@@ -83,6 +85,39 @@ def test_our_decoding_leaves_cudnn_out_and_the_setting_as_it_was(model):
     assert all(enabled)
     next(both)
     assert enabled[-12:] == [False] * 12 and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.2, "top_k": 6}, {"top_p": 0.6}], ids=str)
+@torch.no_grad()
+def test_one_draw_a_row_gives_the_distribution_of_transformers(model, monkeypatch, options):
+    monkeypatch.setattr(prefill, "_WORTH_DRAWING", 0)
+    monkeypatch.setattr(torch, "multinomial", mock.Mock(wraps=torch.multinomial))
+    loaded = AutoModelForCausalLM.from_pretrained(model).eval()
+    ids = torch.arange(3, 9).repeat(6000, 1)
+    config = GenerationConfig(do_sample=True, max_new_tokens=1, pad_token_id=0, **{"top_k": 0} | options)
+    theirs = loaded.generate(ids[:1], config, output_scores=True, return_dict_in_generate=True)
+    expected = theirs.scores[0][0].double().softmax(0) * len(ids)
+    torch.manual_seed(0)
+    with prefill._decoding(prefill._fill_shared, loaded, ids, torch.ones_like(ids), config) as given:
+        counts = loaded.generate(**given)[:, -1].bincount(minlength=len(expected))
+    assert torch.multinomial.call_count == 1 and config.do_sample and not counts[expected == 0].any()
+    assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 0.01
+
+
+@torch.no_grad()
+def test_one_draw_a_row_leaves_greedy_tokens_and_stop_strings_as_they_are(model, monkeypatch, warned):
+    monkeypatch.setattr(prefill, "_WORTH_DRAWING", 0)
+    loaded, tokenizer = AutoModelForCausalLM.from_pretrained(model).eval(), tiny.tokenizer()
+    ids = torch.arange(40, 46).repeat(2, 1)
+    given = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    generate = partial(loaded.generate, tokenizer=tokenizer)
+    shared = partial(prefill.SharedPrefill(check_packing(loaded, loaded, loaded.device)).generate, loaded, generate)
+    config = GenerationConfig(do_sample=False, max_new_tokens=12, pad_token_id=0)
+    assert shared(**given, generation_config=config).equal(generate(**given, generation_config=config))
+    (letter,) = tokenizer.encode("a", add_special_tokens=False)
+    others = [token for token in range(tiny.VOCABULARY) if token != letter]
+    config.update(do_sample=True, stop_strings=["aaa"], suppress_tokens=others)
+    assert shared(**given, generation_config=config)[:, 6:].tolist() == [[letter] * 3] * 2 and warned() == []
 
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
