@@ -28,9 +28,7 @@ lr_scheduler_type: linear
 max_steps: 15
 activation_checkpointing: false
 
-eval_on_start: true  # the verdict's "before"
-max_eval_samples: 48
-per_device_eval_batch_size: 48
+per_device_eval_batch_size: 67  # all held-out prompts at once
 num_generations_eval: 1
 
 output_dir: outputs/demo
