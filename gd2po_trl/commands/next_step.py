@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gd2po_trl.common.credentials import redact_command_line
 from gd2po_trl.common.messages import printable, warn_on_error
+from gd2po_trl.evaluation.limits import CONFIDENCE
 from gd2po_trl.evaluation.verdict import IN_THE_NOISE, NOISY_START, Verdict
 from gd2po_trl.goals.landing import Landing
 from gd2po_trl.goals.language import parse_goals
@@ -32,6 +33,9 @@ def print_next_step(
             return
         why, command = "see by the model's own files whether the serving is at fault", "verify"
         flags = ["--model", options.model if run else recipe.args.output_dir, "--output_dir", "verdict-of-the-files"]
+    if command == "verify":  # the same question, for which the further rows were estimated
+        flags += ["--samples", str(verdict.samples)] * (verdict.samples > 1)
+        flags += ["--confidence", f"{verdict.confidence:g}"] * (verdict.confidence != CONFIDENCE)
     config = ["--config", options.config] if options.config else []
     merged = split_flags([*config, *options.overrides, *flags])  # of a flag that is repeated, the last counts
     words = redact_command_line([word for key, values in merged.items() for word in (f"--{key}", *values)])

@@ -267,7 +267,7 @@ def _table_rows(slices: list[_SampledBound]) -> Iterator[list[str]]:
     for bound in slices[:MOST_SHOWN]:
         show, to_pass = bound.target.show, bound.to_pass
         now = f"{show(bound.mean)}, {'outside' if bound.gap > 0 else 'within'}"
-        signal = "not needed" if bound.signal is None else f"{bound.signal:.0%}"
+        signal = "not needed" if bound.signal is None or bound.gap <= 0 else f"{bound.signal:.0%}"
         reach = WITHIN_REACH if bound.is_reachable else "needs new behaviour"
         lack = "no range" if to_pass.get("needs_a_range") else "too few"
         passes = lack if to_pass.get("passes_from") is None else show(to_pass["passes_from"])

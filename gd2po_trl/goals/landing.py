@@ -41,9 +41,10 @@ class Standing(NamedTuple):
     error: float  # of the mean
     broken: list[int]  # the rollouts that are beyond the level
     has_signal: bool  # whether any rollout differs from the others
+    is_within: bool = False  # whether the mean is within the level
 
     def __str__(self) -> str:
-        return f"{self.name} is at {self.mean:.3g}"
+        return f"{self.name} is at {self.mean:.3g}" + " (too near its level for the held-out prompts)" * self.is_within
 
 
 def assess(
@@ -69,9 +70,9 @@ def assess(
             name = f"{goal.reward} {stated.describe_bounds(column.start)}{describe_slice(goal, column.slice)}"
             mean, has_signal = float(values[rows].mean()), len(values[rows].unique()) > 1
             # Where no rollout breaks a bound, there is nothing to correct.
-            yield Standing(
-                name, (column.label, bound.key), mean, slack if broken else max(slack, 0), error, broken, has_signal
-            )
+            slack = slack if broken else max(slack, 0)
+            place = (column.label, bound.key)
+            yield Standing(name, place, mean, slack, error, broken, has_signal, is_within=bound.gap(mean) <= 0)
 
 
 def _slack(column: Column, bound: Bound, values: Tensor, prompts: int, ends: Range | None) -> tuple[float, float]:

@@ -33,6 +33,12 @@ def test_a_mean_within_its_level_has_no_slack_until_the_verdict_would_pass():
     assert slacks[1] == pytest.approx(10.5 / 600 - 4 / 500 - 1.28 * 0.08917 * math.sqrt(1 / 500 + 1 / 600), abs=1e-4)
 
 
+def test_a_mean_that_is_within_its_level_says_why_it_is_corrected():
+    near, beyond = (str(standings({"at_most": 0.03}, [1] * count + [0] * (500 - count))[0]) for count in (14, 20))
+    assert near == "x ≤ 0.03 is at 0.028 (too near its level for the held-out prompts)"
+    assert beyond == "x ≤ 0.03 is at 0.04"
+
+
 def test_only_the_slice_and_the_rollouts_that_break_a_share_are_corrected():
     values = [1, 9] * 50 + [1] * 100
     found = standings({"at_most": 5, "share": 0.8, "per": "source"}, values, sources=["a"] * 100 + ["b"] * 100)

@@ -83,6 +83,7 @@ OTHERS = [
     "_weight_metadata",  # in tests/vllm/test_colocated.py
     "_environment_pool",
     "_tr_loss",
+    "_get_logits_processor",  # in tests/packing/test_decoding.py
     "_attn_implementation",
     "_shared_state",
     "_hf_deepspeed_config_weak_ref",

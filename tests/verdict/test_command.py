@@ -190,3 +190,10 @@ def test_environments_work_in_every_command(command, model):
     assert Path("a/completions.jsonl").read_text() == Path("b/completions.jsonl").read_text()  # greedy
     command("diagnose", "--config", "recipe.yaml", "--output_dir", "report", "--num_prompts", 3)
     assert read("report/summary.json")["rewards"] == ["letters", "moves"] and not Path("out").exists()
+
+
+def test_the_next_command_asks_the_same_question(command, model):
+    write_recipe(model, {"sound": {"at_least": 0.85}})
+    flags = ("--samples", 2, "--confidence", 0.99)
+    output = command("verify", "--config", "recipe.yaml", "--output_dir", "v", *flags, status=4)
+    assert "--samples 2 --confidence 0.99" in output.partition("Next, add")[2]

@@ -235,7 +235,7 @@ def test_a_pass_that_ships_names_a_later_fail(passed, hub, command):
 def test_a_pass_says_where_it_needs_a_subclass(model, method):
     subclass = type("Own", (GD2POTrainer,), {method: lambda *given: getattr(GD2POTrainer, method)(*given)})
     make(model, require_goals=True, trainer_class=subclass).train()
-    assert f"That holds only with the run's own override of {method}." in card("out")
+    assert f"That holds only with the run's own override of \\{method}." in card("out")  # escaped for Markdown
 
 
 def lax(prompts, **_):
