@@ -91,10 +91,9 @@ OTHERS = [
     "_internal_call",
     "_is_avx512_bf16_supported",
     "_is_amx_tile_supported",
-    "_flash_attention_forward",  # these four in tests/packing/test_attention.py
+    "_flash_attention_forward",  # these two in tests/packing/test_attention.py
     "_flash_attention_backward",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "_scaled_dot_product_flash_attention_for_cpu",  # in tests/packing/test_decoding.py
     "_get_default_store",  # in tests/trainer/test_distributed.py
     "_reorder_linear_weight",  # in tests/packing/test_cpu_decoding.py
     "_linear_pointwise",
