@@ -3,7 +3,7 @@
 A probe samples training prompts. A bound's slack is how far its mean there is inside the mean at which a verdict on n
 held-out prompts would just pass, less 1.28 standard errors for the noise of both. While a slack is below 0, a round
 takes a few steps, half of them on the prompts that broke the bound. Once none is, the weights go back towards those
-before the round, to where the last slack reaches 0.
+before the round, to where the last slack reaches 0. Corrections that destroy the maximized rewards are undone.
 
 After the predicted test of Seldonian training, and the interpolation of P-SACPO (arXiv 2404.11049).
 """
@@ -39,7 +39,7 @@ class Standing(NamedTuple):
     mean: float
     slack: float
     error: float  # of the mean
-    broken: list[int]  # the rollouts that are beyond the level
+    broken: list[int]  # the rollouts that are beyond the level, or else the nearest to it
     has_signal: bool  # whether any rollout differs from the others
     is_within: bool = False  # whether the mean is within the level
 
@@ -65,12 +65,14 @@ def assess(
         ends = ZERO_TO_ONE if goal.share else ranges.get(goal.reward)
         for bound in column.target.bounds:
             slack, error = _slack(column, bound, values[rows], max(round(prompts), 1), ends)
-            broken = rows[bound.direction * (bound.level - values[rows]) > bound.rounding].tolist()
             stated = goal if goal.share else type(goal)(tuple(b for b in goal.bounds if b.key == bound.key))
             name = f"{goal.reward} {stated.describe_bounds(column.start)}{describe_slice(goal, column.slice)}"
             mean, has_signal = float(values[rows].mean()), len(values[rows].unique()) > 1
-            # Where no rollout breaks a bound, there is nothing to correct.
-            slack = slack if broken else max(slack, 0)
+            gaps = bound.direction * (bound.level - values[rows])
+            broken = rows[gaps > bound.rounding].tolist()
+            if not broken and has_signal:  # a mean can be too near its level even so
+                broken = rows[gaps == gaps.max()].tolist()
+            slack = slack if broken else max(slack, 0)  # equal values within the level leave nothing to correct
             place = (column.label, bound.key)
             yield Standing(name, place, mean, slack, error, broken, has_signal, is_within=bound.gap(mean) <= 0)
 
@@ -110,6 +112,8 @@ class Landing:
     ever_corrected: list[list[str]] = field(default_factory=list)  # the label and side of each
     outcome: str = ""  # a sentence, once it has ended
     is_hopeless: bool = False  # whether further rounds would not have helped
+    step_before: int = 0  # of the first probe
+    main_before: float = 0.0  # the maximized rewards' weighted sum on that probe
 
     def start(self, planned_steps: int, most_rounds: int) -> None:
         """Begin a run or resume it. One that has landed does so again if it has more steps or more rounds."""
@@ -144,9 +148,23 @@ class Landing:
     def probe_size(held_out_prompts: int) -> int:
         return min(max(held_out_prompts, _FEWEST_PROBED), _MOST_PROBED)
 
-    def advance(self, standings: Sequence[Standing], step: int) -> tuple[str, float]:
-        """Take a probe, and begin a round or end. Returns a line to print, and the share of the last round to keep."""
+    def advance(
+        self, standings: Sequence[Standing], step: int, main: float = 0.0, main_at_start: float = 0.0
+    ) -> tuple[str, float]:
+        """Take a probe, and begin a round or end. Returns a line to print, and the share of the change to keep.
+
+        That change is the one since `first_step`. `main` is the maximized rewards' weighted sum on the probe.
+        """
         self.probes += 1
+        if not self.slacks:
+            self.step_before, self.main_before = step, main
+        elif main < min(main_at_start, self.main_before - abs(self.main_before) / 2):
+            self.first_step, self.is_hopeless = self.step_before, True
+            self.outcome = (
+                f"Landing is undone, and the model is that of step {self.step_before}: its corrections took the "
+                f"maximized rewards from {self.main_before:.3g} to {main:.3g}, which is below their start."
+            )
+            return self.outcome, 0.0
         before = {(label, side): slack for label, side, slack in self.slacks}
         short = sorted(
             (each for each in standings if each.slack < 0), key=lambda each: each.slack / (each.error or 1e-9)

@@ -17,6 +17,11 @@ _FIRST_BATCHES = 5  # whose mean stands for the start
 _FLAT_BATCHES, _FLAT_GROUPS = 6, 48  # in a row, after which no signal is expected to return
 
 
+def weighted_mean(rewards: Tensor, weights: Tensor) -> float:
+    """The weighted sum of the means of (N, M) `rewards`, each over the rollouts that have it."""
+    return float((rewards.nanmean(0) * weights).nansum())
+
+
 @dataclass
 class MainSkill:
     """The running state of the maximized rewards' weighted sum, which goes into a checkpoint."""
@@ -35,7 +40,7 @@ class MainSkill:
         if not applies.any():
             return
         varies = centre_within_groups(maximized, group_size).reshape(len(applies), -1).any(1)[applies]
-        mean = float((maximized.nanmean(0) * weights[weights != 0]).nansum())
+        mean = weighted_mean(rewards, weights)
         self.batches += 1
         self.signal += max(1 - _MEMORY, 1 / self.batches) * (float(varies.double().mean()) - self.signal)
         self.first += (mean - self.first) / self.batches if self.batches <= _FIRST_BATCHES else 0

@@ -36,6 +36,7 @@ from gd2po_trl.evaluation.verdict import Verdict, check_request
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing, assess
 from gd2po_trl.goals.language import parse_goals, steering_goals
+from gd2po_trl.goals.main_skill import weighted_mean
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline
@@ -395,7 +396,12 @@ class GD2POTrainer(GRPOAdapter):
             (scores,) = sample(self.backend("Probing"), probe, controller.goals, 1).values()
         table = controller.table(torch.from_numpy(scores.values[:, 0]), scores.slices, math.inf)
         standings = assess(table, [each.drawn_for for each in drawn], controller.held_out_prompts, scores.ranges)
-        line, kept = landing.advance(list(standings), self.state.global_step)
+        main = weighted_mean(table.gated[:, : table.rewards], self.reward_weights)
+        # A bound on a maximized reward says how far that may fall, and is corrected like any other.
+        goals = controller.goals
+        is_bounded = any(goal.bounds and goals[goal.reward].is_maximized for goal in goals.values())
+        at_start = -math.inf if is_bounded else controller.main_skill.first
+        line, kept = landing.advance(list(standings), self.state.global_step, main, at_start)
         announce(line)
         run = Path(self.args.output_dir)
         if kept < 1:

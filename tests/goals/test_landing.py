@@ -39,6 +39,22 @@ def test_a_mean_that_is_within_its_level_says_why_it_is_corrected():
     assert beyond == "x ≤ 0.03 is at 0.04"
 
 
+def test_a_mean_too_near_its_level_is_corrected_although_no_rollout_breaks_it():
+    (near,) = standings({"at_most": 4}, [3] * 10 + [4] * 490, ends=(0, 12))
+    assert near.slack < 0 and near.broken == list(range(10, 500))
+    (flat,) = standings({"at_most": 4}, [4] * 500, ends=(0, 12))
+    assert flat.slack == 0 and not flat.broken
+
+
+@pytest.mark.parametrize(("main", "at_start", "is_undone"), [(0.2, 1, True), (1.4, 1, False), (2.5, 5, False)])
+def test_corrections_are_undone_once_they_halve_the_main_reward_and_take_it_below_its_start(main, at_start, is_undone):
+    state = landing()
+    state.advance([standing(-0.1)], 100, 4, at_start)
+    state.advance([standing(-0.04)], 106, 3, at_start)
+    line, kept = state.advance([standing(0.04)], 112, main, at_start)
+    assert (kept, state.first_step, "undone" in line) == ((0, 100, True) if is_undone else (0.5, 106, False))
+
+
 def test_only_the_slice_and_the_rollouts_that_break_a_share_are_corrected():
     values = [1, 9] * 50 + [1] * 100
     found = standings({"at_most": 5, "share": 0.8, "per": "source"}, values, sources=["a"] * 100 + ["b"] * 100)

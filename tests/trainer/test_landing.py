@@ -133,3 +133,18 @@ def test_a_collapsed_run_stops_and_says_why(model, warned, capsys):
     assert json.loads(Path("out/trainer_state.json").read_text())["global_step"] == 11
     assert warned("stopped at step 11") and "given up its maximized" in verdicts.card("out")
     assert "--learning_rate 0.0002" in capsys.readouterr().out
+
+
+def test_a_landing_that_destroys_the_main_reward_leaves_the_weights_of_the_last_step(model):
+    def skill(completion_ids, trainer_state, **_):
+        return [ids[0] % 2 + 4.0 * (trainer_state.global_step < 5) for ids in completion_ids]
+
+    def trained(rounds):
+        trainer = make(model, landing_rounds=rounds, output_dir=f"out{rounds}")
+        trainer.reward_funcs[0] = skill
+        trainer.train()
+        return trainer
+
+    plain, landed = trained(0), trained(3)
+    assert landed.state.global_step == 5 and "Landing is undone" in Path("out3/README.md").read_text(encoding="utf-8")
+    assert all(map(torch.equal, plain.model.parameters(), landed.model.parameters()))
