@@ -169,11 +169,13 @@ class DecodingBackend:
     ) -> dict[Draw, Rollout]:
         """Score `count` replies as they come. A batch's async rewards run while the next batch is being made."""
         scored: dict[Draw, Rollout] = {}
-        with ExitStack() as stack, ExitStack() as running:
-            stack.callback(self._scorer.end_workers)
-            for name, batch in _batches_by_set(with_progress(replies, "Scoring", count)):
-                running.close()
-                running.enter_context(self._scoring(name, sets[name], batch, scored))
+        try:
+            with ExitStack() as running:
+                for name, batch in _batches_by_set(with_progress(replies, "Scoring", count)):
+                    running.close()  # finishes the batch before
+                    running.enter_context(self._scoring(name, sets[name], batch, scored))
+        finally:
+            self._scorer.end_workers()
         self._scorer.failures.check_all_have_answered()
         return scored
 

@@ -66,10 +66,11 @@ class Store:
         those indices with its record. One that has an "error" is not stored, so that it is tried again.
         """
         done = self._resume(self.folder, origin, fields) if self.folder else {}
-        waiting = [index for index, place in enumerate(places) if digest(place) not in done]
+        found = [done.get(digest(place)) for place in places]
+        waiting = [index for index, record in enumerate(found) if record is None]
         if stored := len(places) - len(waiting):
             logger.info(f"{stored} of {len(places)} completions are already in {self.folder}.")
-        yield from ((index, done[digest(place)]) for index, place in enumerate(places) if digest(place) in done)
+        yield from ((index, record) for index, record in enumerate(found) if record is not None)
         for index, made in with_progress(make(waiting, len(done)), activity, len(places), stored):
             record = {**places[index], **made}
             if self.folder and "error" not in made:

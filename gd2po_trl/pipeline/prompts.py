@@ -4,16 +4,15 @@ import math
 import random
 from collections.abc import Mapping
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from datasets import Dataset
 
-from gd2po_trl.data.preprocessing import Data, read_slices
+from gd2po_trl.data.preprocessing import Data, Row, read_slices
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.slices import SliceReader, rows_by_slice
 from gd2po_trl.goals.start import FEWEST_PROMPTS
 
-Row = dict[str, Any]
 _STREAMED = 40  # rows that are read of a stream, for each that is wanted
 _FOR_SLICES = 4  # prompts for all slices of a column together, for each that is wanted
 

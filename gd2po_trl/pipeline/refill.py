@@ -13,9 +13,8 @@ from torch import Tensor
 
 from gd2po_trl.common.messages import UserError, logger
 from gd2po_trl.config import GD2POConfig
-from gd2po_trl.data.preprocessing import Data
+from gd2po_trl.data.preprocessing import Data, Row
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline, BatchContext
-from gd2po_trl.pipeline.prompts import Row
 from gd2po_trl.rewards.scorer import ScoredBatch
 
 PATIENCE = 5  # generation batches in a row

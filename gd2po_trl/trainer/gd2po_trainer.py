@@ -24,7 +24,7 @@ from gd2po_trl.common.messages import UserError, announce, excerpt
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import GD2POConfig, completion_budget, is_plain_grpo
-from gd2po_trl.data.preprocessing import Data, count_prompts, rows_of
+from gd2po_trl.data.preprocessing import Data, Row, count_prompts, rows_of
 from gd2po_trl.data.tokens import Processor, PromptLimit
 from gd2po_trl.evaluation.folder import Evaluation, is_sampled_alike
 from gd2po_trl.evaluation.held_out import Seen, is_selected
@@ -40,7 +40,7 @@ from gd2po_trl.goals.main_skill import weighted_mean
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline
-from gd2po_trl.pipeline.prompts import DrawnRow, Row, choose_start_rows, draw_rows
+from gd2po_trl.pipeline.prompts import DrawnRow, choose_start_rows, draw_rows
 from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, START_IS_UNKNOWN
 from gd2po_trl.reporting.verdict_report import VerdictReport, clear_for_a_verdict
 from gd2po_trl.rewards.checks import TRAINING_DATA, checked_weights, collect_rewards, names_of
@@ -390,15 +390,15 @@ class GD2POTrainer(GRPOAdapter):
     def _land(self) -> None:
         """Probe the model on training prompts, and begin a round of correction or end the landing."""
         controller, landing = self._pipeline.controller, self._landing
+        goals = controller.goals
         drawn = self._probe_rows(landing.probes)
         with self._sampling_as_shipped(draw=1 + landing.probes):
             probe = {TRAINING_DATA: [each.row for each in drawn]}
-            (scores,) = sample(self.backend("Probing"), probe, controller.goals, 1).values()
+            (scores,) = sample(self.backend("Probing"), probe, goals, 1).values()
         table = controller.table(torch.from_numpy(scores.values[:, 0]), scores.slices, math.inf)
         standings = assess(table, [each.drawn_for for each in drawn], controller.held_out_prompts, scores.ranges)
         main = weighted_mean(table.gated[:, : table.rewards], self.reward_weights)
         # A bound on a maximized reward says how far that may fall, and is corrected like any other.
-        goals = controller.goals
         is_bounded = any(goal.bounds and goals[goal.reward].is_maximized for goal in goals.values())
         at_start = -math.inf if is_bounded else controller.main_skill.first
         line, kept = landing.advance(list(standings), self.state.global_step, main, at_start)

@@ -23,7 +23,7 @@ from gd2po_trl.common.messages import RewardError, UserError, excerpt, logger
 from gd2po_trl.common.rows import continuing_prefills, has_prefill
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import completion_budget, landing_rounds
-from gd2po_trl.data.preprocessing import WholeStream, prompt_identity
+from gd2po_trl.data.preprocessing import Row, WholeStream, prompt_identity
 from gd2po_trl.data.tokens import PromptLimit, Stops, for_vllm, refuse_prefills_beside, stop_strings
 from gd2po_trl.evaluation.key import generation_settings
 from gd2po_trl.evaluation.metrics import goal_metrics
@@ -36,7 +36,6 @@ from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import BatchContext, BatchResult
 from gd2po_trl.pipeline.metrics import RowMeans, failure_rows, of_rewards, with_failures
-from gd2po_trl.pipeline.prompts import Row
 from gd2po_trl.pipeline.refill import Refilled, Refiller, Round
 from gd2po_trl.reporting import wandb_run
 from gd2po_trl.reporting.history import logged_bounds
