@@ -67,7 +67,7 @@ def _on(base: str, main: Score, bounds: dict[Score, dict[str, float]]) -> tuple[
 
 
 CASES = {
-    # The study's tasks, with goals and the default filter.
+    # The study's tasks, with goals.
     "reasoning": Case("reasoning", TASKS["reasoning"], 16, 8, 120, 1.5e-3),
     "graders": Case("graders", TASKS["graders"], 16, 8, 120, 4e-3),
     "checks": Case("checks", TASKS["checks"], 16, 8, 120, 1.5e-3),

@@ -24,6 +24,7 @@ class Arm:
 
 
 _GDPO = {"conflict_filter": "none"}
+_FILTER = {"target_keep_fraction": 0.75}  # under a bound, the default drops nothing
 ARMS = {
     "grpo": Arm("GRPO", {**_GDPO, "multi_objective_aggregation": "sum_then_normalize"}),
     "gdpo": Arm("GDPO", _GDPO),
@@ -32,8 +33,8 @@ ARMS = {
     "snr": Arm("SNR"),
     "search": Arm("GDPO, best of nine", _GDPO),
     "goals": Arm("Goals, no filter", _GDPO, has_goals=True),
-    "goals-filter": Arm("Goals, default filter", has_goals=True),
-    "goals-refill": Arm("Goals, filter and refill", {"refill_rounds": 3}, has_goals=True),
+    "goals-filter": Arm("Goals and filter", _FILTER, has_goals=True),
+    "goals-refill": Arm("Goals, filter and refill", {**_FILTER, "refill_rounds": 3}, has_goals=True),
 }
 # Each asks whether the first arm is better than the second.
 QUESTIONS = (

@@ -12,7 +12,8 @@ d = +1 for at_least and −1 for at_most, and a run of T batches of which the sh
     Σ multipliers ≤ 50 ^ max(f², s⁴)
 
 The recent gap is a running mean over 32 rollouts, and the lasting gap one over about 7 batches. s is the share of the
-recent groups in which a maximized reward varies. A slice follows the same rule, on the batches that have it.
+recent groups in which a maximized reward varies. A slice follows the same rule, on the batches that have it. The part
+of a multiplier above its integral counts a rollout only as far as the level.
 """
 
 import math
@@ -155,6 +156,21 @@ class GoalController:
             for bound in column.target.bounds:
                 weights[index] += bound.direction * unit * self._state_of(column, bound, unit).multiplier
         return weights
+
+    def credited_values(self, table: GoalTable, step: int) -> Tensor:
+        """The (N, K) values for the estimator: the gated ones, with less credit for being inside a level.
+
+        A multiplier's proportional part gives none. That part is large while a bound is far away, and would make
+        silence the best answer. It vanishes at the aim, where a bound on the mean needs every value to count in full.
+        """
+        credited = table.gated.clone()
+        for column, values in zip(table.columns, credited.T, strict=True):
+            for bound in column.target.at(step).bounds if self.landing.corrected is None else ():
+                state = self.bound_states.get((column.label, bound.key))
+                if state and state.multiplier > state.integral:
+                    surplus = (bound.direction * (values - bound.level)).clamp(min=0)
+                    values -= bound.direction * surplus * (1 - state.integral / state.multiplier)
+        return credited
 
     def maximized_weights(self, step: float = 0, reward_weights: Tensor | None = None) -> Tensor:
         """The (M,) weights of the maximized rewards at optimizer step `step`, with 0 for each other reward."""

@@ -3,7 +3,7 @@
 A probe samples training prompts. A bound's slack is how far its mean there is inside the mean at which a verdict on n
 held-out prompts would just pass, less 1.28 standard errors for the noise of both. While a slack is below 0, a round
 takes a few steps, half of them on the prompts that broke the bound. Once none is, the weights go back towards those
-before the round, to where the last slack reaches 0. Corrections that destroy the maximized rewards are undone.
+before the round, as far as leaves each a little slack. Corrections that destroy the maximized rewards are undone.
 
 After the predicted test of Seldonian training, and the interpolation of P-SACPO (arXiv 2404.11049).
 """
@@ -24,6 +24,7 @@ from gd2po_trl.goals.slices import describe_slice
 ASSUMED_PROMPTS = 500  # held out, where their number is not known
 _VERDICTS_ERROR = 0.05
 _ERRORS = 1.28  # so that a bound whose slack is 0 passes nine times in ten
+_SPARE_ERRORS = 2.0  # of slack, where the weights go back: no probe checks that a mean moves linearly with them
 _FEWEST_PROBED, _MOST_PROBED = 64, 512
 _STEPS_A_ROUND = 0.06  # of the run's
 _FEWEST_STEPS, _MOST_STEPS = 3, 30
@@ -90,8 +91,9 @@ def _slack(column: Column, bound: Bound, values: Tensor, prompts: int, ends: Ran
         unseen = (
             0.0 if ends is None else max(bound.gap(ends[bound.direction < 0]), 0) + is_paired * (ends[1] - ends[0]) / 2
         )
-        inside = stats.norm.ppf(1 - _VERDICTS_ERROR) * spread / math.sqrt(prompts)
-        inside -= math.log(_VERDICTS_ERROR) * unseen / prompts / 2  # for the worst values that no prompt has shown
+        # Close to the verdict's limit, which allows for the spread and for worst values that no prompt has shown.
+        for_spread = stats.norm.ppf(_VERDICTS_ERROR) * spread / math.sqrt(prompts)
+        inside = math.hypot(for_spread, 1.1 * math.log(_VERDICTS_ERROR) * unseen / prompts)
     noise = spread * math.sqrt(1 / len(values) + 1 / prompts)
     return float(-bound.gap(float(values.mean())) - inside - _ERRORS * noise), spread / math.sqrt(len(values))
 
@@ -172,8 +174,9 @@ class Landing:
         kept = 1.0
         done = f"after {self.rounds} round{'s' * (self.rounds != 1)}, " * bool(self.rounds)
         if not short:
-            mended = [(before[each.place], each.slack) for each in standings if before.get(each.place, 0) < 0]
-            kept = max((old / (old - new) for old, new in mended), default=1.0)
+            mended = [(each, before[each.place]) for each in standings if before.get(each.place, 0) < 0]
+            needed = ((_SPARE_ERRORS * each.error - old) / (each.slack - old) for each, old in mended)
+            kept = min(max(needed, default=1.0), 1.0)
             rest = f", and {kept:.0%} of the last correction is kept" * bool(before)
             self.outcome = f"Landing: {done}every bound is likely to pass{rest}."
         elif hopeless := [each for each in short if not self._is_in_reach(each, before.get(each.place))]:

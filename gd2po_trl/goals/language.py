@@ -10,7 +10,6 @@ from numbers import Real
 from gd2po_trl.common.messages import UserError, excerpt, suggest
 from gd2po_trl.goals.goal import Bound, Goal
 
-KEPT_UNDER_A_BOUND = 0.75
 GOAL_KEYS = ("at_least", "at_most", "share", "per", "only_if", "weight", "train")
 MOST_ENTRIES = 32  # of one reward
 _EXAMPLE = "{format: {at_least: 0.95}}"
@@ -69,12 +68,12 @@ def rewards_outside_training(goals: Mapping[str, Goal], also_needed: Collection[
 
 
 def keep_fraction_under(goals: Mapping[str, Goal], conflict_filter: str, given: float | None) -> float | None:
-    """The `target_keep_fraction` to use: the `given` one, or three quarters where there is a bound.
+    """The `target_keep_fraction` to use: the `given` one, or all rollouts where there is a bound.
 
-    A bound is a trade-off that the user has asked for, and a fixed τ drops exactly the rollouts that make it.
+    A bound is a trade-off that the user has asked for, and the filter drops exactly the rollouts that make it.
     """
     has_bound = any(goal.bounds and goal.train for goal in goals.values())
-    return KEPT_UNDER_A_BOUND if has_bound and conflict_filter == "snr" and given is None else given
+    return 1.0 if has_bound and conflict_filter == "snr" and given is None else given
 
 
 def check_no_contradiction(where: str, goals: Sequence[Goal]) -> None:

@@ -114,11 +114,15 @@ class BoundWatch(Watch):
         return miss
 
     def _rival_of(self, label: str, bound: Bound) -> "Rival | None":
-        """Find the bound with a high multiplier whose advantages are the most opposed to those of this one."""
+        """Find the bound whose advantages are the most opposed to this one's, of those that pull hard or stay missed.
+
+        Under the cap, two rivals take turns at having a high multiplier.
+        """
+        missed = {place for place, progress in self._progress.items() if progress.missed_for >= PATIENCE}
         rivals = [
             (bound.direction * rival.direction * self._correlation(label, other), column, rival)
             for (other, key), state in self._controller.bound_states.items()
-            if other != label and state.multiplier >= HIGH_MULTIPLIER
+            if other != label and (state.multiplier >= HIGH_MULTIPLIER or (other, key) in missed)
             if (column := self._controller.column_called(other))
             if (rival := self._controller.bound_called(other, key))
         ]
@@ -184,7 +188,7 @@ def _describe(column: Column, bound: Bound) -> str:
 
 
 class Rival(NamedTuple):
-    """Another bound that pulls hard in the opposite direction."""
+    """Another bound that pulls in the opposite direction."""
 
     name: str
     is_stuck: bool
@@ -315,7 +319,7 @@ class BoundProgress:
         if rival:
             return Miss(
                 f"it fights {rival.name}",
-                "Both have a high weight, and they pull the same rollouts in opposite directions. Loosen one of them.",
+                "They pull the same rollouts in opposite directions. Loosen one of them.",
             )
         # A model that always gives the best value there is has no signal either, and nothing left to learn.
         is_beyond_all = self.has_varied and self.best_value is not None and bound.gap(self.best_value) > 0

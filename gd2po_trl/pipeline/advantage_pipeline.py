@@ -234,10 +234,11 @@ class AdvantagePipeline:
         """The batch's columns, their (N, K) values for the estimator, and their (K,) weights."""
         table = self.controller.table(batch.rewards, batch.slices, context.step)
         weights = self.controller.column_weights(table, context.step, context.reward_weights)
+        values = self.controller.credited_values(table, context.step)
         bounded = torch.tensor([bool(column.goal.bounds) for column in table.columns])
         if is_plain_grpo(self._args) and bounded.any():
-            return table, on_common_scale(table.gated, context.group_size, weights, bounded), weights
-        return table, table.gated, weights
+            values = on_common_scale(values, context.group_size, weights, bounded)
+        return table, values, weights
 
     def _unscaled(self, batch: ScoredBatch, context: BatchContext) -> AdvantageResult:
         """The advantages after the filter, before anything is scaled over the batch."""

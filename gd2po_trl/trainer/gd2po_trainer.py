@@ -190,6 +190,7 @@ class GD2POTrainer(GRPOAdapter):
         Args:
             rewards: (N, M) in float64, in consecutive groups of `num_generations`. NaN is a missing reward. A goal with
                 `share`, `per` or `start`, or a second one of a reward, adds a column for each slice of the batch.
+                While a bound is missed, its values inside the level are moved towards it.
             reward_weights: (M,) in float64. These two are as `reward_goals` has gated and set them.
             lengths: (N,) tokens that count in the loss, before `mask_truncated_completions` takes any out.
 

@@ -52,7 +52,7 @@ def test_advice_for_many_rewards_and_a_starved_one_does_what_it_says(diagnose):
 
 
 @pytest.mark.parametrize("level", [9, "start + 8"])
-def test_flat_groups_do_not_fill_the_keep_target(diagnose, level):
+def test_under_a_bound_the_filter_drops_nothing_as_in_training(diagnose, level):
     opposed = [[0.0, 3.0], [1.0, 2.5], [2.0, 0.0], [4.0, 1.0]]  # each conflicts, with an SNR of its own
     rewards = [*opposed, *[[1.0, 1.0]] * 12]
     rows = [{"group": n // 4, "a": a, "b": b} for n, (a, b) in enumerate(rewards)]
@@ -60,8 +60,8 @@ def test_flat_groups_do_not_fill_the_keep_target(diagnose, level):
     summary = diagnose("a.json", *flags, content=json.dumps(rows))
     values = torch.tensor(rewards).double()
     scales = [0, float(values[:, 1].view(4, 4).var(1).mean().sqrt())]  # b has a bound
-    trained = compute_advantages(values, 4, reward_scales=scales, target_keep_fraction=0.75)
-    assert summary["keep_fraction"] == {"hard": 12 / 16, "snr": 15 / 16}
+    trained = compute_advantages(values, 4, reward_scales=scales, target_keep_fraction=1)
+    assert summary["keep_fraction"] == {"hard": 12 / 16, "snr": 1} and "drops nothing" in summary["printed"]
     assert summary["snr_threshold"] == pytest.approx(trained.snr_threshold)
 
 

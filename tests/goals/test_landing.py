@@ -2,9 +2,11 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
+from gd2po_trl.evaluation.limits import Evidence
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.landing import Landing, Standing, assess
 from gd2po_trl.goals.main_skill import MainSkill
@@ -33,6 +35,16 @@ def test_a_mean_within_its_level_has_no_slack_until_the_verdict_would_pass():
     assert slacks[1] == pytest.approx(10.5 / 600 - 4 / 500 - 1.28 * 0.08917 * math.sqrt(1 / 500 + 1 / 600), abs=1e-4)
 
 
+@pytest.mark.parametrize("prompts", [70, 600])
+@pytest.mark.parametrize("shares", [(0, 0.04, 0.96, 0, 0), (0, 0.2, 0.7, 0.1, 0), (0.1, 0.2, 0.45, 0.2, 0.05)])
+def test_the_slack_foresees_the_limit_of_a_verdict_at_any_spread(prompts, shares):
+    samples = np.random.default_rng(0).choice([2.0, 3, 4, 5, 6], (10, prompts), p=shares)
+    limits = [Evidence(each, each, each, 0 * each, (0, 12)).limit(-1, 0.05) for each in samples]
+    (probed,) = standings({"at_most": 4}, samples.flatten(), prompts, ends=(0, 12))
+    noise = 1.28 * samples.std() * math.sqrt(1.1 / prompts)
+    assert 4 - probed.mean - probed.slack - noise == pytest.approx(np.mean(limits) - probed.mean, rel=0.12)
+
+
 def test_a_mean_that_is_within_its_level_says_why_it_is_corrected():
     near, beyond = (str(standings({"at_most": 0.03}, [1] * count + [0] * (500 - count))[0]) for count in (14, 20))
     assert near == "x ≤ 0.03 is at 0.028 (too near its level for the held-out prompts)"
@@ -52,7 +64,7 @@ def test_corrections_are_undone_once_they_halve_the_main_reward_and_take_it_belo
     state.advance([standing(-0.1)], 100, 4, at_start)
     state.advance([standing(-0.04)], 106, 3, at_start)
     line, kept = state.advance([standing(0.04)], 112, main, at_start)
-    assert (kept, state.first_step, "undone" in line) == ((0, 100, True) if is_undone else (0.5, 106, False))
+    assert (kept, state.first_step, "undone" in line) == ((0, 100, True) if is_undone else (0.75, 106, False))
 
 
 def test_only_the_slice_and_the_rollouts_that_break_a_share_are_corrected():
@@ -61,13 +73,14 @@ def test_only_the_slice_and_the_rollouts_that_break_a_share_are_corrected():
     assert [(each.slack < 0, each.broken) for each in found] == [(True, list(range(1, 100, 2))), (False, [])]
 
 
-def test_the_correction_is_kept_up_to_where_the_last_bound_has_its_slack():
+@pytest.mark.parametrize(("slack", "share"), [(0.07, 0.5), (0.01, 1)])
+def test_the_correction_is_kept_up_to_where_the_last_bound_has_two_errors_of_slack(slack, share):
     state = landing()
     line, kept = state.advance([standing(-0.01), standing(-0.03, "y"), standing(0.2, "z")], 100)
     assert "round 1" in line and kept == 1 and (state.last_step, state.broken) == (106, [1, 3])
     assert state.corrected == {("x", "at_most"), ("y", "at_most")}
-    _, kept = state.advance([standing(0.09), standing(0.01, "y"), standing(0.1, "z")], 106)
-    assert kept == pytest.approx(0.75) and not state.is_open and state.corrected is None
+    _, kept = state.advance([standing(0.09), standing(slack, "y"), standing(0.1, "z")], 106)
+    assert kept == pytest.approx(share) and not state.is_open and state.corrected is None
 
 
 def test_a_bound_that_was_mended_keeps_some_weight_in_the_next_round():

@@ -38,6 +38,28 @@ def state_of(pipeline):
     return json.dumps({name: part.state_dict() for name, part in pipeline.stateful_parts.items()})
 
 
+@pytest.mark.parametrize(("side", "sign"), [("at_most", 1), ("at_least", -1)])
+def test_silence_is_not_the_best_answer_while_a_bound_is_far_away(side, sign):
+    silent, brief, long = (0, sign * 0), (1, sign * 4), (1, sign * 12)
+    batch = scored(tuple(zip(silent, brief, long, long, strict=True)))
+    result = pipeline(reward_goals={"second": {side: sign * 4}}).run(batch, TRAINING)
+    assert sign * result.metrics["gd2po/weight/second"] < -2 and all(result.columns["kept"])
+    assert result.advantages[1] > result.advantages[0] > result.advantages[2]
+    assert result.metrics["gd2po/running_mean/second"] == sign * 7  # the bound itself goes by the whole values
+
+
+def test_a_bound_that_is_met_counts_every_value_in_full():
+    seen = []
+
+    def estimator(rewards, **batch):
+        seen.append(rewards[:, 1].tolist())
+        return rewards[:, 0]
+
+    met = pipeline(estimator, reward_goals={"second": {"at_most": 4, "weight": -3}})
+    assert met.run(scored(([1, 0, 1, 0], [0, 4, 4, 6])), TRAINING).metrics["gd2po/weight/second"] < 0
+    assert seen == [[0, 4, 4, 6]]
+
+
 def test_a_batch_by_hand():
     """Each reward is ±√3/2 in its group. They agree on two rollouts, so the sums ±√3 are weighted by a half."""
     result = pipeline(advantage_normalization="none").run(scored(([1, 1, 0, 0], [1, 0, 1, 0]), FLAT), TRAINING)

@@ -280,7 +280,7 @@ def test_a_stopped_run_with_slices_and_start_ends_with_the_releases_weights_and_
     gd2po("train", "--config", recipe)
     assert_same_weights(run / weights, unbroken / weights)
     assert_holds_all_of(run / "verdict.json", unbroken / "verdict.json", but=["weights", "notes"])
-    assert warned() == []
+    assert warned() == ["The settings differ from those of checkpoint-4: target_keep_fraction was 0.75 and is now 1.0."]
 
 
 @of_8cfaecc

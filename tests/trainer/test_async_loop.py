@@ -129,7 +129,8 @@ def test_group_by_group_the_advantages_are_those_of_compute_advantages(options):
         if count % 5 == 0:
             scales.update(controller.table(as_matrix(window), {}, 0), 4)
         options["reward_scales"] = scales.of(controller.names)
-        batch = (controller.gate(as_matrix(window)), 4, weights, [n for _, each in window for n in each])
+        values = controller.credited_values(controller.table(as_matrix(window), {}, 0), 0)
+        batch = (values, 4, weights, [n for _, each in window for n in each])
         expected = compute_advantages(*batch, **options).advantages[-4:].tolist()
         is_live = compute_advantages(*batch, **options | {"advantage_normalization": "none"}).advantages[-4:].any()
         live += bool(is_live)

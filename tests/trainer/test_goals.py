@@ -46,7 +46,9 @@ def test_weights_gaps_and_advantages_by_hand(model):
     names = ("gd2po/weight/first", "gd2po/goal_gap/second", "gd2po/goals_met", "reward", "gd2po/running_mean/second")
     assert [runs.logged(trainer, name)[-1] for name in names] == [1, 0.5, 0, 0.5, 2]
     lengths = trainer._buffered_inputs[0]["completion_mask"].sum(1)
-    expected = compute_advantages(torch.tensor(BY_TWOS).T, 4, [1, weight], lengths, target_keep_fraction=0.75)
+    credited = 1 + 0.5 * 5 * gap / -weight  # the proportional part takes a 1 for the level
+    rewards = torch.tensor([BY_TWOS[0], [credited, credited, 3, 3]]).T
+    expected = compute_advantages(rewards, 4, [1, weight], lengths, "none", reward_scales=[0, 2 / math.sqrt(3)])
     assert advantages(trainer) == pytest.approx(expected.advantages.tolist(), abs=1e-5)
 
 
@@ -193,7 +195,7 @@ def test_defaults_that_follow_from_goals(warned, monkeypatch):
         bound | METHODS["gdpo"],
         {"reward_goals": {"a": {"weight": 2}}},
     ]
-    assert [runs.config(**case).target_keep_fraction for case in cases] == [0.75, 0, None, None] and warned() == []
+    assert [runs.config(**case).target_keep_fraction for case in cases] == [1, 0, None, None] and warned() == []
     runs.config(conflict_filter="hard", **bound)
     assert len(warned("'hard' drops every rollout")) == 1
     for field in dataclasses.fields(GD2POConfig):  # the parser changes these for good
