@@ -22,7 +22,7 @@ from benchmarks import bounds
 from benchmarks.study.runs import base_model, prepare_worker
 from benchmarks.study.tasks import TASKS, Score, harmless, helpful, tokens
 
-SEEDS = (51, 52, 53, 54, 55)
+SEEDS = (61, 62, 63, 64, 65)
 Metrics = dict[str, float]
 
 
