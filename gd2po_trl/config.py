@@ -243,8 +243,14 @@ class SharedConfig(_TrlConfig):
         for name in ignored:
             if getattr(self, name, None) != getattr(type(self), name, None):
                 logger.warning(f"{name} = {getattr(self, name)!r} is ignored: {reason}.")
-        if self.conflict_filter != "snr" and self.snr_threshold != DEFAULTS.snr_threshold:
-            logger.warning(f"snr_threshold is ignored with conflict_filter {self.conflict_filter!r}.")
+        if self.snr_threshold != DEFAULTS.snr_threshold:
+            if self.conflict_filter != "snr":
+                logger.warning(f"snr_threshold is ignored with conflict_filter {self.conflict_filter!r}.")
+            elif self.target_keep_fraction == 1:
+                logger.warning(
+                    "snr_threshold is ignored while target_keep_fraction is 1, as it is by default under a bound. Set "
+                    "that to 0 for a fixed threshold."
+                )
 
 
 def is_plain_grpo(args: SharedConfig) -> bool:

@@ -19,7 +19,7 @@ from typing import Any
 from benchmarks.real import orders, titles
 
 TASKS = {"orders": orders, "titles": titles}
-SEEDS = (31, 32, 33, 34, 35)
+SEEDS = (46, 47, 48, 49, 50)
 TRAINING_PROMPTS = 2000
 RECIPE = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -145,7 +145,8 @@ def _filter_advice(simulation: Simulation, source: LoggedRollouts) -> str:
     if simulation.stats.conflict_rate < _RARE_CONFLICT:
         return "With so few conflicts, expect GD²PO to train like GDPO (--conflict_filter none)."
     if simulation.stats.keep_fraction == 1:
-        return "The filter drops nothing, which is its default under a bound, so expect GD²PO to train like GDPO."
+        why = ", which is its default under a bound" * any(goal.bounds for goal in simulation.steering.values())
+        return f"The filter drops nothing{why}, so expect GD²PO to train like GDPO."
     if is_sound(simulation):
         return (
             "The filter needs no change. Expect a cheaper update from it, not a higher reward: gd2po compare can set "

@@ -107,7 +107,7 @@ def goal_table(
 
 def is_within(goal: Goal, values: Tensor) -> Tensor:
     """1 for each value that is within the levels of `goal`, 0 for one beyond, and NaN for a missing one."""
-    flags = torch.stack([bound.direction * (bound.level - values) <= bound.rounding for bound in goal.bounds]).all(0)
+    flags = torch.stack([bound.gap(values) <= 0 for bound in goal.bounds]).all(0)
     return flags.to(values.dtype).masked_fill(values.isnan(), torch.nan)
 
 

@@ -5,7 +5,7 @@ After Stooke et al. (arXiv 2007.03964) and Constrained GRPO (arXiv 2602.05863). 
 d = +1 for at_least and −1 for at_most, and a run of T batches of which the share f is done:
 
     spread     = √(running mean of (r − c)² over the earlier batches)
-    margin     = 3 / √(held-out prompts)
+    margin     = hypot(3 / √prompts, 4.5 · (the range's worst value − c) / spread / prompts), of those held out
     gap        = d · (c − mean) / spread + margin
     integral   = max(integral + 24 / T · (0.25 + 0.75 f) · (gap − 0.8 max(lasting gap − 0.3, 0)), 0)
     multiplier = max(integral + 5 · recent gap, 0)
@@ -124,7 +124,7 @@ class GoalController:
                 state = self.bound_states.setdefault((column.label, bound.key), self._state_of(column, bound, unit))
                 prompts = self.held_out_prompts.get((column.goal.per, column.slice))
                 margin = margin_for(prompts, column.data_share) if self._fixed_margin is None else self._fixed_margin
-                gap = state.gap(bound, values, margin, self._room(column, bound, step))
+                gap = state.gap(bound, values, margin, self._unseen(column, bound), self._room(column, bound, step))
                 if corrected is None:
                     state.update(bound, values, gap, step, max_steps, column.batch_fill)
                 else:
@@ -163,13 +163,14 @@ class GoalController:
         A multiplier's proportional part gives none. That part is large while a bound is far away, and would make
         silence the best answer. It vanishes at the aim, where a bound on the mean needs every value to count in full.
         """
+        if self.landing.corrected is not None:  # a round may have to move a mean that is already inside its level
+            return table.gated
         credited = table.gated.clone()
         for column, values in zip(table.columns, credited.T, strict=True):
-            for bound in column.target.at(step).bounds if self.landing.corrected is None else ():
+            for bound in column.target.at(step).bounds:
                 state = self.bound_states.get((column.label, bound.key))
                 if state and state.multiplier > state.integral:
-                    surplus = (bound.direction * (values - bound.level)).clamp(min=0)
-                    values -= bound.direction * surplus * (1 - state.integral / state.multiplier)
+                    values += bound.direction * bound.gap(values).clamp(max=0) * (1 - state.integral / state.multiplier)
         return credited
 
     def maximized_weights(self, step: float = 0, reward_weights: Tensor | None = None) -> Tensor:
@@ -207,6 +208,11 @@ class GoalController:
         """The "at_least" or "at_most" bound of the column with this label, if these goals have it."""
         column = self.column_called(label)
         return next((bound for bound in column.target.bounds if bound.key == key), None) if column else None
+
+    def _unseen(self, column: Column, bound: Bound) -> float:
+        """The worst miss that a verdict must allow for, although no prompt has shown it. A 0/1 spread includes that."""
+        ends = self.ranges.get(column.goal.reward)
+        return bound.widest_gap(ends) if ends and ends != ZERO_TO_ONE and not column.goal.share else 0.0
 
     def _room(self, column: Column, bound: Bound, step: int) -> float:
         """How far inside `bound` its aim may lie: half of the way to an opposite bound, or to the best value.
@@ -267,10 +273,11 @@ class BoundState:
     recent_gap: float = 0.0
     lasting_gap: float = 0.0
 
-    def gap(self, bound: Bound, values: Tensor, margin: float, room: float) -> float:
+    def gap(self, bound: Bound, values: Tensor, margin: float, unseen: float, room: float) -> float:
         """By how many spreads the mean of a batch's `values` misses the aim.
 
-        The aim lies `margin` spreads inside the level, but at most `room` in the reward's units.
+        The aim lies `margin` spreads inside the level, and further where the spread is small beside the `unseen` miss.
+        It lies at most `room` inside. Those two are in the reward's units.
         """
         shortfall = bound.gap(float(values.mean()))
         if not (own_spread := math.hypot(math.sqrt(_variance(values)), shortfall)):
@@ -278,7 +285,7 @@ class BoundState:
         # A batch's own spread would bias its gap: one without a rare event has none.
         earlier_spread = math.hypot(math.sqrt(self.variance), bound.gap(self.mean)) if self.batches else 0.0
         spread = earlier_spread or own_spread
-        return shortfall / spread + min(margin, room / spread)
+        return shortfall / spread + min(math.hypot(margin, unseen / spread * margin**2 / 2), room / spread)
 
     def follow(self, gap: float, rollouts: int, fill: float) -> None:
         """Move the recent gap by that of so many `rollouts`, which are the share `fill` of a full batch.

@@ -4,9 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Range = tuple[float, float]  # the lowest and the highest value that a reward can take
+Values = TypeVar("Values", float, "Tensor")
 
 ZERO_TO_ONE = (0.0, 1.0)
 _FLOAT32_RESOLUTION = 2.0**-23
@@ -37,10 +41,14 @@ class Bound(NamedTuple):
         schedule = tuple((step, level + factor * start) for (step, level), factor in points)
         return Bound(self.direction, self.level + self.factor * start, schedule)
 
-    def gap(self, mean: float) -> float:
-        """How far `mean` is on the wrong side of the level. The rounding of float32 rewards counts as 0."""
-        gap = self.direction * (self.level - mean)
-        return 0.0 if abs(gap) <= self.rounding else gap
+    def gap(self, value: Values) -> Values:
+        """How far a value, or each of a tensor, is on the wrong side of the level. float32's rounding counts as 0."""
+        gap = self.direction * (self.level - value)
+        return gap * (abs(gap) > self.rounding) + 0.0  # never -0.0
+
+    def widest_gap(self, ends: Range) -> float:
+        """How far the worst value of a range is on the wrong side of the level."""
+        return max(self.gap(ends[self.direction < 0]), 0)
 
     @property
     def rounding(self) -> float:

@@ -10,6 +10,7 @@ After the predicted test of Seldonian training, and the interpolation of P-SACPO
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ ASSUMED_PROMPTS = 500  # held out, where their number is not known
 _VERDICTS_ERROR = 0.05
 _ERRORS = 1.28  # so that a bound whose slack is 0 passes nine times in ten
 _SPARE_ERRORS = 2.0  # of slack, where the weights go back: no probe checks that a mean moves linearly with them
+_CLEAR_ERRORS = 2.0  # by which a slack on half of a probe must be below 0, for the other half to be spared
 _FEWEST_PROBED, _MOST_PROBED = 64, 512
 _STEPS_A_ROUND = 0.06  # of the run's
 _FEWEST_STEPS, _MOST_STEPS = 3, 30
@@ -48,6 +50,14 @@ class Standing(NamedTuple):
         return f"{self.name} is at {self.mean:.3g}" + " (too near its level for the held-out prompts)" * self.is_within
 
 
+class Probe(NamedTuple):
+    """What a sample of training prompts shows of the model."""
+
+    standings: Sequence[Standing]
+    main: float = 0.0  # the maximized rewards' weighted sum
+    main_at_start: float = 0.0  # of the run
+
+
 def assess(
     table: GoalTable,
     drawn_for: Sequence[str | None],
@@ -69,11 +79,10 @@ def assess(
             stated = goal if goal.share else type(goal)(tuple(b for b in goal.bounds if b.key == bound.key))
             name = f"{goal.reward} {stated.describe_bounds(column.start)}{describe_slice(goal, column.slice)}"
             mean, has_signal = float(values[rows].mean()), len(values[rows].unique()) > 1
-            gaps = bound.direction * (bound.level - values[rows])
-            broken = rows[gaps > bound.rounding].tolist()
+            gaps = bound.gap(values[rows])
+            broken = rows[gaps > 0].tolist()
             if not broken and has_signal:  # a mean can be too near its level even so
                 broken = rows[gaps == gaps.max()].tolist()
-            slack = slack if broken else max(slack, 0)  # equal values within the level leave nothing to correct
             place = (column.label, bound.key)
             yield Standing(name, place, mean, slack, error, broken, has_signal, is_within=bound.gap(mean) <= 0)
 
@@ -88,9 +97,7 @@ def _slack(column: Column, bound: Bound, values: Tensor, prompts: int, ends: Ran
         inside = fewest / prompts - level
     else:
         spread *= math.sqrt(2) if is_paired else 1  # its start is as noisy
-        unseen = (
-            0.0 if ends is None else max(bound.gap(ends[bound.direction < 0]), 0) + is_paired * (ends[1] - ends[0]) / 2
-        )
+        unseen = 0.0 if ends is None else bound.widest_gap(ends) + is_paired * (ends[1] - ends[0]) / 2
         # Close to the verdict's limit, which allows for the spread and for worst values that no prompt has shown.
         for_spread = stats.norm.ppf(_VERDICTS_ERROR) * spread / math.sqrt(prompts)
         inside = math.hypot(for_spread, 1.1 * math.log(_VERDICTS_ERROR) * unseen / prompts)
@@ -150,13 +157,20 @@ class Landing:
     def probe_size(held_out_prompts: int) -> int:
         return min(max(held_out_prompts, _FEWEST_PROBED), _MOST_PROBED)
 
-    def advance(
-        self, standings: Sequence[Standing], step: int, main: float = 0.0, main_at_start: float = 0.0
-    ) -> tuple[str, float]:
-        """Take a probe, and begin a round or end. Returns a line to print, and the share of the change to keep.
+    def clearly_needs_a_round(self, part: Probe) -> bool:
+        """Whether a `part` of a probe is enough to begin a round. Only a whole one may end the landing."""
+        trial = deepcopy(self)
+        trial.advance(part, self.last_step)
+        return trial.is_open and any(
+            each.broken and each.slack < -_CLEAR_ERRORS * each.error for each in part.standings
+        )
 
-        That change is the one since `first_step`. `main` is the maximized rewards' weighted sum on the probe.
+    def advance(self, probe: Probe, step: int) -> tuple[str, float]:
+        """Take a probe, and begin a round or end.
+
+        Returns a line to print, and the share to keep of the weights' change since `first_step`.
         """
+        standings, main, main_at_start = probe
         self.probes += 1
         if not self.slacks:
             self.step_before, self.main_before = step, main
@@ -168,6 +182,9 @@ class Landing:
             )
             return self.outcome, 0.0
         before = {(label, side): slack for label, side, slack in self.slacks}
+        # Equal values within the level leave nothing to correct, even where they are too near it for a verdict.
+        stuck = [each for each in standings if each.slack < 0 and not each.broken]
+        standings = [each._replace(slack=0.0) if each in stuck else each for each in standings]
         short = sorted(
             (each for each in standings if each.slack < 0), key=lambda each: each.slack / (each.error or 1e-9)
         )
@@ -179,6 +196,9 @@ class Landing:
             kept = min(max(needed, default=1.0), 1.0)
             rest = f", and {kept:.0%} of the last correction is kept" * bool(before)
             self.outcome = f"Landing: {done}every bound is likely to pass{rest}."
+            if stuck:
+                self.is_hopeless = True
+                self.outcome = f"Landing has stopped: {done}{stuck[0]} in every rollout, which no round would mend."
         elif hopeless := [each for each in short if not self._is_in_reach(each, before.get(each.place))]:
             has_helped = any(each.slack > before.get(each.place, math.inf) for each in short)
             kept = float(has_helped or not before)

@@ -239,7 +239,7 @@ class BoundProgress:
         self.best_mean = self.running_mean if is_first else better(self.best_mean or 0.0, self.running_mean)
         self.best_value = better(values.tolist() + ([] if self.best_value is None else [self.best_value]))
         self.has_varied |= bool(varies.any())
-        shortfalls = (bound.direction * (bound.level - groups.nanmean(1))).nan_to_num(0.0).clamp(min=0)  # (P,)
+        shortfalls = bound.gap(groups.nanmean(1)).nan_to_num(0.0).clamp(min=0)  # (P,)
         self.shortfall += rate * (float(shortfalls.mean()) - self.shortfall)
         self.flat_shortfall += rate * (float((shortfalls * ~varies).mean()) - self.flat_shortfall)
         if bound.gap(self.running_mean) > 0:
@@ -278,7 +278,7 @@ class BoundProgress:
 
     def _fit(self, bound: Bound, points: list[list[float]]) -> Trend:
         counts, steps, means = np.array(points, dtype=float).T
-        gaps = bound.direction * (bound.level - means / counts)
+        gaps = bound.gap(means / counts)
         steps = steps / counts
         middle = np.average(steps, weights=counts)
         mean_gap = float(np.average(gaps, weights=counts))

@@ -183,7 +183,8 @@ class AdvantagePipeline:
         taken = (*TABLE_COLUMNS, *batch.names)
         columns |= {name: list(each) for name, each in batch.slices.items() if name not in taken}
         if context.is_training:  # an evaluation measures the further goals on its whole set
-            table, _, of_columns = self._with_goals(unbiased, context)
+            table = self.controller.table(unbiased.rewards, unbiased.slices, context.step)
+            of_columns = self.controller.column_weights(table, context.step, context.reward_weights)
             of_bounds, bound_rows = controller_metrics(table, of_columns, self.bound_watch.running_means())
             metrics |= of_bounds | {"gd2po/live_group_fraction": float(estimate.live.double().mean())}
             per_row |= bound_rows

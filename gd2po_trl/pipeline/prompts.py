@@ -1,15 +1,21 @@
-"""Takes training prompts outside the data loader: for measuring `start`, and for landing."""
+"""Takes training prompts outside the data loader, for measuring `start` and for landing, and reads a probe of them."""
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+import torch
 from datasets import Dataset
+from torch import Tensor
 
 from gd2po_trl.data.preprocessing import Data, Row, read_slices
+from gd2po_trl.evaluation.scores import Scores
+from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.landing import Probe, assess
+from gd2po_trl.goals.main_skill import weighted_mean
 from gd2po_trl.goals.slices import SliceReader, rows_by_slice
 from gd2po_trl.goals.start import FEWEST_PROMPTS
 
@@ -48,3 +54,18 @@ def draw_rows(dataset: Data, goals: Mapping[str, Goal], count: int, seed: int, f
             further += places * (math.ceil(FEWEST_PROMPTS / len(places)) - 1) * is_whole
             chosen += [(order[place], column) for place in further]
     return [DrawnRow(rows[index], column) for index, column in chosen]
+
+
+def read_probe(
+    controller: GoalController, drawn: Sequence[DrawnRow], parts: Sequence[Scores], maximized_weights: Tensor
+) -> Probe:
+    """What landing learns from the scores of the first rows of `drawn`, which were sampled in these `parts`."""
+    rewards = torch.cat([torch.from_numpy(part.values[:, 0]) for part in parts])
+    slices = {column: [name for part in parts for name in part.slices[column]] for column in parts[0].slices}
+    table = controller.table(rewards, slices, math.inf)
+    drawn_for = [each.drawn_for for each in drawn[: len(rewards)]]
+    standings = list(assess(table, drawn_for, controller.held_out_prompts, parts[-1].ranges))
+    # A bound on a maximized reward says how far that may fall, and is corrected like any other.
+    is_bounded = any(goal.bounds and controller.goals[goal.reward].is_maximized for goal in controller.goals.values())
+    main = weighted_mean(table.gated[:, : table.rewards], maximized_weights)
+    return Probe(standings, main, -math.inf if is_bounded else controller.main_skill.first)

@@ -34,13 +34,12 @@ from gd2po_trl.evaluation.sampling import TrainerBackend, label_of_set, sample
 from gd2po_trl.evaluation.scores import RowId, Scores
 from gd2po_trl.evaluation.verdict import Verdict, check_request
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing, assess
+from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing
 from gd2po_trl.goals.language import parse_goals, steering_goals
-from gd2po_trl.goals.main_skill import weighted_mean
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline
-from gd2po_trl.pipeline.prompts import DrawnRow, choose_start_rows, draw_rows
+from gd2po_trl.pipeline.prompts import DrawnRow, choose_start_rows, draw_rows, read_probe
 from gd2po_trl.reporting.bounds import CHOSE_THE_CHECKPOINT, START_IS_UNKNOWN
 from gd2po_trl.reporting.verdict_report import VerdictReport, clear_for_a_verdict
 from gd2po_trl.rewards.checks import TRAINING_DATA, checked_weights, collect_rewards, names_of
@@ -386,23 +385,22 @@ class GD2POTrainer(GRPOAdapter):
         count = Landing.probe_size(controller.held_out_prompts.get((None, None), ASSUMED_PROMPTS))
         draw = partial(draw_rows, self.train_dataset, controller.goals, count, self.args.seed + 1 + number, count)
         rows = self._once(("probe", number), [self.train_dataset], draw)
-        return rows * math.ceil(count / len(rows))
+        rows = rows * math.ceil(count / len(rows))
+        return rows[::2] + rows[1::2]  # so that each half has its share of every slice
 
     def _land(self) -> None:
         """Probe the model on training prompts, and begin a round of correction or end the landing."""
         controller, landing = self._pipeline.controller, self._landing
-        goals = controller.goals
         drawn = self._probe_rows(landing.probes)
+        halves: list[Scores] = []
         with self._sampling_as_shipped(draw=1 + landing.probes):
-            probe = {TRAINING_DATA: [each.row for each in drawn]}
-            (scores,) = sample(self.backend("Probing"), probe, goals, 1).values()
-        table = controller.table(torch.from_numpy(scores.values[:, 0]), scores.slices, math.inf)
-        standings = assess(table, [each.drawn_for for each in drawn], controller.held_out_prompts, scores.ranges)
-        main = weighted_mean(table.gated[:, : table.rewards], self.reward_weights)
-        # A bound on a maximized reward says how far that may fall, and is corrected like any other.
-        is_bounded = any(goal.bounds and goals[goal.reward].is_maximized for goal in goals.values())
-        at_start = -math.inf if is_bounded else controller.main_skill.first
-        line, kept = landing.advance(list(standings), self.state.global_step, main, at_start)
+            for half in (drawn[: len(drawn) // 2], drawn[len(drawn) // 2 :]):
+                rows = {TRAINING_DATA: [each.row for each in half]}
+                halves += sample(self.backend("Probing"), rows, controller.goals, 1).values()
+                probe = read_probe(controller, drawn, halves, self.reward_weights)
+                if landing.clearly_needs_a_round(probe):
+                    break
+        line, kept = landing.advance(probe, self.state.global_step)
         announce(line)
         run = Path(self.args.output_dir)
         if kept < 1:

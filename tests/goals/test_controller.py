@@ -2,11 +2,13 @@ import json
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
 from gd2po_trl import compute_advantages
 from gd2po_trl.common.messages import UserError
+from gd2po_trl.evaluation.limits import Evidence
 from gd2po_trl.goals.columns import RunningScales
 from gd2po_trl.goals.controller import GoalController, margin_for
 from gd2po_trl.goals.language import parse_goals
@@ -61,6 +63,15 @@ def test_it_aims_at_most_halfway_to_the_best_value():
     controller = GoalController({"b": {"at_most": 0.02}}, ["b"], margin=1)
     controller.ranges = {"b": (0, 1)}
     assert controller.update(batch([1] + [0] * 124)).item() == 0 > controller.update(batch([1] + [0] * 79)).item()
+
+
+@pytest.mark.parametrize(("shorter", "is_pulled"), [(12, True), (21, True), (90, False)])
+def test_it_pulls_on_a_narrow_spread_for_as_long_as_a_verdict_would_not_pass(shorter, is_pulled):
+    values = np.array([3.0] * shorter + [4.0] * (500 - shorter))
+    controller = GoalController({"b": {"at_most": 4}}, ["b"])
+    controller.ranges = {"b": (0, 12)}
+    assert (Evidence(values, values, values, 0 * values, (0, 12)).limit(-1, 0.05) > 4) == is_pulled
+    assert (controller.update(batch(values.tolist())).item() < 0) == is_pulled
 
 
 def test_the_margin_is_what_a_verdict_needs():

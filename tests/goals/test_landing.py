@@ -8,7 +8,7 @@ import torch
 
 from gd2po_trl.evaluation.limits import Evidence
 from gd2po_trl.goals.controller import GoalController
-from gd2po_trl.goals.landing import Landing, Standing, assess
+from gd2po_trl.goals.landing import Landing, Probe, Standing, assess
 from gd2po_trl.goals.main_skill import MainSkill
 
 
@@ -54,16 +54,28 @@ def test_a_mean_that_is_within_its_level_says_why_it_is_corrected():
 def test_a_mean_too_near_its_level_is_corrected_although_no_rollout_breaks_it():
     (near,) = standings({"at_most": 4}, [3] * 10 + [4] * 490, ends=(0, 12))
     assert near.slack < 0 and near.broken == list(range(10, 500))
+
+
+def test_equal_values_too_near_their_level_are_not_said_to_pass_and_the_other_bounds_are_still_corrected():
     (flat,) = standings({"at_most": 4}, [4] * 500, ends=(0, 12))
-    assert flat.slack == 0 and not flat.broken
+    values = np.full(600, 4.0)
+    assert Evidence(values, values, values, 0 * values, (0, 12)).limit(-1, 0.05) > 4
+    state = landing()
+    assert not state.clearly_needs_a_round(Probe([flat, standing(-0.01, "y")]))
+    state.advance(Probe([flat, standing(-0.01, "y")]), 100)
+    assert state.corrected == {("y", "at_most")}
+    line, kept = state.advance(Probe([flat, standing(0.05, "y")]), 106)
+    assert "x ≤ 4 is at 4 (too near" in line and "pass" not in line and state.is_hopeless and kept == pytest.approx(0.5)
+    (far,) = standings({"at_most": 4}, [3] * 500, ends=(0, 12))
+    assert landing().advance(Probe([far]), 100)[0] == "Landing: every bound is likely to pass."
 
 
 @pytest.mark.parametrize(("main", "at_start", "is_undone"), [(0.2, 1, True), (1.4, 1, False), (2.5, 5, False)])
 def test_corrections_are_undone_once_they_halve_the_main_reward_and_take_it_below_its_start(main, at_start, is_undone):
     state = landing()
-    state.advance([standing(-0.1)], 100, 4, at_start)
-    state.advance([standing(-0.04)], 106, 3, at_start)
-    line, kept = state.advance([standing(0.04)], 112, main, at_start)
+    state.advance(Probe([standing(-0.1)], 4, at_start), 100)
+    state.advance(Probe([standing(-0.04)], 3, at_start), 106)
+    line, kept = state.advance(Probe([standing(0.04)], main, at_start), 112)
     assert (kept, state.first_step, "undone" in line) == ((0, 100, True) if is_undone else (0.75, 106, False))
 
 
@@ -76,42 +88,54 @@ def test_only_the_slice_and_the_rollouts_that_break_a_share_are_corrected():
 @pytest.mark.parametrize(("slack", "share"), [(0.07, 0.5), (0.01, 1)])
 def test_the_correction_is_kept_up_to_where_the_last_bound_has_two_errors_of_slack(slack, share):
     state = landing()
-    line, kept = state.advance([standing(-0.01), standing(-0.03, "y"), standing(0.2, "z")], 100)
+    line, kept = state.advance(Probe([standing(-0.01), standing(-0.03, "y"), standing(0.2, "z")]), 100)
     assert "round 1" in line and kept == 1 and (state.last_step, state.broken) == (106, [1, 3])
     assert state.corrected == {("x", "at_most"), ("y", "at_most")}
-    _, kept = state.advance([standing(0.09), standing(slack, "y"), standing(0.1, "z")], 106)
+    _, kept = state.advance(Probe([standing(0.09), standing(slack, "y"), standing(0.1, "z")]), 106)
     assert kept == pytest.approx(share) and not state.is_open and state.corrected is None
 
 
 def test_a_bound_that_was_mended_keeps_some_weight_in_the_next_round():
     state = landing()
-    state.advance([standing(-0.01), standing(0.1, "y"), standing(0.1, "z")], 100)
-    state.advance([standing(0.01), standing(-0.01, "y"), standing(0.1, "z")], 106)
+    state.advance(Probe([standing(-0.01), standing(0.1, "y"), standing(0.1, "z")]), 100)
+    state.advance(Probe([standing(0.01), standing(-0.01, "y"), standing(0.1, "z")]), 106)
     assert [state.least_multiplier(name, "at_most") for name in "xyz"] == [1, 3, 0]
+
+
+@pytest.mark.parametrize(
+    ("before", "slack", "is_enough"),
+    [(None, -0.03, True), (None, -0.015, False), (None, 0.5, False), (-0.5, -0.5, False)],
+)
+def test_half_of_a_probe_begins_a_round_on_a_clear_miss_and_never_ends_the_landing(before, slack, is_enough):
+    state = landing()
+    if before:
+        state.advance(Probe([standing(before)]), 100)
+    unchanged = state.state_dict()
+    assert state.clearly_needs_a_round(Probe([standing(slack)])) == is_enough and state.state_dict() == unchanged
 
 
 def test_one_probe_is_all_where_nothing_needs_correcting():
     state = landing()
-    assert state.advance([standing(0.01)], 100) == ("Landing: every bound is likely to pass.", 1)
+    assert state.advance(Probe([standing(0.01)]), 100) == ("Landing: every bound is likely to pass.", 1)
     assert (state.probes, state.rounds, state.is_open) == (1, 0, False)
 
 
 @pytest.mark.parametrize(("after", "kept"), [(-0.49, 1), (-0.6, 0)])
 def test_a_bound_that_no_round_can_reach_ends_it_and_a_useless_round_is_undone(after, kept):
     state = landing()
-    state.advance([standing(-0.5)], 100)
-    line, found = state.advance([standing(after)], 106)
+    state.advance(Probe([standing(-0.5)]), 100)
+    line, found = state.advance(Probe([standing(after)]), 106)
     assert "no further round would mend" in line and found == kept and state.is_hopeless and state.rounds == 1
 
 
 def test_more_rounds_or_more_steps_land_again():
     state = landing(1)
-    state.advance([standing(-0.02)], 100)
-    assert "no round is left" in state.advance([standing(-0.01)], 106)[0]
+    state.advance(Probe([standing(-0.02)]), 100)
+    assert "no round is left" in state.advance(Probe([standing(-0.01)]), 106)[0]
     state.start(100, 1)
     assert not state.is_open
     state.start(100, 4)
-    assert "round 2" in state.advance([standing(-0.01)], 106)[0] and state.rate_factor == 0.4
+    assert "round 2" in state.advance(Probe([standing(-0.01)]), 106)[0] and state.rate_factor == 0.4
     state.start(200, 4)
     assert (state.rounds, state.is_open) == (0, True)
 

@@ -47,7 +47,7 @@ def test_a_round_trains_on_broken_prompts_and_only_a_part_of_it_is_kept(model, o
         runs.logged(trainer, "gd2po/landing_round") == [1] * 3 and runs.logged(trainer, "gd2po/weight/cost")[-1] <= -3
     )
     assert all(prompt[-1] in "789" for prompt in calls(3)[4:8] + calls(3)[12:16])
-    assert "held" not in Path("calls").read_text()
+    assert len(calls(5)) == 100 and "held" not in Path("calls").read_text()
     kept = int(re.search(r"after 1 round, .* (\d+)% of the last", verdicts.card("out"))[1]) / 100
     before, after = seen.weights[1], seen.weights[4]
     assert 0.3 < kept < 0.9 and runs.relative_error(runs.weights(trainer) - before, kept * (after - before)) < 0.02
@@ -75,6 +75,11 @@ def test_a_bound_that_is_amply_met_costs_one_probe_and_changes_no_weight(model):
         torch.manual_seed(0)
         trainer.train()
     assert runs.weights(plain).equal(runs.weights(landed)) and len(calls(2)) == 100 and landed.state.global_step == 2
+
+
+def test_a_clear_miss_costs_half_of_a_probe(model):
+    make(model, reward_goals={"cost": {"at_most": 0.1}}).train()
+    assert len(calls(2)) == 50 + len(calls(1))  # and the first batch of the round
 
 
 def write_recipe(model, **changes):

@@ -108,6 +108,7 @@ def test_overlong_prompts_can_be_cut_on_the_left(model, warned):
     [
         ({"scale_rewards": "batch"}, "scale_rewards = 'batch' is ignored"),
         ({"conflict_filter": "hard", "snr_threshold": 0.5}, "snr_threshold is ignored"),
+        ({"reward_goals": {"second": {"at_most": 0.5}}, "snr_threshold": 0.5}, "by default under a bound"),
         (
             {"conflict_filter": "none", "multi_objective_aggregation": "sum_then_normalize", "drop_flat_groups": True},
             "drop_flat_groups = True is ignored",
