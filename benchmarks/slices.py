@@ -22,7 +22,7 @@ from benchmarks import bounds
 from benchmarks.study.runs import base_model, prepare_worker
 from benchmarks.study.tasks import TASKS, Score, harmless, helpful, tokens
 
-SEEDS = (61, 62, 63, 64, 65)
+SEEDS = (66, 67, 68, 69, 70)
 Metrics = dict[str, float]
 
 
