@@ -69,8 +69,7 @@ class _SampledBound:
         self.group_means = np.bincount(self.groups, self.values) / np.bincount(self.groups)
 
         lowest, highest, *_ = ndimage.extrema(self.values, self.groups, np.arange(len(self.group_means)))
-        shortfalls = bound.direction * (bound.level - self.group_means)
-        shortfalls[shortfalls <= bound.rounding] = 0
+        shortfalls = bound.gap(self.group_means).clip(min=0)
         self.signal = float(shortfalls[highest != lowest].sum() / shortfalls.sum()) if shortfalls.any() else None
         self.mean = float(self.values.mean())
         self.gap = bound.gap(self.mean)
@@ -338,7 +337,7 @@ class _Reweighting:
         rows, spreads = [], []
         for each in bounds:
             is_taken = self._is_taken[each.rows]
-            gaps = each.bound.direction * (each.bound.level - each.values[is_taken])
+            gaps = each.bound.gap(each.values[is_taken])
             spreads.append(float(np.sqrt(np.mean(gaps**2))) or 1.0)
             places = self._place[each.rows[is_taken]]
             scaled = gaps / spreads[-1] / len(np.unique(self._groups[places]))

@@ -32,7 +32,7 @@ class Evidence(NamedTuple):
         values, failed = scores.of(reward)
         ends = scores.ranges[reward] or ZERO_TO_ONE  # without a range, only the means are used
         if within:  # a failed call has no value here, whatever `on_error` states
-            is_within = np.all([b.direction * (b.level - values) <= b.rounding for b in within.bounds], axis=0)
+            is_within = np.all([bound.gap(values) <= 0 for bound in within.bounds], axis=0)
             values, ends = np.where(failed | np.isnan(values), np.nan, is_within), ZERO_TO_ONE
         applies = scores.applies(reward)
         # The order of the digests is as good as a random one.

@@ -12,8 +12,8 @@ d = +1 for at_least and −1 for at_most, and a run of T batches of which the sh
     Σ multipliers ≤ 50 ^ max(f², s⁴)
 
 The recent gap is a running mean over 32 rollouts, and the lasting gap one over about 7 batches. s is the share of the
-recent groups in which a maximized reward varies. A slice follows the same rule, on the batches that have it. The part
-of a multiplier above its integral counts a rollout only as far as the level.
+recent groups in which a maximized reward varies, and 0 after a collapse. A slice follows the same rule, on the batches
+that have it. The part of a multiplier above its integral counts a rollout only as far as the level.
 """
 
 import math
@@ -82,6 +82,11 @@ class GoalController:
         self.landing = Landing()
         self.bound_states: dict[tuple[str, str], BoundState] = {}  # by a column's label, and "at_least" or "at_most"
 
+    @property
+    def notes(self) -> list[str]:
+        """What became of a collapse and of the landing, for the card and the verdict."""
+        return [note for note in (self.main_skill.went_back, self.landing.outcome) if note]
+
     def gate(self, rewards: Tensor) -> Tensor:
         """Apply each `only_if`: a copy of `rewards`, with NaN where a condition fails or is itself missing."""
         return gate(self.goals, self.names, rewards)
@@ -141,7 +146,7 @@ class GoalController:
             place = (label.partition("/")[0], side)
             strongest[place] = max(strongest.get(place, 0.0), state.multiplier)
         progress = max((state.place_in_the_run(step, max_steps)[1] for state in self.bound_states.values()), default=0)
-        cap = _MAX_MULTIPLIER ** max(progress**2, self.main_skill.signal**4)
+        cap = _MAX_MULTIPLIER ** max(progress**2, self.main_skill.leave_to_pull)
         if cap < _MAX_MULTIPLIER and (pull := sum(strongest.values())) > cap:
             for state in self.bound_states.values():
                 state.multiplier *= cap / pull

@@ -7,10 +7,11 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
+    from numpy import ndarray
     from torch import Tensor
 
 Range = tuple[float, float]  # the lowest and the highest value that a reward can take
-Values = TypeVar("Values", float, "Tensor")
+Values = TypeVar("Values", float, "Tensor", "ndarray")
 
 ZERO_TO_ONE = (0.0, 1.0)
 _FLOAT32_RESOLUTION = 2.0**-23
@@ -42,7 +43,7 @@ class Bound(NamedTuple):
         return Bound(self.direction, self.level + self.factor * start, schedule)
 
     def gap(self, value: Values) -> Values:
-        """How far a value, or each of a tensor, is on the wrong side of the level. float32's rounding counts as 0."""
+        """How far a value, or each of an array, is on the wrong side of the level. float32's rounding counts as 0."""
         gap = self.direction * (self.level - value)
         return gap * (abs(gap) > self.rounding) + 0.0  # never -0.0
 

@@ -159,11 +159,11 @@ class Landing:
 
     def clearly_needs_a_round(self, part: Probe) -> bool:
         """Whether a `part` of a probe is enough to begin a round. Only a whole one may end the landing."""
+        if not any(each.broken and each.slack < -_CLEAR_ERRORS * each.error for each in part.standings):
+            return False
         trial = deepcopy(self)
         trial.advance(part, self.last_step)
-        return trial.is_open and any(
-            each.broken and each.slack < -_CLEAR_ERRORS * each.error for each in part.standings
-        )
+        return trial.is_open
 
     def advance(self, probe: Probe, step: int) -> tuple[str, float]:
         """Take a probe, and begin a round or end.

@@ -25,7 +25,7 @@ HELD_OUT = "held_out"
 QUESTION = "gd2po_question.json"  # what a verdict on the run must be about. Also in the folder of `gd2po verify`
 TRAINED_ON = "gd2po_trained_on.json"
 VERDICTS = "gd2po_verdicts"  # a folder with a file for each verdict that the run has had
-BEFORE_CORRECTION = "gd2po_landing_*.safetensors"  # the trained weights at a step, while a round of landing lasts
+KEPT_WEIGHTS = "gd2po_landing_*.safetensors"  # the trained weights at a step that a run in progress may go back to
 RECORDS = (TRAINER_STATE, f"{COMPLETION_TABLES}/{TRAINING_TABLES}", f"{HELD_OUT}/*.json")
 ABOUT_THE_MODEL = (SAVED_RECIPE, SETTINGS, MODEL_CARD, CURVES, VERDICT, VERDICT_PAGE)
 

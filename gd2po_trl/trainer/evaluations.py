@@ -191,8 +191,7 @@ class Evaluations:
         results = [each if sets or goals[each.goal].train else replace(each, doubt=NOT_HELD_OUT) for each in results]
         is_too_kind = best is not None and any(result.verdict == "pass" for result in results)
         remarks = advice_on(results, rewards, explain) + [CHOSE_THE_CHECKPOINT] * is_too_kind
-        landed = self._controller.landing.outcome
-        return Results(history, results, [landed, *remarks] if landed else remarks)
+        return Results(history, results, [*self._controller.notes, *remarks])
 
 
 def scores_of(batches: Sequence[EvaluatedBatch], samples: int, ranges: Mapping[str, Range | None]) -> Scores:

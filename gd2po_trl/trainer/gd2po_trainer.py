@@ -20,7 +20,7 @@ from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
 
 from gd2po_trl.advantages.estimator import AdvantageResult
-from gd2po_trl.common.messages import UserError, announce, excerpt
+from gd2po_trl.common.messages import UserError, announce, excerpt, logger
 from gd2po_trl.common.processes import on_main_process
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import GD2POConfig, completion_budget, is_plain_grpo
@@ -36,6 +36,7 @@ from gd2po_trl.evaluation.verdict import Verdict, check_request
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing
 from gd2po_trl.goals.language import parse_goals, steering_goals
+from gd2po_trl.goals.main_skill import COLLAPSE
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import AdvantagePipeline
@@ -55,7 +56,7 @@ from gd2po_trl.shipping.gate import check_a_pass_is_possible, check_levels_at_st
 from gd2po_trl.shipping.hub import check_hub_access
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.grpo import GRPOAdapter
-from gd2po_trl.trainer.interpolation import keep_weights, move_back
+from gd2po_trl.trainer.interpolation import discard_weights, has_weights, keep_weights, move_back
 from gd2po_trl.trainer.stopping import sigterm
 
 Result = TypeVar("Result")
@@ -275,7 +276,7 @@ class GD2POTrainer(GRPOAdapter):
             backend = self.backend("Verifying")
             evaluation = Evaluation.of(backend, datasets, goals, samples, key, training=training, overlong=overlong)
         evaluation = evaluation.with_start(self._start_of(evaluation, datasets) if is_trained else {})
-        notes = [*notes, self._landing.outcome] if self._landing.outcome else [*notes]
+        notes = [*notes, *self._pipeline.controller.notes]
         if is_trained and not evaluation.has_start:
             notes.append(START_IS_UNKNOWN)
         explain = self._pipeline.bound_watch.explain if is_trained else None
@@ -378,6 +379,24 @@ class GD2POTrainer(GRPOAdapter):
             self.evaluations.keep_start(self._sample_start(self._own_sets))
         for scores in self.evaluations.start.values() if self.args.require_goals else ():
             check_levels_at_start(self._judged_goals, scores)
+
+    def _guard_main_skill(self) -> None:
+        """After a step: stop on a collapse of the maximized rewards, unless there are weights to go back to."""
+        skill, landing = self._pipeline.controller.main_skill, self._landing
+        run, step = Path(self.args.output_dir), self.state.global_step
+        if not skill.has_collapsed:
+            if landing.is_open and skill.is_worth_keeping(step, landing.planned_steps):
+                keep_weights(self._trained_model, run, step, self.is_world_process_zero())
+                skill.kept_step = step
+                on_main_process(lambda: discard_weights(run, needed_at=[step, self._checkpointer.saved_step or 0]))
+        elif landing.is_open and skill.kept_step and has_weights(run, skill.kept_step):
+            move_back(self._trained_model, run, skill.kept_step, kept=0.0)
+            skill.go_back(step)
+            logger.warning(skill.went_back)
+        elif not self.control.should_training_stop:
+            landing.outcome = COLLAPSE.format(step=step)
+            logger.warning(landing.outcome)
+            self.control.should_training_stop = self.control.should_log = True
 
     def _probe_rows(self, number: int) -> list[DrawnRow]:
         """The training rows of landing's probe with this number."""

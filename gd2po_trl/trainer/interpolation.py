@@ -1,5 +1,6 @@
-"""Keeps the trained weights from before a round of landing on the disk, and moves the model back towards them."""
+"""Keeps the trained weights on the disk, and moves the model back towards them: in landing, or after a collapse."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from gd2po_trl.shipping.saving import TrainedModel
 
 
 def _file(run: Path, step: int) -> Path:
-    return run / layout.BEFORE_CORRECTION.replace("*", str(step))
+    return run / layout.KEPT_WEIGHTS.replace("*", str(step))
 
 
 def _trained_weights(trained: TrainedModel) -> dict[str, Any]:
@@ -40,10 +41,15 @@ def keep_weights(trained: TrainedModel, run: Path, step: int, is_main_process: b
     on_main_process(write)
 
 
+def has_weights(run: Path, step: int) -> bool:
+    """Whether the weights of `step` are stored, which they are not beside a checkpoint that was copied alone."""
+    return on_main_process(_file(run, step).is_file)
+
+
 @torch.no_grad()
 def move_back(trained: TrainedModel, run: Path, step: int, kept: float) -> None:
     """Keep only the share `kept` of the change since `step`. Every process must call this."""
-    if not on_main_process(_file(run, step).is_file):  # as beside a checkpoint that was copied alone
+    if not has_weights(run, step):
         logger.warning(f"The weights of step {step} are gone, so the whole correction is kept.")
         return
     before = safe_open(_file(run, step), "pt")
@@ -56,6 +62,9 @@ def move_back(trained: TrainedModel, run: Path, step: int, kept: float) -> None:
         trained.wrapped.optimizer.refresh_fp32_params()  # or a checkpoint would bring the whole correction back
 
 
-def discard_weights(run: Path) -> None:
-    for path in run.glob(layout.BEFORE_CORRECTION):
-        path.unlink()
+def discard_weights(run: Path, needed_at: Iterable[int] = ()) -> None:
+    """Delete the stored weights, except for the latest ones up to each step of `needed_at`."""
+    stored = {int(path.stem.rpartition("_")[2]): path for path in run.glob(layout.KEPT_WEIGHTS.replace("*", "[0-9]*"))}
+    needed = {max((step for step in stored if step <= last), default=None) for last in needed_at}
+    for step in stored.keys() - needed:
+        stored[step].unlink()

@@ -140,9 +140,13 @@ def test_more_rounds_or_more_steps_land_again():
     assert (state.rounds, state.is_open) == (0, True)
 
 
-@pytest.mark.parametrize(("live_groups", "is_capped"), [(2, True), (8, False)])
-def test_the_bounds_wait_while_the_main_reward_seldom_varies(live_groups, is_capped):
+@pytest.mark.parametrize(
+    ("live_groups", "went_back", "is_capped"), [(2, False, True), (8, False, False), (8, True, True)]
+)
+def test_the_bounds_wait_while_the_main_reward_seldom_varies_and_after_a_collapse(live_groups, went_back, is_capped):
     controller = GoalController({"long": {"at_most": 4}, "wrong": {"at_most": 0.1}}, ["main", "long", "wrong"])
+    if went_back:
+        controller.main_skill.go_back(0)
     main = torch.tensor([[float(group < live_groups), 0, 0, 0] for group in range(8)]).flatten()
     rewards = torch.stack([main, torch.arange(32.0) % 3 + 10, torch.arange(32.0) % 2], 1)
     pulls = []

@@ -24,9 +24,10 @@ def make(model, streaming=False, adapter=False, **options):
     extras |= {"eval_dataset": rows("held", 100), "peft_config": runs.lora() if adapter else None}
     settings = {"reward_goals": GOALS, "landing_rounds": 3, "max_steps": 2, "lr_scheduler_type": "linear"}
     settings |= {
+        "rewards": [runs.total, cost],  # noqa: F821
         "max_completion_length": 3,
         "per_device_eval_batch_size": 100,
         "save_strategy": "steps",
         "save_steps": 1,
     }
-    return runs.make(model, rewards=[runs.total, cost], trainer_options=extras, **settings | options)  # noqa: F821
+    return runs.make(model, trainer_options=extras, **settings | options)

@@ -1,6 +1,5 @@
 """Landing in a real trainer: further steps, on chosen prompts, that stop and resume like any others."""
 
-import json
 import re
 import shlex
 from pathlib import Path
@@ -127,17 +126,6 @@ def test_two_processes_land_and_their_last_checkpoint_has_the_kept_weights(model
     assert 0 < (final[name] - before[name]).norm() < 1.4 * (late[name] - before[name]).norm()
     processes.launch(*train, "--resume_from_checkpoint", "true", "--logging_steps", 2)
     assert load_file("out/model.safetensors")[name].equal(final[name])
-
-
-def test_a_collapsed_run_stops_and_says_why(model, warned, capsys):
-    skill = "\ndef skill(prompts, trainer_state, **_):\n"
-    skill += "    return [trainer_state.global_step < 5 and n % 2 == 0 for n in range(len(prompts))]\n"
-    recipe = write_recipe(model, reward_funcs=["my_rewards.py:skill", "my_rewards.py:cost"], max_steps=40)
-    Path("my_rewards.py").write_text(Path("my_rewards.py").read_text() + skill)
-    assert main(["train", "--config", recipe, "--per_device_train_batch_size", "32", "--landing_rounds", "3"]) == 3
-    assert json.loads(Path("out/trainer_state.json").read_text())["global_step"] == 11
-    assert warned("stopped at step 11") and "given up its maximized" in verdicts.card("out")
-    assert "--learning_rate 0.0002" in capsys.readouterr().out
 
 
 def test_a_landing_that_destroys_the_main_reward_leaves_the_weights_of_the_last_step(model):

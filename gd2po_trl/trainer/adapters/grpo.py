@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import GenerationConfig, Trainer, set_seed
 from trl import GRPOTrainer
 
-from gd2po_trl.common.messages import RewardError, UserError, excerpt, logger
+from gd2po_trl.common.messages import RewardError, UserError, excerpt
 from gd2po_trl.common.rows import continuing_prefills, has_prefill
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import completion_budget, landing_rounds
@@ -31,7 +31,6 @@ from gd2po_trl.evaluation.scores import Rollout, RowId
 from gd2po_trl.evaluation.with_transformers import Sampling
 from gd2po_trl.goals.goal import Range
 from gd2po_trl.goals.landing import Landing
-from gd2po_trl.goals.main_skill import COLLAPSE
 from gd2po_trl.goals.slices import SliceReader
 from gd2po_trl.packing.batches import Batch
 from gd2po_trl.pipeline.advantage_pipeline import BatchContext, BatchResult
@@ -151,6 +150,9 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         raise NotImplementedError
 
     def _land(self) -> None:
+        raise NotImplementedError
+
+    def _guard_main_skill(self) -> None:
         raise NotImplementedError
 
     def _with_broken_prompts(self, rows: list[Row], first: int) -> list[Row]:
@@ -620,10 +622,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
             super()._run_epoch(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        if self._pipeline.controller.main_skill.has_collapsed and not self.control.should_training_stop:
-            self._landing.outcome = COLLAPSE.format(step=self.state.global_step)
-            logger.warning(self._landing.outcome)
-            self.control.should_training_stop = self.control.should_log = True
+        if self._landing.corrected is None:  # in a round, the next probe judges the maximized rewards
+            self._guard_main_skill()
         if self._is_probe_due:  # after the step's log, and before the model is evaluated or saved
             self.control.should_log = True
             with replaced(self.control, should_save=False, should_evaluate=False):
