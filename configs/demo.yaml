@@ -15,6 +15,7 @@ reward_funcs:
   - {name: format, func: tool_format_reward}
   - {name: tokens, func: completion_length}
 reward_goals:
+  thought: {weight: 0.3}  # it matters less than correctness
   format: {at_least: 0.85}
   tokens: {at_most: 53}  # this one costs something: a longer thought earns more
 require_goals: true

@@ -19,7 +19,7 @@ from typing import Any
 from benchmarks.real import orders, titles
 
 TASKS = {"orders": orders, "titles": titles}
-SEEDS = (46, 47, 48, 49, 50)
+SEEDS = (51, 52, 53, 54, 55)
 TRAINING_PROMPTS = 2000
 RECIPE = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
