@@ -12,8 +12,8 @@ d = +1 for at_least and −1 for at_most, and a run of T batches of which the sh
     Σ multipliers ≤ 50 ^ max(f², s⁴)
 
 The recent gap is a running mean over 32 rollouts, and the lasting gap one over about 7 batches. s is the share of the
-recent groups in which a maximized reward varies, and 0 after a collapse. A slice follows the same rule, on the batches
-that have it. The part of a multiplier above its integral counts a rollout only as far as the level.
+recent groups in which a maximized reward varies, and 0 once the run has gone back. A slice follows the same rule, on
+the batches that have it. The part of a multiplier above its integral counts a rollout only as far as the level.
 """
 
 import math
@@ -83,8 +83,13 @@ class GoalController:
         self.bound_states: dict[tuple[str, str], BoundState] = {}  # by a column's label, and "at_least" or "at_most"
 
     @property
+    def bounds_a_maximized_reward(self) -> bool:
+        """Such a bound says how far that reward may fall, and is pursued like any other."""
+        return any(goal.bounds and self.goals[goal.reward].is_maximized for goal in self.goals.values())
+
+    @property
     def notes(self) -> list[str]:
-        """What became of a collapse and of the landing, for the card and the verdict."""
+        """What became of a fall and of the landing, for the card and the verdict."""
         return [note for note in (self.main_skill.went_back, self.landing.outcome) if note]
 
     def gate(self, rewards: Tensor) -> Tensor:

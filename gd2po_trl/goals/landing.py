@@ -26,7 +26,7 @@ ASSUMED_PROMPTS = 500  # held out, where their number is not known
 _VERDICTS_ERROR = 0.05
 _ERRORS = 1.28  # so that a bound whose slack is 0 passes nine times in ten
 _SPARE_ERRORS = 2.0  # of slack, where the weights go back: no probe checks that a mean moves linearly with them
-_CLEAR_ERRORS = 2.0  # by which a slack on half of a probe must be below 0, for the other half to be spared
+_CLEAR_ERRORS = 2.0  # by which the slack of a clear miss is below 0
 _FEWEST_PROBED, _MOST_PROBED = 64, 512
 _STEPS_A_ROUND = 0.06  # of the run's
 _FEWEST_STEPS, _MOST_STEPS = 3, 30
@@ -45,6 +45,11 @@ class Standing(NamedTuple):
     broken: list[int]  # the rollouts that are beyond the level, or else the nearest to it
     has_signal: bool  # whether any rollout differs from the others
     is_within: bool = False  # whether the mean is within the level
+
+    @property
+    def is_clear_miss(self) -> bool:
+        """Whether there is something to correct, beyond the noise of the probe."""
+        return bool(self.broken) and self.slack < -_CLEAR_ERRORS * self.error
 
     def __str__(self) -> str:
         return f"{self.name} is at {self.mean:.3g}" + " (too near its level for the held-out prompts)" * self.is_within
@@ -159,7 +164,7 @@ class Landing:
 
     def clearly_needs_a_round(self, part: Probe) -> bool:
         """Whether a `part` of a probe is enough to begin a round. Only a whole one may end the landing."""
-        if not any(each.broken and each.slack < -_CLEAR_ERRORS * each.error for each in part.standings):
+        if not any(each.is_clear_miss for each in part.standings):
             return False
         trial = deepcopy(self)
         trial.advance(part, self.last_step)

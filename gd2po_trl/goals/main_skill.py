@@ -1,4 +1,4 @@
-"""Follows how much signal the maximized rewards give, so that the bounds wait for it, and a collapse is noticed."""
+"""Follows how much signal the maximized rewards give, so that the bounds wait for it, and a fall is noticed."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,13 +13,15 @@ COLLAPSE = (
     "learning_rate or more num_generations."
 )
 _WENT_BACK = (
-    "At step {step} the model had given up its maximized rewards, so training went back to the weights of step {kept}, "
-    "and on from there with bounds that pull more gently."
+    "By step {step} the maximized rewards had fallen to half of their start, so training went back to the weights of "
+    "step {kept}, and on from there with bounds that pull more gently."
 )
 _COPIES = 10  # of the weights in a run, at most, to go back to
 _MEMORY = 0.7  # short, since a skill can be lost in five steps
 _FIRST_BATCHES = 5  # whose mean stands for the start
-_FLAT_BATCHES, _FLAT_GROUPS = 6, 48  # in a row, after which no signal is expected to return
+_LASTING_BATCHES = 6  # in a row, that are low or flat
+_LOW_GROUPS = 24  # in those batches, so that a fall is no accident
+_FLAT_GROUPS = 48  # after which no signal is expected to return
 
 
 def weighted_mean(rewards: Tensor, weights: Tensor) -> float:
@@ -34,11 +36,12 @@ class MainSkill:
     batches: int = 0
     signal: float = 1.0  # the running share of the groups in which a maximized reward varies
     first: float = 0.0  # the mean of the first batches
+    latest: float = 0.0  # the last batch's mean
+    low_batches: int = 0  # in a row, below half of the first
+    low_groups: int = 0
     flat_batches: int = 0  # in a row
     flat_groups: int = 0
-    flat_mean: float = 0.0  # over those batches
-    latest: float = 0.0  # the last batch's mean
-    kept_step: int = 0  # of the weights to go back to after a collapse, or 0
+    kept_step: int = 0  # of the weights to go back to after a fall, or 0
     went_back: str = ""  # a sentence, once that has happened
 
     def observe(self, rewards: Tensor, weights: Tensor, group_size: int) -> None:
@@ -54,17 +57,23 @@ class MainSkill:
         self.first += (mean - self.first) / self.batches if self.batches <= _FIRST_BATCHES else 0
         self.flat_batches = 0 if varies.any() else self.flat_batches + 1
         self.flat_groups = 0 if varies.any() else self.flat_groups + len(varies)
-        self.flat_mean += (mean - self.flat_mean) / max(self.flat_batches, 1)
+        is_low = mean < self.first - abs(self.first) / 2
+        self.low_batches = self.low_batches + 1 if is_low else 0
+        self.low_groups = self.low_groups + len(varies) if is_low else 0
+
+    @property
+    def has_fallen(self) -> bool:
+        """Whether the maximized rewards stay below half of their start."""
+        return self.low_batches >= _LASTING_BATCHES and self.low_groups >= _LOW_GROUPS
 
     @property
     def has_collapsed(self) -> bool:
-        """Whether the maximized rewards have fallen below half of their start, and no group has a signal any more."""
-        is_flat = self.flat_batches >= _FLAT_BATCHES and self.flat_groups >= _FLAT_GROUPS
-        return is_flat and self.flat_mean < self.first - abs(self.first) / 2
+        """Whether the maximized rewards have fallen, and no group has a signal any more."""
+        return self.has_fallen and self.flat_batches >= _LASTING_BATCHES and self.flat_groups >= _FLAT_GROUPS
 
     @property
     def leave_to_pull(self) -> float:
-        """From 0 to 1: how far the bounds may pull ahead of the run's progress. After a collapse, not at all."""
+        """From 0 to 1: how far the bounds may pull ahead of the run's progress. After going back, not at all."""
         return 0.0 if self.went_back else self.signal**4
 
     def is_worth_keeping(self, step: int, planned_steps: int) -> bool:
@@ -75,7 +84,7 @@ class MainSkill:
     def go_back(self, step: int) -> None:
         """Note that the model has the weights of `kept_step` again."""
         self.went_back = _WENT_BACK.format(step=step, kept=self.kept_step)
-        self.kept_step = self.flat_batches = self.flat_groups = 0
+        self.kept_step = self.low_batches = self.low_groups = self.flat_batches = self.flat_groups = 0
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -65,7 +65,5 @@ def read_probe(
     table = controller.table(rewards, slices, math.inf)
     drawn_for = [each.drawn_for for each in drawn[: len(rewards)]]
     standings = list(assess(table, drawn_for, controller.held_out_prompts, parts[-1].ranges))
-    # A bound on a maximized reward says how far that may fall, and is corrected like any other.
-    is_bounded = any(goal.bounds and controller.goals[goal.reward].is_maximized for goal in controller.goals.values())
     main = weighted_mean(table.gated[:, : table.rewards], maximized_weights)
-    return Probe(standings, main, -math.inf if is_bounded else controller.main_skill.first)
+    return Probe(standings, main, -math.inf if controller.bounds_a_maximized_reward else controller.main_skill.first)

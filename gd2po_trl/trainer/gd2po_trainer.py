@@ -381,19 +381,19 @@ class GD2POTrainer(GRPOAdapter):
             check_levels_at_start(self._judged_goals, scores)
 
     def _guard_main_skill(self) -> None:
-        """After a step: stop on a collapse of the maximized rewards, unless there are weights to go back to."""
-        skill, landing = self._pipeline.controller.main_skill, self._landing
-        run, step = Path(self.args.output_dir), self.state.global_step
-        if not skill.has_collapsed:
-            if landing.is_open and skill.is_worth_keeping(step, landing.planned_steps):
-                keep_weights(self._trained_model, run, step, self.is_world_process_zero())
-                skill.kept_step = step
-                on_main_process(lambda: discard_weights(run, needed_at=[step, self._checkpointer.saved_step or 0]))
-        elif landing.is_open and skill.kept_step and has_weights(run, skill.kept_step):
+        """After a step: keep good weights, go back to them after a fall of the maximized rewards, or else stop."""
+        controller, landing = self._pipeline.controller, self._landing
+        skill, run, step = controller.main_skill, Path(self.args.output_dir), self.state.global_step
+        is_lost = skill.has_collapsed if controller.bounds_a_maximized_reward else skill.has_fallen
+        if landing.is_open and skill.is_worth_keeping(step, landing.planned_steps):
+            keep_weights(self._trained_model, run, step, self.is_world_process_zero())
+            skill.kept_step = step
+            on_main_process(lambda: discard_weights(run, needed_at=[step, self._checkpointer.saved_step or 0]))
+        elif landing.is_open and is_lost and skill.kept_step and has_weights(run, skill.kept_step):
             move_back(self._trained_model, run, skill.kept_step, kept=0.0)
             skill.go_back(step)
             logger.warning(skill.went_back)
-        elif not self.control.should_training_stop:
+        elif skill.has_collapsed and not self.control.should_training_stop:
             landing.outcome = COLLAPSE.format(step=step)
             logger.warning(landing.outcome)
             self.control.should_training_stop = self.control.should_log = True

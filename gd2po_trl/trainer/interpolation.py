@@ -1,4 +1,4 @@
-"""Keeps the trained weights on the disk, and moves the model back towards them: in landing, or after a collapse."""
+"""Keeps the trained weights on the disk, and moves the model back towards them: in landing, or after a fall."""
 
 from collections.abc import Iterable
 from pathlib import Path

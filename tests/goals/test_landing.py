@@ -128,6 +128,14 @@ def test_a_bound_that_no_round_can_reach_ends_it_and_a_useless_round_is_undone(a
     assert "no further round would mend" in line and found == kept and state.is_hopeless and state.rounds == 1
 
 
+@pytest.mark.parametrize(("after", "rate"), [(-0.04, 0.2), (-0.08, 0.4)])
+def test_a_round_that_has_not_got_halfway_doubles_the_rate(after, rate):
+    state = landing()
+    for step, slack in ((100, -0.1), (106, after)):
+        state.advance(Probe([standing(slack)]), step)
+    assert (state.rounds, state.rate_factor) == (2, rate)
+
+
 def test_more_rounds_or_more_steps_land_again():
     state = landing(1)
     state.advance(Probe([standing(-0.02)]), 100)
@@ -143,7 +151,7 @@ def test_more_rounds_or_more_steps_land_again():
 @pytest.mark.parametrize(
     ("live_groups", "went_back", "is_capped"), [(2, False, True), (8, False, False), (8, True, True)]
 )
-def test_the_bounds_wait_while_the_main_reward_seldom_varies_and_after_a_collapse(live_groups, went_back, is_capped):
+def test_the_bounds_wait_while_the_main_reward_seldom_varies_and_after_going_back(live_groups, went_back, is_capped):
     controller = GoalController({"long": {"at_most": 4}, "wrong": {"at_most": 0.1}}, ["main", "long", "wrong"])
     if went_back:
         controller.main_skill.go_back(0)
@@ -168,6 +176,15 @@ def test_a_flat_main_reward_has_collapsed_only_where_it_is_worse_than_at_first(e
         skill.observe(torch.full((32, 1), float(end)), weights, 4)
         seen.append(skill.has_collapsed)
     assert seen == [False] * 5 + [has_collapsed]
+
+
+@pytest.mark.parametrize(("groups", "batches"), [(8, 6), (4, 6), (1, 24)])
+def test_a_fall_takes_several_low_batches_in_a_row_and_enough_groups(groups, batches):
+    skill, seen = MainSkill(), []
+    for best in [4.0] * 5 + [1.0] * (batches - 1) + [3.0] + [1.0] * batches:
+        skill.observe(torch.tensor([best, 0, 0, 0] * groups)[:, None], torch.ones(1), 4)
+        seen.append(skill.has_fallen)
+    assert seen[-1] and not any(seen[:-1]) and not skill.has_collapsed
 
 
 def test_in_a_round_a_bound_that_is_far_inside_lets_go_and_the_chosen_prompts_raise_no_weight():

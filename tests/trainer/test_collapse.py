@@ -1,4 +1,4 @@
-"""A run whose maximized reward collapses goes back once to earlier weights, and otherwise stops."""
+"""A run whose maximized reward falls goes back once to earlier weights, and otherwise stops on a collapse."""
 
 from pathlib import Path
 
@@ -32,10 +32,10 @@ def write_recipe(model, regained, **changes):
     return processes.write_recipe(model, REWARDS.format(regained=regained), **settings)
 
 
-def make(model, **options):
+def make(model, skill=None, **options):
     exec(REWARDS.format(regained=11), functions := {})
     batch = {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1}
-    return landing.make(model, rewards=[functions["skill"], functions["odd"]], **SETTINGS | batch | options)
+    return landing.make(model, rewards=[skill or functions["skill"], functions["odd"]], **SETTINGS | batch | options)
 
 
 def saved(step):
@@ -88,6 +88,15 @@ def test_a_resumed_run_ends_with_the_same_weights(model, warned, stop, options):
 def test_only_the_latest_copy_is_kept_and_the_one_that_the_last_checkpoint_needs(model):
     stop_at(5, make(model, save_steps=4))  # with copies of steps 1, 3 and 5
     assert sorted(path.stem[-1] for path in Path("out").glob("gd2po_landing*")) == ["3", "5"]
+
+
+@pytest.mark.parametrize(("entries", "goes_back"), [([{}], True), ([{}, {"at_least": 0.01}], False)])
+def test_a_fall_that_leaves_a_signal_is_undone_unless_a_floor_allows_it(model, warned, entries, goes_back):
+    def skill(prompts, trainer_state, **_):
+        return [n % 2 * (1.0 if trainer_state.global_step < 5 else 0.1) for n in range(len(prompts))]
+
+    make(model, skill, reward_goals=SETTINGS["reward_goals"] | {"skill": entries}, save_strategy="no").train()
+    assert bool(warned("By step 11")) == goes_back and not warned("stopped at")
 
 
 def test_it_stops_where_the_copy_is_gone(model, warned):
