@@ -208,7 +208,8 @@ class Landing:
             has_helped = any(each.slack > before.get(each.place, math.inf) for each in short)
             kept = float(has_helped or not before)
             self.is_hopeless = self.rounds < self.most_rounds or not kept
-            why = "which no further round would mend" if self.is_hopeless else "and no round is left"
+            why = "which no further round would mend" if self.rounds < self.most_rounds else "and no round is left"
+            why += ". The last round did not help, and is undone" * (not kept)
             self.outcome = f"Landing has stopped: {done}{hopeless[0]} on training prompts, {why}."
         else:
             if self.rounds and any(each.slack < before.get(each.place, 0) / 2 <= 0 for each in short):

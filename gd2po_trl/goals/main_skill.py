@@ -14,7 +14,7 @@ COLLAPSE = (
 )
 _WENT_BACK = (
     "By step {step} the maximized rewards had fallen to half of their start, so training went back to the weights of "
-    "step {kept}, and on from there with bounds that pull more gently."
+    "step {kept}. In any steps after that, the bounds pull more gently."
 )
 _COPIES = 10  # of the weights in a run, at most, to go back to
 _MEMORY = 0.7  # short, since a skill can be lost in five steps

@@ -27,7 +27,7 @@ def write_settings(run: Path, settings: Mapping[str, Any]) -> None:
 
 def read_settings(run: Path, log_folder: Path) -> dict[str, Any]:
     """Read all of a run's settings. `log_folder` holds its log, and is `run` itself or one of its checkpoints."""
-    recipe = _saved_recipe(run)
+    recipe = saved_recipe(run)
     if (run / SETTINGS).is_file():
         settings = _written_settings(run)
     else:  # plain TRL, or our first release
@@ -45,11 +45,12 @@ def read_settings(run: Path, log_folder: Path) -> dict[str, Any]:
 def read_recipe_settings(run: Path) -> dict[str, Any]:
     """Read the settings that we have stored with a run, and none of plain TRL's. `gd2po diagnose` goes by these."""
     if (run / SETTINGS).is_file():  # it overrides the recipe, since YAML that is cut at a line's end still looks whole
-        return _saved_recipe(run) | _written_settings(run)
-    return _saved_recipe(run) or _settings_in_manifests([run, *layout.list_checkpoints(run)])
+        return saved_recipe(run) | _written_settings(run)
+    return saved_recipe(run) or _settings_in_manifests([run, *layout.list_checkpoints(run)])
 
 
-def _saved_recipe(run: Path) -> dict[str, Any]:
+def saved_recipe(run: Path) -> dict[str, Any]:
+    """The keys and values of the recipe in a run's folder, or none if it has no such file."""
     return read_recipe_file(run / SAVED_RECIPE) if (run / SAVED_RECIPE).is_file() else {}
 
 

@@ -190,7 +190,8 @@ class Evaluations:
         results = with_unjudged_bounds(goals, results, ["training"])
         results = [each if sets or goals[each.goal].train else replace(each, doubt=NOT_HELD_OUT) for each in results]
         is_too_kind = best is not None and any(result.verdict == "pass" for result in results)
-        remarks = advice_on(results, rewards, explain) + [CHOSE_THE_CHECKPOINT] * is_too_kind
+        remarks = [] if self._controller.main_skill.has_collapsed else advice_on(results, rewards, explain)
+        remarks += [CHOSE_THE_CHECKPOINT] * is_too_kind
         return Results(history, results, [*self._controller.notes, *remarks])
 
 

@@ -136,6 +136,13 @@ def test_a_round_that_has_not_got_halfway_doubles_the_rate(after, rate):
     assert (state.rounds, state.rate_factor) == (2, rate)
 
 
+def test_a_last_round_that_did_not_help_is_not_said_to_rule_out_more():
+    state = landing(1)
+    state.advance(Probe([standing(-0.01)]), 100)
+    line, kept = state.advance(Probe([standing(-0.02)]), 106)
+    assert line.endswith("and no round is left. The last round did not help, and is undone.") and kept == 0
+
+
 def test_more_rounds_or_more_steps_land_again():
     state = landing(1)
     state.advance(Probe([standing(-0.02)]), 100)

@@ -104,3 +104,4 @@ def test_it_stops_where_the_copy_is_gone(model, warned):
     Path("out/gd2po_landing_5.safetensors").unlink()
     make(model).train(True)
     assert warned("stopped at step 11") and not warned("went back")
+    assert "Train again with" in verdicts.card("out") and "Train longer" not in verdicts.card("out")

@@ -54,7 +54,7 @@ def test_a_round_trains_on_broken_prompts_and_only_a_part_of_it_is_kept(model, o
 
 
 @pytest.mark.parametrize("stop", [2, 3, 5])
-def test_a_stopped_landing_ends_with_the_same_weights(model, stop):
+def test_a_stopped_landing_ends_with_the_same_weights(model, warned, stop):
     class Stop(TrainerCallback):
         def on_save(self, args, state, *_, **__):
             if state.global_step == stop:
@@ -64,6 +64,7 @@ def test_a_stopped_landing_ends_with_the_same_weights(model, stop):
     (stopped := make(model)).add_callback(Stop())
     with pytest.raises(KeyboardInterrupt):
         stopped.train()
+    assert warned(f"goes on from step {stop}")
     (resumed := make(model)).train(True)
     assert resumed.state.global_step == 5 and runs.weights(resumed).equal(runs.weights(unbroken))
 
@@ -98,6 +99,15 @@ def write_recipe(model, **changes):
 def test_the_command_that_is_printed_lands_a_finished_run_that_missed(model, capsys):
     assert main(["train", "--config", write_recipe(model)]) == 3
     command = shlex.split(capsys.readouterr().out.partition("Next, correct the bounds by landing:")[2])
+    assert main(command[1:]) == 0 and "Landing: after 1 round" in verdicts.card("out")
+
+
+def test_the_command_after_a_later_verdict_has_the_flags_that_the_run_was_trained_with(model, capsys):
+    own = ["--learning_rate", "0.0001", "--use_peft", "true", "--lora_target_modules", '["q_proj", "v_proj"]']
+    assert main(["train", "--config", write_recipe(model), *own]) == 3
+    assert main(["verify", "--config", "recipe.yaml", "--model", "out", "--output_dir", "later"]) == 3
+    command = shlex.split(capsys.readouterr().out.rpartition("Next, correct the bounds by landing:")[2])
+    assert command[:10] == ["gd2po", "train", "--config", "recipe.yaml", *own] and command[10] == "--output_dir"
     assert main(command[1:]) == 0 and "Landing: after 1 round" in verdicts.card("out")
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import GenerationConfig, Trainer, set_seed
 from trl import GRPOTrainer
 
-from gd2po_trl.common.messages import RewardError, UserError, excerpt
+from gd2po_trl.common.messages import RewardError, UserError, excerpt, logger
 from gd2po_trl.common.rows import continuing_prefills, has_prefill
 from gd2po_trl.common.scoped import replaced
 from gd2po_trl.config import completion_budget, landing_rounds
@@ -558,6 +558,10 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
         except (RewardError, UserError):
             if self._scorer.has_failed:
                 self._save_last_step()
+            raise
+        except KeyboardInterrupt:
+            if (step := self._checkpointer.saved_step) is not None:
+                logger.warning(f"Interrupted. resume_from_checkpoint: true goes on from step {step}.")
             raise
         finally:
             self._scorer.has_failed = False
