@@ -1,7 +1,11 @@
 """How many tokens pass through the model."""
 
+from contextlib import nullcontext
+
 import pytest
+import torch
 from datasets import Dataset
+from transformers import AutoModelForCausalLM
 from trl import GRPOTrainer
 
 from tests.support import families, runs
@@ -88,6 +92,22 @@ def test_generation_is_shared_under_autocast_on_float32_weights(model, warned, l
     options = {"trainer_options": extras, "bf16": True, "max_completion_length": 4, "max_steps": 1}
     runs.make(model, rewards=[runs.parity], **options).train()
     assert warned("generation") == []
+
+
+def test_under_autocast_an_adapter_reads_its_input_uncopied_and_learns_the_same(model, monkeypatch):
+    def trained():
+        torch.manual_seed(0)
+        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+        trainer = runs.make(loaded, trainer_options={"peft_config": runs.lora()}, bf16=True)
+        down, dtypes = trainer.model.get_decoder().layers[0].mlp.down_proj.lora_A["default"], set()
+        down.register_forward_pre_hook(lambda _, inputs: dtypes.add(inputs[0].dtype) if down.training else None)
+        return runs.with_gradients(trainer).gradients[0], dtypes
+
+    gradient, dtypes = trained()
+    monkeypatch.setattr("gd2po_trl.trainer.update.speed_ups.disable_input_dtype_casting", nullcontext)
+    with_copies, dtypes_of_copies = trained()
+    assert (dtypes, dtypes_of_copies) == ({torch.bfloat16}, {torch.float32})
+    runs.assert_same_weights(gradient, with_copies, torch.cuda.is_available())
 
 
 def test_a_completion_may_outgrow_the_spare_tokens_of_the_cache(model):

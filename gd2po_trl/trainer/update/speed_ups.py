@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
+from peft import LoraConfig
+from peft.helpers import disable_input_dtype_casting
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
@@ -226,6 +228,9 @@ def score_in_packed_passes(
     # The update's passes come planned, and an auxiliary loss is taken over all that is given.
     is_one_pass = torch.is_grad_enabled() or rows_per_aux_loss or not (batch_size or setup.args.token_budget)
     scope.enter_context(reading_packed_rows(bare))
+    if setup.accelerator.native_amp and isinstance(getattr(setup.model, "active_peft_config", None), LoraConfig):
+        # LoRA would copy each of its inputs to float32, only for autocast to round it back.
+        scope.enter_context(disable_input_dtype_casting(bare))
 
     def run(rows: list[int]) -> TokenScores:
         support = None if sampling_mask is None or not rows else sampling_mask[rows]
