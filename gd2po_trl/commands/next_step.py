@@ -74,10 +74,11 @@ def _next_step(
     verify = ["verify", *(["--model", model] if model else []), "--output_dir", f"verdict-{verdict.name[:8] or 'new'}"]
     saved = layout.list_checkpoints(run) if run else []
     manifest = (checkpoints.read_manifest(saved[0]) if saved else None) or {}
-    landing = Landing(**manifest.get("landing", {}))
+    landing, main_skill = Landing(), MainSkill()
+    landing.load_state_dict(manifest.get("landing", {}))
+    main_skill.load_state_dict(manifest.get("main_skill", {}))
     anew = ["train", "--output_dir", f"{run or 'out'}-2"]
-    has_collapsed = MainSkill(**manifest.get("main_skill", {})).has_collapsed
-    if has_collapsed or any(fall.verdict == "fail" for fall in verdict.falls):
+    if main_skill.has_collapsed or any(fall.verdict == "fail" for fall in verdict.falls):
         return ["train anew and more gently", *anew, "--learning_rate", f"{settings['learning_rate'] / 5:g}"]
     unmet = [result for result in verdict.results if result.verdict != "pass"]
     if not any((result.gap or 0) > 0 for result in unmet):

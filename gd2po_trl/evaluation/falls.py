@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from gd2po_trl.evaluation.key import has_a_floor
 from gd2po_trl.evaluation.limits import Evidence
 from gd2po_trl.evaluation.scores import Scores, mean_of_samples
 from gd2po_trl.goals.goal import Goal
+from gd2po_trl.goals.language import has_a_floor
 
 _ERROR_OF_THE_FLOOR = 1e-3  # so that the floor which is proposed holds on other samples too
 

@@ -16,7 +16,7 @@ from gd2po_trl.config import SharedConfig, completion_budget
 from gd2po_trl.data.preprocessing import row_digest
 from gd2po_trl.evaluation.with_transformers import SAMPLING_KEYS, TOKENS_WITHOUT_A_LIMIT, Sampling
 from gd2po_trl.goals.goal import Goal, scheduled
-from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.language import has_a_floor, parse_goals
 from gd2po_trl.rewards.environments import EpisodeScores
 from gd2po_trl.rewards.judges import JudgeCall
 from gd2po_trl.rewards.models import RewardModel
@@ -139,13 +139,6 @@ def _implies(goal: Goal, other: Goal) -> bool:
     return (goal.share or 0) >= (other.share or 0) and all(
         any((own.direction, own.factor) == (b.direction, b.factor) and b.gap(own.level) <= 0 for own in goal.bounds)
         for b in other.bounds
-    )
-
-
-def has_a_floor(goals: Mapping[str, Goal], reward: str, direction: int) -> bool:
-    """Whether a bound limits how much worse `reward` may get. It is better upwards for `direction` +1."""
-    return any(
-        bound.direction == direction for goal in goals.values() if goal.reward == reward for bound in goal.bounds
     )
 
 

@@ -28,7 +28,7 @@ from gd2po_trl.common.messages import UserError
 from gd2po_trl.goals.columns import Column, GoalTable, gate, goal_table
 from gd2po_trl.goals.goal import ZERO_TO_ONE, Bound, Range, scheduled
 from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing
-from gd2po_trl.goals.language import check_reward_names, further_goals, parse_goals, steering_goals
+from gd2po_trl.goals.language import check_reward_names, further_goals, has_a_floor, parse_goals, steering_goals
 from gd2po_trl.goals.main_skill import MainSkill
 from gd2po_trl.goals.slices import Slices
 from gd2po_trl.goals.start import Starts
@@ -82,10 +82,10 @@ class GoalController:
         self.landing = Landing()
         self.bound_states: dict[tuple[str, str], BoundState] = {}  # by a column's label, and "at_least" or "at_most"
 
-    @property
-    def bounds_a_maximized_reward(self) -> bool:
-        """Such a bound says how far that reward may fall, and is pursued like any other."""
-        return any(goal.bounds and self.goals[goal.reward].is_maximized for goal in self.goals.values())
+    def allows_a_fall(self, maximized_weights: Tensor) -> bool:
+        """Whether a maximized reward has a floor, which says how far it may fall and is pursued like any bound."""
+        directions = zip(self.names, maximized_weights.sign().tolist(), strict=True)
+        return any(has_a_floor(self.goals, name, int(direction)) for name, direction in directions)
 
     @property
     def notes(self) -> list[str]:

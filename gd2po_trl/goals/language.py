@@ -60,6 +60,13 @@ def steering_goals(goals: Mapping[str, Goal]) -> dict[str, Goal]:
     }
 
 
+def has_a_floor(goals: Mapping[str, Goal], reward: str, direction: int) -> bool:
+    """Whether a bound limits how much worse `reward` may get. It is better upwards for `direction` +1."""
+    return any(
+        bound.direction == direction for goal in goals.values() if goal.reward == reward for bound in goal.bounds
+    )
+
+
 def rewards_outside_training(goals: Mapping[str, Goal], also_needed: Collection[str] = ()) -> set[str]:
     """The rewards that training never calls: they have only bounds with `train: false`, and decide no `only_if`."""
     steering = (goal for goal in goals.values() if goal.train and not goal.is_placeholder)

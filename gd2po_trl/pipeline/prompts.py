@@ -66,4 +66,5 @@ def read_probe(
     drawn_for = [each.drawn_for for each in drawn[: len(rewards)]]
     standings = list(assess(table, drawn_for, controller.held_out_prompts, parts[-1].ranges))
     main = weighted_mean(table.gated[:, : table.rewards], maximized_weights)
-    return Probe(standings, main, -math.inf if controller.bounds_a_maximized_reward else controller.main_skill.first)
+    at_start = -math.inf if controller.allows_a_fall(maximized_weights) else controller.main_skill.first
+    return Probe(standings, main, at_start)

@@ -384,7 +384,7 @@ class GD2POTrainer(GRPOAdapter):
         """After a step: keep good weights, go back to them after a fall of the maximized rewards, or else stop."""
         controller, landing = self._pipeline.controller, self._landing
         skill, run, step = controller.main_skill, Path(self.args.output_dir), self.state.global_step
-        is_lost = skill.has_collapsed if controller.bounds_a_maximized_reward else skill.has_fallen
+        is_lost = skill.has_collapsed if controller.allows_a_fall(self.reward_weights) else skill.has_fallen
         if landing.is_open and skill.is_worth_keeping(step, landing.planned_steps):
             keep_weights(self._trained_model, run, step, self.is_world_process_zero())
             skill.kept_step = step

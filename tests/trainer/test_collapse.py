@@ -90,7 +90,9 @@ def test_only_the_latest_copy_is_kept_and_the_one_that_the_last_checkpoint_needs
     assert sorted(path.stem[-1] for path in Path("out").glob("gd2po_landing*")) == ["3", "5"]
 
 
-@pytest.mark.parametrize(("entries", "goes_back"), [([{}], True), ([{}, {"at_least": 0.01}], False)])
+@pytest.mark.parametrize(
+    ("entries", "goes_back"), [([{}], True), ([{}, {"at_most": 0.9}], True), ([{}, {"at_least": 0.01}], False)]
+)
 def test_a_fall_that_leaves_a_signal_is_undone_unless_a_floor_allows_it(model, warned, entries, goes_back):
     def skill(prompts, trainer_state, **_):
         return [n % 2 * (1.0 if trainer_state.global_step < 5 else 0.1) for n in range(len(prompts))]
