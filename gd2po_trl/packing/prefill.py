@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, GenerationConfig, LogitsProcessorList
@@ -31,6 +30,7 @@ from gd2po_trl.packing.check import (
     rounding_tolerance,
     without_training,
 )
+from gd2po_trl.packing.cpu_linear import weights_laid_out_once
 from gd2po_trl.packing.forward import packed_inputs, reading_packed_rows, with_attention, without_adapter_wrapper
 from gd2po_trl.packing.layout import PackedLayout
 
@@ -54,12 +54,11 @@ PLAIN_GENERATION_KWARGS = {
 }
 _WORTH_SHARING = 2000  # tokens of the cache. Under that, the second call of attention costs more than it saves
 _WORTH_DRAWING = 4096  # tokens of the vocabulary
+_BLOCK = 256  # tokens of the vocabulary, about its square root
 _TRIAL_PROMPT = 9  # tokens
 _SPARE_TOKENS = 64
 _BY_ROW = ("input_ids", "attention_mask", "position_ids")
 _WORTH_DROPPING = 1 / 8  # of the rows
-_MIN_LAYER_WEIGHTS = 2**16  # below this, the call costs more than it saves
-_MAX_BYTES = 2**31  # the weights are copied
 _SHARED_ATTENTION = "gd2po_shared_prompts"
 _KERNEL = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
@@ -209,7 +208,7 @@ def _decoding(
 
 
 def _with_draw(get_processors: Callable[..., Any], generation_config: GenerationConfig, **others: Any) -> Any:
-    """Sample in a last logits processor. On a CPU, `multinomial` would draw a number for each possible token."""
+    """Sample in a last logits processor. On a CPU, `generate` would draw a number for each possible token."""
     processors = get_processors(generation_config=generation_config, **others)
     if generation_config.do_sample:
         processors.append(_keep_one_token)
@@ -218,10 +217,11 @@ def _with_draw(get_processors: Callable[..., Any], generation_config: Generation
 
 
 def _keep_one_token(_input_ids: Tensor, scores: Tensor) -> Tensor:
-    """Draw each row's token from the distribution of its `scores`, and rule out all others."""
-    cumulative = scores.softmax(1, dtype=torch.float64).cumsum(1)
-    draws = torch.rand(len(scores), 1, dtype=torch.float64) * cumulative[:, -1:]
-    return torch.full_like(scores, -torch.inf).scatter_(1, torch.searchsorted(cumulative, draws, right=True), 0.0)
+    """Draw each row's token from its `scores`, first a block of tokens and then one in it, and rule out all others."""
+    blocks = pad(scores.softmax(1), (0, -scores.size(1) % _BLOCK)).unflatten(1, (-1, _BLOCK))  # (B, blocks, tokens)
+    block = torch.multinomial(blocks.sum(2), 1)
+    within = torch.multinomial(blocks[torch.arange(len(scores)), block[:, 0]], 1)
+    return torch.full_like(scores, -torch.inf).scatter_(1, block * _BLOCK + within, 0.0)
 
 
 def _positions(mask: Tensor) -> Tensor:
@@ -347,76 +347,6 @@ class _UnfinishedRows:
             whole = output.logits.new_zeros(len(self._is_finished), *output.logits.shape[1:])
             output.logits = whole.index_copy_(0, self._computed.to(whole.device), output.logits)
         return output
-
-
-@contextmanager
-def weights_laid_out_once(model: nn.Module, rows: int) -> Iterator[None]:
-    """Within the block, run large linear layers on a copy of their weights in oneDNN's layout, with their LoRA.
-
-    These layers then compute no gradients. `rows` is the batch size that the layout is tuned for.
-    """
-    layers: list[Any] = [layer for layer in model.modules() if _can_lay_out(layer)]
-    fits_memory = sum(layer.weight.numel() * _dtype_of(layer).itemsize for layer in layers) <= _MAX_BYTES
-    adapted = {layer.base_layer: layer for layer in model.modules() if _is_plain_lora(layer)}
-    with ExitStack() as stack:
-        for layer in layers if fits_memory else ():
-            stack.enter_context(replaced(adapted.get(layer, layer), forward=_laid_out(layer, adapted.get(layer), rows)))
-        yield
-
-
-def _dtype_of(layer: nn.Linear) -> torch.dtype:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else layer.weight.dtype
-
-
-def _is_untouched(layer: nn.Module) -> bool:
-    return "forward" not in vars(layer)
-
-
-def _can_lay_out(layer: nn.Module) -> bool:
-    if type(layer) is not nn.Linear or not _is_untouched(layer) or not torch.backends.mkldnn.is_available():
-        return False
-    dtype = _dtype_of(layer)
-    is_supported = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return is_supported and layer.weight.is_cpu and layer.weight.numel() >= _MIN_LAYER_WEIGHTS
-
-
-def _is_plain_lora(layer: Any) -> bool:
-    """Whether the layer adds just scaling * B A x to its base."""
-    if type(layer) is not lora.Linear or not _is_untouched(layer) or layer.merged or layer.disable_adapters:
-        return False
-    names = [name for name in layer.active_adapters if name in layer.lora_A]
-    if len(names) != 1 or names[0] in layer.lora_variant or layer.lora_B[names[0]].bias is not None:
-        return False
-    dropout = layer.lora_dropout[names[0]]
-    return not (dropout.training and getattr(dropout, "p", 0))
-
-
-def _laid_out(layer: nn.Linear, adapter: Any, rows: int) -> Callable[[Tensor], Tensor]:
-    dtype = _dtype_of(layer)
-    weight = layer.weight.detach().to(dtype)
-    bias = None if layer.bias is None else layer.bias.detach().to(dtype)
-    if adapter is None:
-        return partial(_linear, torch.ops.mkldnn._reorder_linear_weight(weight, rows), bias)
-    name = next(name for name in adapter.active_adapters if name in adapter.lora_A)
-    down = adapter.lora_A[name].weight.detach().to(dtype)
-    up = (adapter.lora_B[name].weight.detach() * adapter.scaling[name]).to(dtype)
-    if dtype == torch.float32:
-        return partial(_linear, torch.ops.mkldnn._reorder_linear_weight(weight.addmm(up, down), rows), bias)
-    # Merged into bfloat16, most of a small update would be rounded away.
-    # A call of oneDNN costs more than a small product does, so A x comes with the base's.
-    both, up = (torch.ops.mkldnn._reorder_linear_weight(each, rows) for each in (torch.cat([weight, down]), up))
-    return partial(_with_lora, both, up, bias, len(weight))
-
-
-def _linear(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(
-        states.to(weight.dtype).contiguous(), weight, bias, "none", [], ""
-    )
-
-
-def _with_lora(weight_and_down: Tensor, up: Tensor, bias: Tensor | None, width: int, states: Tensor) -> Tensor:
-    both = _linear(weight_and_down, None, states)
-    return _linear(up, bias, both[..., width:]).add_(both[..., :width])
 
 
 class _OwnTokens(PreallocatedLayer):

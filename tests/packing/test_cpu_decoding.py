@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from gd2po_trl.packing.prefill import weights_laid_out_once
+from gd2po_trl.packing.cpu_linear import weights_laid_out_once
 
 
 @torch.no_grad()
@@ -37,3 +37,22 @@ def test_an_adapter_counts_unless_it_is_disabled(dtype, options):
             with weights_laid_out_once(model, 3):
                 torch.testing.assert_close(model(states), outputs[-1], **tolerance)
     assert (outputs[0] - outputs[1]).abs().max() > 0.3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("inputs", [(0, 0, 0), (0, 1, 1), (0, 0, 1)])
+@torch.no_grad()
+def test_layers_that_share_a_call_each_give_their_own_output_for_their_own_input(dtype, inputs):
+    torch.manual_seed(0)
+    layers = {"q_proj": nn.Linear(300, 500), "k_proj": nn.Linear(300, 250), "v_proj": nn.Linear(300, 260, bias=False)}
+    config = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = get_peft_model(nn.ModuleDict(layers).to(dtype), config).base_model.model
+    states = list(torch.randn(2, 3, 1, 300, dtype=dtype))
+    calls = [*zip(model.values(), (states[each] for each in inputs), strict=True), (model["q_proj"], states[0])]
+    expected = [layer(each) for layer, each in calls]
+    tolerance = {"atol": 0.03, "rtol": 0.02} if dtype == torch.bfloat16 else {}
+    with weights_laid_out_once(model, 3):
+        for (layer, each), wanted in zip(calls, expected, strict=True):
+            output = layer(each)
+            torch.testing.assert_close(output, wanted, **tolerance)
+            output.view(-1).zero_()  # a model may reshape it, or change it in place

@@ -89,8 +89,9 @@ def test_our_decoding_leaves_cudnn_out_and_the_setting_as_it_was(model):
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.2, "top_k": 6}, {"top_p": 0.6}], ids=str)
 @torch.no_grad()
-def test_one_draw_a_row_gives_the_distribution_of_transformers(model, monkeypatch, options):
+def test_drawing_by_blocks_gives_the_distribution_of_transformers(model, monkeypatch, options):
     monkeypatch.setattr(prefill, "_WORTH_DRAWING", 0)
+    monkeypatch.setattr(prefill, "_BLOCK", 23)  # which leaves a short one at the end
     monkeypatch.setattr(torch, "multinomial", mock.Mock(wraps=torch.multinomial))
     loaded = AutoModelForCausalLM.from_pretrained(model).eval()
     ids = torch.arange(3, 9).repeat(6000, 1)
@@ -100,12 +101,14 @@ def test_one_draw_a_row_gives_the_distribution_of_transformers(model, monkeypatc
     torch.manual_seed(0)
     with prefill._decoding(prefill._fill_shared, loaded, ids, torch.ones_like(ids), config) as given:
         counts = loaded.generate(**given)[:, -1].bincount(minlength=len(expected))
-    assert torch.multinomial.call_count == 1 and config.do_sample and not counts[expected == 0].any()
+    widths = [call.args[0].size(1) for call in torch.multinomial.call_args_list]
+    assert widths == [len(expected), len(expected) // 23 + 1, 23]  # theirs, and then ours
+    assert config.do_sample and not counts[expected == 0].any()
     assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 0.01
 
 
 @torch.no_grad()
-def test_one_draw_a_row_leaves_greedy_tokens_and_stop_strings_as_they_are(model, monkeypatch, warned):
+def test_drawing_by_blocks_leaves_greedy_tokens_and_stop_strings_as_they_are(model, monkeypatch, warned):
     monkeypatch.setattr(prefill, "_WORTH_DRAWING", 0)
     loaded, tokenizer = AutoModelForCausalLM.from_pretrained(model).eval(), tiny.tokenizer()
     ids = torch.arange(40, 46).repeat(2, 1)
