@@ -22,6 +22,12 @@ def model(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("llama"))
 
 
+@pytest.fixture
+def bounds_do_not_wait(monkeypatch):
+    """Lift the cap of a run's first steps, which would hide the rest of the controller's rule."""
+    monkeypatch.setattr("gd2po_trl.goals.main_skill.MainSkill.readiness", lambda *_: 1.0)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _spare_the_garbage_collector_the_libraries():
     """Each `train()` runs a full collection, and scanning the imported libraries would be half of a tiny run's time."""

@@ -2,7 +2,7 @@
 
 python -m benchmarks.real [--tasks NAME ...] [--seeds N ...] [--KEY VALUE ...]      It goes on where it was stopped.
 
-Any recipe key may follow. The tasks, their levels and `SEEDS` are fixed, and tuning uses seeds below 20.
+Any recipe key may follow. The tasks, their levels and `SEEDS` are fixed, and tuning uses lower seeds.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from typing import Any
 from benchmarks.real import orders, titles
 
 TASKS = {"orders": orders, "titles": titles}
-SEEDS = (51, 52, 53, 54, 55)
+SEEDS = (61, 62, 63, 64, 65)
 TRAINING_PROMPTS = 2000
 RECIPE = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -9,11 +9,12 @@ d = +1 for at_least and −1 for at_most, and a run of T batches of which the sh
     gap        = d · (c − mean) / spread + margin
     integral   = max(integral + 24 / T · (0.25 + 0.75 f) · (gap − 0.8 max(lasting gap − 0.3, 0)), 0)
     multiplier = max(integral + 5 · recent gap, 0)
-    Σ multipliers ≤ 50 ^ max(f², s⁴)
+    Σ multipliers ≤ 50 ^ max(f², max(s, rise)⁴ · max(f, rise))
 
 The recent gap is a running mean over 32 rollouts, and the lasting gap one over about 7 batches. s is the share of the
-recent groups in which a maximized reward varies, and 0 once the run has gone back. A slice follows the same rule, on
-the batches that have it. The part of a multiplier above its integral counts a rollout only as far as the level.
+recent groups in which a maximized reward varies. The rise goes from 0, with those rewards at their start, to 1 at two
+spreads above it. The cap's second term is halved once the run has gone back. A slice follows the same rule, on the
+batches that have it. The part of a multiplier above its integral counts a rollout only as far as the level.
 """
 
 import math
@@ -142,16 +143,17 @@ class GoalController:
                     state.follow(gap, len(values), column.batch_fill)
                     state.set_for_landing(self.landing.least_multiplier(*place), place in corrected)
         if corrected is None:
-            self._cap(step, max_steps)
+            self._cap(step, max_steps, unit)
 
-    def _cap(self, step: int, max_steps: int) -> None:
-        """Let the bounds wait while the maximized rewards seldom vary, or they would stamp out every attempt."""
+    def _cap(self, step: int, max_steps: int, unit: float) -> None:
+        """Let the bounds wait while the maximized rewards are not yet learnt, or they would stamp out every attempt."""
         strongest: dict[tuple[str, str], float] = {}  # a rollout is in one slice of each goal
         for (label, side), state in self.bound_states.items():
             place = (label.partition("/")[0], side)
             strongest[place] = max(strongest.get(place, 0.0), state.multiplier)
         progress = max((state.place_in_the_run(step, max_steps)[1] for state in self.bound_states.values()), default=0)
-        cap = _MAX_MULTIPLIER ** max(progress**2, self.main_skill.leave_to_pull)
+        stated = sum(abs(goal.weight or 0) for goal in self.goals.values() if goal.bounds) / unit  # to start from
+        cap = max(_MAX_MULTIPLIER ** max(progress**2, self.main_skill.readiness(progress)), stated)
         if cap < _MAX_MULTIPLIER and (pull := sum(strongest.values())) > cap:
             for state in self.bound_states.values():
                 state.multiplier *= cap / pull

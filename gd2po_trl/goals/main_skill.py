@@ -1,4 +1,4 @@
-"""Follows how much signal the maximized rewards give, so that the bounds wait for it, and a fall is noticed."""
+"""Follows the maximized rewards, so that the bounds wait for them to be learnt, and a fall is noticed."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -17,7 +17,8 @@ _WENT_BACK = (
     "step {kept}. In any steps after that, the bounds pull more gently."
 )
 _COPIES = 10  # of the weights in a run, at most, to go back to
-_MEMORY = 0.7  # short, since a skill can be lost in five steps
+_SIGNAL_MEMORY, _RECENT_MEMORY = 0.7, 0.5  # short, since a skill can be lost in five steps
+_FULL_RISE = 2.0  # spreads above the start, at which a skill counts as learnt
 _FIRST_BATCHES = 5  # whose mean stands for the start
 _LASTING_BATCHES = 6  # in a row, that are low or flat
 _LOW_GROUPS = 24  # in those batches, so that a fall is no accident
@@ -36,7 +37,9 @@ class MainSkill:
     batches: int = 0
     signal: float = 1.0  # the running share of the groups in which a maximized reward varies
     first: float = 0.0  # the mean of the first batches
+    first_spread: float = 0.0  # the standard deviation of their rollouts
     latest: float = 0.0  # the last batch's mean
+    recent: float = 0.0  # the running mean
     low_batches: int = 0  # in a row, below half of the first
     low_groups: int = 0
     flat_batches: int = 0  # in a row
@@ -53,8 +56,12 @@ class MainSkill:
         varies = centre_within_groups(maximized, group_size).reshape(len(applies), -1).any(1)[applies]
         self.latest = mean = weighted_mean(rewards, weights)
         self.batches += 1
-        self.signal += max(1 - _MEMORY, 1 / self.batches) * (float(varies.double().mean()) - self.signal)
-        self.first += (mean - self.first) / self.batches if self.batches <= _FIRST_BATCHES else 0
+        self.signal += max(1 - _SIGNAL_MEMORY, 1 / self.batches) * (float(varies.double().mean()) - self.signal)
+        self.recent += max(1 - _RECENT_MEMORY, 1 / self.batches) * (mean - self.recent)
+        if self.batches <= _FIRST_BATCHES:
+            totals = (rewards * weights).nansum(1)[~maximized.isnan().all(1)]
+            self.first += (mean - self.first) / self.batches
+            self.first_spread += (float(totals.std(correction=0)) - self.first_spread) / self.batches
         self.flat_batches = 0 if varies.any() else self.flat_batches + 1
         self.flat_groups = 0 if varies.any() else self.flat_groups + len(varies)
         is_low = mean < self.first - abs(self.first) / 2
@@ -71,10 +78,15 @@ class MainSkill:
         """Whether the maximized rewards have fallen, and no group has a signal any more."""
         return self.has_fallen and self.flat_batches >= _LASTING_BATCHES and self.flat_groups >= _FLAT_GROUPS
 
-    @property
-    def leave_to_pull(self) -> float:
-        """From 0 to 1: how far the bounds may pull ahead of the run's progress. After going back, not at all."""
-        return 0.0 if self.went_back else self.signal**4
+    def readiness(self, progress: float) -> float:
+        """From 0 to 1: how well the skill can bear the bounds' pull, when the share `progress` of the run is done.
+
+        One that has risen far is ready. One that has not gets ready with time, so long as it varies in most groups.
+        """
+        if not self.batches:  # there is nothing to wait for
+            return 1.0
+        rise = min((self.recent - self.first) / (_FULL_RISE * self.first_spread or 1e-12), 1)
+        return max(self.signal, rise) ** 4 * max(rise, progress) * (0.5 if self.went_back else 1)
 
     def is_worth_keeping(self, step: int, planned_steps: int) -> bool:
         """Whether the weights of `step` should become those to go back to. A run goes back only once."""

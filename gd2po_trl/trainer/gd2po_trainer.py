@@ -56,7 +56,7 @@ from gd2po_trl.shipping.gate import check_a_pass_is_possible, check_levels_at_st
 from gd2po_trl.shipping.hub import check_hub_access
 from gd2po_trl.trainer import preflight
 from gd2po_trl.trainer.adapters.grpo import GRPOAdapter
-from gd2po_trl.trainer.interpolation import discard_weights, has_weights, keep_weights, move_back
+from gd2po_trl.trainer.interpolation import discard_weights, drop_momentum, has_weights, keep_weights, move_back
 from gd2po_trl.trainer.stopping import sigterm
 
 Result = TypeVar("Result")
@@ -391,6 +391,7 @@ class GD2POTrainer(GRPOAdapter):
             on_main_process(lambda: discard_weights(run, needed_at=[step, self._checkpointer.saved_step or 0]))
         elif landing.is_open and is_lost and skill.kept_step and has_weights(run, skill.kept_step):
             move_back(self._trained_model, run, skill.kept_step, kept=0.0)
+            drop_momentum(self.optimizer)
             skill.go_back(step)
             logger.warning(skill.went_back)
         elif skill.has_collapsed and not self.control.should_training_stop:

@@ -16,6 +16,8 @@ from gd2po_trl.runs import layout
 from gd2po_trl.runs.hashes import gathered, whole
 from gd2po_trl.shipping.saving import TrainedModel
 
+_MOMENTUM = {"exp_avg", "momentum_buffer"}  # in the state of Adam and its kin, and of SGD and Muon
+
 
 def _file(run: Path, step: int) -> Path:
     return run / layout.KEPT_WEIGHTS.replace("*", str(step))
@@ -60,6 +62,13 @@ def move_back(trained: TrainedModel, run: Path, step: int, kept: float) -> None:
             weight.copy_(distribute_tensor(values, weight.device_mesh, weight.placements) if is_split else values)
     if trained.uses_deepspeed and hasattr(trained.wrapped.optimizer, "refresh_fp32_params"):
         trained.wrapped.optimizer.refresh_fp32_params()  # or a checkpoint would bring the whole correction back
+
+
+def drop_momentum(optimizer: Any) -> None:
+    """Forget the direction of the last steps, which would otherwise carry a model that has gone back the same way."""
+    for state in optimizer.state.values():
+        for name in state.keys() & _MOMENTUM:
+            state[name].zero_()
 
 
 def discard_weights(run: Path, needed_at: Iterable[int] = ()) -> None:

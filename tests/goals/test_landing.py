@@ -156,19 +156,30 @@ def test_more_rounds_or_more_steps_land_again():
 
 
 @pytest.mark.parametrize(
-    ("live_groups", "went_back", "is_capped"), [(2, False, True), (8, False, False), (8, True, True)]
+    ("live_groups", "rise", "went_back", "weight", "cap"),
+    [
+        (8, 0, False, None, 50**0.25),  # by the run's progress alone
+        (8, 1, False, None, 50**0.5),
+        (8, 1, True, None, 50**0.25),
+        (8, -1, False, None, 50**0.25),
+        (2, 0, False, None, 50**0.25**2),
+        (2, 1.6, False, None, 50**0.8**5),  # a skill that is learnt seldom varies either
+        (8, 0, False, 4, 4),
+    ],
 )
-def test_the_bounds_wait_while_the_main_reward_seldom_varies_and_after_going_back(live_groups, went_back, is_capped):
-    controller = GoalController({"long": {"at_most": 4}, "wrong": {"at_most": 0.1}}, ["main", "long", "wrong"])
+def test_the_bounds_wait_until_the_main_reward_varies_and_has_risen(live_groups, rise, went_back, weight, cap):
+    goals = {"long": {"at_most": 4} | ({"weight": weight} if weight else {}), "wrong": {"at_most": 0.01}}
+    controller = GoalController(goals, ["main", "long", "wrong"])
     if went_back:
         controller.main_skill.go_back(0)
     main = torch.tensor([[float(group < live_groups), 0, 0, 0] for group in range(8)]).flatten()
-    rewards = torch.stack([main, torch.arange(32.0) % 3 + 10, torch.arange(32.0) % 2], 1)
     pulls = []
-    for step in range(40):
+    for step in range(80):
+        risen = main + rise * main.std(correction=0) * (step >= 5)
+        rewards = torch.stack([risen, torch.arange(32.0) % 3 + 10, torch.arange(32.0) % 2], 1)
         controller.main_skill.observe(rewards, torch.tensor([1.0, 0, 0]), 4)
-        pulls.append(-controller.update(rewards, step, max_steps=40)[1:].sum())
-    assert (max(pulls[:10]) < 1.3) == is_capped and pulls[-1] > 10
+        pulls.append(float(-controller.update(rewards, step, max_steps=80)[1:].sum()))
+    assert pulls[20] == pytest.approx(cap, rel=0.06) and pulls[-1] > 10
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def groups(*safe_counts):
     return torch.tensor([float(member < count) for count in safe_counts for member in range(SIZE)])
 
 
-def test_each_slice_has_its_own_weight_and_keeps_it_while_it_is_absent():
+def test_each_slice_has_its_own_weight_and_keeps_it_while_it_is_absent(bounds_do_not_wait):
     pipeline = pipeline_for(0.5)
     for step in range(5):
         result = run(pipeline, "ab", groups(1, 7), step)

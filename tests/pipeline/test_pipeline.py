@@ -39,7 +39,7 @@ def state_of(pipeline):
 
 
 @pytest.mark.parametrize(("side", "sign"), [("at_most", 1), ("at_least", -1)])
-def test_silence_is_not_the_best_answer_while_a_bound_is_far_away(side, sign):
+def test_silence_is_not_the_best_answer_while_a_bound_is_far_away(side, sign, bounds_do_not_wait):
     silent, brief, long = (0, sign * 0), (1, sign * 4), (1, sign * 12)
     batch = scored(tuple(zip(silent, brief, long, long, strict=True)))
     result = pipeline(reward_goals={"second": {side: sign * 4}}).run(batch, TRAINING)

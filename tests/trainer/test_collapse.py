@@ -67,6 +67,18 @@ def test_it_goes_back_to_the_last_good_weights_and_trains_on(model, backend):
     assert not list(Path("out").glob("gd2po_landing*"))
 
 
+def test_the_momentum_of_a_fall_does_not_move_the_weights_that_it_went_back_to(model):
+    trainer = make(model, save_strategy="steps", save_steps=1)
+    estimate = trainer.compute_advantages
+
+    def no_gradient_in_step_12(rewards, **batch):
+        return 0 * rewards[:, 0] if trainer.state.global_step == 11 else estimate(rewards, **batch)
+
+    trainer._pipeline._estimator = no_gradient_in_step_12
+    stop_at(12, trainer)
+    assert saved(12).equal(saved(5)) and not saved(10).equal(saved(5))
+
+
 @pytest.mark.parametrize(("landing_rounds", "last_step"), [(0, 11), (3, 17)])
 def test_it_stops_and_says_why_without_landing_or_the_second_time(model, warned, capsys, landing_rounds, last_step):
     recipe = write_recipe(model, regained=99, max_steps=40, landing_rounds=landing_rounds, require_goals=True)

@@ -36,7 +36,7 @@ def advantages(trainer):
     return list(trainer._logs["advantages"])
 
 
-def test_weights_gaps_and_advantages_by_hand(model):
+def test_weights_gaps_and_advantages_by_hand(model, bounds_do_not_wait):
     trainer = runs.train(model, [BY_TWOS], reward_goals={"second": {"at_most": 1.5}}, max_steps=2, **ONE_GROUP)
     gap = 0.5 / math.sqrt(1.25) + 3 / math.sqrt(500)
     added = 24 / 40 * (gap - 0.8 * (gap - 0.3))  # a run counts as 40 batches at least
@@ -103,7 +103,7 @@ def test_no_nan_and_no_crash(model, method, group, goals):
     assert any(advantages(trainer)) == (group[1][0] is None)
 
 
-def test_a_schedule_and_a_callback_set_the_maximized_weights(model):
+def test_a_schedule_and_a_callback_set_the_maximized_weights(model, bounds_do_not_wait):
     class Doubling(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             trainer.reward_weights = torch.tensor([2.0**state.global_step, 7, 7])

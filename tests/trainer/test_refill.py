@@ -78,7 +78,7 @@ def test_no_round_changes_nothing_and_nor_does_one_that_is_not_needed(model):
     assert torch.equal(without, unneeded) and more_keys - keys == {"gd2po/refill_rounds", "gd2po/refill_tokens"}
 
 
-def test_metrics_and_the_controller_see_every_sampled_rollout(model):
+def test_metrics_and_the_controller_see_every_sampled_rollout(model, bounds_do_not_wait):
     goals = {"second": {"at_least": 0.45}}
     data = runs.dataset(SPARSE).add_column("data_source", list("aaaaabbb"))
     options = {"reward_goals": goals, "target_keep_fraction": 0, "trainer_options": {"train_dataset": data}}
