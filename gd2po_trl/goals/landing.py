@@ -228,7 +228,8 @@ class Landing:
         left = self.most_rounds - self.rounds
         if left <= 0 or not standing.has_signal:
             return False
-        if slack_before is None or slack_before >= 0:
+        # Within its level, a bound lacks so little that the last round's pace says nothing about the next one's.
+        if standing.is_within or slack_before is None or slack_before >= 0:
             return True
         pace = max(standing.slack - slack_before, 0) + 2 * standing.error  # noise must not end a near miss
         return standing.slack + pace * (2 ** min(left + 1, 10) - 2) >= 0

@@ -143,6 +143,14 @@ def test_a_last_round_that_did_not_help_is_not_said_to_rule_out_more():
     assert line.endswith("and no round is left. The last round did not help, and is undone.") and kept == 0
 
 
+@pytest.mark.parametrize("is_within", [False, True])
+def test_a_bound_within_its_level_gets_every_round(is_within):
+    state = landing()
+    for step in (100, 106, 112):
+        state.advance(Probe([standing(-0.05)._replace(is_within=is_within)]), step)
+    assert (state.rounds, state.is_open) == ((3, True) if is_within else (2, False))
+
+
 def test_more_rounds_or_more_steps_land_again():
     state = landing(1)
     state.advance(Probe([standing(-0.02)]), 100)
