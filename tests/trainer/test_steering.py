@@ -41,6 +41,7 @@ def test_the_weights_move_by_the_new_rate(model):
     torch.testing.assert_close(fast, 5 * slow, atol=1e-6, rtol=1e-3)
 
 
+@pytest.mark.usefixtures("bounds_do_not_wait")
 def test_other_goals_take_effect_with_one_line_and_a_bound_that_stays_keeps_its_state(model, warned):
     first = runs.train(model, reward_goals={"second": {"at_least": 0.9}}, **SAVING)
     pulled = runs.logged(first, "gd2po/weight/second")
