@@ -19,7 +19,7 @@ from typing import Any
 from benchmarks.real import orders, titles
 
 TASKS = {"orders": orders, "titles": titles}
-SEEDS = (61, 62, 63, 64, 65)
+SEEDS = (66, 67, 68, 69, 70)
 TRAINING_PROMPTS = 2000
 RECIPE = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
