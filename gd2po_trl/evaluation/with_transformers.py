@@ -41,6 +41,7 @@ class Sampling:
     uses_model_defaults: bool = False
     autocast: torch.dtype | None = None
     seed: int = 0
+    shares_prompts: bool = True
 
     @property
     def description(self) -> str:
@@ -84,7 +85,7 @@ class Sampling:
         left_out = ("max_new_tokens", "max_tokens", *(() if is_random else SAMPLING_KEYS))  # each prompt has a budget
         kept = {name: value for name, value in options.items() if name not in left_out and value is not None}
         autocast = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
-        return cls(kept, is_random, True, autocast, args.seed)
+        return cls(kept, is_random, True, autocast, args.seed, getattr(args, "share_prompts", True))
 
 
 def decode_with_transformers(
@@ -99,6 +100,8 @@ def decode_with_transformers(
     model = policy.load()
     if not sampling.uses_model_defaults:  # its own config may hold a repetition penalty, for one
         without_adapter_wrapper(model).generation_config = GenerationConfig()
+    if not sampling.is_random:  # or transformers would warn that the model's own settings of sampling are ignored
+        model.generation_config.update(**dict.fromkeys(SAMPLING_KEYS))
     pad_id = stops[0] if policy.tokenizer.pad_token_id is None else policy.tokenizer.pad_token_id
     options = {"pad_token_id": pad_id, "eos_token_id": stops, "do_sample": sampling.is_random}
     if (image_token := getattr(policy.config, "image_token_id", None)) is not None and sampling.uses_model_defaults:
@@ -120,7 +123,7 @@ def decode_with_transformers(
 def _shared_prefill(model: PreTrainedModel | PeftModel, sampling: Sampling) -> SharedPrefill | None:
     defaults = model.generation_config
     is_plain = sampling.options.keys() <= PLAIN_GENERATION_KWARGS and not defaults.cache_implementation
-    if not is_plain or (defaults.num_beams or 1) > 1 or needs_whole_rows(model):
+    if not (sampling.shares_prompts and is_plain) or (defaults.num_beams or 1) > 1 or needs_whole_rows(model):
         return None
     return SharedPrefill(check_packing(model, without_adapter_wrapper(model), model.device))
 

@@ -102,7 +102,10 @@ def _dtype_of(layer: nn.Linear) -> torch.dtype:
 
 
 def _is_untouched(layer: nn.Module) -> bool:
-    return "forward" not in vars(layer)
+    """Whether no hook or replaced method acts on `layer` or within it. Pruning, for one, sets the weight in a hook."""
+    return not any(
+        "forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks for part in layer.modules()
+    )
 
 
 def _can_lay_out(layer: nn.Module) -> bool:

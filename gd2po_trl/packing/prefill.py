@@ -186,7 +186,8 @@ def _decoding(
     bare = without_adapter_wrapper(model)
     with ExitStack() as stack:
         stack.enter_context(without_cudnn())  # dropping finished rows gives ever new batch sizes
-        stack.enter_context(weights_laid_out_once(model, len(ids)))
+        if fill:  # the trial has checked the two together
+            stack.enter_context(weights_laid_out_once(model, len(ids)))
         # Like `generate`, this bypasses an adapter's wrapper, and so any autocast on it.
         cache = fill(bare, ids[:, :-1], mask[:, :-1]) if fill else None
         if isinstance(cache, GroupedCache | SharedCache):

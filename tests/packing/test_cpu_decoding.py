@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.nn.utils import prune
 
 from gd2po_trl.packing.cpu_linear import weights_laid_out_once
 
@@ -56,3 +57,31 @@ def test_layers_that_share_a_call_each_give_their_own_output_for_their_own_input
             output = layer(each)
             torch.testing.assert_close(output, wanted, **tolerance)
             output.view(-1).zero_()  # a model may reshape it, or change it in place
+
+
+@pytest.mark.parametrize("part", ["up_proj", *(f"up_proj.{name}" for name in ("base_layer", "lora_B.default"))])
+@pytest.mark.parametrize("is_before", [False, True])
+@torch.no_grad()
+def test_a_hook_on_any_part_of_a_layer_still_acts(part, is_before):
+    layers = nn.ModuleDict({"gate_proj": nn.Linear(300, 500), "up_proj": nn.Linear(300, 500)})
+    model = get_peft_model(layers, LoraConfig(target_modules=[*layers], init_lora_weights=False)).base_model.model
+    if is_before:
+        model.get_submodule(part).register_forward_pre_hook(lambda _, inputs: inputs[0].mul_(2))
+    else:
+        model.get_submodule(part).register_forward_hook(lambda _, __, output: 2 * output)
+
+    def outputs():
+        states = torch.ones(3, 1, 300)
+        return [layer(states) for layer in model.values()]
+
+    expected = outputs()
+    with weights_laid_out_once(model, 3):
+        torch.testing.assert_close(outputs(), expected)
+
+
+@torch.no_grad()
+def test_a_pruned_layer_has_the_weights_of_the_last_update():
+    layer = prune.l1_unstructured(nn.Linear(300, 500, bias=False), "weight", 0.3)
+    layer.weight_orig.zero_()
+    with weights_laid_out_once(layer, 3):
+        assert not layer(torch.ones(3, 300)).any()

@@ -167,3 +167,6 @@ def test_the_trial_catches_a_fault_that_shows_only_in_later_tokens(model, warned
     fault(monkeypatch)
     list(tokens_of_both(loaded, 10, 2))
     assert len(warned("the model's logits come out differently")) == 1
+    after_a_failure = prefill._decoding(None, loaded, torch.ones(2, 3).long(), torch.ones(2, 3), GenerationConfig())
+    with mock.patch.object(prefill, "weights_laid_out_once") as laid_out, after_a_failure:
+        assert not laid_out.called  # the trial may have failed because of that

@@ -98,6 +98,8 @@ OTHERS = [
     "_reorder_linear_weight",  # in tests/packing/test_cpu_decoding.py
     "_linear_pointwise",
     "_is_mkldnn_bf16_supported",
+    "_forward_hooks",
+    "_forward_pre_hooks",
 ]
 ADVICE = "Read the new source, adapt gd2po_trl to it, and then widen the version range in pyproject.toml."
 

@@ -1,14 +1,17 @@
 """Sampling outside training: how large its batches are, in which order they come, and when they are scored."""
 
 import json
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from datasets import Dataset
-from transformers import LlamaConfig
+from transformers import GenerationConfig, LlamaConfig
 
 from gd2po_trl.evaluation.with_transformers import _batches
-from tests.support import verdicts
+from gd2po_trl.packing.prefill import SharedPrefill
+from tests.support import processes, verdicts
 
 WAITING = """
 async def waiting(prompts, **kwargs):
@@ -68,3 +71,21 @@ def test_an_async_reward_scores_one_batch_while_the_next_is_decoded(command, mod
     assert [size for size, _ in calls] == ["64", "64", "64", "8"] and calls[0][1] == "128"
     rows = map(json.loads, Path("v/scores.jsonl").read_text().splitlines())
     assert [row["rewards"]["waiting"] for row in rows] == [*map(len, prompts)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shares", [True, False])
+def test_share_prompts_decides_how_a_verdict_decodes(command, model, shares):
+    verdicts.write_recipe(model, verdicts.PASSES)
+    with mock.patch.object(SharedPrefill, "generate", autospec=True, side_effect=SharedPrefill.generate) as generate:
+        command("verify", "--config", "recipe.yaml", "--output_dir", "v", "--share_prompts", shares)
+    assert generate.called == shares
+
+
+@pytest.mark.slow
+def test_greedy_decoding_does_not_warn_of_the_models_own_sampling(model):
+    shutil.copytree(model, "sampling")
+    GenerationConfig(do_sample=True, temperature=0.7, top_p=0.9, top_k=20).save_pretrained("sampling")
+    verdicts.write_recipe("sampling", verdicts.PASSES)
+    output = processes.run("-m", "gd2po_trl", "eval", "rewards", "--config", "recipe.yaml", "--output_dir", "v")
+    assert "greedy" in output and "generation flags" not in output
