@@ -8,6 +8,7 @@ from typing import Any
 
 from gd2po_trl.common.credentials import REDACTED, redact_command_line
 from gd2po_trl.common.messages import printable, warn_on_error
+from gd2po_trl.evaluation.falls import Fall
 from gd2po_trl.evaluation.limits import CONFIDENCE
 from gd2po_trl.evaluation.verdict import IN_THE_NOISE, NOISY_START, Verdict
 from gd2po_trl.goals.landing import Landing
@@ -31,7 +32,8 @@ def print_next_step(
     if verdict.passed:
         return
     trained_with = _other_settings_of(run, recipe, options.overrides) if run else {}
-    why, command, *flags = map(str, _next_step(verdict, recipe, model, run, vars(recipe.args) | trained_with))
+    settings = vars(recipe.args) | trained_with | {"limit": getattr(options, "limit", None)}
+    why, command, *flags = map(str, _next_step(verdict, recipe, model, run, settings))
     is_served = getattr(options, "base_url", None)
     if is_served and command == "verify":
         flags += ["--base_url", options.base_url, "--api_key_env", options.api_key_env]
@@ -67,10 +69,18 @@ def _is_plain(value: object) -> bool:
     return not any(isinstance(part, dict) or REDACTED in str(part) for part in parts)
 
 
+def _is_small(fall: Fall, verdict: Verdict, main_skill: MainSkill) -> bool:
+    """Whether a reward is still nearer to its start than to the worst value that training has seen."""
+    before, after = (means[fall.set][fall.reward] for means in (verdict.before, verdict.means))
+    if (history := main_skill.histories.get(fall.reward)) is None or before is None or after is None:
+        return False
+    return (before + history.lowest) / 2 < after if after < before else after < (before + history.highest) / 2
+
+
 def _next_step(
     verdict: Verdict, recipe: Recipe, model: str | None, run: Path | None, settings: dict[str, Any]
 ) -> list[object]:
-    """The reason, the subcommand, and its further flags. `settings` are those of training."""
+    """The reason, the subcommand, and its further flags. `settings` are training's, and the verdict's `limit`."""
     verify = ["verify", *(["--model", model] if model else []), "--output_dir", f"verdict-{verdict.name[:8] or 'new'}"]
     saved = layout.list_checkpoints(run) if run else []
     manifest = (checkpoints.read_manifest(saved[0]) if saved else None) or {}
@@ -78,11 +88,16 @@ def _next_step(
     landing.load_state_dict(manifest.get("landing", {}))
     main_skill.load_state_dict(manifest.get("main_skill", {}))
     anew = ["train", "--output_dir", f"{run or 'out'}-2"]
-    if main_skill.has_collapsed or any(fall.verdict == "fail" for fall in verdict.falls):
+    falls = [fall for fall in verdict.falls if fall.verdict == "fail"]
+    if main_skill.has_collapsed or not all(_is_small(fall, verdict, main_skill) for fall in falls):
         return ["train anew and more gently", *anew, "--learning_rate", f"{settings['learning_rate'] / 5:g}"]
     unmet = [result for result in verdict.results if result.verdict != "pass"]
+    if falls and not unmet:
+        return ["add the floor that is named above, if that fall is acceptable, and", *verify]
     if not any((result.gap or 0) > 0 for result in unmet):
         if unmet and all(result.doubt in (IN_THE_NOISE, NOISY_START) and result.more_rows for result in unmet):
+            if settings["limit"]:
+                return ["verify on all of the rows", *verify]
             rows = 2 * max(result.more_rows or 0 for result in unmet)
             return [f"add {rows:,} rows to the evaluation set (twice the estimate), and", *verify]
         if not unmet or any(result.doubt not in (IN_THE_NOISE, NOISY_START) for result in unmet):

@@ -153,7 +153,8 @@ class GoalController:
             strongest[place] = max(strongest.get(place, 0.0), state.multiplier)
         progress = max((state.place_in_the_run(step, max_steps)[1] for state in self.bound_states.values()), default=0)
         stated = sum(abs(goal.weight or 0) for goal in self.goals.values() if goal.bounds) / unit  # to start from
-        cap = max(_MAX_MULTIPLIER ** max(progress**2, self.main_skill.readiness(progress)), stated)
+        cap = _MAX_MULTIPLIER ** max(progress**2, self.main_skill.readiness(progress))
+        cap = cap if self.main_skill.went_back else max(cap, stated)
         if cap < _MAX_MULTIPLIER and (pull := sum(strongest.values())) > cap:
             for state in self.bound_states.values():
                 state.multiplier *= cap / pull

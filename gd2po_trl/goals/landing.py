@@ -3,13 +3,14 @@
 A probe samples training prompts. A bound's slack is how far its mean there is inside the mean at which a verdict on n
 held-out prompts would just pass, less 1.28 standard errors for the noise of both. While a slack is below 0, a round
 takes a few steps, half of them on the prompts that broke the bound. Once none is, the weights go back towards those
-before the round, as far as leaves each a little slack. Corrections that destroy the maximized rewards are undone.
+before the round, as far as leaves each a little slack. Where that is far, another probe checks it. Corrections that
+destroy the maximized rewards are undone.
 
 After the predicted test of Seldonian training, and the interpolation of P-SACPO (arXiv 2404.11049).
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
@@ -19,13 +20,15 @@ from scipy import stats
 from torch import Tensor
 
 from gd2po_trl.goals.columns import Column, GoalTable
-from gd2po_trl.goals.goal import ZERO_TO_ONE, Bound, Range
+from gd2po_trl.goals.goal import ZERO_TO_ONE, Bound, Goal, Range
+from gd2po_trl.goals.main_skill import MainReward
 from gd2po_trl.goals.slices import describe_slice
 
 ASSUMED_PROMPTS = 500  # held out, where their number is not known
 _VERDICTS_ERROR = 0.05
 _ERRORS = 1.28  # so that a bound whose slack is 0 passes nine times in ten
-_SPARE_ERRORS = 2.0  # of slack, where the weights go back: no probe checks that a mean moves linearly with them
+_SPARE_ERRORS = 2.0  # of slack, where the weights go back: a mean does not move quite linearly with them
+_LEAST_KEPT, _LEAST_UNCHECKED = 0.125, 0.5  # shares of a correction; the latter without a probe of its own
 _CLEAR_ERRORS = 2.0  # by which the slack of a clear miss is below 0
 _FEWEST_PROBED, _MOST_PROBED = 64, 512
 _STEPS_A_ROUND = 0.06  # of the run's
@@ -59,8 +62,17 @@ class Probe(NamedTuple):
     """What a sample of training prompts shows of the model."""
 
     standings: Sequence[Standing]
-    main: float = 0.0  # the maximized rewards' weighted sum
-    main_at_start: float = 0.0  # of the run
+    main: MainReward = MainReward()
+    main_may_fall: bool = False  # as a floor allows it to
+
+    @property
+    def unlikely(self) -> set[tuple[str, str]]:
+        """The places of the bounds that are not likely to pass."""
+        return {each.place for each in self.standings if each.slack < 0}
+
+
+# Probes the model as it would be with only this share of the last correction.
+ProbeOfShare = Callable[[float], Probe]
 
 
 def assess(
@@ -115,6 +127,7 @@ class Landing:
     """The state of a run's landing, which goes into its checkpoints."""
 
     planned_steps: int = 0  # of the run
+    goals: list[str] = field(default_factory=list)  # as text, so that resuming can detect a change
     most_rounds: int = 0
     rounds: int = 0  # that have begun
     probes: int = 0
@@ -129,10 +142,11 @@ class Landing:
     step_before: int = 0  # of the first probe
     main_before: float = 0.0  # the maximized rewards' weighted sum on that probe
 
-    def start(self, planned_steps: int, most_rounds: int) -> None:
-        """Begin a run or resume it. One that has landed does so again if it has more steps or more rounds."""
-        if planned_steps != self.planned_steps:
-            self.load_state_dict(asdict(Landing(planned_steps)))
+    def start(self, planned_steps: int, most_rounds: int, goals: Mapping[str, Goal]) -> None:
+        """Begin a run or resume it. One that has landed does so again with other steps or goals, or more rounds."""
+        described = [f"{name} {goal.describe()} {goal.schedule or goal.weight}" for name, goal in sorted(goals.items())]
+        if (planned_steps, described) != (self.planned_steps, self.goals):
+            self.load_state_dict(asdict(Landing(planned_steps, described)))
         elif self.outcome and most_rounds > self.most_rounds:
             self.slacks, self.outcome, self.is_hopeless = [], "", False
         self.most_rounds = most_rounds
@@ -170,35 +184,32 @@ class Landing:
         trial.advance(part, self.last_step)
         return trial.is_open
 
-    def advance(self, probe: Probe, step: int) -> tuple[str, float]:
+    def advance(self, probe: Probe, step: int, probe_of_share: ProbeOfShare | None = None) -> tuple[str, float]:
         """Take a probe, and begin a round or end.
 
         Returns a line to print, and the share to keep of the weights' change since `first_step`.
         """
-        standings, main, main_at_start = probe
+        kept, probe = self._needed_share(probe, probe_of_share)
+        standings, main, _ = probe
         self.probes += 1
         if not self.slacks:
-            self.step_before, self.main_before = step, main
-        elif main < min(main_at_start, self.main_before - abs(self.main_before) / 2):
+            self.step_before, self.main_before = step, main.mean
+        elif self._is_destroyed(probe):
             self.first_step, self.is_hopeless = self.step_before, True
             self.outcome = (
                 f"Landing is undone, and the model is that of step {self.step_before}: its corrections took the "
-                f"maximized rewards from {self.main_before:.3g} to {main:.3g}, which is below their start."
+                f"maximized rewards from {self.main_before:.3g} to {main.mean:.3g}, which is below their start."
             )
             return self.outcome, 0.0
-        before = {(label, side): slack for label, side, slack in self.slacks}
+        before = self._slacks_before
         # Equal values within the level leave nothing to correct, even where they are too near it for a verdict.
         stuck = [each for each in standings if each.slack < 0 and not each.broken]
         standings = [each._replace(slack=0.0) if each in stuck else each for each in standings]
         short = sorted(
             (each for each in standings if each.slack < 0), key=lambda each: each.slack / (each.error or 1e-9)
         )
-        kept = 1.0
         done = f"after {self.rounds} round{'s' * (self.rounds != 1)}, " * bool(self.rounds)
         if not short:
-            mended = [(each, before[each.place]) for each in standings if before.get(each.place, 0) < 0]
-            needed = ((_SPARE_ERRORS * each.error - old) / (each.slack - old) for each, old in mended)
-            kept = min(max(needed, default=1.0), 1.0)
             rest = f", and {kept:.0%} of the last correction is kept" * bool(before)
             self.outcome = f"Landing: {done}every bound is likely to pass{rest}."
             if stuck:
@@ -222,6 +233,29 @@ class Landing:
             others = f", and {len(short) - 1} more may not pass" * (len(short) > 1)
             return f"Landing, round {self.rounds}: {short[0]}{others}. Correcting for {self.steps_a_round} steps.", kept
         return self.outcome, kept
+
+    @property
+    def _slacks_before(self) -> dict[tuple[str, str], float]:
+        return {(label, side): slack for label, side, slack in self.slacks}
+
+    def _needed_share(self, whole: Probe, probe_of_share: ProbeOfShare | None) -> tuple[float, Probe]:
+        """The share of the last correction that the bounds need, and the probe of it, or else of the `whole`."""
+        before = self._slacks_before
+        if any(each.slack < 0 and each.broken for each in whole.standings):
+            return 1.0, whole
+        mended = [(each, before[each.place]) for each in whole.standings if before.get(each.place, 0) < 0]
+        needed = ((_SPARE_ERRORS * each.error - old) / (max(each.slack, 0) - old) for each, old in mended)
+        share = max(max(needed, default=1.0), _LEAST_KEPT)
+        while probe_of_share and share < (1 if self._is_destroyed(whole) else _LEAST_UNCHECKED):
+            if (part := probe_of_share(share)).unlikely <= whole.unlikely:
+                return share, part
+            share *= 2
+        return min(share, 1.0), whole
+
+    def _is_destroyed(self, probe: Probe) -> bool:
+        """Whether the corrections have taken the maximized rewards halfway to their worst, and below their start."""
+        main = probe.main
+        return not probe.main_may_fall and main.mean < main.start and main.has_fallen_halfway(self.main_before)
 
     def _is_in_reach(self, standing: Standing, slack_before: float | None) -> bool:
         """Whether the rounds that are left, each at twice the last one's pace, could give a bound its slack."""

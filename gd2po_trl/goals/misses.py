@@ -83,6 +83,11 @@ class BoundWatch(Watch):
                 progress.add(bound, groups, deviations[:, index].view(-1, group_size).any(1), step)
                 self._warn_if_due(column, bound, progress, max_steps)
 
+    def forget_trends(self) -> None:
+        """After the weights have gone back, the earlier batches say nothing about the pace towards a level."""
+        for progress in self._progress.values():
+            progress.forget_trend()
+
     def running_means(self) -> dict[str, float]:
         """By label, each bounded column's mean over the last ten or so training batches that had it."""
         return {label: progress.running_mean for (label, _), progress in self._progress.items()}
@@ -245,9 +250,12 @@ class BoundProgress:
         if bound.gap(self.running_mean) > 0:
             self._add_point(step, mean)
         else:
-            self.missed_for = 0
-            self.points = []
-            self.batches_a_point = 1
+            self.forget_trend()
+
+    def forget_trend(self) -> None:
+        self.missed_for = 0
+        self.points = []
+        self.batches_a_point = 1
 
     def _add_point(self, step: int, mean: float) -> None:
         self.missed_for += 1

@@ -226,7 +226,7 @@ class AdvantagePipeline:
         table = self.controller.table(batch.rewards, batch.slices, context.step)
         maximized = self.maximized_weights(context)
         if any(goal.bounds for goal in self.controller.goals.values()) and maximized.any():
-            self.controller.main_skill.observe(self.controller.gate(batch.rewards), maximized, size)
+            self.controller.main_skill.observe(batch.names, self.controller.gate(batch.rewards), maximized, size)
         self.controller.move(table, context.step, maximized, context.max_steps)
         self._scales.update(table, size)
         return table

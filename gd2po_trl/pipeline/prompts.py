@@ -15,7 +15,6 @@ from gd2po_trl.evaluation.scores import Scores
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.goal import Goal
 from gd2po_trl.goals.landing import Probe, assess
-from gd2po_trl.goals.main_skill import weighted_mean
 from gd2po_trl.goals.slices import SliceReader, rows_by_slice
 from gd2po_trl.goals.start import FEWEST_PROMPTS
 
@@ -65,6 +64,5 @@ def read_probe(
     table = controller.table(rewards, slices, math.inf)
     drawn_for = [each.drawn_for for each in drawn[: len(rewards)]]
     standings = list(assess(table, drawn_for, controller.held_out_prompts, parts[-1].ranges))
-    main = weighted_mean(table.gated[:, : table.rewards], maximized_weights)
-    at_start = -math.inf if controller.allows_a_fall(maximized_weights) else controller.main_skill.first
-    return Probe(standings, main, at_start)
+    main = controller.main_skill.main_reward(controller.names, table.gated[:, : table.rewards], maximized_weights)
+    return Probe(standings, main, controller.allows_a_fall(maximized_weights))

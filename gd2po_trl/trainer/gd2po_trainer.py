@@ -34,7 +34,7 @@ from gd2po_trl.evaluation.sampling import TrainerBackend, label_of_set, sample
 from gd2po_trl.evaluation.scores import RowId, Scores
 from gd2po_trl.evaluation.verdict import Verdict, check_request
 from gd2po_trl.goals.goal import Goal
-from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing
+from gd2po_trl.goals.landing import ASSUMED_PROMPTS, Landing, Probe
 from gd2po_trl.goals.language import parse_goals, steering_goals
 from gd2po_trl.goals.main_skill import COLLAPSE
 from gd2po_trl.goals.slices import SliceReader
@@ -393,11 +393,13 @@ class GD2POTrainer(GRPOAdapter):
             move_back(self._trained_model, run, skill.kept_step, kept=0.0)
             drop_momentum(self.optimizer)
             skill.go_back(step)
+            self._pipeline.bound_watch.forget_trends()
             logger.warning(skill.went_back)
         elif skill.has_collapsed and not self.control.should_training_stop:
             landing.outcome = COLLAPSE.format(step=step)
             logger.warning(landing.outcome)
             self.control.should_training_stop = self.control.should_log = True
+            self.control.should_save |= self.args.save_strategy == "steps"  # as after any run's last step
 
     def _probe_rows(self, number: int) -> list[DrawnRow]:
         """The training rows of landing's probe with this number."""
@@ -408,8 +410,8 @@ class GD2POTrainer(GRPOAdapter):
         rows = rows * math.ceil(count / len(rows))
         return rows[::2] + rows[1::2]  # so that each half has its share of every slice
 
-    def _land(self) -> None:
-        """Probe the model on training prompts, and begin a round of correction or end the landing."""
+    def _take_probe(self) -> Probe:
+        """Sample the rows of landing's next probe, or only half of them where those show a clear miss."""
         controller, landing = self._pipeline.controller, self._landing
         drawn = self._probe_rows(landing.probes)
         halves: list[Scores] = []
@@ -420,9 +422,21 @@ class GD2POTrainer(GRPOAdapter):
                 probe = read_probe(controller, drawn, halves, self.reward_weights)
                 if landing.clearly_needs_a_round(probe):
                     break
-        line, kept = landing.advance(probe, self.state.global_step)
+        return probe
+
+    def _land(self) -> None:
+        """Probe the model on training prompts, and begin a round of correction or end the landing."""
+        landing, run, step = self._landing, Path(self.args.output_dir), self.state.global_step
+
+        def probe_of_share(share: float) -> Probe:
+            keep_weights(self._trained_model, run, step, self.is_world_process_zero())
+            move_back(self._trained_model, run, landing.first_step, share)
+            probe = self._take_probe()
+            move_back(self._trained_model, run, step, kept=0.0)
+            return probe
+
+        line, kept = landing.advance(self._take_probe(), step, probe_of_share)
         announce(line)
-        run = Path(self.args.output_dir)
         if kept < 1:
             move_back(self._trained_model, run, landing.first_step, kept)
         if landing.is_open:

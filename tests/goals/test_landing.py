@@ -9,7 +9,8 @@ import torch
 from gd2po_trl.evaluation.limits import Evidence
 from gd2po_trl.goals.controller import GoalController
 from gd2po_trl.goals.landing import Landing, Probe, Standing, assess
-from gd2po_trl.goals.main_skill import MainSkill
+from gd2po_trl.goals.language import parse_goals
+from gd2po_trl.goals.main_skill import MainReward, MainSkill
 
 
 def standings(goal, values, prompts=600, sources=None, ends=(0, 1)):
@@ -24,7 +25,7 @@ def standing(slack, name="x", error=0.01):
 
 def landing(rounds=3):
     started = Landing()
-    started.start(100, rounds)
+    started.start(100, rounds, {})
     return started
 
 
@@ -73,9 +74,9 @@ def test_equal_values_too_near_their_level_are_not_said_to_pass_and_the_other_bo
 @pytest.mark.parametrize(("main", "at_start", "is_undone"), [(0.2, 1, True), (1.4, 1, False), (2.5, 5, False)])
 def test_corrections_are_undone_once_they_halve_the_main_reward_and_take_it_below_its_start(main, at_start, is_undone):
     state = landing()
-    state.advance(Probe([standing(-0.1)], 4, at_start), 100)
-    state.advance(Probe([standing(-0.04)], 3, at_start), 106)
-    line, kept = state.advance(Probe([standing(0.04)], main, at_start), 112)
+    state.advance(Probe([standing(-0.1)], MainReward(4, at_start)), 100)
+    state.advance(Probe([standing(-0.04)], MainReward(3, at_start)), 106)
+    line, kept = state.advance(Probe([standing(0.04)], MainReward(main, at_start)), 112)
     assert (kept, state.first_step, "undone" in line) == ((0, 100, True) if is_undone else (0.75, 106, False))
 
 
@@ -93,6 +94,39 @@ def test_the_correction_is_kept_up_to_where_the_last_bound_has_two_errors_of_sla
     assert state.corrected == {("x", "at_most"), ("y", "at_most")}
     _, kept = state.advance(Probe([standing(0.09), standing(slack, "y"), standing(0.1, "z")]), 106)
     assert kept == pytest.approx(share) and not state.is_open and state.corrected is None
+
+
+@pytest.mark.parametrize(
+    ("enough", "probed", "kept"), [(0.1, [0.15], 0.15), (0.2, [0.15, 0.3], 0.3), (0.5, [0.15, 0.3], 0.6)]
+)
+def test_a_small_share_of_a_correction_is_probed_and_doubled_until_it_is_enough(enough, probed, kept):
+    state, asked = landing(), []
+
+    def probe_of_share(share):
+        asked.append(share)
+        return Probe([standing(0.01 if share >= enough else -0.01)])
+
+    state.advance(Probe([standing(-0.01)]), 100, probe_of_share)
+    line, found = state.advance(Probe([standing(0.19)]), 106, probe_of_share)
+    assert asked == pytest.approx(probed) and found == pytest.approx(kept) and f"{kept:.0%} of the last" in line
+
+
+@pytest.mark.parametrize(("main", "slack", "kept"), [(3, 0.01, 0.6), (0.2, 0.01, 0), (3, -0.01, 0)])
+def test_a_part_of_a_destructive_correction_is_kept_if_it_passes_and_spares_the_main_reward(main, slack, kept):
+    state = landing()
+    state.advance(Probe([standing(-0.01)], MainReward(4, 1)), 100)
+    line, found = state.advance(
+        Probe([standing(0.04)], MainReward(0.1, 1)), 106, lambda _: Probe([standing(slack)], MainReward(main, 1))
+    )
+    assert found == pytest.approx(kept) and ("undone" in line) == (not kept)
+
+
+def test_a_very_near_miss_does_not_take_many_probes():
+    state, asked = landing(), []
+    state.advance(Probe([standing(-1e-6)]), 100)
+    whole = Probe([standing(0.1, error=0)])
+    assert state.advance(whole, 106, lambda share: asked.append(share) or Probe([standing(-1)]))[1] == 0.5
+    assert asked == [0.125, 0.25]
 
 
 def test_a_bound_that_was_mended_keeps_some_weight_in_the_next_round():
@@ -155,11 +189,11 @@ def test_more_rounds_or_more_steps_land_again():
     state = landing(1)
     state.advance(Probe([standing(-0.02)]), 100)
     assert "no round is left" in state.advance(Probe([standing(-0.01)]), 106)[0]
-    state.start(100, 1)
+    state.start(100, 1, {})
     assert not state.is_open
-    state.start(100, 4)
+    state.start(100, 4, {})
     assert "round 2" in state.advance(Probe([standing(-0.01)]), 106)[0] and state.rate_factor == 0.4
-    state.start(200, 4)
+    state.start(200, 4, {})
     assert (state.rounds, state.is_open) == (0, True)
 
 
@@ -173,6 +207,7 @@ def test_more_rounds_or_more_steps_land_again():
         (2, 0, False, None, 50**0.25**2),
         (2, 1.6, False, None, 50**0.8**5),  # a skill that is learnt seldom varies either
         (8, 0, False, 4, 4),
+        (8, 1, True, 4, 50**0.25),
     ],
 )
 def test_the_bounds_wait_until_the_main_reward_varies_and_has_risen(live_groups, rise, went_back, weight, cap):
@@ -185,7 +220,7 @@ def test_the_bounds_wait_until_the_main_reward_varies_and_has_risen(live_groups,
     for step in range(80):
         risen = main + rise * main.std(correction=0) * (step >= 5)
         rewards = torch.stack([risen, torch.arange(32.0) % 3 + 10, torch.arange(32.0) % 2], 1)
-        controller.main_skill.observe(rewards, torch.tensor([1.0, 0, 0]), 4)
+        controller.main_skill.observe(controller.names, rewards, torch.tensor([1.0, 0, 0]), 4)
         pulls.append(float(-controller.update(rewards, step, max_steps=80)[1:].sum()))
     assert pulls[20] == pytest.approx(cap, rel=0.06) and pulls[-1] > 10
 
@@ -196,10 +231,10 @@ def test_the_bounds_wait_until_the_main_reward_varies_and_has_risen(live_groups,
 def test_a_flat_main_reward_has_collapsed_only_where_it_is_worse_than_at_first(end, weight, has_collapsed):
     skill, weights = MainSkill(), torch.tensor([float(weight)])
     for _ in range(5):
-        skill.observe(torch.tensor([1.0, 0, 0, 0] * 8)[:, None], weights, 4)
+        skill.observe(["main"], torch.tensor([1.0, 0, 0, 0] * 8)[:, None], weights, 4)
     seen = []
     for _ in range(6):
-        skill.observe(torch.full((32, 1), float(end)), weights, 4)
+        skill.observe(["main"], torch.full((32, 1), float(end)), weights, 4)
         seen.append(skill.has_collapsed)
     assert seen == [False] * 5 + [has_collapsed]
 
@@ -208,7 +243,7 @@ def test_a_flat_main_reward_has_collapsed_only_where_it_is_worse_than_at_first(e
 def test_a_fall_takes_several_low_batches_in_a_row_and_enough_groups(groups, batches):
     skill, seen = MainSkill(), []
     for best in [4.0] * 5 + [1.0] * (batches - 1) + [3.0] + [1.0] * batches:
-        skill.observe(torch.tensor([best, 0, 0, 0] * groups)[:, None], torch.ones(1), 4)
+        skill.observe(["main"], torch.tensor([best, 0, 0, 0] * groups)[:, None], torch.ones(1), 4)
         seen.append(skill.has_fallen)
     assert seen[-1] and not any(seen[:-1]) and not skill.has_collapsed
 
@@ -220,6 +255,34 @@ def test_in_a_round_a_bound_that_is_far_inside_lets_go_and_the_chosen_prompts_ra
         return controller.update(torch.tensor([[0.0, low], [0.0, high]] * 16))[1].item()
 
     assert weight(3, 5) == 0
-    controller.landing = Landing(100, 3, 1, slacks=[["b", "at_most", -1]], ever_corrected=[["b", "at_most"]])
+    controller.landing = Landing(100, [], 3, 1, slacks=[["b", "at_most", -1]], ever_corrected=[["b", "at_most"]])
     assert [weight(3, 5), weight(8, 9), weight(3, 4.5), weight(2, 3)] == pytest.approx([-3, -3, -1.75, 0])
     assert controller.bound_states["b", "at_most"].integral == 0
+
+
+@pytest.mark.parametrize("zero", [0, -1, 100])
+@pytest.mark.parametrize(
+    ("before", "after", "has_fallen"), [(0.4, 0, True), (0.4, 0.3, False), (1, 0.6, False), (1, 0.4, True)]
+)
+def test_a_fall_does_not_depend_on_where_a_rewards_zero_is(zero, before, after, has_fallen):
+    skill = MainSkill()
+    for share in [before] * 5 + [after] * 6:
+        skill.observe(["main"], zero + (torch.arange(40) < 40 * share).double()[:, None], torch.ones(1), 4)
+    assert skill.has_fallen == has_fallen
+
+
+@pytest.mark.parametrize(("style", "weights"), [(-3, range(20)), (3, range(20, 0, -1))])
+def test_a_weight_that_changes_is_neither_a_fall_nor_a_rise(style, weights):
+    skill, rewards = MainSkill(), torch.tensor([[1.0, style], [0, style], [0, math.nan], [0, style]] * 8).double()
+    for weight in weights:
+        skill.observe(["main", "style"], rewards, torch.tensor([1.0, weight]), 4)
+        assert (skill.rise, skill.low_batches, skill.is_below_start) == (0, 0, False)
+
+
+def test_other_goals_land_again_and_drop_the_earlier_outcome():
+    state, seen = Landing(), []
+    for level in (3, 3, 0.8):
+        state.start(100, 3, parse_goals({"x": {"at_most": level}}))
+        seen.append((state.is_open, bool(state.outcome)))
+        state.advance(Probe([standing(0.01)]), 100)
+    assert seen == [(True, False), (False, True), (True, False)]

@@ -124,7 +124,9 @@ def test_group_by_group_the_advantages_are_those_of_compute_advantages(options):
     for count, (rewards, lengths) in enumerate(groups, 1):
         window = groups[:count][-5:]
         if count % 5 == 0:
-            controller.main_skill.observe(controller.gate(as_matrix(window)), controller.maximized_weights(0, given), 4)
+            controller.main_skill.observe(
+                controller.names, controller.gate(as_matrix(window)), controller.maximized_weights(0, given), 4
+            )
         weights = controller.weights(0, given) if count % 5 else controller.update(as_matrix(window), 0, given)
         if count % 5 == 0:
             scales.update(controller.table(as_matrix(window), {}, 0), 4)

@@ -119,3 +119,11 @@ def test_it_stops_where_the_copy_is_gone(model, warned):
     make(model).train(True)
     assert warned("stopped at step 11") and not warned("went back")
     assert "Train again with" in verdicts.card("out") and "Train longer" not in verdicts.card("out")
+
+
+def test_repeating_the_command_of_a_collapsed_run_trains_nothing(model, warned):
+    make(model, landing_rounds=0, save_steps=100).train()
+    weights = saved(11)
+    (again := make(model, landing_rounds=0, save_steps=100)).train(True)
+    assert again.state.global_step == 11 and again.model.lm_head.weight.equal(weights)
+    assert len(warned("stopped at step 11")) == 1 and "given up its maximized" in verdicts.card("out")

@@ -151,3 +151,21 @@ def test_a_landing_that_destroys_the_main_reward_leaves_the_weights_of_the_last_
     plain, landed = trained(0), trained(3)
     assert landed.state.global_step == 5 and "Landing is undone" in Path("out3/README.md").read_text(encoding="utf-8")
     assert all(map(torch.equal, plain.model.parameters(), landed.model.parameters()))
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_a_small_share_is_probed_with_its_own_weights(model, adapter):
+    def cost(prompts, trainer_state, **_):
+        """Too near its level until the round has ended, and then amply met, except with the first share."""
+        if trainer_state.global_step == 5 and not (probed and probed[-1].equal(runs.weights(trainer))):
+            probed.append(runs.weights(trainer))
+        return [(trainer_state.global_step < 5 or len(probed) == 2) and prompt[-1] in "56789" for prompt in prompts]
+
+    probed, trainer = [], make(model, adapter=adapter, reward_goals={"cost": {"at_most": 0.62}})
+    trainer.reward_funcs[1] = cost
+    trainer.add_callback(seen := Snapshots(trainer))
+    trainer.train()
+    kept = int(re.search(r"(\d+)% of the last", verdicts.card("out"))[1]) / 100
+    before, change = seen.weights[1], seen.weights[4] - seen.weights[1]
+    shares = [float((each - before) @ change / (change @ change)) for each in probed]
+    assert shares == pytest.approx([1, kept / 2, kept], abs=0.01) and runs.weights(trainer).equal(probed[-1])

@@ -197,3 +197,11 @@ def test_the_next_command_asks_the_same_question(command, model):
     flags = ("--samples", 2, "--confidence", 0.99)
     output = command("verify", "--config", "recipe.yaml", "--output_dir", "v", *flags, status=4)
     assert "--samples 2 --confidence 0.99" in output.partition("Next, add")[2]
+
+
+def test_after_a_limit_the_next_command_takes_all_rows(command, model):
+    write_recipe(model, {"sound": {"at_least": 0.85}})
+    output = command(*VERIFY, "--limit", 10, status=4)
+    assert (
+        "gd2po verify" in (advice := output.partition("Next, verify on all of the rows")[2]) and "limit" not in advice
+    )

@@ -85,6 +85,7 @@ def test_a_collapsed_run_fails_and_its_floor_ships_it_without_training(command, 
     assert (
         "training has made skill worse" in output and "skill has gone from 0.3 to 0" in card("out") and not hub.uploads
     )
+    assert "Next, train anew and more gently" in output
     assert read("out/verdict.json")["before"] == {"held": {"skill": 0.3, "sound": 0.9}}
     assert "| skill |  | 0.3 | 0 |  |  | FAIL |" in card("out")
     floor = ("--reward_goals.skill", re.search(r"add skill: (\{.*?\})", output)[1])
@@ -95,6 +96,20 @@ def test_a_collapsed_run_fails_and_its_floor_ships_it_without_training(command, 
     command("train", "--config", "recipe.yaml", *floor, "--resume_from_checkpoint", "true")
     assert all(json.loads(hub.repos[f"user/{name}"]["verdict.json"])["verdict"] == "pass" for name in ("merged", "out"))
     assert Path("calls").read_text().split().count("0") == 40
+
+
+@pytest.mark.slow
+def test_after_a_small_fall_the_next_step_keeps_the_model(command, model):
+    write_recipe(
+        model, reward_funcs=["my_rewards.py:skill", "my_rewards.py:sound"], require_goals=True, save_strategy="steps"
+    )
+    skill = """
+def skill(prompts, trainer_state, **_):
+    return [("held" in prompt) * (0.9 if trainer_state.global_step else 1) for prompt in prompts]
+"""
+    Path("my_rewards.py").write_text(Path("my_rewards.py").read_text() + skill)
+    advice = command("train", "--config", "recipe.yaml", status=3).partition("Next, add the floor that is named")[2]
+    assert "gd2po verify" in advice and "--model out" in advice
 
 
 @pytest.mark.slow

@@ -583,8 +583,8 @@ class GRPOAdapter(TrainerAdapter, GRPOTrainer):
 
     def _start_run(self, resumed: Resumed | None, max_steps: int, position: tuple[int, int]) -> tuple[int, int]:
         self._rewind = None
-        has_bounds = any(goal.bounds for goal in self._pipeline.controller.goals.values())
-        self._landing.start(max_steps, landing_rounds(self.args) * has_bounds)
+        goals = self._pipeline.controller.goals
+        self._landing.start(max_steps, landing_rounds(self.args) * any(goal.bounds for goal in goals.values()), goals)
         self.state.max_steps = max(max_steps, self._landing.last_step if self._landing.is_open else 0)
         self.state.num_train_epochs = self._planned_epochs
         if resumed is None:

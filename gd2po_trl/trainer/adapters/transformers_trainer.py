@@ -150,7 +150,8 @@ class TrainerAdapter(_Trainer):
         self.evaluations.start_run(self._trained_model.base, checkpoint, self.state, is_outdated)
         position = self._start_run(resumed, max_steps, guess)
         self.shipper.start_run(self._checkpointer.settings)
-        if resumed and step >= max_steps and not self._pipeline.controller.landing.is_open:
+        landing = self._pipeline.controller.landing  # whose outcome may be an early stop
+        if resumed and (landing.outcome or (step >= max_steps and not landing.is_open)):
             logger.info(f"Step {step} is the last one, so there is nothing left to train.")
             return epochs, 0  # or transformers would take one more step
         return position
