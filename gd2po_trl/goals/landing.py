@@ -33,7 +33,7 @@ _CLEAR_ERRORS = 2.0  # by which the slack of a clear miss is below 0
 _FEWEST_PROBED, _MOST_PROBED = 64, 512
 _STEPS_A_ROUND = 0.06  # of the run's
 _FEWEST_STEPS, _MOST_STEPS = 3, 30
-_MULTIPLIER = 3.0  # less for a near miss spares a little reward, but leaves more bounds unlikely to pass
+_MULTIPLIER = 3.0
 _FIRST_RATE = 0.2  # of the run's peak. It doubles after a round that has not got halfway
 
 
